@@ -1,0 +1,24 @@
+"""GRPO for language models on Ray, vLLM and DeepSpeed.
+
+The names in `__all__` are the whole Python API; every submodule is internal.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from groupwise.config.loading import load_config
+from groupwise.config.schema import Config
+from groupwise.errors import GroupwiseError, InputError, RunError
+from groupwise.records import RunResult
+
+if TYPE_CHECKING:
+    from groupwise.services.launch import train
+
+__all__ = ["Config", "GroupwiseError", "InputError", "RunError", "RunResult", "load_config", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "train":
+        from groupwise.services.launch import train
+
+        return train
+    raise AttributeError(f"module 'groupwise' has no attribute {name!r}")

@@ -1,0 +1,163 @@
+"""From a YAML file and `a.b=value` overrides to a `Config`."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from groupwise.config.schema import Config
+from groupwise.errors import InputError
+
+MAX_CONFIG_BYTES = 2**20
+MAX_CONFIG_VALUES = 50_000  # after YAML aliases are expanded
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+
+# On the command line these are taken as typed: YAML would read `Answer: yes` as a mapping.
+_TEXT_KEYS = {"system_prompt", "prompt_template", "chat_template", "output_dir", "revision", "name", "label"}
+
+
+def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
+    """Reads a config file. Paths in it are relative to the file; in overrides, to the working directory."""
+    path = Path(path)
+    tree = _anchor(read_yaml(path), (), path.absolute().parent)
+    tree.setdefault("output_dir", f"runs/{path.stem}")
+    for override in overrides:
+        _apply(tree, override)
+    return validate(tree, str(path))
+
+
+def validate(tree: dict[str, Any], origin: str) -> Config:
+    try:
+        return Config.model_validate(tree, context={"from_file": True})
+    except ValidationError as error:
+        raise InputError(f"{origin}: " + describe(error)) from None
+
+
+def describe(error: ValidationError) -> str:
+    """One line per key, without Pydantic's type names and links."""
+    problems: dict[str, list[str]] = {}
+    for problem in error.errors():
+        # A union adds its member's type to the location, such as "constrained-int" or "literal['auto']".
+        parts = [str(part) for part in problem["loc"] if not any(c in str(part) for c in "-[") and part != "bool"]
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "unknown_key":
+            parts.append(problem["ctx"]["key"])
+        elif problem["type"] == "missing":
+            message = "is required"
+        elif problem["type"] == "too_short" and problem["input"]:
+            continue  # only a consequence of the error in one of the items
+        elif problem["type"] != "value_error":
+            message = f"{message[0].lower()}{message[1:]} (got {problem['input']!r:.60})"
+        problems.setdefault(".".join(parts), []).append(message)
+    return "\n".join(f"{key}: {', or '.join(texts)}".removeprefix(": ") for key, texts in problems.items())
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(raw) > MAX_CONFIG_BYTES:
+        raise InputError(f"{path} is over the limit of 1 MiB for a config")
+    tree = _parse(raw, str(path))
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} should hold `key: value` settings, such as model, data and rewards")
+    return tree
+
+
+def _parse(raw: bytes | str, origin: str) -> Any:
+    try:
+        _check_nodes(yaml.compose(raw, yaml.SafeLoader), origin)
+        return yaml.safe_load(raw)
+    except yaml.MarkedYAMLError as error:
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{origin}: not valid YAML in UTF-8: {error}") from None
+
+
+def _check_nodes(root: yaml.Node | None, origin: str) -> None:
+    """Refuses a key given twice, of which YAML would keep the last, and aliases that expand without end."""
+    waiting = [root]
+    for _ in range(MAX_CONFIG_VALUES):
+        if not waiting:
+            return
+        node = waiting.pop()
+        if isinstance(node, yaml.SequenceNode):
+            waiting += node.value[:MAX_CONFIG_VALUES]
+        elif isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, value in node.value:
+                if str(key.value) in seen:
+                    raise InputError(f"{origin} line {key.start_mark.line + 1}: '{key.value}' is given twice")
+                seen.add(str(key.value))
+                waiting.append(value)
+        if len(waiting) > MAX_CONFIG_VALUES:
+            break
+    raise InputError(f"{origin} is over the limit of {MAX_CONFIG_VALUES:,} values for a config")
+
+
+def _apply(tree: dict[str, Any], override: str) -> None:
+    dotted, equals, text = override.partition("=")
+    keys = dotted.strip().split(".")
+    if not equals or not all(keys):
+        raise InputError(f"'{override}' is not an override; write it as section.key=value")
+    as_typed = keys[-1] in _TEXT_KEYS and text != "null"
+    value = _anchor(text if as_typed else _parse(text, override), tuple(k for k in keys if not k.isdigit()), Path.cwd())
+    if keys in (["train", "steps"], ["train", "epochs"]) and value and isinstance(tree.get("train"), dict):
+        tree["train"] |= {"steps": None, "epochs": None}  # the length typed last replaces the file's
+
+    node: Any = tree
+    for depth, key in enumerate(keys):
+        slot: Any = key
+        if isinstance(node, list) and key.isdigit() and int(key) < len(node):
+            slot = int(key)
+        elif not isinstance(node, dict):
+            raise InputError(f"'{override}': {'.'.join(keys[:depth])} has no entry '{key}'")
+        if depth == len(keys) - 1:
+            node[slot] = value
+            return
+        child = node[slot] if isinstance(node, list) else node.get(slot)
+        if isinstance(child, str) and keys[0] == "rewards":
+            child = {"name": child}
+        elif isinstance(child, str) and keys[:2] in (["data", "train"], ["data", "eval"]):
+            child = {"path": child}
+        node[slot] = {} if child is None else child
+        node = node[slot]
+
+
+def _anchor(value: Any, keys: tuple[str, ...], base: Path) -> Any:
+    """Makes the file paths in part of a config absolute; hub ids and everything else stay as they are."""
+    if isinstance(value, dict):
+        return {key: _anchor(item, (*keys, key), base) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_anchor(item, keys, base) for item in value]
+    if not isinstance(value, str) or not value:
+        return value
+
+    def absolute(path: str) -> str:
+        return os.path.normpath(base / os.path.expanduser(path))
+
+    match keys:
+        case (
+            ("data", "train" | "eval")
+            | ("data", "train" | "eval", "path")
+            | ("model", "name")
+            | (
+                "rewards",
+                "args",
+                "model",
+            )
+        ):
+            is_path = value.startswith((".", "~")) or value.lower().endswith(DATA_SUFFIXES)
+            return absolute(value) if is_path or os.path.exists(absolute(value)) else value
+        case ("model", "chat_template") if "{" not in value:
+            return absolute(value)
+        case ("rewards",) | ("rewards", "name") if ".py:" in value:
+            file, _, name = value.rpartition(":")
+            return f"{absolute(file)}:{name}"
+    return value

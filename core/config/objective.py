@@ -1,0 +1,79 @@
+"""The `objective` section, and the published defaults that each objective's name brings."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from groupwise.config.section import Section
+
+ObjectiveType = Literal["grpo", "dapo", "dr_grpo", "gspo", "gspo_token", "cispo", "sapo", "vespo"]
+
+# Where a paper differs from the field defaults below, which are GRPO's.
+_PUBLISHED: dict[str, dict[str, Any]] = {
+    "dapo": {"normalizer": "token", "clip_high": 0.28},
+    "dr_grpo": {"normalizer": "constant", "advantage_scale": "none"},
+    "gspo": {"clip_low": 3e-4, "clip_high": 4e-4},
+    "gspo_token": {"clip_low": 3e-4, "clip_high": 4e-4},
+    "cispo": {"normalizer": "token", "clip_low": 1.0, "clip_high": 4.0},
+    "vespo": {"normalizer": "token"},
+}
+
+
+class Objective(Section):
+    type: ObjectiveType = "grpo"
+    normalizer: Literal["completion", "token", "constant"] = "completion"
+
+    clip_low: float = Field(0.2, ge=0, le=1)
+    clip_high: NonNegativeFloat = 0.2
+    dual_clip: float | None = Field(None, gt=1)
+    sapo_tau_pos: PositiveFloat = 1.0
+    sapo_tau_neg: PositiveFloat = 1.05
+    vespo_k_pos: NonNegativeFloat = 2.0
+    vespo_lambda_pos: PositiveFloat = 3.0
+    vespo_k_neg: NonNegativeFloat = 3.0
+    vespo_lambda_neg: PositiveFloat = 2.0
+
+    minibatches: PositiveInt = 1
+    updates_per_batch: PositiveInt = 1
+
+    advantage_scale: Literal["group", "batch", "none"] = "group"
+    leave_one_out: bool = False
+    normalize_rewards: bool = False
+    mask_truncated: bool = False
+    dynamic_sampling: NonNegativeInt = Field(0, strict=True)
+
+    kl_coef: NonNegativeFloat = 0.0
+    kl_ratio: bool = False
+    kl_target: PositiveFloat | None = None
+    kl_rate: float = Field(0.1, gt=0, le=1)
+    reference_reset_every: PositiveInt | None = None
+    entropy_coef: NonNegativeFloat = 0.0
+    aux_coef: NonNegativeFloat = 0.0
+
+    correction: Literal["none", "truncate", "mask"] = "truncate"
+    correction_level: Literal["token", "sequence"] = "token"
+    correction_cap: float = Field(2.0, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_published_defaults(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        one_pass = {"updates_per_batch": values["minibatches"]} if "minibatches" in values else {}
+        return _PUBLISHED.get(str(values.get("type")), {}) | one_pass | values
+
+    @model_validator(mode="after")
+    def _refuse_settings_without_effect(self) -> Self:
+        if self.updates_per_batch < self.minibatches:
+            raise ValueError(
+                f"{self.updates_per_batch} updates would leave some of the {self.minibatches} mini-batches "
+                "untrained; raise updates_per_batch or leave it out"
+            )
+        for key in ("kl_target", "reference_reset_every"):
+            if getattr(self, key) is not None and self.kl_coef == 0:
+                raise ValueError(f"{key} needs a reference model; set kl_coef above 0")
+        if self.dual_clip is not None and self.type in ("cispo", "sapo", "vespo"):
+            raise ValueError(f"dual_clip has no meaning for type {self.type}; remove it")
+        if self.dual_clip is not None and self.dual_clip <= 1 + self.clip_high:
+            raise ValueError(f"dual_clip must be above 1 + clip_high = {1 + self.clip_high:g}")
+        return self

@@ -1,0 +1,211 @@
+"""Every setting of a run. `docs/config.md` describes them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from groupwise.config.objective import Objective
+from groupwise.config.section import Section
+from groupwise.config.task import Data, Reward, Scoring
+
+Auto = Literal["auto"]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+MIN_TEMPERATURE = 0.01  # vLLM silently raises anything lower to this
+
+
+class Model(Section):
+    name: str = Field(min_length=1)
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    revision: str = "main"
+    trust_remote_code: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _accept_paths(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, Path) else value
+
+
+class Sampling(Section):
+    group_size: int = 8
+    max_new_tokens: PositiveInt = 256
+    temperature: float = Field(1.0, ge=MIN_TEMPERATURE)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: NonNegativeInt = 0
+    repetition_penalty: PositiveFloat = 1.0
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    stop_token_ids: tuple[NonNegativeInt, ...] = ()
+
+    @field_validator("group_size")
+    @classmethod
+    def _needs_siblings(cls, size: int) -> int:
+        if size < 2:
+            raise ValueError("must be at least 2: a completion's advantage comes from comparing it with its group")
+        return size
+
+    @property
+    def reshaped(self) -> bool:
+        """Whether tokens come from anything but the model's softmax at the temperature."""
+        return self.top_p < 1 or self.top_k > 0 or self.repetition_penalty != 1
+
+
+class Optimizer(Section):
+    lr: NonNegativeFloat = 1e-6
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: NonNegativeFloat = 1.0
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_ratio: float = Field(0.0, ge=0, le=1)
+    min_lr_ratio: float = Field(0.0, ge=0, le=1)
+    max_skipped_updates: PositiveInt = 5
+
+
+class Train(Section):
+    steps: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+    prompts_per_step: PositiveInt = 8
+    max_staleness: NonNegativeInt = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_length(cls, values: Any) -> Any:
+        values = values or {}
+        if isinstance(values, dict) and values.get("steps") is None and values.get("epochs") is None:
+            return values | {"steps": 100}
+        return values
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give steps or epochs, not both; set the other to null")
+        return self
+
+
+class Rollout(Section):
+    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    workers: PositiveInt | Auto = "auto"
+    tensor_parallel: PositiveInt = 1
+    max_sequences: PositiveInt = 256
+    vllm_args: dict[str, Any] = {}
+
+
+class Learner(Section):
+    workers: PositiveInt | Auto = "auto"
+    zero_stage: Literal[0, 1, 2, 3, "auto"] = "auto"
+    micro_batch_tokens: PositiveInt = 4096
+    packing: Literal["auto", "plain"] = "auto"
+    head: Literal["auto", "plain"] = "auto"
+    gradient_checkpointing: bool | Auto = "auto"
+    offload_optimizer: bool = False
+    skip_equal_groups: bool = True
+    bucket_mb: PositiveFloat = 64.0
+
+
+class Eval(Section):
+    every: PositiveInt | None = 25
+    temperature: NonNegativeFloat = 0.0
+    completions: PositiveInt = 1
+    greedy: bool = False
+    max_prompts: PositiveInt | None = None
+    best_metric: str | None = None
+    best_is: Literal["highest", "lowest"] = "highest"
+    patience: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if 0 < self.temperature < MIN_TEMPERATURE:
+            raise ValueError(f"temperature must be 0 (greedy) or at least {MIN_TEMPERATURE}")
+        if self.completions > 1 and self.temperature == 0:
+            raise ValueError("greedy completions are all the same; set a temperature above 0, or completions to 1")
+        if self.patience and not self.best_metric:
+            raise ValueError("patience needs a metric to watch; set best_metric, for instance to reward")
+        return self
+
+
+class Checkpoint(Section):
+    every: PositiveInt | None = 25
+    every_minutes: PositiveFloat | None = 30.0
+    keep: PositiveInt = 2
+
+
+class Logging(Section):
+    samples: NonNegativeInt | Literal["all"] = 2
+    tensorboard: bool = False
+    wandb_project: str | None = None
+
+
+class Timeouts(Section):
+    """Seconds without progress after which a wait fails."""
+
+    capacity: PositiveFloat = 1800.0
+    startup: PositiveFloat = 900.0
+    heartbeat: PositiveFloat = 60.0
+    rollout: PositiveFloat = 300.0
+    learner: PositiveFloat = 900.0
+    broadcast: PositiveFloat = 120.0
+
+
+class Recovery(Section):
+    max_restarts: NonNegativeInt = 3
+
+
+class Config(Section):
+    output_dir: Path = Path("runs/run")
+    seed: NonNegativeInt = Field(0, lt=2**63)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    model: Model
+    data: Data
+    rewards: tuple[Reward, ...] = Field(min_length=1)
+    scoring: Scoring = Scoring()
+    sampling: Sampling = Sampling()
+    objective: Objective = Objective()
+    optimizer: Optimizer = Optimizer()
+    train: Train = Train()
+    rollout: Rollout = Rollout()
+    learner: Learner = Learner()
+    eval: Eval = Eval()
+    checkpoint: Checkpoint = Checkpoint()
+    logging: Logging = Logging()
+    timeouts: Timeouts = Timeouts()
+    recovery: Recovery = Recovery()
+
+    @model_validator(mode="after")
+    def _check_across_sections(self) -> Self:
+        labels = [reward.label for reward in self.rewards]
+        if twice := next((label for label in labels if labels.count(label) > 1), None):
+            raise ValueError(f"rewards: two are logged as '{twice}'; give one of them a label")
+        if self.sampling.reshaped and self.objective.correction != "none":
+            raise ValueError(
+                "sampling.top_p, top_k and repetition_penalty change the sampler's probabilities and not the "
+                "learner's, which would bias the correction ratio; remove them, or set objective.correction to none"
+            )
+        if self.objective.minibatches > self.train.prompts_per_step:
+            raise ValueError(
+                "objective.minibatches: a mini-batch holds whole groups; use at most train.prompts_per_step"
+            )
+        if self.rollout.tensor_parallel > 1 and self.rollout.engine == "transformers":
+            raise ValueError("rollout.tensor_parallel: only the vllm engine splits a model over GPUs")
+        if self.eval.best_metric and not (self.data.eval or self.data.eval_fraction):
+            raise ValueError("eval.best_metric: there is nothing to evaluate on; set data.eval or data.eval_fraction")
+        return self
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """A copy with `key` or `section.key` set to values that are known to be valid."""
+        config = self
+        for path, value in values.items():
+            section, _, key = path.partition(".")
+            new = getattr(config, section).model_copy(update={key: value}) if key else value
+            config = config.model_copy(update={section: new})
+        return config

@@ -1,0 +1,30 @@
+"""What every part of the config has in common."""
+
+from difflib import get_close_matches
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic_core import PydanticCustomError
+
+
+def suggest(word: str, choices: list[str]) -> str:
+    """The nearest valid word as a question, or else all of them."""
+    near = get_close_matches(word.strip().lower(), choices, n=1)
+    return f"did you mean '{near[0]}'?" if near else f"choose from {', '.join(choices)}"
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        if values is None:  # a YAML heading with nothing under it
+            return {}
+        if isinstance(values, dict):
+            valid = [name for name, field in cls.model_fields.items() if not field.exclude]
+            for key in values:
+                if key not in cls.model_fields:
+                    context = {"key": str(key), "hint": suggest(str(key), valid)}
+                    raise PydanticCustomError("unknown_key", "unknown key; {hint}", context)
+        return values

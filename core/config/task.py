@@ -1,0 +1,101 @@
+"""The sections that describe the task: where prompts come from and how completions are scored."""
+
+from collections.abc import Callable
+from os import PathLike, fspath
+from pathlib import PurePath
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
+
+from groupwise.config.section import Section
+
+IN_MEMORY = "<memory>"
+
+
+class Source(Section):
+    """One file, saved dataset or hub dataset. Its columns and template default to those of `data`."""
+
+    path: str = Field(min_length=1)
+    name: str | None = None
+    config: str | None = None
+    split: str | None = None
+    weight: PositiveFloat | None = None
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    prompt_template: str | None = None
+    rows: Any = Field(None, exclude=True, repr=False)
+
+    @property
+    def label(self) -> str:
+        return self.name or PurePath(self.path).stem
+
+
+class Data(Section):
+    train: tuple[Source, ...] = ()
+    eval: tuple[Source, ...] = ()
+    eval_fraction: float | None = Field(None, gt=0, lt=1)
+    prompt_column: str = "prompt"
+    answer_column: str = "answer"
+    prompt_template: str | None = None
+    system_prompt: str | None = None
+    chat: Literal["auto"] | bool = "auto"
+    max_prompt_tokens: PositiveInt = 512
+
+    @field_validator("train", "eval", mode="before")
+    @classmethod
+    def _as_sources(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is None:
+            return ()
+        from_file = bool(info.context and info.context.get("from_file"))
+        is_list = isinstance(value, list | tuple)
+        is_rows = is_list and value and isinstance(value[0], dict) and "path" not in value[0] and not from_file
+        if is_rows or hasattr(value, "column_names"):
+            return [{"path": IN_MEMORY, "name": "memory", "rows": value}]
+        items = value if is_list else [value]
+        return [{"path": fspath(item)} if isinstance(item, str | PathLike) else item for item in items]
+
+    @model_validator(mode="after")
+    def _check_mixtures(self) -> Self:
+        if self.eval and self.eval_fraction:
+            raise ValueError("give eval or eval_fraction, not both")
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("give every source in train a weight, or none")
+        if any(source.weight for source in self.eval):
+            raise ValueError("evaluation uses each row once; remove the weights from eval")
+        for sources in (self.train, self.eval):
+            labels = [source.label for source in sources]
+            if twice := next((label for label in labels if labels.count(label) > 1), None):
+                raise ValueError(f"two sources are called '{twice}'; give one of them a name")
+        return self
+
+
+class Reward(Section):
+    """A built-in's name, `file.py:name`, `module:name`, or from Python a callable."""
+
+    name: str = Field(min_length=1)
+    label: str = Field(pattern=r"^[^/\x00-\x1f]+$")
+    weight: float = 1.0
+    args: dict[str, Any] | None = None
+    timeout: PositiveFloat | None = None
+    on_error: float | None = None
+    function: Callable[..., Any] | None = Field(None, exclude=True, repr=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_short_forms(cls, value: Any) -> Any:
+        if isinstance(value, str) or callable(value):
+            value = {"name": value}
+        if not isinstance(value, dict):
+            return value
+        if callable(function := value.get("name")):
+            named = getattr(function, "func", function)  # looks through functools.partial
+            name = getattr(named, "__name__", type(named).__name__).strip("<>")
+            value = value | {"name": f"{IN_MEMORY}:{name}", "function": function}
+        return value | {"label": value.get("label") or str(value.get("name") or "reward").rpartition(":")[2]}
+
+
+class Scoring(Section):
+    workers: PositiveInt = 1
+    processes: PositiveInt = 2
+    timeout: PositiveFloat = 30.0
+    max_failed_groups: PositiveInt = 16

@@ -1,0 +1,144 @@
+"""A table's rows as examples: a question, an answer, and the other columns."""
+
+import hashlib
+import re
+from array import array
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from groupwise.config.section import suggest
+from groupwise.config.task import Data, Source
+from groupwise.data.tables import MAX_ROW_CHARACTERS, Row, Table, column_key
+from groupwise.errors import InputError
+from groupwise.records import Messages
+
+_FIELD = re.compile(r"(?<![\\\w])\{([^\W\d][\w ]*)\}")  # `{question}`, but not the braces of `\boxed{x}`
+
+
+@dataclass(frozen=True)
+class Example:
+    question: str | Messages
+    answer: Any
+    columns: dict[str, Any]
+
+
+class Examples:
+    """Checks every row once, when it is made, and keeps only arrays about them."""
+
+    def __init__(self, table: Table, source: Source, data: Data, *, needs_answer: bool) -> None:
+        self.table = table
+        self.label = source.label
+        self.weight = source.weight
+        self._prompt = source.prompt_column or data.prompt_column
+        self._answer = source.answer_column or data.answer_column
+        self._answer_name = data.answer_column
+        self._template = source.prompt_template or data.prompt_template
+        self._inputs = _FIELD.findall(self._template) if self._template else [self._prompt]
+        self._spelling = {column_key(name): name for name in (*self._inputs, self._answer)}
+        self._names: dict[str, str] = {}
+        if not len(table):
+            raise InputError(f"{table.name} has no rows")
+        if not self._inputs:
+            raise InputError("data.prompt_template names no column; write one in braces, such as {question}")
+        self._check_columns(0, self._inputs)
+
+        digest = hashlib.blake2b(digest_size=8)
+        sizes, turns, empty = array("q"), array("q"), array("q")
+        kinds: set[type] = set()
+        has_answer = False
+        self.column_names = set(self._renamed(table.row(0), 0))
+        for index, raw in enumerate(table.scan(list(self._spelling))):
+            row = self._renamed(raw, index)
+            question, answer = self._question(row, index), row.get(self._answer)
+            text = question if isinstance(question, str) else "".join(f"{m['role']}{m['content']}" for m in question)
+            if len(text) > MAX_ROW_CHARACTERS:
+                raise InputError(
+                    f"{table.where(index)} is over the limit of {MAX_ROW_CHARACTERS:,} characters for a row"
+                )
+            try:
+                encoded = text.encode()
+            except UnicodeEncodeError:
+                raise InputError(f"{table.where(index)} holds half of a Unicode surrogate pair; remove it") from None
+            digest.update(encoded + f"\0{answer}\0".encode(errors="replace"))
+            sizes.append(len(encoded))
+            turns.append(1 if isinstance(question, str) else len(question))
+            kinds.add(type(answer))
+            has_answer = has_answer or self._answer in row
+            self.column_names.update(row)
+            if answer is None or answer != answer or (isinstance(answer, str) and not answer.strip()):
+                empty.append(index)
+        if needs_answer and not has_answer:
+            self._check_columns(0, [self._answer])
+        if needs_answer and len(empty) == len(table):
+            raise InputError(f"{table.name}: the column '{self._answer}' is empty in every row")
+
+        self.prompt_bytes = np.array(sizes)
+        self.turns = np.array(turns)
+        self.without_answer = np.array(empty if needs_answer else [], np.int64)
+        self.fingerprint = digest.hexdigest()
+        self._answers_as_text = str in kinds  # so that a reward sees one type in a column of 72 and "1/2"
+
+    def _renamed(self, raw: Row, index: int) -> Row:
+        for name in raw.keys() - self._names.keys():
+            self._names[name] = self._spelling.get(column_key(name), name.strip())
+        row = {self._names[name]: value for name, value in raw.items()}
+        if len(row) < len(raw):
+            alike = [name for name in raw if [self._names[other] for other in raw].count(self._names[name]) > 1]
+            raise InputError(
+                f"{self.table.where(index)}: the columns {alike} differ only in case or spacing; rename one"
+            )
+        return row
+
+    def _check_columns(self, index: int, names: list[str]) -> None:
+        present = list(self._renamed(self.table.row(index), index))
+        for name in names:
+            if name not in present:
+                key = (
+                    "answer_column"
+                    if names == [self._answer]
+                    else "prompt_template"
+                    if self._template
+                    else "prompt_column"
+                )
+                raise InputError(
+                    f"{self.table.where(index)} has no column '{name}' (data.{key}); {suggest(name, present[:30])}"
+                )
+
+    def _question(self, row: Row, index: int) -> str | Messages:
+        for name in self._inputs:
+            if row.get(name) is None:
+                self._check_columns(index, self._inputs)
+                raise InputError(f"{self.table.where(index)}: '{name}' is empty; fill it in or remove the row")
+        value = _FIELD.sub(lambda field: str(row[field[1]]), self._template) if self._template else row[self._prompt]
+        if isinstance(value, str | int | float) and not isinstance(value, bool):
+            if not str(value).strip():
+                raise InputError(f"{self.table.where(index)}: the prompt is empty; fill it in or remove the row")
+            return str(value)
+        if value and isinstance(value, list) and all(_is_message(message) for message in value):
+            # Parquet fills the keys that only some messages have with nulls.
+            return [{key: item for key, item in message.items() if item is not None} for message in value]
+        raise InputError(
+            f"{self.table.where(index)}: a prompt is text, or a list of messages that each have a role and "
+            f"text content, not {value!r:.80}"
+        )
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, index: int) -> Example:
+        row = self._renamed(self.table.row(index), index)
+        question, answer = self._question(row, index), row.get(self._answer)
+        if self._answers_as_text and isinstance(answer, int | float) and answer == answer:
+            answer = str(answer)
+        columns = dict.fromkeys(sorted(self.column_names)) | row
+        if self._answer in columns:
+            columns |= {self._answer: answer, self._answer_name: answer}
+        return Example(question, answer, columns)
+
+
+def _is_message(message: Any) -> bool:
+    return (
+        isinstance(message, dict) and isinstance(message.get("role"), str) and isinstance(message.get("content"), str)
+    )

@@ -1,0 +1,62 @@
+"""The order in which prompts are drawn, as a pure function of the seed and the number of the draw."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Keep the random streams for different purposes apart.
+_EPOCH, _LAP, _TRAINING, _EVALUATION, _HOLD_OUT = range(5)
+
+
+@dataclass(frozen=True)
+class Draw:
+    epoch: int
+    source: int
+    index: int  # among the source's usable rows
+    lap: int  # how often the source has been gone through; the epoch, unless sources are weighted
+
+
+@lru_cache(maxsize=64)
+def _permutation(size: int, *key: int) -> NDArray[np.int64]:
+    return np.random.default_rng(key).permutation(size)
+
+
+def _seeds(count: int, *key: int) -> tuple[int, ...]:
+    return tuple((np.random.SeedSequence(key).generate_state(count, np.uint64) >> np.uint64(1)).tolist())
+
+
+def training_seeds(seed: int, draw: Draw, row: int, count: int) -> tuple[int, ...]:
+    return _seeds(count, _TRAINING, draw.epoch, draw.source, row, draw.lap, seed)
+
+
+def evaluation_seeds(seed: int, source: int, row: int, count: int) -> tuple[int, ...]:
+    """The same at every evaluation, so that two differ by their weights alone."""
+    return _seeds(count, _EVALUATION, source, row, seed)
+
+
+def held_out(seed: int, source: int, size: int, fraction: float) -> NDArray[np.int64]:
+    return np.random.default_rng((_HOLD_OUT, source, seed)).permutation(size)[: max(round(size * fraction), 1)]
+
+
+class Order:
+    """An epoch is as many draws as there are rows. Weights share those draws out among the sources."""
+
+    def __init__(self, seed: int, sizes: Sequence[int], weights: Sequence[float] | None = None) -> None:
+        self._seed = seed
+        self._sizes = sizes
+        self._quotas = [max(round(sum(sizes) * w / sum(weights)), 1) for w in weights] if weights else list(sizes)
+        self._ends = np.cumsum(self._quotas)
+        self.epoch_size = int(self._ends[-1])
+
+    def __getitem__(self, number: int) -> Draw:
+        epoch, position = divmod(number, self.epoch_size)
+        slot = int(_permutation(self.epoch_size, _EPOCH, epoch, self._seed)[position])
+        source = int(np.searchsorted(self._ends, slot, side="right"))
+        quota, size = self._quotas[source], self._sizes[source]
+        # A source goes through all its rows before it repeats one, across epochs too.
+        lap, turn = divmod(epoch * quota + slot - (int(self._ends[source]) - quota), size)
+        index = turn if quota == size else int(_permutation(size, _LAP, source, lap, self._seed)[turn])
+        return Draw(epoch, source, index, lap)

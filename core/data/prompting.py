@@ -1,0 +1,66 @@
+"""From a question to token ids: the one place where a prompt is templated and tokenised."""
+
+from typing import Any
+
+import numpy as np
+from jinja2 import TemplateError
+
+from groupwise.config.schema import Config
+from groupwise.errors import InputError
+from groupwise.records import Messages, TokenIds
+
+
+class Prompter:
+    def __init__(self, config: Config, tokenizer: Any, context: int | None) -> None:
+        self._tokenizer = tokenizer
+        self._system = config.data.system_prompt
+        self._template_kwargs = config.model.chat_template_kwargs
+        self._chat = bool(tokenizer.chat_template) if config.data.chat == "auto" else config.data.chat
+        if self._chat and not tokenizer.chat_template:
+            raise InputError(f"data.chat: {config.model.name} has no chat template; set model.chat_template")
+        self.limit = config.data.max_prompt_tokens
+        self.limit_name = "data.max_prompt_tokens"
+        new = config.sampling.max_new_tokens
+        if context is not None and context - new < self.limit:
+            self.limit = context - new
+            self.limit_name = f"the model's context of {context} less sampling.max_new_tokens"
+        if self.limit < 1:
+            raise InputError(
+                f"sampling.max_new_tokens: {new} leaves no room for a prompt in the model's context of {context}"
+            )
+
+    def render(self, question: str | Messages) -> tuple[str | Messages, str]:
+        """The prompt as reward functions see it, and its text."""
+        if not self._chat:
+            if not isinstance(question, str):
+                raise InputError(
+                    "the prompt is a list of messages, which needs a chat template; see data.chat and model.chat_template"
+                )
+            text = f"{self._system}\n\n{question}" if self._system else question
+            return text, text
+        messages = [{"role": "user", "content": question}] if isinstance(question, str) else question
+        if self._system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self._system}, *messages]
+        prefilled = messages[-1]["role"] == "assistant"
+        try:
+            return messages, self._tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=not prefilled,
+                continue_final_message=prefilled,
+                **self._template_kwargs,
+            )
+        except (TemplateError, ValueError, TypeError) as error:
+            raise InputError(f"the chat template refuses this prompt: {error}") from None
+
+    def tokenise(self, texts: list[str]) -> list[TokenIds]:
+        # A chat template writes its own special tokens. Plain text gets the tokenizer's BOS, but never an EOS.
+        rows: list[list[int]] = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        bos = self._tokenizer.bos_token_id
+        if self._tokenizer("a")["input_ids"][:1] == [bos]:
+            rows = [ids if ids[:1] == [bos] else [bos, *ids] for ids in rows]
+        return [np.array(ids, np.int32) for ids in rows]
+
+    def overhead(self) -> int:
+        """No fewer tokens than the template and system prompt add to a message."""
+        return len(self.tokenise([self.render("a")[1]])[0]) + 8

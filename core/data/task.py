@@ -1,0 +1,161 @@
+"""A run's prompts: which rows are used for what, and the request that each draw stands for."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import islice, zip_longest
+
+import numpy as np
+from numpy.typing import NDArray
+
+from groupwise.config.schema import Config
+from groupwise.data.examples import Examples
+from groupwise.data.order import Order, evaluation_seeds, held_out, training_seeds
+from groupwise.data.prompting import Prompter
+from groupwise.data.tables import open_table
+from groupwise.errors import GroupwiseError, InputError
+from groupwise.records import Prompt, Request
+
+# How much is tokenised before the first step, longest prompts first. The rest is checked as it is drawn.
+_SCREENED_ROWS = 20_000
+_SCREENED_BYTES = 2**24
+
+Rows = NDArray[np.int64]
+
+
+class OverlongPromptError(GroupwiseError):
+    pass
+
+
+@dataclass(frozen=True)
+class Part:
+    """The rows of one source that are in use."""
+
+    examples: Examples
+    rows: Rows
+
+
+def read_examples(config: Config, *, needs_answer: bool) -> tuple[list[Examples], list[Examples]]:
+    """Training and evaluation sources. Needs no tokenizer, so that mistakes in the files show at once."""
+    data = config.data
+    return (
+        [Examples(open_table(each, "train"), each, data, needs_answer=needs_answer) for each in data.train],
+        [Examples(open_table(each, "test"), each, data, needs_answer=needs_answer) for each in data.eval],
+    )
+
+
+def _places(examples: Examples, rows: Sequence[int] | Rows) -> str:
+    first, *others = (examples.table.where(int(row)) for row in rows[:10])
+    return ", ".join([first, *(place.rpartition(" ")[2] for place in others), *(["…"] if len(rows) > 10 else [])])
+
+
+class Task:
+    def __init__(self, config: Config, train: list[Examples], evaluation: list[Examples], prompter: Prompter) -> None:
+        self._config = config
+        self.prompter = prompter
+        self.notices: list[str] = []
+        # Reward functions get the same keyword arguments whichever source a row is from.
+        self._columns = sorted({name for examples in (*train, *evaluation) for name in examples.column_names})
+        self.train = [self._screen(examples) for examples in train]
+        self.evaluation = [self._screen(examples) for examples in evaluation]
+        if fraction := config.data.eval_fraction:
+            for source, part in enumerate(self.train):
+                taken = held_out(config.seed, source, len(part.rows), fraction)
+                if len(taken) == len(part.rows):
+                    raise InputError(f"data.eval_fraction leaves no row of {part.examples.table.name} to train on")
+                self.evaluation.append(Part(part.examples, part.rows[taken]))
+                self.train[source] = Part(part.examples, np.delete(part.rows, taken))
+        weights = [examples.weight for examples in train if examples.weight]
+        self.order = Order(config.seed, [len(part.rows) for part in self.train] or [1], weights)
+
+    def _screen(self, examples: Examples) -> Part:
+        """Leaves out overlong prompts. A token is at least a byte, so most need no tokenising to pass."""
+        limit = self.prompter.limit
+        self._render(examples, int(examples.turns.argmax()))
+        bound = examples.prompt_bytes + examples.turns * self.prompter.overhead()
+        suspects = np.argsort(-bound, kind="stable")[: np.count_nonzero(bound > limit)]
+        affordable = int(np.searchsorted(np.cumsum(bound[suspects]), _SCREENED_BYTES)) + 1
+        checked = suspects[: min(affordable, _SCREENED_ROWS)].tolist()
+        lengths = self.lengths(examples, checked)
+        overlong = sorted(row for row, length in zip(checked, lengths, strict=True) if length > limit)
+        over = f"over the limit of {limit} tokens ({self.prompter.limit_name})"
+        if len(overlong) == len(examples):
+            raise InputError(f"every prompt of {examples.table.name} is {over}; the shortest has {min(lengths)}")
+        if overlong:
+            self.notices.append(
+                f"Left out {len(overlong):,} of {len(examples):,} prompts that are {over}, with up to "
+                f"{max(lengths)}: {_places(examples, overlong)}."
+            )
+        if overlong and len(checked) < len(suspects):
+            self.notices.append(
+                f"Only the {len(checked):,} longest prompts of {examples.table.name} were measured; any other that is "
+                "over the limit is reported and set aside when it is drawn."
+            )
+        if len(empty := examples.without_answer):
+            self.notices.append(
+                f"{len(empty):,} rows have no answer and can never score as correct: {_places(examples, empty)}."
+            )
+        return Part(examples, np.delete(np.arange(len(examples)), overlong))
+
+    def _render(self, examples: Examples, row: int) -> tuple[str | list[dict[str, str]], str]:
+        try:
+            return self.prompter.render(examples[row].question)
+        except InputError as error:
+            raise InputError(f"{examples.table.where(row)}: {error}") from None
+
+    def lengths(self, examples: Examples, rows: Sequence[int]) -> list[int]:
+        batches = (
+            [self._render(examples, row)[1] for row in rows[start : start + 512]] for start in range(0, len(rows), 512)
+        )
+        return [len(ids) for texts in batches for ids in self.prompter.tokenise(texts)]
+
+    def prompt(self, examples: Examples, row: int) -> Prompt:
+        example = examples[row]
+        content, text = self._render(examples, row)
+        [token_ids] = self.prompter.tokenise([text])
+        if not 0 < len(token_ids) <= self.prompter.limit:
+            raise OverlongPromptError(
+                f"{examples.table.where(row)} has {len(token_ids)} tokens; the limit is {self.prompter.limit} ({self.prompter.limit_name})"
+            )
+        columns = dict.fromkeys(self._columns) | example.columns
+        return Prompt(examples.label, row, content, text, token_ids, example.answer, columns)
+
+    def request(self, number: int) -> Request:
+        """The request for a draw. Raises `OverlongPromptError`, or `InputError` if the template refuses the row."""
+        draw = self.order[number]
+        part = self.train[draw.source]
+        row = int(part.rows[draw.index])
+        sampling = self._config.sampling
+        seeds = training_seeds(self._config.seed, draw, row, sampling.group_size)
+        return Request(self.prompt(part.examples, row), seeds, sampling.temperature, number, draw.epoch)
+
+    def where(self, number: int) -> str:
+        draw = self.order[number]
+        part = self.train[draw.source]
+        return part.examples.table.where(int(part.rows[draw.index]))
+
+    def evaluation_requests(self, temperature: float, completions: int, report: Callable[[str], None]) -> list[Request]:
+        """The first `eval.max_prompts` rows, taken from the sources in turn."""
+        columns = (
+            [(source, row) for row in part.rows[: self._config.eval.max_prompts].tolist()]
+            for source, part in enumerate(self.evaluation)
+        )
+        picks = (pick for turn in zip_longest(*columns) for pick in turn if pick)
+        requests = []
+        for source, row in islice(picks, self._config.eval.max_prompts):
+            try:
+                prompt = self.prompt(self.evaluation[source].examples, row)
+            except OverlongPromptError as error:
+                report(f"Left out of the evaluation: {error}.")
+                continue
+            requests.append(Request(prompt, evaluation_seeds(self._config.seed, source, row, completions), temperature))
+        return requests
+
+    def identity(self) -> dict[str, str]:
+        """For each training source, what must stay the same for its draws to mean the same after a resume."""
+        return {
+            f"source {index + 1}": f"{len(part.examples):,} rows with prompts and answers {part.examples.fingerprint}, "
+            f"{len(part.rows):,} of them in use ({hashlib.blake2b(part.rows.tobytes(), digest_size=4).hexdigest()})"
+            + (f", weight {part.examples.weight:g}" if part.examples.weight else "")
+            for index, part in enumerate(self.train)
+        }

@@ -1,0 +1,13 @@
+"""The errors that reach a user. Each message names the cause and, where there is one, the fix."""
+
+
+class GroupwiseError(Exception):
+    """Base of every error that groupwise raises on purpose."""
+
+
+class InputError(GroupwiseError):
+    """The config, data, model or cluster cannot work as given. The command exits with 2."""
+
+
+class RunError(GroupwiseError):
+    """A run started and could not go on. The command exits with 1."""

@@ -1,0 +1,87 @@
+"""Loading a model and its tokenizer, the same way for the learner, the engines and the driver."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from groupwise.config.schema import Model
+from groupwise.errors import InputError
+
+
+def _origin(model: Model) -> dict[str, Any]:
+    return {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
+
+
+def _load(loader: Any, model: Model, **kwargs: Any) -> Any:
+    if Path(model.name).is_absolute() and not Path(model.name).is_dir():
+        raise InputError(f"model.name: there is no folder {model.name}")
+    try:
+        return loader.from_pretrained(model.name, **_origin(model), **kwargs)
+    except (OSError, ValueError) as error:
+        raise InputError(f"model.name: cannot load {model.name}: {str(error).strip()[:400]}") from error
+
+
+def load_architecture(model: Model) -> Any:
+    return _load(AutoConfig, model)
+
+
+def context_length(model: Model) -> int | None:
+    return getattr(load_architecture(model).get_text_config(), "max_position_embeddings", None)
+
+
+def load_tokenizer(model: Model) -> Any:
+    tokenizer = _load(AutoTokenizer, model)
+    if model.chat_template and "{" in model.chat_template:
+        tokenizer.chat_template = model.chat_template
+    elif model.chat_template:
+        try:
+            tokenizer.chat_template = Path(model.chat_template).read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"model.chat_template: cannot read {model.chat_template}: {error}") from None
+    return tokenizer
+
+
+def load_model(model: Model) -> Any:
+    """The model on the CPU, in evaluation mode: dropout would make the learner disagree with the sampler."""
+    # transformers' default attention ignores Gemma 2's soft cap.
+    soft_cap = getattr(load_architecture(model).get_text_config(), "attn_logit_softcapping", None)
+    attention = {"attn_implementation": "eager"} if soft_cap else {}
+    dtype = torch.bfloat16 if model.dtype == "bfloat16" else torch.float32
+    return _load(AutoModelForCausalLM, model, dtype=dtype, **attention).eval()
+
+
+def load_skeleton(model: Model) -> Any:
+    """The model's names and shapes, without weights."""
+    loader: Any = AutoModelForCausalLM
+    with torch.device("meta"):
+        return loader.from_config(load_architecture(model), trust_remote_code=model.trust_remote_code)
+
+
+def end_token_ids(model: Model, tokenizer: Any) -> frozenset[int]:
+    """Every id that the checkpoint calls an end of text; nothing else is taken from its generation config."""
+    try:
+        declared = GenerationConfig.from_pretrained(model.name, revision=model.revision).eos_token_id
+    except OSError:  # the file is optional
+        declared = getattr(load_architecture(model).get_text_config(), "eos_token_id", None)
+    ids = declared if isinstance(declared, list) else [declared]
+    return frozenset(token for token in [*ids, tokenizer.eos_token_id] if token is not None)
+
+
+def model_identity(model: Model) -> str:
+    """Tells one model from another without reading it all: a hub commit, or samples of a folder's weights."""
+    folder = Path(model.name)
+    if not folder.is_dir():
+        from transformers.utils.hub import cached_file
+
+        return f"{model.name}@{Path(str(cached_file(model.name, 'config.json', revision=model.revision))).parent.name}"
+    digest = hashlib.sha256()
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // 64, 2**16)):
+                file.seek(offset)
+                digest.update(file.read(2**16))
+    return f"weights {digest.hexdigest()[:16]}"

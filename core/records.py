@@ -1,0 +1,112 @@
+"""What travels between the actors: a prompt becomes a request, then a rollout, then a group."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+TokenIds = NDArray[np.int32]
+Messages = list[dict[str, Any]]
+Metrics = dict[str, float | None]
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    source: str
+    row: int
+    content: str | Messages  # as reward functions see it
+    text: str  # after the chat template
+    token_ids: TokenIds
+    answer: Any = None
+    columns: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Request:
+    """Asks for completions of one prompt, one per seed. Temperature 0 is greedy."""
+
+    prompt: Prompt
+    seeds: tuple[int, ...]
+    temperature: float
+    group_id: int = 0
+    epoch: int = 0
+
+
+@dataclass(frozen=True)
+class Completion:
+    token_ids: TokenIds  # with the stop token, if one ended it
+    logprobs: NDArray[np.float32]  # the sampler's, at the sampling temperature
+    loss_mask: NDArray[np.bool_]
+    finish_reason: FinishReason
+    text: str
+
+
+@dataclass(frozen=True)
+class Rollout:
+    request: Request
+    completions: tuple[Completion, ...]
+    version: int  # the oldest weights that sampled any of its tokens
+
+
+@dataclass(frozen=True)
+class RewardFailure:
+    label: str
+    completions: int
+    message: str
+
+    @property
+    def kind(self) -> str:
+        """Where it was raised or, with no traceback, how its message starts: alike for repeats of one fault."""
+        frames = [line for line in self.message.splitlines() if line.startswith('  File "')]
+        return frames[-1] if frames else self.message[:8]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Everything about a group but its tokens, per completion. `None` in `totals` marks an unusable one."""
+
+    rewards: dict[str, tuple[float | None, ...]]
+    totals: tuple[float | None, ...]
+    signal: tuple[float | None, ...]  # what advantages are made of: `totals`, unless rewards are normalised
+    advantages: tuple[float, ...]  # before any scaling by the batch
+    lengths: tuple[int, ...]
+    truncated: tuple[bool, ...]
+    distinct: int
+    failures: tuple[RewardFailure, ...] = ()
+    logged: tuple[tuple[str, float], ...] = ()
+    unusable_gold: str | None = None
+
+    @classmethod
+    def of(cls, completions: Sequence[Completion], **rewards: Any) -> "Scores":
+        return cls(
+            lengths=tuple(len(completion.token_ids) for completion in completions),
+            truncated=tuple(completion.finish_reason == "length" for completion in completions),
+            distinct=len({completion.token_ids.tobytes() for completion in completions}),
+            **rewards,
+        )
+
+    @property
+    def informative(self) -> bool:
+        return any(self.advantages)
+
+
+@dataclass(frozen=True)
+class Group:
+    rollout: Rollout
+    scores: Scores
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """What `groupwise.train` returns. `model_dir` is None unless the run finished."""
+
+    state: Literal["finished", "stopped"]
+    step: int
+    output_dir: Path
+    model_dir: Path | None
+    evals: list[Metrics]

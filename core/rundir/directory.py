@@ -1,0 +1,139 @@
+"""A run directory: where everything is, and how anyone may read it. `docs/runs.md` gives the format."""
+
+import json
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
+
+from groupwise.errors import InputError
+from groupwise.rundir import files
+from groupwise.rundir.lease import EXPIRES_AFTER
+
+FORMAT_VERSION = 1
+
+RunState = Literal["starting", "waiting_for_capacity", "running", "finished", "stopped", "failed"]
+LIVE_STATES = ("starting", "waiting_for_capacity", "running")
+
+
+class WorkerStatus(BaseModel):
+    role: Literal["rollout", "reward", "learner"]
+    name: str
+    pid: int | None
+    node: str | None
+    state: Literal["starting", "ready", "draining", "dead"]
+
+
+class Status(BaseModel):
+    format_version: int = FORMAT_VERSION
+    state: RunState = "starting"
+    step: NonNegativeInt = 0
+    steps: int | None = None
+    error: str | None = None
+    heartbeat: float = 0.0
+    pid: int | None = None
+    ledger: dict[str, int] = {}
+    updates_skipped: int = 0
+    restarts: int = 0
+    workers: list[WorkerStatus] = []
+
+
+class Command(BaseModel):
+    action: Literal["stop", "checkpoint", "scale"]
+    rollout_workers: PositiveInt | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+
+    def state(self) -> dict[str, Any]:
+        try:
+            state: dict[str, Any] = json.loads((self.path / "state.json").read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{self.path} is damaged ({error}); use --from-step to go back to an earlier one"
+            ) from None
+        return state
+
+
+class RunDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "config.yaml"
+        self.status_file = path / "status.json"
+        self.identity_file = path / "identity.json"
+        self.metrics_file = path / "metrics.jsonl"
+        self.evals_file = path / "evals.jsonl"
+        self.events_file = path / "events.jsonl"
+        self.samples_dir = path / "samples"
+        self.checkpoints_dir = path / "checkpoints"
+        self.control_dir = path / "control"
+        self.logs_dir = path / "logs"
+        self.tensorboard_dir = path / "tensorboard"
+        self.model_dir = path / "model"
+        self.best_dir = path / "best"
+
+    def status(self) -> Status:
+        """As written, except that a run whose heartbeat is old reads as failed."""
+        try:
+            status = Status.model_validate_json(self.status_file.read_bytes())
+        except FileNotFoundError:
+            raise InputError(f"{self.path} is not a run directory: it has no status.json") from None
+        except (OSError, ValueError):
+            raise InputError(f"{self.status_file} is damaged") from None
+        if status.format_version > FORMAT_VERSION:
+            raise InputError(f"{self.path} has format {status.format_version}; upgrade groupwise to open it")
+        silence = time.time() - status.heartbeat
+        if status.state in LIVE_STATES and silence > EXPIRES_AFTER:
+            error = f"the trainer has been silent for {silence:.0f} s; run the same command again to resume"
+            return status.model_copy(update={"state": "failed", "error": error, "workers": []})
+        return status
+
+    def identity(self) -> dict[str, str]:
+        try:
+            identity: dict[str, str] = json.loads(self.identity_file.read_bytes())
+        except (OSError, ValueError):
+            raise InputError(f"{self.identity_file} is missing or damaged") from None
+        return identity
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return files.read_rows(self.metrics_file)
+
+    def evals(self) -> list[dict[str, Any]]:
+        return files.read_rows(self.evals_file)
+
+    def events(self) -> list[dict[str, Any]]:
+        return files.read_rows(self.events_file)
+
+    def samples_file(self, step: int) -> Path:
+        return self.samples_dir / f"step-{step:06d}.jsonl"
+
+    def samples(self, step: int) -> list[dict[str, Any]]:
+        return files.read_rows(self.samples_file(step))
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """The complete ones, oldest first."""
+        numbered = ((path, path.name.removeprefix("step-")) for path in self.checkpoints_dir.glob("step-*"))
+        return sorted(
+            (Checkpoint(path, int(step)) for path, step in numbered if step.isdigit()), key=lambda each: each.step
+        )
+
+    def checkpoint(self, step: int | None = None) -> Checkpoint:
+        """That of a step, or the latest."""
+        kept = self.checkpoints()
+        if found := [each for each in kept if step in (None, each.step)]:
+            return found[-1]
+        there_are = f"it has steps {', '.join(str(each.step) for each in kept)}" if kept else "it has none"
+        raise InputError(f"{self.path} has no checkpoint{'' if step is None else f' of step {step}'}; {there_are}")
+
+    def send(self, command: Command) -> str:
+        """Leaves a command for the trainer, which acknowledges it in an event with the id returned."""
+        name = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"
+        self.control_dir.mkdir(exist_ok=True)
+        files.write_whole(self.control_dir / f"{name}.json", files.encode(command))
+        return name

@@ -1,0 +1,88 @@
+"""Groups as JSON: rows of `samples/` for people, and whole groups for a checkpoint's queue."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from groupwise.records import Completion, Group, Prompt, Request, RewardFailure, Rollout, Scores
+
+
+def sample_rows(group: Group, step: int, advantage_factor: float) -> Iterator[dict[str, Any]]:
+    request, scores = group.rollout.request, group.scores
+    for index, completion in enumerate(group.rollout.completions):
+        extras = {column: values[index] for column, values in group.extras.items()}
+        yield {
+            "step": step,
+            "epoch": request.epoch,
+            "group_id": request.group_id,
+            "source": request.prompt.source,
+            "prompt_id": request.prompt.row,
+            "prompt": request.prompt.text,
+            "completion": completion.text,
+            "prompt_token_ids": request.prompt.token_ids,
+            "token_ids": completion.token_ids,
+            "sampler_logprobs": completion.logprobs,
+            "finish_reason": completion.finish_reason,
+            "rewards": {label: values[index] for label, values in scores.rewards.items()},
+            "reward": scores.totals[index],
+            "advantage": scores.advantages[index] * advantage_factor,
+            "staleness": step - 1 - group.rollout.version,
+        } | ({"extras": extras} if extras else {})
+
+
+def group_to_json(group: Group) -> dict[str, Any]:
+    """What training and the samples need. A scored group has no more use for its row's columns."""
+    request, scores = group.rollout.request, group.scores
+    prompt = request.prompt
+    return {
+        "group_id": request.group_id,
+        "epoch": request.epoch,
+        "seeds": request.seeds,
+        "temperature": request.temperature,
+        "version": group.rollout.version,
+        "prompt": {"source": prompt.source, "row": prompt.row, "text": prompt.text, "token_ids": prompt.token_ids},
+        "completions": [
+            {
+                "token_ids": each.token_ids,
+                "logprobs": each.logprobs,
+                "loss_mask": each.loss_mask,
+                "finish_reason": each.finish_reason,
+                "text": each.text,
+            }
+            for each in group.rollout.completions
+        ],
+        "rewards": scores.rewards,
+        "totals": scores.totals,
+        "signal": scores.signal,
+        "advantages": scores.advantages,
+        "failures": [[each.label, each.completions, each.message] for each in scores.failures],
+        "logged": scores.logged,
+        "extras": group.extras,
+    }
+
+
+def group_from_json(row: dict[str, Any]) -> Group:
+    saved = row["prompt"]
+    prompt = Prompt(saved["source"], saved["row"], saved["text"], saved["text"], np.array(saved["token_ids"], np.int32))
+    completions = tuple(
+        Completion(
+            np.array(each["token_ids"], np.int32),
+            np.array(each["logprobs"], np.float32),
+            np.array(each["loss_mask"], np.bool_),
+            each["finish_reason"],
+            each["text"],
+        )
+        for each in row["completions"]
+    )
+    scores = Scores.of(
+        completions,
+        rewards={label: tuple(values) for label, values in row["rewards"].items()},
+        totals=tuple(row["totals"]),
+        signal=tuple(row["signal"]),
+        advantages=tuple(row["advantages"]),
+        failures=tuple(RewardFailure(*each) for each in row["failures"]),
+        logged=tuple((name, value) for name, value in row["logged"] if value is not None),
+    )
+    request = Request(prompt, tuple(row["seeds"]), row["temperature"], row["group_id"], row["epoch"])
+    return Group(Rollout(request, completions, row["version"]), scores, row["extras"])

@@ -1,0 +1,183 @@
+"""The trainer's side of a run directory. Only the holder of the lease writes."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from groupwise.config.schema import Config
+from groupwise.errors import InputError
+from groupwise.rundir import files
+from groupwise.rundir.directory import Checkpoint, Command, RunDirectory, Status
+from groupwise.rundir.lease import RENEW_EVERY, Lease, LeaseLostError
+
+_LEASE = "lease"
+_SET_ASIDE = "previous"
+
+
+class RunWriter(RunDirectory):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        if self.status_file.exists():
+            with contextlib.suppress(ValueError, KeyError):
+                if json.loads(self.status_file.read_bytes())["format_version"] > Status().format_version:
+                    self.status()  # refuses it
+        elif not (path / _LEASE).exists() and any(each.exists() for each in self._contents()):
+            raise InputError(f"output_dir: {path} holds files that a run would overwrite; choose another folder")
+        try:
+            self._lease = Lease(path / _LEASE)
+        except OSError as error:
+            raise InputError(f"output_dir: cannot write to {path}: {error.strerror}") from None
+        self._report: Callable[[], Status] | None = None
+        self._closed = threading.Event()
+        self._writing_status = threading.Lock()
+        # A thread, so that the lease outlives whatever blocks the driver's loop.
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def _contents(self) -> list[Path]:
+        return [value for name, value in vars(self).items() if name.endswith(("_file", "_dir"))]
+
+    def _beat(self) -> None:
+        while not self._closed.wait(RENEW_EVERY):
+            with contextlib.suppress(OSError, LeaseLostError):  # the loop meets the same error at its next commit
+                self.write_status()
+
+    def report_status_from(self, report: Callable[[], Status]) -> None:
+        self._report = report
+        self.write_status()
+
+    def write_status(self) -> None:
+        with self._writing_status:
+            if self._closed.is_set():
+                return
+            self._lease.renew()
+            if self._report is not None:
+                status = self._report().model_copy(update={"heartbeat": time.time(), "pid": os.getpid()})
+                files.write_whole(self.status_file, status.model_dump_json(indent=1).encode())
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError, LeaseLostError):
+            self.write_status()
+        with self._writing_status, contextlib.suppress(OSError):
+            self._closed.set()
+            self._lease.release()
+
+    def begin(self, config: Config, identity: dict[str, str]) -> None:
+        """Records what is being run, and clears what a killed trainer left half done."""
+        self._lease.check()
+        for folder in (self.samples_dir, self.checkpoints_dir, self.control_dir, self.logs_dir):
+            folder.mkdir(exist_ok=True)
+        self.discard_drafts()
+        for command in self.control_dir.glob("*.json"):  # meant for a trainer that is gone
+            command.unlink()
+        files.write_rows(self.events_file, self.events())
+        text = yaml.safe_dump(json.loads(files.encode(config.model_dump())), sort_keys=False, allow_unicode=True)
+        files.write_whole(self.config_file, text.encode())
+        files.write_whole(self.identity_file, files.encode(identity))
+
+    def set_aside(self, paths: Iterable[Path] | None = None) -> Path | None:
+        """Moves the given paths, or the whole run, under `previous/`. Nothing of a run is ever deleted for a restart."""
+        self._lease.check()
+        present = [path for path in (self._contents() if paths is None else paths) if path.exists()]
+        if not present:
+            return None
+        (self.path / _SET_ASIDE).mkdir(exist_ok=True)
+        target = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self.path / _SET_ASIDE))
+        target.chmod(self.path.stat().st_mode)
+        for path in present:
+            moved = target / path.relative_to(self.path)
+            moved.parent.mkdir(exist_ok=True)
+            path.rename(moved)
+        return target
+
+    def rewind(self, step: int) -> None:
+        """Drops the rows and samples that followed a step."""
+        self._lease.check()
+        for path in (self.metrics_file, self.evals_file):
+            files.write_rows(path, (row for row in files.read_rows(path) if row["step"] <= step))
+        for path in self.samples_dir.glob("step-*.jsonl"):
+            if int(path.stem.removeprefix("step-")) > step:
+                path.unlink()
+
+    def add_metrics(self, row: dict[str, Any]) -> None:
+        self._lease.check()
+        files.append_row(self.metrics_file, row)
+
+    def add_evaluation(self, row: dict[str, Any]) -> None:
+        self._lease.check()
+        files.append_row(self.evals_file, row)
+
+    def add_event(self, event: dict[str, Any]) -> None:
+        self._lease.check()
+        files.append_row(self.events_file, {"time": time.time()} | event)
+
+    def add_samples(self, step: int, rows: Iterable[dict[str, Any]]) -> None:
+        self._lease.check()
+        files.write_rows(self.samples_file(step), rows)
+
+    def take_commands(self) -> Iterator[tuple[str, Command | None]]:
+        """Each waiting command with its id; None for a file that is no command."""
+        for path in sorted(self.control_dir.glob("[!.]*.json")):
+            try:
+                command = Command.model_validate_json(path.read_bytes())
+            except ValidationError:
+                if time.time() - path.stat().st_mtime < 1:  # perhaps still being written
+                    continue
+                command = None
+            path.unlink()
+            yield path.stem, command
+
+    def discard_drafts(self) -> None:
+        for folder in (self.path, self.checkpoints_dir):
+            for draft in folder.glob(".*.draft"):
+                shutil.rmtree(draft, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def draft_of(self, target: Path) -> Iterator[Path]:
+        """A folder that takes the target's name, whole and on disk, only if the block ends well."""
+        draft = Path(tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".draft", dir=target.parent))
+        draft.chmod(self.path.stat().st_mode)
+        try:
+            yield draft
+            files.flush_to_disk(*draft.iterdir(), draft)
+            self._lease.check()
+            self.remove(target)
+            draft.rename(target)
+            files.flush_to_disk(target.parent)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def new_checkpoint(self, step: int, state: dict[str, Any], groups: Iterable[Any]) -> Iterator[Path]:
+        with self.draft_of(self.checkpoints_dir / f"step-{step:06d}") as draft:
+            yield draft
+            (draft / "state.json").write_bytes(files.encode(state))
+            files.write_rows(draft / "queue.jsonl", groups)
+            # A checkpoint must never be further on than the rows that a resume keeps.
+            written = (self.metrics_file, self.evals_file, self.samples_file(step))
+            files.flush_to_disk(*(path for path in written if path.exists()))
+
+    def queued_groups(self, checkpoint: Checkpoint) -> list[dict[str, Any]]:
+        return files.read_rows(checkpoint.path / "queue.jsonl")
+
+    def remove(self, folder: Path) -> None:
+        """Renames first, so that a kill never leaves part of a folder under its name."""
+        if folder.exists():
+            doomed = folder.with_name(f".{folder.name}.{time.time_ns()}.draft")
+            folder.rename(doomed)
+            shutil.rmtree(doomed, ignore_errors=True)
+
+    def prune(self, keep: int, protected: set[int | None]) -> None:
+        self._lease.check()
+        for checkpoint in self.checkpoints()[:-keep]:
+            if checkpoint.step not in protected:
+                self.remove(checkpoint.path)

@@ -1,0 +1,30 @@
+"""What the members of a weight broadcast agree on beforehand. The driver passes it on without needing torch."""
+
+from dataclasses import dataclass
+
+from groupwise.errors import GroupwiseError, RunError
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Invitation:
+    host: str
+    port: int
+    size: int  # the sender, which is rank 0, and every receiver
+    manifest: tuple[TensorSpec, ...]
+    bucket_bytes: int
+    timeout: float
+
+
+class BroadcastError(GroupwiseError):
+    """A transfer broke off. A new group may succeed."""
+
+
+class WeightMismatchError(RunError):
+    """Sender and receiver disagree about the model. No retry can help."""

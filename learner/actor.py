@@ -1,0 +1,118 @@
+"""The Ray shell round one learner rank. Importing it does not import torch."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import ray
+
+from groupwise.actor import Actor
+from groupwise.config.schema import Config
+from groupwise.errors import RunError
+from groupwise.records import Metrics
+from groupwise.transfer import Invitation
+
+if TYPE_CHECKING:
+    from groupwise.learner.learner import Learner
+    from groupwise.learner.sender import Sender
+
+T = TypeVar("T")
+
+
+class LearnerActor(Actor):
+    _learner: "Learner"
+    _sender: "Sender"
+
+    def __init__(self, log: Path, config: Config, rank: int) -> None:
+        super().__init__(log)
+        self._config = config
+        self._rank = rank
+        self._host: str = ray.util.get_node_ip_address()
+        self._store: Any = None
+        self._busy_elsewhere = True
+        # All of torch's work stays on one thread, which leaves the event loop free for the pulse.
+        self._thread = ThreadPoolExecutor(1)
+
+    def _progress(self) -> int | None:
+        return None if self._busy_elsewhere else self._learner.progress
+
+    async def _run(self, work: Callable[..., T], *args: Any) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
+                raise RunError(
+                    f"the learner ran out of memory; lower learner.micro_batch_tokens (now "
+                    f"{self._config.learner.micro_batch_tokens}), or raise learner.zero_stage or learner.workers"
+                ) from error
+            raise
+
+    async def open_rendezvous(self) -> tuple[str, int]:
+        """On rank 0: where the ranks meet."""
+
+        def work() -> tuple[str, int]:
+            from groupwise.wire import open_store
+
+            self._store, port = open_store(self._host, self._config.timeouts.startup)
+            return self._host, port
+
+        return await self._run(work)
+
+    async def start(self, rendezvous: tuple[str, int], horizon: int, checkpoint: Path | None) -> tuple[str, ...]:
+        """Returns notices for the user."""
+        await self._run(self._start, rendezvous, horizon, checkpoint)
+        self._busy_elsewhere = False
+        return self._learner.paths.notices
+
+    def _start(self, rendezvous: tuple[str, int], horizon: int, checkpoint: Path | None) -> None:
+        config, ranks = self._config, int(self._config.learner.workers)
+        # Ray shows each actor only its own GPU, so that is device 0 on every rank.
+        os.environ.update(RANK=str(self._rank), WORLD_SIZE=str(ranks), LOCAL_RANK="0", DS_ACCELERATOR=config.device)
+        import torch.distributed as dist
+
+        from groupwise.wire import connect_store
+
+        # Before DeepSpeed can do it, and without `device_id`: its own set-up makes a second NCCL group hang.
+        dist.init_process_group(
+            "nccl" if config.device == "cuda" else "gloo",
+            store=self._store or connect_store(*rendezvous, config.timeouts.startup),
+            rank=self._rank,
+            world_size=ranks,
+            timeout=timedelta(days=1),  # the supervisor's deadlines come first, and know about progress
+        )
+        from groupwise.learner.learner import Learner
+        from groupwise.learner.sender import Sender
+
+        self._learner = Learner(config, horizon, checkpoint)
+        self._sender = Sender(self._learner, self._rank, self._host)
+
+    async def step(self, references: list[Any]) -> Metrics:
+        return await self._run(self._learner.step, await asyncio.gather(*references))
+
+    async def invite(self, receivers: int) -> Invitation:
+        return await self._run(self._sender.invite, receivers)
+
+    async def connect(self, invitation: Invitation) -> None:
+        await self._run(self._sender.connect, invitation)
+
+    async def send(self) -> None:
+        await self._run(self._sender.send)
+
+    async def abort_broadcast(self, reason: str) -> None:
+        await asyncio.to_thread(self._sender.abort, reason)
+
+    async def save(self, folder: Path) -> None:
+        await self._run(self._learner.save, folder)
+
+    async def export(self, checkpoint: Path, target: Path) -> None:
+        from groupwise.learner.snapshots import export
+
+        self._busy_elsewhere = True
+        try:
+            await self._run(export, self._config.model, checkpoint, target)
+        finally:
+            self._busy_elsewhere = False

@@ -1,0 +1,291 @@
+"""One rank of the learner. It needs `torch.distributed` to be set up, and nothing of Ray."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from groupwise.advantages import batch_factor
+from groupwise.config.schema import Config
+from groupwise.errors import InputError, RunError
+from groupwise.learner import snapshots, zero
+from groupwise.learner.objectives import Tokens, Totals, loss_parts, micro_batch_loss
+from groupwise.learner.packing import MicroBatch, Piece, filler, lay_out, plan
+from groupwise.learner.policy import Policy, experts_per_token, share_prompts
+from groupwise.learner.schedules import learning_rate, next_kl_coef
+from groupwise.learner.selfcheck import choose_paths
+from groupwise.models import load_model
+from groupwise.records import Group, Metrics
+from groupwise.tally import Tally
+from groupwise.transfer import TensorSpec
+
+_GAP_METRICS = ("sampling/sampling_logp_difference/mean", "sampling/sampling_logp_difference/max")
+
+
+@dataclass
+class LearnerState:
+    kl_coef: float
+    step: int = 0
+    reference_step: int = 0  # the step whose weights the reference has; 0 is the base model
+    updates_skipped: int = 0
+    skipped_in_a_row: int = 0
+
+
+@dataclass
+class _Pass:
+    """A micro-batch, and what stays the same about it through the updates of a step."""
+
+    batch: MicroBatch
+    real: bool
+    old_logprobs: Tensor | None = None
+    reference_logprobs: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class _MiniBatch:
+    passes: list[_Pass]  # this rank's
+    totals: Totals
+    groups_skipped: int
+
+
+class Learner:
+    def __init__(self, config: Config, horizon: int, checkpoint: Path | None = None) -> None:
+        """`config` has no `auto` left in it; `horizon` is the schedule's length in steps."""
+        self.config = config
+        self.device = (
+            torch.device("cuda", torch.cuda.current_device()) if config.device == "cuda" else torch.device("cpu")
+        )
+        self.state = LearnerState(config.objective.kl_coef)
+        self.progress = 0
+        self._horizon = horizon
+        saved = snapshots.read_state(checkpoint) if checkpoint else None
+        if saved:
+            self.state = LearnerState(**saved["learner"])
+            if config.objective.kl_target is None or not self.state.kl_coef:
+                self.state.kl_coef = config.objective.kl_coef
+            if not self.state.kl_coef:
+                self.state.reference_step = 0
+
+        self.model = load_model(config.model)
+        if config.objective.aux_coef and not experts_per_token(self.model):
+            raise InputError(f"objective.aux_coef: {config.model.name} is no mixture of experts; set it to 0")
+        if config.learner.zero_stage != 3:
+            self.model.to(self.device)
+        self.paths = choose_paths(self.model, config)
+        if checkpoint:
+            snapshots.load_weights(self.model, checkpoint, "weights")
+        if config.learner.gradient_checkpointing is True:
+            _recompute_layers(self.model)
+        self.engine = zero.Engine(self._policy(self.model, balance=config.objective.aux_coef > 0), config, self.device)
+        self.reference_model, self._reference = self._load_reference(checkpoint) if self.state.kl_coef else (None, None)
+        if checkpoint and saved:
+            self._idle_update()
+            snapshots.load_optimizer(self.model, self.engine, checkpoint, saved["updates"])
+
+    def _policy(self, model: Any, *, balance: bool = False) -> Policy:
+        return Policy(model, self.config.sampling.temperature, chunked=self.paths.chunked, balance=balance)
+
+    def _load_reference(self, checkpoint: Path | None) -> tuple[nn.Module, nn.Module]:
+        model = load_model(self.config.model)
+        if self.paths.shared:
+            share_prompts(model)
+        if checkpoint and self.state.reference_step:
+            snapshots.load_weights(model, checkpoint, "reference")
+        return model, zero.frozen(self._policy(model), self.config, self.device)
+
+    def _idle_update(self) -> None:
+        """Changes no weight, and makes AdamW create the state that a checkpoint is then loaded into."""
+        logprobs, _, _ = self.engine(lay_out([filler()], self.device, shared=self.paths.shared))
+        self.engine.backward(0 * logprobs.sum())
+        self.engine.step(0.0)
+
+    def step(self, groups: Sequence[Group]) -> Metrics:
+        """Trains on one batch. Every rank gets the whole batch, does its share, and returns the same metrics."""
+        objective, state = self.config.objective, self.state
+        pieces = self._pieces(groups)
+        count = min(objective.minibatches, len(pieces))
+        minibatches = [
+            self._prepare(pieces[len(pieces) * i // count : len(pieces) * (i + 1) // count]) for i in range(count)
+        ]
+        timings = Tally()
+        started = time.perf_counter()
+        self._score_before_updates(minibatches)
+        timings.add("time/old_and_reference", time.perf_counter() - started)
+
+        updates = Tally()
+        rates = [
+            learning_rate(
+                state.step * objective.updates_per_batch + index,
+                self._horizon * objective.updates_per_batch,
+                self.config.optimizer,
+            )
+            for index in range(objective.updates_per_batch)
+        ]
+        updates.observe("learning_rate", rates)
+        for name in ("time/forward_backward", "time/optimizer"):
+            timings.add(name, 0.0)
+        for index, rate in enumerate(rates if minibatches else ()):
+            for name, value in self._update(minibatches[index % count], rate, timings).items():
+                if name.endswith("/max") and value is not None:
+                    updates.peak(name, value)
+                else:
+                    updates.observe(name, [value])
+
+        metrics: Metrics = dict.fromkeys(self._metric_names()) | updates.values() | timings.values()
+        if self.config.sampling.reshaped:  # the sampler's log-probs are then those of another distribution
+            metrics |= dict.fromkeys(_GAP_METRICS)
+        metrics["frac_groups_skipped"] = sum(each.groups_skipped for each in minibatches) / len(groups)
+        metrics["updates_skipped"] = state.updates_skipped
+        state.step += 1
+        if self.reference_model is not None:
+            metrics["kl_coef"] = state.kl_coef
+            state.kl_coef = next_kl_coef(state.kl_coef, metrics["kl"], objective)
+            if objective.reference_reset_every and state.step % objective.reference_reset_every == 0:
+                zero.copy_weights(self.model, self.reference_model)
+                state.reference_step = state.step
+        return metrics
+
+    def _metric_names(self) -> list[str]:
+        """Those that a step reports even when it observed nothing."""
+        objective = self.config.objective
+        names = ["loss", *loss_parts(objective), "grad_norm", "entropy", "clip_ratio/region_mean", *_GAP_METRICS]
+        return [*names, "kl"]
+
+    def _pieces(self, groups: Sequence[Group]) -> list[Piece]:
+        """Each group's completions that count, with their final advantages."""
+        objective = self.config.objective
+        factor = batch_factor((group.scores for group in groups), objective)
+        pieces = []
+        for group in groups:
+            rollout, scores = group.rollout, group.scores
+            advantages = tuple(factor * advantage for advantage in scores.advantages)
+            counted = [
+                index
+                for index, completion in enumerate(rollout.completions)
+                if scores.totals[index] is not None
+                and completion.loss_mask.any()
+                and not (objective.mask_truncated and completion.finish_reason == "length")
+            ]
+            if counted:
+                pieces.append(Piece(rollout.request.prompt.token_ids, rollout.completions, advantages).select(counted))
+        return pieces
+
+    def _prepare(self, pieces: list[Piece]) -> _MiniBatch:
+        config = self.config
+        lengths = [int(completion.loss_mask.sum()) for piece in pieces for completion in piece.completions]
+        totals = Totals(len(lengths), sum(lengths), config.sampling.max_new_tokens)
+        needed = pieces
+        if config.learner.skip_equal_groups and loss_parts(config.objective) == ["policy_loss"]:
+            needed = [piece for piece in pieces if any(piece.advantages)] or pieces[:1]
+
+        shared = self.paths.shared
+        plans = plan(needed, config.learner.micro_batch_tokens, dist.get_world_size(), shared=shared)
+        passes = [_Pass(lay_out(batch, self.device, shared=shared), real=True) for batch in plans[dist.get_rank()]]
+        # ZeRO-2 and 3 communicate in every pass, so all ranks make the same number; every stage needs one.
+        least = max(map(len, plans)) if config.learner.zero_stage in (2, 3) else 1
+        passes += [
+            _Pass(lay_out([filler()], self.device, shared=shared), real=False) for _ in range(least - len(passes))
+        ]
+        return _MiniBatch(passes, totals, len(pieces) - len(needed))
+
+    @torch.no_grad()
+    def _score_before_updates(self, minibatches: list[_MiniBatch]) -> None:
+        for index, minibatch in enumerate(minibatches):
+            for each in minibatch.passes:
+                if self._reference is not None:
+                    each.reference_logprobs = self._reference(each.batch)[0]
+                if index > 0:  # the first update's own forward pass gives the first mini-batch's
+                    each.old_logprobs = self.engine(each.batch)[0]
+                self.progress += 1
+
+    def _update(self, minibatch: _MiniBatch, rate: float, timings: Tally) -> Metrics:
+        """One optimizer update. One that is skipped observes nothing."""
+        started = time.perf_counter()
+        local = Tally()
+        for each in minibatch.passes:
+            batch = each.batch
+            logprobs, entropy, balance = self.engine(batch)
+            if each.old_logprobs is None:
+                each.old_logprobs = logprobs.detach()
+            tokens = Tokens(
+                logprobs,
+                each.old_logprobs,
+                batch.sampler_logprobs,
+                each.reference_logprobs,
+                entropy,
+                batch.owners,
+                batch.advantages,
+            )
+            loss, tally = micro_batch_loss(tokens, balance, minibatch.totals, self.config.objective, self.state.kl_coef)
+            self.engine.backward(loss if each.real else 0 * loss)
+            if each.real:
+                local.merge(tally)
+            self.progress += 1
+        stepping = time.perf_counter()
+        grad_norm = self.engine.step(rate)
+        timings.add("time/forward_backward", stepping - started, 0)
+        timings.add("time/optimizer", time.perf_counter() - stepping, 0)
+
+        if grad_norm is None:
+            self._count_skip()
+            return {}
+        self.state.skipped_in_a_row = 0
+        whole = _over_all_ranks(local)
+        parts = loss_parts(self.config.objective)
+        for name in parts:
+            whole.add(name, 0.0)
+        values = whole.values()
+        return values | {"loss": math.fsum(values[name] or 0.0 for name in parts), "grad_norm": grad_norm}
+
+    def _count_skip(self) -> None:
+        self.state.updates_skipped += 1
+        self.state.skipped_in_a_row += 1
+        if self.state.skipped_in_a_row >= self.config.optimizer.max_skipped_updates:
+            raise RunError(
+                f"{self.state.skipped_in_a_row} updates in a row had a non-finite gradient and were skipped "
+                "(optimizer.max_skipped_updates); lower optimizer.lr, or look for a reward of huge size"
+            )
+
+    def manifest(self) -> tuple[TensorSpec, ...]:
+        return tuple(
+            TensorSpec(name, zero.full_shape(parameter), str(parameter.dtype).removeprefix("torch."))
+            for name, parameter in self.model.named_parameters()
+        )
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The current version, in the manifest's order. Under ZeRO-3 every rank must run this to its end."""
+        for named in zero.gathered(self.model):
+            self.progress += 1
+            yield named
+
+    def save(self, folder: Path) -> None:
+        """Every rank must call this."""
+        reference = zero.gathered(self.reference_model) if self.reference_model and self.state.reference_step else ()
+        state = {"learner": asdict(self.state), "updates": self.engine.updates}
+        for _ in snapshots.save(folder, self.model, self.engine, reference, state):
+            self.progress += 1
+
+
+def _over_all_ranks(local: Tally) -> Tally:
+    tallies: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(tallies, local)
+    whole = Tally()
+    for tally in tallies:
+        whole.merge(tally)
+    return whole
+
+
+def _recompute_layers(model: Any) -> None:
+    """transformers recomputes a layer only in training mode; set that on the layers alone, so dropout stays off."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.training = True

@@ -1,0 +1,153 @@
+"""Cutting an update's completions into micro-batches, and laying each one out as tensors."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from groupwise.learner.attention import Layout, Segment
+from groupwise.records import Completion, TokenIds
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A prompt and those of its completions that go into one micro-batch."""
+
+    prompt: TokenIds
+    completions: tuple[Completion, ...]
+    advantages: tuple[float, ...]
+
+    @property
+    def tokens(self) -> int:
+        # A completion's last token predicts nothing, so it is no input.
+        return len(self.prompt) + sum(len(completion.token_ids) - 1 for completion in self.completions)
+
+    def select(self, indices: Sequence[int]) -> "Piece":
+        completions = tuple(self.completions[index] for index in indices)
+        return Piece(self.prompt, completions, tuple(self.advantages[index] for index in indices))
+
+
+def filler() -> Piece:
+    """The smallest input there is, for a rank that must keep pace with the others and has nothing to do."""
+    token = np.zeros(1, np.int32)
+    completion = Completion(token, np.zeros(1, np.float32), np.ones(1, np.bool_), "stop", "")
+    return Piece(np.zeros(2, np.int32), (completion,), (0.0,))
+
+
+def _split(piece: Piece, budget: int) -> list[Piece]:
+    """First fit, longest first. A completion that is over the budget with its prompt goes alone."""
+    parts: list[list[int]] = []
+    room: list[int] = []
+    costs = [len(completion.token_ids) - 1 for completion in piece.completions]
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        slot = next((slot for slot, left in enumerate(room) if costs[index] <= left), len(parts))
+        if slot == len(parts):
+            parts.append([])
+            room.append(budget - len(piece.prompt))
+        parts[slot].append(index)
+        room[slot] -= costs[index]
+    return [piece.select(sorted(part)) for part in parts]
+
+
+def _fill(pieces: list[Piece], budget: int, *, shared: bool) -> list[list[Piece]]:
+    """First fit over pieces that come longest first. A padded row costs as much as the first of its batch."""
+    batches: list[list[Piece]] = []
+    used: list[int] = []
+    for piece in pieces:
+        tokens = piece.tokens
+        for slot, batch in enumerate(batches):
+            cost = tokens if shared else batch[0].tokens
+            if used[slot] + cost <= budget:
+                batch.append(piece)
+                used[slot] += cost
+                break
+        else:
+            batches.append([piece])
+            used.append(tokens)
+    return batches
+
+
+def plan(groups: Sequence[Piece], budget: int, ranks: int, *, shared: bool) -> list[list[list[Piece]]]:
+    """For each rank, its micro-batches. Ranks are balanced by tokens, and every rank works out the same plan."""
+    if shared:
+        if len(groups) < ranks:  # split groups rather than leave ranks idle
+            share = -(-sum(group.tokens for group in groups) // ranks)
+            limits = [min(budget, share + len(group.prompt)) for group in groups]
+        else:
+            limits = [budget] * len(groups)
+        pieces = [part for group, limit in zip(groups, limits, strict=True) for part in _split(group, limit)]
+    else:
+        pieces = [group.select([index]) for group in groups for index in range(len(group.completions))]
+
+    shares: list[list[Piece]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for piece in sorted(pieces, key=lambda piece: -piece.tokens):
+        load, rank = heapq.heappop(loads)
+        shares[rank].append(piece)
+        heapq.heappush(loads, (load + piece.tokens, rank))
+    return [_fill(share, budget, shared=shared) for share in shares]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Inputs, and for each of the T loss tokens of its S completions what the objective needs.
+
+    Shared packing is one row without padding; plain packing is a right-padded row per completion.
+    Indices into the inputs count through the rows.
+    """
+
+    input_ids: Tensor  # [rows, width]
+    position_ids: Tensor  # [rows, width]
+    layout: Layout | None  # None for plain packing
+    segments: tuple[Segment, ...]  # [S] where each completion's prompt and own inputs lie
+    predictors: Tensor  # [T] the input whose output predicts the token
+    targets: Tensor  # [T]
+    sampler_logprobs: Tensor  # [T]
+    owners: Tensor  # [T] which completion the token is in
+    advantages: Tensor  # [S]
+
+
+def lay_out(pieces: Sequence[Piece], device: torch.device, *, shared: bool) -> MicroBatch:
+    width = sum(piece.tokens for piece in pieces) if shared else max(piece.tokens for piece in pieces)
+    shape = (1 if shared else len(pieces), width)
+    input_ids = np.zeros(shape[0] * width, np.int64)
+    positions = np.tile(np.arange(width), shape[0])
+    prompts: list[Segment] = []
+    segments: list[Segment] = []
+    predictors: list[NDArray[np.int64]] = []
+
+    def place(ids: TokenIds, start: int, prefix: range) -> Segment:
+        input_ids[start : start + len(ids)] = ids
+        positions[start : start + len(ids)] = len(prefix) + np.arange(len(ids))
+        return Segment(prefix, range(start, start + len(ids)))
+
+    end = 0
+    for row, piece in enumerate(pieces):
+        prompts.append(place(piece.prompt, end if shared else row * width, range(0)))
+        prompt = prompts[-1].own
+        end = prompt.stop
+        for completion in piece.completions:
+            segments.append(place(completion.token_ids[:-1], end, prompt))
+            own = segments[-1].own
+            predictors.append(np.append(prompt[-1], np.arange(own.start, own.stop))[completion.loss_mask])
+            end = own.stop
+
+    def joined(arrays: Sequence[NDArray[np.generic]], dtype: torch.dtype) -> Tensor:
+        return torch.from_numpy(np.concatenate(arrays)).to(device, dtype)
+
+    completions = [completion for piece in pieces for completion in piece.completions]
+    return MicroBatch(
+        input_ids=joined([input_ids], torch.long).view(shape),
+        position_ids=joined([positions], torch.long).view(shape),
+        layout=Layout(prompts + segments, device) if shared else None,
+        segments=tuple(segments),
+        predictors=joined(predictors, torch.long),
+        targets=joined([each.token_ids[each.loss_mask] for each in completions], torch.long),
+        sampler_logprobs=joined([each.logprobs[each.loss_mask] for each in completions], torch.float32),
+        owners=joined([np.full(len(rows), index) for index, rows in enumerate(predictors)], torch.long),
+        advantages=joined([np.array(piece.advantages) for piece in pieces], torch.float32),
+    )

@@ -1,0 +1,76 @@
+"""Decides, by comparing with the model's own forward pass, which fast paths a model may take."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from groupwise.config.schema import Config
+from groupwise.learner.packing import Piece, lay_out
+from groupwise.learner.policy import Policy, share_prompts
+from groupwise.records import Completion
+
+logger = logging.getLogger(__name__)
+
+# Mean gap in log-probs. bfloat16 rounds differently on the two paths; a wrong path is off by far more.
+_TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.15}
+
+
+@dataclass(frozen=True)
+class Paths:
+    shared: bool
+    chunked: bool
+    notices: tuple[str, ...]
+
+
+def _probe(vocabulary: int) -> Piece:
+    generator = np.random.default_rng(0)
+    prompt, *completions = (generator.integers(vocabulary, size=size, dtype=np.int32) for size in (7, 9, 5, 3))
+    records = [
+        Completion(ids, np.zeros(len(ids), np.float32), np.ones(len(ids), np.bool_), "stop", "") for ids in completions
+    ]
+    return Piece(prompt, tuple(records), (0.0,) * len(records))
+
+
+@torch.no_grad()
+def choose_paths(model: Any, config: Config) -> Paths:
+    """Leaves the model set up for the packing that it returns."""
+    probe = _probe(model.get_input_embeddings().num_embeddings)
+    rows = [probe.select([index]) for index in range(len(probe.completions))]
+
+    def logprobs(*, shared: bool, chunked: bool) -> Tensor:
+        batch = lay_out([probe] if shared else rows, model.device, shared=shared)
+        result: Tensor = Policy(model, 1.0, chunked=chunked)(batch)[0]
+        return result
+
+    expected = logprobs(shared=False, chunked=False)
+
+    def fault(*, shared: bool, chunked: bool) -> str | None:
+        try:
+            if shared:
+                share_prompts(model)
+            gap = (logprobs(shared=shared, chunked=chunked) - expected).abs().mean().item()
+        except Exception as error:  # whatever an unusual architecture raises, the plain path is the answer
+            logger.exception("a fast path failed its self-check")
+            return f"{type(error).__name__}: {error}"[:200]
+        return None if gap <= _TOLERANCE[model.dtype] else f"log-probs differ by {gap:.2g}"
+
+    notices = []
+    chunked = config.learner.head == "auto"
+    if chunked and (reason := fault(shared=False, chunked=True)):
+        chunked = False
+        notices.append(f"This model's head cannot be chunked ({reason}); the learner holds whole logits.")
+
+    shared = config.learner.packing == "auto"
+    own_attention = model.config._attn_implementation
+    # The probe is too short to show attention that is cut into long chunks, so those are known by name.
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    unusual = ", ".join(sorted(kinds - {"full_attention", "sliding_attention"}))
+    if shared and (reason := f"it has {unusual} layers" if unusual else fault(shared=True, chunked=chunked)):
+        shared = False
+        model.set_attn_implementation(own_attention)
+        notices.append(f"This model cannot share a prompt between completions ({reason}); the learner pads instead.")
+    return Paths(shared, chunked, tuple(notices))

@@ -1,0 +1,103 @@
+"""The learner's part of a checkpoint, and the exported model.
+
+Tensors are saved whole and by name, as safetensors, so that any number of ranks and any ZeRO
+stage can read them back. Ranks take turns to write a file.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from groupwise.config.schema import Model
+from groupwise.errors import InputError, RunError
+from groupwise.models import load_model, load_tokenizer
+
+_FILE_BYTES = 2**30
+_STATE = "learner.json"
+_OPTIMIZER_STATES = ("weights", "exp_avg", "exp_avg_sq")
+
+
+def _write(folder: Path, kind: str, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[None]:
+    held: dict[str, Tensor] = {}
+    number = size = 0
+
+    def flush() -> None:
+        if held:
+            try:
+                save_file(held, folder / f"{kind}-{number:05d}.safetensors")
+            except SafetensorError as error:
+                raise RunError(f"cannot write the checkpoint in {folder}: {error}") from None
+            held.clear()
+
+    for name, tensor in tensors:
+        if number % dist.get_world_size() == dist.get_rank():
+            held[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        size += tensor.nbytes
+        if size >= _FILE_BYTES:
+            flush()
+            number, size = number + 1, 0
+        yield
+    flush()
+
+
+def save(
+    folder: Path, model: nn.Module, engine: Any, reference: Iterable[tuple[str, Tensor]], state: dict[str, Any]
+) -> Iterator[None]:
+    """Yields after each tensor, as a sign of progress."""
+    for kind in _OPTIMIZER_STATES if state["updates"] else ("weights",):
+        yield from _write(folder, kind, ((name, engine.read(each, kind)) for name, each in model.named_parameters()))
+    yield from _write(folder, "reference", reference)
+    if dist.get_rank() == 0:
+        (folder / _STATE).write_text(json.dumps(state))
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    state: dict[str, Any] = json.loads((folder / _STATE).read_text())
+    return state
+
+
+def _read(folder: Path, kind: str, model: nn.Module) -> Iterator[tuple[nn.Parameter, Tensor]]:
+    parameters = dict(model.named_parameters())
+    for path in sorted(folder.glob(f"{kind}-*.safetensors")):
+        try:
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    yield parameters.pop(name), file.get_tensor(name)
+        except (SafetensorError, KeyError) as error:
+            raise InputError(f"{path} is damaged, or of another model ({error}); use --from-step to go back") from None
+    if parameters:
+        raise InputError(f"{folder} lacks the {kind} of {next(iter(parameters))}; use --from-step to go back")
+
+
+def load_weights(model: nn.Module, folder: Path, kind: str) -> None:
+    """Into a model that is not sharded yet."""
+    for parameter, value in _read(folder, kind, model):
+        parameter.data.copy_(value)
+
+
+def load_optimizer(model: nn.Module, engine: Any, folder: Path, updates: int) -> None:
+    for kind in _OPTIMIZER_STATES if updates else ("weights",):
+        for parameter, value in _read(folder, kind, model):
+            engine.write(parameter, kind, value)
+    engine.updates = updates
+
+
+def export(settings: Model, checkpoint: Path, target: Path) -> None:
+    """Writes a checkpoint as a folder that `from_pretrained` loads, in the dtype that was sampled from."""
+    model = load_model(settings)
+    load_weights(model, checkpoint, "weights")
+    # Some published generation configs fail the check that saving makes, so save that file without it.
+    generation, model.generation_config = model.generation_config, type(model.generation_config)()
+    try:
+        model.save_pretrained(target)
+    except SafetensorError as error:
+        raise RunError(f"cannot write the model in {target}: {error}") from None
+    generation.to_json_file(target / "generation_config.json")
+    load_tokenizer(settings).save_pretrained(target)

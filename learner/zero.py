@@ -1,0 +1,168 @@
+"""DeepSpeed, behind one interface that behaves alike at every ZeRO stage and dtype."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed import utils as fragments
+from torch import Tensor, nn
+
+from groupwise.config.schema import Config
+
+# Otherwise DeepSpeed compiles a shared-memory all-reduce at its first start on a CPU.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+State = Literal["weights", "exp_avg", "exp_avg_sq"]
+
+
+class _GuardedAdamW(torch.optim.AdamW):
+    """Clips, reports the norm and skips a non-finite update, none of which DeepSpeed does at stage 0.
+
+    DeepSpeed reads `overflow` and `_global_grad_norm` from whatever optimizer it has.
+    """
+
+    max_norm = math.inf
+    overflow = False
+    _global_grad_norm: Tensor | None = None
+
+    def step(self, closure: Any = None) -> Any:
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        self._global_grad_norm = nn.utils.clip_grad_norm_(parameters, self.max_norm)
+        self.overflow = not bool(self._global_grad_norm.isfinite())
+        return None if self.overflow else super().step(closure)
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    stage = config.learner.zero_stage
+    settings: dict[str, Any] = {
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": config.optimizer.max_grad_norm if stage else 0.0,
+        "communication_data_type": "fp32",
+        "zero_optimization": {"stage": stage, "overlap_comm": False, "reduce_bucket_size": 2**25},
+    }
+    if config.learner.offload_optimizer:
+        settings["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": config.device == "cuda"}
+        settings["zero_force_ds_cpu_optimizer"] = False
+    if config.model.dtype == "bfloat16":
+        # Without the immediate update, stage 1 adds every earlier micro-batch again at each backward pass.
+        settings["bf16"] = {"enabled": True, "immediate_grad_update": True}
+        settings["data_types"] = {"grad_accum_dtype": "fp32"}
+    return settings
+
+
+def _partition(module: nn.Module, config: Config, device: torch.device) -> None:
+    """Shards tensor by tensor, so that the model never has to fit on one device."""
+    deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
+    deepspeed.zero.Init(module=module, config_dict_or_path=_settings(config), dtype=next(module.parameters()).dtype)
+    for buffer in module.buffers():
+        buffer.data = buffer.data.to(device)
+
+
+def frozen(module: nn.Module, config: Config, device: torch.device) -> nn.Module:
+    """A model for forward passes only, sharded when the trained one is."""
+    module.requires_grad_(False)
+    if config.learner.zero_stage != 3:
+        return module.to(device)
+    _partition(module, config, device)
+    engine: nn.Module = deepspeed.initialize(model=module, config=_settings(config), dist_init_required=False)[0]
+    return engine
+
+
+def full_shape(parameter: Tensor) -> tuple[int, ...]:
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def gathered(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Each weight, whole, valid until the next. Under ZeRO-3 every rank must run this to its end."""
+    for name, parameter in model.named_parameters():
+        with deepspeed.zero.GatheredParameters(parameter, enabled=hasattr(parameter, "ds_id")):
+            yield name, parameter.data
+
+
+def copy_weights(source: nn.Module, target: nn.Module) -> None:
+    """Between two models that are sharded alike."""
+    for origin, copy in zip(source.parameters(), target.parameters(), strict=True):
+        getattr(copy, "ds_tensor", copy).data.copy_(getattr(origin, "ds_tensor", origin).data)
+        if copy.numel() and hasattr(copy, "ds_id"):  # ZeRO-3 keeps small weights gathered between passes
+            copy.partition()  # type: ignore[attr-defined]
+
+
+class Engine:
+    """Accumulates gradients over any number of micro-batches, summed over ranks, and applies AdamW."""
+
+    def __init__(self, module: nn.Module, config: Config, device: torch.device) -> None:
+        self._stage = config.learner.zero_stage
+        settings = config.optimizer
+        matrices = [parameter for parameter in module.parameters() if parameter.ndim > 1]
+        vectors = [parameter for parameter in module.parameters() if parameter.ndim <= 1]
+        groups = [{"params": matrices, "weight_decay": settings.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
+        if self._stage == 3:
+            _partition(module, config, device)
+        else:
+            module.to(device)
+        kind = torch.optim.AdamW if self._stage else _GuardedAdamW
+        self._adam = kind([g for g in groups if g["params"]], settings.lr, settings.betas, settings.eps, fused=True)
+        if isinstance(self._adam, _GuardedAdamW):
+            self._adam.max_norm = settings.max_grad_norm or math.inf
+        self._engine = deepspeed.initialize(
+            model=module, optimizer=self._adam, config=_settings(config), dist_init_required=False
+        )[0]
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self._engine(*inputs)
+
+    def backward(self, loss: Tensor) -> None:
+        # DeepSpeed averages over ranks, and each rank's loss is already its share of the whole.
+        self._engine.backward(loss * dist.get_world_size(), scale_wrt_gas=False)
+
+    def step(self, lr: float) -> float | None:
+        """The gradient's norm before clipping, or None if it was not finite and nothing was changed."""
+        for group in self._adam.param_groups:
+            group["lr"] = lr
+        self._engine.step()
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
+
+    @property
+    def updates(self) -> int:
+        """How many updates AdamW has applied."""
+        return max((int(state["step"]) for state in self._adam.state.values() if "step" in state), default=0)
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        for state in self._adam.state.values():
+            state["step"].fill_(count)
+
+    def read(self, parameter: nn.Parameter, state: State) -> Tensor:
+        """A float32 master weight or moment, whole. Every rank must call this."""
+        value: Tensor
+        if state == "weights":
+            value = fragments.safe_get_full_fp32_param(parameter) if self._stage else parameter.data
+        elif self._stage:
+            value = fragments.safe_get_full_optimizer_state(parameter, state)
+        else:
+            value = self._adam.state[parameter].get(state, torch.zeros_like(parameter))
+        return value
+
+    def write(self, parameter: nn.Parameter, state: State, value: Tensor) -> None:
+        """Sets a master weight or moment from the whole tensor. Moments exist only after a first update."""
+        if self._stage == 3:
+            # DeepSpeed slices the value as if the ranks divided it evenly, so hand it this rank's padded shard.
+            size = parameter.ds_tensor.numel()  # type: ignore[attr-defined]
+            shard = value.flatten()[size * dist.get_rank() :][:size]
+            value = nn.functional.pad(shard, (0, size - len(shard)))
+            if state == "weights":
+                fragments.safe_set_local_fp32_param(parameter, value)
+            else:
+                fragments.safe_set_local_optimizer_state(parameter, value, state)
+        elif state == "weights" and self._stage:
+            fragments.safe_set_full_fp32_param(parameter, value)
+        elif self._stage:
+            fragments.safe_set_full_optimizer_state(parameter, value, state)
+        elif state == "weights":
+            parameter.data.copy_(value)
+        elif state in self._adam.state[parameter]:
+            self._adam.state[parameter][state].copy_(value)

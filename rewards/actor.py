@@ -1,0 +1,50 @@
+"""The Ray shells round the scorer and round a reward model."""
+
+import asyncio
+from pathlib import Path
+
+from groupwise.actor import Actor
+from groupwise.config.schema import Config
+from groupwise.records import Group, Rollout, Scores
+from groupwise.rewards.inputs import TrainerState, Verdict
+from groupwise.rewards.model import RewardModel, RewardModelArgs
+from groupwise.rewards.scorer import Scorer
+
+
+class RewardActor(Actor):
+    _scorer: Scorer
+
+    def __init__(self, log: Path, config: Config) -> None:
+        super().__init__(log)
+        self._config = config
+        self._started = False
+
+    def _progress(self) -> int | None:
+        return self._scorer.progress() if self._started else None
+
+    async def start(self) -> None:
+        self._scorer = Scorer(self._config)
+        await self._scorer.start()
+        self._started = True
+
+    async def score(self, rollout: Rollout, state: TrainerState, modelled: dict[str, Verdict]) -> tuple[Scores, Group]:
+        """Two return values: the driver reads the scores, and passes the group on by reference."""
+        group = await self._scorer.score(rollout, state, modelled)
+        return group.scores, group
+
+
+class RewardModelActor(Actor):
+    def __init__(self, log: Path, args: RewardModelArgs) -> None:
+        super().__init__(log)
+        self._args = args
+        self._model: RewardModel | None = None
+
+    def _progress(self) -> int | None:
+        return self._model.batches if self._model else None
+
+    async def start(self) -> None:
+        self._model = await asyncio.to_thread(RewardModel, self._args, "cuda" if self._args.gpus else "cpu")
+
+    async def score(self, rollout: Rollout) -> Verdict:
+        assert self._model is not None
+        return await self._model.score(rollout.request.prompt, [completion.text for completion in rollout.completions])

@@ -1,0 +1,126 @@
+"""The `reward_model` reward: a sequence classifier. Importing this does not import torch."""
+
+import asyncio
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from groupwise.config.section import Section, suggest
+from groupwise.errors import InputError
+from groupwise.records import Prompt
+from groupwise.rewards.inputs import Verdict
+
+
+class RewardModelArgs(Section):
+    model: str
+    revision: str = "main"
+    trust_remote_code: bool = False
+    label: str | None = None
+    output: Literal["logit", "probability"] = "logit"
+    with_prompt: bool = True
+    batch_size: PositiveInt = 32
+    gpus: float = Field(0.0, ge=0, le=1)
+
+
+class RewardModel:
+    """Groups that arrive while a batch is running are scored together in the next."""
+
+    def __init__(self, args: RewardModelArgs, device: str) -> None:
+        import torch
+        from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+        origin: dict[str, Any] = {"revision": args.revision, "trust_remote_code": args.trust_remote_code}
+        dtype = torch.bfloat16 if device == "cuda" else torch.float32
+        try:
+            # An overlong text loses its beginning: the end of the completion is what must be judged.
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(
+                args.model, truncation_side="left", padding_side="right", **origin
+            )
+            self._model, report = AutoModelForSequenceClassification.from_pretrained(
+                args.model, dtype=dtype, output_loading_info=True, **origin
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(f"reward_model: cannot load {args.model}: {str(error).strip()[:400]}") from None
+        if report["missing_keys"]:
+            raise InputError(
+                f"reward_model: {args.model} is no trained classifier; it lacks {min(report['missing_keys'])}"
+            )
+        self._model.to(device).eval()
+        self._args = args
+        self._column = _column(self._model.config, args)
+        # A decoder finds a row's last token by the pad id, so one that has none is run a text at a time.
+        can_pad = (
+            self._tokenizer.pad_token_id is not None and self._tokenizer.pad_token_id == self._model.config.pad_token_id
+        )
+        self._batch_size = args.batch_size if can_pad else 1
+        self._limit = min(
+            self._tokenizer.model_max_length, getattr(self._model.config, "max_position_embeddings", 2**20)
+        )
+        self._waiting: list[tuple[list[list[int]], asyncio.Future[Verdict]]] = []
+        self._running = asyncio.Lock()
+        self.batches = 0
+
+    def _encode(self, prompt: Prompt, completion: str) -> list[int]:
+        messages = [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
+        templated = self._args.with_prompt and bool(self._tokenizer.chat_template)
+        if templated:
+            text = self._tokenizer.apply_chat_template(
+                [*messages, {"role": "assistant", "content": completion}], tokenize=False
+            )
+        elif self._args.with_prompt:
+            text = (
+                prompt.content if isinstance(prompt.content, str) else "".join(f"{m['content']}\n" for m in messages)
+            ) + completion
+        else:
+            text = completion
+        ids: list[int] = self._tokenizer(
+            text, add_special_tokens=not templated, truncation=True, max_length=self._limit
+        )["input_ids"]
+        return ids or [self._tokenizer.eos_token_id or 0]
+
+    async def score(self, prompt: Prompt, completions: list[str]) -> Verdict:
+        result: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
+        self._waiting.append(([self._encode(prompt, text) for text in completions], result))
+        async with self._running:
+            if not result.done():
+                taken, self._waiting = self._waiting, []
+                try:
+                    values = iter(await asyncio.to_thread(self._classify, [ids for rows, _ in taken for ids in rows]))
+                    verdicts = [Verdict.of([next(values) for _ in rows], len(rows)) for rows, _ in taken]
+                except RuntimeError as error:
+                    verdicts = [
+                        Verdict.failed(len(rows), f"{error!s:.300} (lower args.batch_size?)") for rows, _ in taken
+                    ]
+                for (_, future), verdict in zip(taken, verdicts, strict=True):
+                    future.set_result(verdict)
+        return result.result()
+
+    def _classify(self, rows: list[list[int]]) -> list[float]:
+        import torch
+
+        order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
+        values = [0.0] * len(rows)
+        for start in range(0, len(order), self._batch_size):
+            indices = order[start : start + self._batch_size]
+            batch = self._tokenizer.pad(
+                {"input_ids": [rows[i] for i in indices]}, padding=len(indices) > 1, return_tensors="pt"
+            )
+            with torch.inference_mode():
+                scores = self._model(**batch.to(self._model.device)).logits.float()
+            if self._args.output == "probability":
+                scores = scores.softmax(-1) if scores.shape[1] > 1 else scores.sigmoid()
+            for index, value in zip(indices, scores[:, self._column].tolist(), strict=True):
+                values[index] = value
+            self.batches += 1
+        return values
+
+
+def _column(config: Any, args: RewardModelArgs) -> int:
+    labels = {str(name).lower(): int(index) for index, name in config.id2label.items()}
+    if len(labels) == 1:
+        return 0
+    if (args.label or "").lower() not in labels:
+        raise InputError(
+            f"reward_model: args.label must name the class to reward; {suggest(args.label or '', list(labels))}"
+        )
+    return labels[str(args.label).lower()]

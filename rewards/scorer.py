@@ -1,0 +1,83 @@
+"""Scores a group with every reward and standardises its advantages. Needs nothing of Ray."""
+
+import asyncio
+from collections.abc import Mapping
+
+from groupwise.advantages import group_advantages, learning_signal, weighted_sum
+from groupwise.config.schema import Config
+from groupwise.config.task import Reward
+from groupwise.records import Group, RewardFailure, Rollout, Scores
+from groupwise.rewards.builtin import DEFAULT_ON_ERROR
+from groupwise.rewards.functions import SERVICES, arguments
+from groupwise.rewards.http import HttpArgs, HttpGrader
+from groupwise.rewards.inputs import Sample, TrainerState, Verdict
+from groupwise.rewards.pool import RewardPool
+
+
+class Scorer:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._pool = RewardPool(
+            [each for each in config.rewards if each.name not in SERVICES], config.scoring.processes
+        )
+        self._graders = {
+            each.label: HttpGrader(HttpArgs(**arguments(each))) for each in config.rewards if each.name == "http"
+        }
+
+    async def start(self) -> None:
+        """Raises `InputError` if a reward cannot be loaded."""
+        await self._pool.start()
+
+    def progress(self) -> int:
+        return self._pool.attempts + sum(grader.attempts for grader in self._graders.values())
+
+    async def score(self, rollout: Rollout, state: TrainerState, modelled: Mapping[str, Verdict]) -> Group:
+        """`modelled` holds the verdicts of the reward models, which run elsewhere."""
+        sample = Sample(rollout.request.prompt, rollout.completions, self._config.sampling.max_new_tokens, state)
+
+        async def verdict(reward: Reward) -> Verdict:
+            timeout = reward.timeout or self._config.scoring.timeout
+            if reward.label in modelled:
+                return modelled[reward.label]
+            if reward.label in self._graders:
+                return await self._graders[reward.label].score(sample, timeout)
+            return await self._pool.score(reward.label, sample, timeout)
+
+        return combine(self._config, rollout, await asyncio.gather(*map(verdict, self._config.rewards)))
+
+    async def close(self) -> None:
+        for grader in self._graders.values():
+            await grader.close()
+        self._pool.close()
+
+
+def combine(config: Config, rollout: Rollout, verdicts: list[Verdict]) -> Group:
+    rewards: dict[str, tuple[float | None, ...]] = {}
+    failures = []
+    unusable: set[int] = set()
+    for reward, verdict in zip(config.rewards, verdicts, strict=True):
+        fallback = DEFAULT_ON_ERROR.get(reward.name) if reward.on_error is None else reward.on_error
+        rewards[reward.label] = tuple(
+            fallback if i in verdict.errors else value for i, value in enumerate(verdict.values)
+        )
+        if verdict.errors:
+            failures.append(RewardFailure(reward.label, len(verdict.errors), next(iter(verdict.errors.values()))))
+        if fallback is None:
+            unusable.update(verdict.errors)
+
+    weights = {reward.label: reward.weight for reward in config.rewards}
+    usable = {
+        label: [None if i in unusable else value for i, value in enumerate(values)] for label, values in rewards.items()
+    }
+    signal = learning_signal(usable, weights, config.objective)
+    scores = Scores.of(
+        rollout.completions,
+        rewards=rewards,
+        totals=tuple(weighted_sum(usable, weights)),
+        signal=tuple(signal),
+        advantages=tuple(group_advantages(signal, config.objective)),
+        failures=tuple(failures),
+        logged=tuple(pair for verdict in verdicts for pair in verdict.logged),
+        unusable_gold=next((verdict.unusable_gold for verdict in verdicts if verdict.unusable_gold), None),
+    )
+    return Group(rollout, scores, {column: values for verdict in verdicts for column, values in verdict.extras.items()})

@@ -1,0 +1,57 @@
+"""The Ray shell round one inference engine. Importing it does not import torch."""
+
+import asyncio
+from pathlib import Path
+
+from groupwise.actor import Actor
+from groupwise.config.schema import Config
+from groupwise.records import Request, Rollout
+from groupwise.rollout.engine import Engine, create_engine
+from groupwise.transfer import Invitation
+
+
+class RolloutActor(Actor):
+    _engine: Engine
+
+    def __init__(self, log: Path, config: Config) -> None:
+        super().__init__(log)
+        self._config = config
+        self._started = False
+        self._results: dict[int, asyncio.Future[Rollout]] = {}
+        self._transferring = asyncio.Lock()
+
+    def _progress(self) -> int | None:
+        return self._engine.progress() if self._started else None
+
+    def _create_engine(self) -> Engine:
+        return create_engine(self._config)
+
+    async def start(self) -> None:
+        self._engine = await asyncio.to_thread(self._create_engine)
+        self._started = True
+
+    async def submit(self, requests: dict[int, Request]) -> None:
+        self._results.update(zip(requests, self._engine.generate(list(requests.values())), strict=True))
+
+    async def collect(self, _submitted: None, key: int) -> tuple[int, Rollout]:
+        """Two return values: the driver reads the version, and passes the rollout on by reference.
+
+        The first argument is the result of `submit`, which makes Ray run the two in order.
+        """
+        try:
+            rollout = await self._results[key]
+        finally:
+            del self._results[key]
+        return rollout.version, rollout
+
+    async def cancel(self, _submitted: None, key: int) -> None:
+        if key in self._results:
+            self._results[key].cancel()
+
+    async def join(self, invitation: Invitation, first_rank: int) -> None:
+        async with self._transferring:
+            await self._engine.join(invitation, first_rank)
+
+    async def receive(self, version: int) -> None:
+        async with self._transferring:
+            await self._engine.receive(version)

@@ -1,0 +1,74 @@
+"""What a rollout worker needs of an inference engine, and what all engines do alike."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from groupwise.config.schema import Config
+from groupwise.errors import GroupwiseError
+from groupwise.records import Completion, FinishReason, Request, Rollout
+from groupwise.transfer import Invitation
+
+
+class SamplingError(GroupwiseError):
+    """One request went wrong, and the engine is still sound."""
+
+
+class Engine(Protocol):
+    def progress(self) -> int:
+        """Rises while tokens are sampled or weights arrive. Raises if the engine has died."""
+
+    def generate(self, requests: Sequence[Request]) -> list[asyncio.Future[Rollout]]:
+        """Starts requests that belong together. Cancelling a future abandons its request."""
+
+    async def join(self, invitation: Invitation, first_rank: int) -> None:
+        """Enters a broadcast group with one rank for each of the engine's devices, leaving any other."""
+
+    async def receive(self, version: int) -> None:
+        """Pauses at a token boundary, takes new weights and resumes. After a failure it stays paused."""
+
+    def close(self) -> None: ...
+
+
+def create_engine(config: Config) -> Engine:
+    if config.rollout.engine == "vllm":
+        from groupwise.rollout.vllm_engine import VllmEngine
+
+        return VllmEngine(config)
+    from groupwise.rollout.transformers_engine import TransformersEngine
+
+    return TransformersEngine(config)
+
+
+class Decoder:
+    """Turns sampled ids into a `Completion`. The text is for rewards and people, and is never tokenised again."""
+
+    def __init__(self, config: Config) -> None:
+        from groupwise.models import end_token_ids, load_tokenizer
+
+        self._tokenizer = load_tokenizer(config.model)
+        self._stop_strings = config.sampling.stop
+        self.stop_ids = end_token_ids(config.model, self._tokenizer) | set(config.sampling.stop_token_ids)
+        # Other special tokens stay in the text: for some models `<think>` is one.
+        self._silent = self.stop_ids | {self._tokenizer.pad_token_id, self._tokenizer.bos_token_id}
+
+    def _text(self, token_ids: Sequence[int]) -> str:
+        spoken = [token for token in token_ids if token not in self._silent]
+        return str(self._tokenizer.decode(spoken, clean_up_tokenization_spaces=False))
+
+    def ends(self, token_ids: Sequence[int]) -> bool:
+        """Whether the newest token stops the completion."""
+        if token_ids[-1] in self.stop_ids:
+            return True
+        # A token holds at least one byte, so a stop string spans at most as many tokens as it has bytes.
+        return any(stop in self._text(token_ids[-len(stop.encode()) - 1 :]) for stop in self._stop_strings)
+
+    def completion(self, token_ids: Sequence[int], logprobs: Sequence[float]) -> Completion:
+        values = np.asarray(logprobs, np.float32)
+        if not token_ids or len(values) != len(token_ids) or not np.isfinite(values).all():
+            raise SamplingError("the engine returned a completion whose log-probs are missing or not finite")
+        reason: FinishReason = "stop" if self.ends(token_ids) else "length"
+        mask = np.ones(len(token_ids), np.bool_)
+        return Completion(np.asarray(token_ids, np.int32), values, mask, reason, self._text(token_ids))

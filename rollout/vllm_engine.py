@@ -1,0 +1,150 @@
+"""vLLM's asynchronous engine. Weights reach its workers through `vllm_worker.WeightReceiver`."""
+
+import asyncio
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+from vllm import SamplingParams
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.loggers import StatLoggerBase
+
+from groupwise.config.schema import Config
+from groupwise.errors import InputError
+from groupwise.models import context_length
+from groupwise.records import Completion, Request, Rollout
+from groupwise.rollout.engine import Decoder, SamplingError
+from groupwise.transfer import BroadcastError, Invitation, WeightMismatchError
+
+
+def engine_arguments(config: Config) -> dict[str, Any]:
+    longest = config.data.max_prompt_tokens + config.sampling.max_new_tokens
+    tunable: dict[str, Any] = {
+        "max_model_len": min(longest, context_length(config.model) or longest),
+        "max_num_seqs": config.rollout.max_sequences,
+        "enable_prefix_caching": True,
+        "disable_log_stats": True,
+    }
+    if config.device == "cpu":
+        # The default block of 128 tokens is longer than many prompts, which then are never shared.
+        tunable |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "block_size": 32}
+    fixed = {
+        "model": config.model.name,
+        "revision": config.model.revision,
+        "trust_remote_code": config.model.trust_remote_code,
+        "dtype": config.model.dtype,
+        "tensor_parallel_size": config.rollout.tensor_parallel,
+        "distributed_executor_backend": "mp" if config.rollout.tensor_parallel > 1 else "uni",
+        "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
+        "generation_config": "vllm",
+        "worker_extension_cls": "groupwise.rollout.vllm_worker.WeightReceiver",
+    }
+    for key in config.rollout.vllm_args:
+        if key in fixed or key not in AsyncEngineArgs.__dataclass_fields__:
+            reason = "is set by groupwise" if key in fixed else "is not an argument of vLLM's engine"
+            raise InputError(f"rollout.vllm_args.{key} {reason}; remove it")
+    return tunable | config.rollout.vllm_args | fixed
+
+
+class _StepCounter(StatLoggerBase):
+    """Counts the engine's iterations, so that progress shows without streaming every token."""
+
+    steps = 0
+
+    def __init__(self, *_: Any, **__: Any) -> None: ...
+
+    def log_engine_initialized(self) -> None: ...
+
+    def record(self, *_: Any, **__: Any) -> None:
+        _StepCounter.steps += 1
+
+
+class VllmEngine:
+    def __init__(self, config: Config) -> None:
+        if current_platform.device_type != config.device:
+            raise InputError(
+                f"the installed vLLM runs on {current_platform.device_type or 'GPUs, and found none'}, while this "
+                f"run is on {config.device}; set rollout.engine to transformers"
+            )
+        if config.device == "cpu":
+            os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+            os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # or the CPU platform adds a process for its one worker
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        self._config = config
+        self._decoder = Decoder(config)
+        self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(config)), stat_loggers=[_StepCounter])
+        self._request_ids = itertools.count()
+        self._updates = 0
+        self._version = 0
+
+    def progress(self) -> int:
+        if self._llm.errored:
+            raise self._llm.dead_error
+        return _StepCounter.steps + self._updates
+
+    def generate(self, requests: Sequence[Request]) -> list[asyncio.Future[Rollout]]:
+        return [asyncio.ensure_future(self._group(request)) for request in requests]
+
+    async def _group(self, request: Request) -> Rollout:
+        tasks = [asyncio.ensure_future(self._completion(request, seed)) for seed in request.seeds]
+        try:
+            completions, versions = zip(*await asyncio.gather(*tasks), strict=True)
+        except Exception as error:
+            if self._llm.errored or isinstance(error, SamplingError):
+                raise
+            raise SamplingError(f"vLLM refused the request: {error.__cause__ or error!r}") from error
+        finally:
+            for task in tasks:
+                task.cancel()
+        return Rollout(request, completions, min(versions))
+
+    async def _completion(self, request: Request, seed: int) -> tuple[Completion, int]:
+        sampling = self._config.sampling
+        parameters = SamplingParams(
+            seed=seed,
+            temperature=request.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            repetition_penalty=sampling.repetition_penalty,
+            max_tokens=sampling.max_new_tokens,
+            stop=list(sampling.stop),
+            stop_token_ids=sorted(self._decoder.stop_ids),
+            detokenize=bool(sampling.stop),
+            skip_special_tokens=False,
+            spaces_between_special_tokens=False,
+            logprobs=0,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        # The salt keeps a new request from the prefix cache of older weights; running ones keep their cache.
+        prompt: Any = {"prompt_token_ids": request.prompt.token_ids.tolist(), "cache_salt": f"update-{self._updates}"}
+        submitted = self._version
+        [result] = [each async for each in self._llm.generate(prompt, parameters, str(next(self._request_ids)))]
+        output = result.outputs[0]
+        logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs or (), strict=False)]
+        first = output.weight_versions[0].version if output.weight_versions else ""
+        return self._decoder.completion(list(output.token_ids), logprobs), int(first) if first.isdigit() else submitted
+
+    async def _on_workers(self, method: str, *args: Any) -> None:
+        for failure in await self._llm.collective_rpc(method, args=args):
+            if failure:
+                kind, message = failure
+                raise (WeightMismatchError if kind == WeightMismatchError.__name__ else BroadcastError)(message)
+
+    async def join(self, invitation: Invitation, first_rank: int) -> None:
+        await self._on_workers("groupwise_join", cloudpickle.dumps((invitation, self._config.model)), first_rank)
+
+    async def receive(self, version: int) -> None:
+        await self._llm.pause_generation(mode="keep", clear_cache=False)
+        await self._on_workers("groupwise_receive")
+        await self._llm.update_weight_version(str(version))
+        self._updates += 1
+        self._version = version
+        await self._llm.resume_generation()
+
+    def close(self) -> None:
+        self._llm.shutdown()

@@ -1,0 +1,131 @@
+"""When a checkpoint is due, what the driver puts into it, and which ones are kept."""
+
+import asyncio
+import math
+import time
+from dataclasses import asdict, dataclass
+
+from groupwise.config.schema import Config
+from groupwise.errors import InputError
+from groupwise.records import Group, Metrics
+from groupwise.rundir.directory import FORMAT_VERSION, Checkpoint
+from groupwise.rundir.groups import group_from_json, group_to_json
+from groupwise.services.journal import Journal
+from groupwise.services.learners import Learners
+from groupwise.services.pipeline import QueueSnapshot
+from groupwise.services.replay import Limits, ReplayQueue
+from groupwise.services.resuming import flatten, learning_changes
+
+
+@dataclass
+class Standing:
+    """How the run has gone so far. It is saved with each checkpoint."""
+
+    horizon: int  # the schedule's length in steps, fixed when the run begins
+    best_step: int | None = None
+    best_value: float | None = None
+    evaluations_since_best: int = 0
+    healthy_step: int | None = None  # the latest checkpoint that followed sound steps
+
+
+def restore(
+    config: Config, limits: Limits, steps: int, checkpoint: Checkpoint | None, journal: Journal
+) -> tuple[Standing, ReplayQueue, list[Group]]:
+    if checkpoint is None:
+        return Standing(steps), ReplayQueue(limits), []
+    state = checkpoint.state()
+    now = flatten(config)
+    standing = Standing(**state["standing"])
+    if any(state["config"].get(key) != now[key] for key in ("eval.best_metric", "eval.best_is")):
+        standing = Standing(standing.horizon, healthy_step=standing.healthy_step)
+    # Groups that were sampled and scored under other settings are sampled again. A key added since has its default.
+    same = not learning_changes(now | state["config"], now) and len(now) >= len(state["config"])
+    queue = ReplayQueue.restore(limits, state["queue"], keep_groups=same)
+    return standing, queue, [group_from_json(row) for row in journal.directory.queued_groups(checkpoint)]
+
+
+class Checkpoints:
+    def __init__(self, config: Config, journal: Journal, learners: Learners, standing: Standing, step: int) -> None:
+        self._config, self._journal, self._learners = config, journal, learners
+        self.standing = standing
+        self.last_step = step
+        self._last_time = time.monotonic()
+        self._skips: float | None = None
+        self._sound, self._learning = True, False
+
+    def note_step(self, metrics: Metrics) -> None:
+        """A checkpoint is healthy if, since the last one, some group had a signal and no update was skipped."""
+        self._sound &= metrics["grad_norm"] is not None and self._skips in (None, metrics["updates_skipped"])
+        self._skips = metrics["updates_skipped"]
+        self._learning |= metrics["frac_reward_zero_std"] not in (None, 1)
+
+    def note_evaluation(self, step: int, metrics: Metrics) -> None:
+        settings, standing = self._config.eval, self.standing
+        if settings.best_metric is None:
+            return
+        if settings.best_metric not in metrics:
+            raise InputError(
+                f"eval.best_metric: there is no '{settings.best_metric}'; choose from {', '.join(metrics)}"
+            )
+        value, sign = metrics[settings.best_metric], 1 if settings.best_is == "highest" else -1
+        if value is not None and sign * value > (
+            -math.inf if standing.best_value is None else sign * standing.best_value
+        ):
+            standing.best_step, standing.best_value, standing.evaluations_since_best = step, value, 0
+        else:
+            standing.evaluations_since_best += 1
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self.standing.evaluations_since_best >= (self._config.eval.patience or math.inf)
+
+    def due(self, step: int) -> bool:
+        settings = self._config.checkpoint
+        by_steps = settings.every is not None and step % settings.every == 0
+        by_time = time.monotonic() - self._last_time >= 60 * (settings.every_minutes or math.inf)
+        return by_steps or by_time or step == self.standing.best_step
+
+    async def save(self, queue: QueueSnapshot) -> None:
+        """Does nothing at a step that has its checkpoint, nor at step 0, where the base model is one."""
+        step, directory = queue.ledger["step"], self._journal.directory
+        if step == self.last_step:
+            return
+        started = time.monotonic()
+        if self._sound and self._learning:
+            self.standing.healthy_step = step
+        groups = await asyncio.gather(*queue.groups, return_exceptions=True)
+        ledger = queue.ledger
+        if not all(isinstance(group, Group) for group in groups):  # lost with their node
+            ledger, groups = (
+                ledger | {"pending": ledger["pending"] + [draw for draw, *_ in ledger["queued"]], "queued": []},
+                [],
+            )
+        state = {
+            "format_version": FORMAT_VERSION,
+            "standing": asdict(self.standing),
+            "queue": ledger,
+            "config": flatten(self._config),
+        }
+        async with self._learners.turn:
+            with directory.new_checkpoint(
+                step, state, (group_to_json(each) for each in groups if isinstance(each, Group))
+            ) as draft:
+                await self._learners.save(draft)
+        self.last_step, self._last_time = step, time.monotonic()
+        self._sound, self._learning = True, False
+        directory.prune(self._config.checkpoint.keep, {self.standing.best_step, self.standing.healthy_step})
+        self._journal.event("checkpoint", seconds=self._last_time - started, healthy=self.standing.healthy_step == step)
+
+    async def export(self) -> None:
+        """Writes the final model, and the best one if a metric was chosen."""
+        directory, best = self._journal.directory, self.standing.best_step
+        for step, target in ((self.last_step, directory.model_dir), (best, directory.best_dir)):
+            if step:
+                with directory.draft_of(target) as draft:
+                    await self._learners.export(directory.checkpoint(step).path, draft)
+        if best is not None:
+            where = f"it is in {directory.best_dir}" if best else "training did not improve on the base model"
+            self._journal.event(
+                "best_model",
+                f"The best {self._config.eval.best_metric}, {self.standing.best_value:.4g}, was at step {best}; {where}",
+            )

@@ -1,0 +1,147 @@
+"""Joining a Ray cluster or starting a private one, and finding out what it has."""
+
+import contextlib
+import functools
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from unittest import mock
+
+import psutil
+
+from groupwise.errors import InputError
+from groupwise.services.layout import Hardware, Node
+
+# Under `uv run`, Ray would upload the working directory and start its workers through uv.
+os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # results of abandoned calls
+
+import ray
+
+_LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+LOOPBACK_ENV = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
+}
+_PRIVATE_ENV = LOOPBACK_ENV | {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray to loopback
+    "RAY_process_group_cleanup_enabled": "true",  # an actor's children end with it
+    # Every actor has an environment of its own, so workers started in advance would go unused.
+    "RAY_enable_worker_prestart": "false",
+    "RAY_prestart_worker_first_driver": "false",
+}
+
+
+@contextlib.contextmanager
+def connect() -> Iterator[dict[str, str]]:
+    """Yields the environment variables that this cluster's actors need."""
+    if ray.is_initialized():
+        yield {}
+    elif address := os.environ.get("RAY_ADDRESS"):  # `ray job submit` sets it too
+        try:
+            ray.init(log_to_driver=False, logging_level=logging.WARNING)
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+            raise InputError(f"cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
+        try:
+            yield {}
+        finally:
+            ray.shutdown()
+    else:
+        with _private_cluster() as token:
+            # Actors get the user's HOME back, for the model cache and reward code.
+            env = {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+            yield env | ({"RAY_AUTH_TOKEN_PATH": str(token)} if token.exists() else {})
+
+
+@contextlib.contextmanager
+def _private_cluster() -> Iterator[Path]:
+    """Yields where Ray keeps the cluster's token."""
+    # Under /tmp whatever TMPDIR says: Ray's socket paths must stay short.
+    home = Path(tempfile.mkdtemp(prefix="groupwise-", dir="/tmp"))
+    # Without this file in its HOME, a Ray head asks cloud metadata addresses where it runs.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    me = psutil.Process()
+    strangers = set(me.children())
+    ours: set[psutil.Process] = set()
+    # In a session of its own, Ray outlives a signal to our process group for long enough to save a checkpoint.
+    detached = functools.partial(subprocess.Popen, start_new_session=True)
+    try:
+        try:
+            with (
+                mock.patch.dict(os.environ, _PRIVATE_ENV | {"HOME": str(home)}),
+                mock.patch(
+                    "ray._private.ray_constants.ENABLE_RAY_CLUSTER", False
+                ),  # read from the environment at import
+                mock.patch("ray._private.services.ConsolePopen", detached),
+            ):
+                ray.init(
+                    "local",
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.WARNING,
+                    _temp_dir=str(home),
+                )
+        finally:
+            ours = set(me.children()) - strangers
+        yield home / ".ray" / "auth_token"
+    finally:
+        started = list(ours)
+        for process in ours:
+            with contextlib.suppress(psutil.Error):
+                started += process.children(recursive=True)
+        ray.shutdown()
+        for process in started:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs([each for each in started if _lives(each)], timeout=5)
+        shutil.rmtree(home, ignore_errors=True)
+
+
+def _lives(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def gpu_memory() -> int:
+    """Bytes on this machine's smallest GPU."""
+    from ray._private.thirdparty import pynvml
+
+    pynvml.nvmlInit()
+    handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    return min(int(pynvml.nvmlDeviceGetMemoryInfo(handle).total) for handle in handles)
+
+
+def hardware() -> Hardware:
+    """The most that the cluster can ever have: with an autoscaler, what it may grow to."""
+    from ray._private.state import state
+
+    def node(resources: Mapping[str, float], count: int) -> Node:
+        return Node(resources.get("CPU", 0), int(resources.get("GPU", 0)), count)
+
+    alive = [each for each in ray.nodes() if each["Alive"]]
+    nodes = [node(each["Resources"], 1) for each in alive]
+    scaling = state.get_cluster_config()
+    if scaling is not None and scaling.node_group_configs:
+        nodes = [
+            node(group.resources, group.max_count if group.max_count >= 0 else 10**6)
+            for group in scaling.node_group_configs
+        ]
+    probes = [
+        ray.remote(gpu_memory).options(num_cpus=0, resources={f"node:{each['NodeManagerAddress']}": 0.001}).remote()
+        for each in alive
+        if each["Resources"].get("GPU")
+    ]
+    memory = None
+    with contextlib.suppress(ray.exceptions.RayError):  # it only guides `auto`
+        memory = min(ray.get(probes, timeout=60), default=None)
+    return Hardware(tuple(nodes), memory)

@@ -1,0 +1,28 @@
+"""`groupwise export`."""
+
+import tempfile
+from pathlib import Path
+
+from groupwise.errors import InputError, RunError
+from groupwise.rundir.directory import RunDirectory
+from groupwise.services.display import chatter_to
+from groupwise.services.resuming import saved_config
+
+
+def export_checkpoint(run: Path, target: Path, step: int | None) -> int:
+    directory = RunDirectory(run)
+    directory.status()  # refuses what is no run, or of a later format
+    checkpoint = directory.checkpoint(step)
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} is not empty; name a new folder")
+    config = saved_config(directory)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with chatter_to(None), tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            from groupwise.learner.snapshots import export
+
+            export(config.model, checkpoint.path, Path(scratch, "model"))
+            Path(scratch, "model").replace(target)
+    except OSError as error:
+        raise RunError(f"cannot write {target}: {error.strerror}") from None
+    return checkpoint.step

@@ -1,0 +1,150 @@
+"""Sampling and scoring as two calls, over whichever workers are alive. Completions stay in Ray's object store."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from groupwise.config.schema import Config
+from groupwise.records import Request, Scores
+from groupwise.rewards.actor import RewardActor, RewardModelActor
+from groupwise.rewards.functions import arguments
+from groupwise.rewards.inputs import TrainerState
+from groupwise.rewards.model import RewardModelArgs
+from groupwise.rollout.actor import RolloutActor
+from groupwise.services.crew import Crew
+from groupwise.services.hiring import Hiring
+from groupwise.services.waiting import together
+from groupwise.services.worker import Worker, WorkerLostError
+
+
+@dataclass(frozen=True)
+class Scored:
+    """What the driver holds of a group."""
+
+    version: int
+    scores: Scores
+    reference: Any  # to the whole `Group`
+    sampling_time: float = 0.0  # seconds from the request to the last token
+    scoring_time: float = 0.0
+
+
+def for_actors(config: Config, *, with_rewards: bool = False) -> Config:
+    """Without in-memory data, nor the user's callables where they are not needed."""
+    rewards = (
+        config.rewards if with_rewards else tuple(each.model_copy(update={"function": None}) for each in config.rewards)
+    )
+    return config.with_values({"data.train": (), "data.eval": (), "rewards": rewards})
+
+
+class Fleet:
+    def __init__(self, hiring: Hiring) -> None:
+        config = hiring.config
+        self._changes = hiring.changes
+        self._keys = itertools.count()
+        gpus = config.rollout.tensor_parallel if config.device == "cuda" else 0
+        self.samplers = Crew(
+            hiring,
+            "rollout",
+            "rollout",
+            RolloutActor,
+            (for_actors(config),),
+            size=int(config.rollout.workers),
+            gpus=gpus,
+        )
+        self._scorers = Crew(
+            hiring,
+            "reward",
+            "reward",
+            RewardActor,
+            (for_actors(config, with_rewards=True),),
+            size=config.scoring.workers,
+        )
+        self._models = {}
+        for index, reward in enumerate(config.rewards):
+            if reward.name == "reward_model":
+                args = RewardModelArgs(**arguments(reward))
+                self._models[reward.label] = Crew(
+                    hiring, "reward", f"reward-model{index}", RewardModelActor, (args,), size=1, gpus=args.gpus
+                )
+        # A scorer ends its own slow calls, so one that is silent for longer is itself stuck. It may have to
+        # start a process for a call first, and between two calls of a grader it pauses for up to 30 s.
+        slowest = max(reward.timeout or config.scoring.timeout for reward in config.rewards)
+        self._scoring_patience = slowest + config.timeouts.rollout
+
+    @property
+    def _crews(self) -> list[Crew]:
+        return [self.samplers, self._scorers, *self._models.values()]
+
+    async def supervise(self) -> None:
+        await together(crew.supervise() for crew in self._crews)
+
+    async def at_full_strength(self) -> None:
+        for crew in self._crews:
+            await crew.at_full_strength()
+
+    def serving(self) -> list[Worker]:
+        """The samplers that take requests: a new one does not until it has the learner's weights."""
+        return [worker for worker in self.samplers.ready() if worker.version is not None]
+
+    def produce(self, requests: Sequence[Request], state: TrainerState) -> list[asyncio.Task[Scored]]:
+        """Spreads requests over the serving samplers, of which there must be one.
+
+        A task raises `WorkerLostError`, `InputLostError` or `SamplingError` if its request has to be made again.
+        """
+        serving = self.serving()
+        waves: dict[Worker, dict[int, Request]] = {}
+        places = []
+        for request in requests:
+            worker, key = min(serving, key=lambda worker: worker.load), next(self._keys)
+            worker.load += 1
+            waves.setdefault(worker, {})[key] = request
+            places.append((worker, key))
+        submitted = {worker: worker.actor.submit.remote(wave) for worker, wave in waves.items()}
+        return [
+            asyncio.create_task(self._score(self._collect(worker, submitted[worker], key), state))
+            for worker, key in places
+        ]
+
+    def _collect(self, worker: Worker, submitted: Any, key: int) -> tuple[asyncio.Task[int], Any]:
+        version, rollout = worker.actor.collect.options(num_returns=2).remote(submitted, key)
+
+        def release(task: asyncio.Task[int]) -> None:
+            if task.cancelled() and worker.state != "dead":
+                worker.actor.cancel.remote(submitted, key)
+            elif not task.cancelled():
+                task.exception()  # marks it as seen, should nobody be waiting any more
+            worker.load -= 1
+            self._changes.announce()
+
+        sampling = asyncio.create_task(worker.wait(version, "a group of completions", "rollout"))
+        sampling.add_done_callback(release)
+        return sampling, rollout
+
+    async def _score(self, collected: tuple[asyncio.Task[int], Any], state: TrainerState) -> Scored:
+        sampling, rollout = collected
+        started = time.monotonic()
+        version = await sampling
+        sampled = time.monotonic()
+        verdicts = await together(self._ask(crew, 1, rollout) for crew in self._models.values())
+        modelled = {label: verdict for label, (verdict, _) in zip(self._models, verdicts, strict=True)}
+        scores, group = await self._ask(self._scorers, 2, rollout, state, modelled)
+        return Scored(version, scores, group, sampled - started, time.monotonic() - sampled)
+
+    async def _ask(self, crew: Crew, returns: int, *args: Any) -> tuple[Any, Any]:
+        """The first return value and a reference to the last. If the worker is lost, another is asked."""
+        while True:
+            worker = min(await self._changes.until(crew.ready), key=lambda worker: worker.load)
+            references = worker.actor.score.options(num_returns=returns).remote(*args)
+            references = references if returns > 1 else [references]
+            worker.load += 1
+            try:
+                return await worker.wait(
+                    references[0], "a group's rewards", "rollout", seconds=self._scoring_patience
+                ), references[-1]
+            except WorkerLostError:
+                continue  # the crew's restart budget bounds this loop
+            finally:
+                worker.load -= 1

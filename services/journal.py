@@ -1,0 +1,51 @@
+"""Everything that a run says: to its directory, to the terminal, and to TensorBoard and Weights & Biases."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from groupwise.records import Metrics
+from groupwise.rundir.writer import RunWriter
+from groupwise.services.display import Display
+from groupwise.services.trackers import Tracker
+
+
+class Journal:
+    def __init__(self, directory: RunWriter, display: Display, trackers: Sequence[Tracker] = ()) -> None:
+        self.directory = directory
+        self.display = display
+        self.step = 0
+        self._trackers = trackers
+        self._noticed: set[str] = set()
+
+    def event(self, kind: str, message: str | None = None, *, show: bool = True, **details: Any) -> None:
+        self.directory.add_event({"step": self.step, "kind": kind, "message": message} | details)
+        if message and show:
+            self.display.say(message)
+
+    def notice(self, message: str) -> None:
+        """Said once, however often it comes up."""
+        if message not in self._noticed:
+            self._noticed.add(message)
+            self.event("notice", message)
+
+    def rewind(self, step: int) -> None:
+        self.step = step
+        self.directory.rewind(step)
+        for tracker in self._trackers:
+            tracker.rewind(step)
+
+    def metrics(self, step: int, metrics: Metrics) -> None:
+        self.step = step
+        self.directory.add_metrics({"step": step} | metrics | {"step": step})
+        self.display.step(step, metrics)
+        self._track(step, metrics, "train")
+
+    def evaluation(self, step: int, metrics: Metrics) -> None:
+        self.directory.add_evaluation({"step": step} | metrics | {"step": step})
+        self.display.evaluation(step, metrics)
+        self._track(step, metrics, "eval")
+
+    def _track(self, step: int, metrics: Metrics, prefix: str) -> None:
+        observed = {f"{prefix}/{name}": value for name, value in metrics.items() if value is not None}
+        for tracker in self._trackers:
+            tracker.log(step, observed)

@@ -1,0 +1,151 @@
+"""`groupwise.train`: from a config to a finished run directory."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from groupwise.config.loading import load_config
+from groupwise.config.schema import Config
+from groupwise.data.task import Task
+from groupwise.errors import GroupwiseError, RunError
+from groupwise.records import RunResult
+from groupwise.rundir.writer import RunWriter
+from groupwise.services import layout, preflight, resuming
+from groupwise.services.control import Signals
+from groupwise.services.display import Display, chatter_to, explain_loss, own_output
+from groupwise.services.journal import Journal
+from groupwise.services.trackers import open_trackers
+
+if TYPE_CHECKING:
+    from groupwise.services.supervisor import Supervisor
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    config: Config | str | os.PathLike[str],
+    *,
+    fresh: bool = False,
+    from_step: int | None = None,
+    allow_changes: bool = False,
+) -> RunResult:
+    """Trains, or resumes the run that `output_dir` holds.
+
+    `fresh` moves that run aside and starts again, `from_step` goes back to an earlier checkpoint, and
+    `allow_changes` resumes although the config changes what is learned. Raises `InputError` if the
+    run cannot start as described, and `RunError` if it fails later.
+    """
+    config = preflight.with_absolute_paths(config if isinstance(config, Config) else load_config(config))
+    with own_output() as stream:
+        display = Display(stream)
+        with display.live(), chatter_to(None):
+            display.activity("reading the data")
+            task = preflight.prepare(config)
+            from groupwise.models import model_identity
+
+            identity = {"model": model_identity(config.model), "seed": str(config.seed)} | task.identity()
+            with contextlib.closing(RunWriter(config.output_dir)) as directory:
+                start = resuming.find_start(
+                    directory, config, identity, fresh=fresh, from_step=from_step, allow_changes=allow_changes
+                )
+                if from_step is None and _has_finished(directory, config, start):
+                    display.say("This run has finished. Raise train.steps to go on, or use --fresh to start again.")
+                    result = RunResult(
+                        "finished", directory.status().step, directory.path, directory.model_dir, directory.evals()
+                    )
+                else:
+                    result = _run(config, task, directory, display, start, identity)
+        display.summary(result)
+    return result
+
+
+def _has_finished(directory: RunWriter, config: Config, start: resuming.Start) -> bool:
+    if start.saved is None or not directory.model_dir.is_dir() or directory.status().state != "finished":
+        return False
+    return start.saved.train == config.train and start.saved.eval.patience == config.eval.patience
+
+
+def _run(
+    config: Config, task: Task, directory: RunWriter, display: Display, start: resuming.Start, identity: dict[str, str]
+) -> RunResult:
+    from groupwise.services import cluster
+    from groupwise.services.supervisor import Supervisor
+
+    display.activity("starting Ray")
+    signals = Signals()
+    with cluster.connect() as cluster_env:
+        hardware = cluster.hardware()
+        config, notices = layout.resolve(config, hardware)
+        notices += _make_room(directory, config, start)
+        directory.begin(config, identity | {"run_id": start.run_id})
+        with (
+            chatter_to(directory.logs_dir / "driver.log"),
+            open_trackers(config, directory.tensorboard_dir, start.run_id) as trackers,
+            signals.caught(),
+        ):
+            journal = Journal(directory, display, trackers)
+            journal.step = start.checkpoint.step if start.checkpoint else 0
+            supervisor = Supervisor(config, task, journal, hardware, cluster_env, signals)
+            directory.report_status_from(supervisor.status)
+            journal.event("start", f"Training {config.model.name} in {directory.path}\n{layout.describe(config)}")
+            for notice in (*task.notices, *notices):
+                journal.notice(notice)
+            display.say(explain_loss(config.objective))
+            _supervise(supervisor, journal)
+    if supervisor.state == "finished":
+        return RunResult("finished", journal.step, directory.path, directory.model_dir, directory.evals())
+    return RunResult("stopped", journal.step, directory.path, None, directory.evals())
+
+
+def _make_room(directory: RunWriter, config: Config, start: resuming.Start) -> list[str]:
+    """Moves aside what the run is about to leave behind, and says how it starts."""
+    if start.checkpoint is None or start.saved is None:
+        worth_keeping = directory.metrics() or directory.checkpoints() or directory.model_dir.exists()
+        return [f"Starting from step 0. The earlier run is now in {directory.set_aside()}"] if worth_keeping else []
+    step = start.checkpoint.step
+    changes = resuming.differences(resuming.flatten(start.saved), resuming.flatten(config))
+    notices = [
+        "\n  ".join([f"Resuming from step {step}" + (", with these changes:" if changes else "."), *changes.values()])
+    ]
+    later = [each.path for each in directory.checkpoints() if each.step > step]
+    if moved := directory.set_aside([*reversed(later), directory.model_dir, directory.best_dir]):
+        notices.append(f"Later checkpoints and exported models are now in {moved}")
+    return notices
+
+
+def _supervise(supervisor: "Supervisor", journal: Journal) -> None:
+    """Runs the event loop on a thread of its own, since a notebook's main thread already has one."""
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, supervisor.run()).result()
+    except Exception as cause:
+        error = _explained(cause, journal.directory)
+        supervisor.state, supervisor.error = "failed", str(error)
+        with contextlib.suppress(OSError, RunError):
+            journal.event("failed", str(error), show=False)
+        if error is cause:
+            raise
+        raise error from cause
+    journal.event(supervisor.state)
+
+
+def _explained(error: Exception, directory: RunWriter) -> GroupwiseError:
+    if (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)) or "No space left on device" in str(
+        error
+    ):
+        kept = (
+            f"the checkpoint of step {saved[-1].step} is whole"
+            if (saved := directory.checkpoints())
+            else "there is no checkpoint yet"
+        )
+        return RunError(
+            f"the disk that holds {directory.path} is full; {kept}. Free some space and run the same command again"
+        )
+    if isinstance(error, GroupwiseError):
+        return error
+    logger.error("the driver failed", exc_info=error)
+    return RunError(f"{type(error).__name__}: {error} (see {directory.logs_dir / 'driver.log'})")

@@ -1,0 +1,74 @@
+"""The learner's ranks as one: they start, work and are lost together."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ray.util.placement_group import PlacementGroup
+
+from groupwise.errors import GroupwiseError
+from groupwise.learner.actor import LearnerActor
+from groupwise.records import Metrics
+from groupwise.services.fleet import for_actors
+from groupwise.services.hiring import Hiring
+from groupwise.services.waiting import together
+from groupwise.services.worker import InputLostError, Worker, WorkerLostError
+
+
+class LearnerLostError(GroupwiseError):
+    """The run has to go back to its last checkpoint."""
+
+    def __init__(self, loss: WorkerLostError) -> None:
+        super().__init__(str(loss))
+        self.loss = loss
+
+
+class Learners:
+    def __init__(self, hiring: Hiring, group: PlacementGroup) -> None:
+        config = for_actors(hiring.config)
+        self.ranks: list[Worker] = [
+            hiring.hire("learner", f"learner-{rank}", LearnerActor, (config, rank), group, rank)
+            for rank in range(int(config.learner.workers))
+        ]
+        # Held for every collective, and from a step until its weights are published under their version.
+        self.turn = asyncio.Lock()
+
+    async def watch(self) -> None:
+        """Raises as soon as any rank is lost."""
+        done, _ = await asyncio.wait([rank.loss for rank in self.ranks], return_when=asyncio.FIRST_COMPLETED)
+        raise LearnerLostError(done.pop().result())
+
+    async def call(self, rank: Worker, method: str, *args: Any, what: str, timeout: str = "learner") -> Any:
+        try:
+            return await rank.wait(getattr(rank.actor, method).remote(*args), what, timeout)
+        except WorkerLostError as loss:
+            raise LearnerLostError(loss) from None
+        except InputLostError as error:
+            raise LearnerLostError(WorkerLostError(str(error))) from None
+
+    async def _all(self, method: str, *args: Any, what: str, timeout: str = "learner") -> Any:
+        return (await together(self.call(rank, method, *args, what=what, timeout=timeout) for rank in self.ranks))[0]
+
+    async def start(self, horizon: int, checkpoint: Path | None) -> Sequence[str]:
+        rendezvous = await self.call(self.ranks[0], "open_rendezvous", what="its start", timeout="startup")
+        notices: Sequence[str] = await self._all(
+            "start", rendezvous, horizon, checkpoint, what="its start", timeout="startup"
+        )
+        for rank in self.ranks:
+            rank.set_state("ready")
+        return notices
+
+    async def step(self, groups: list[Any]) -> Metrics:
+        metrics: Metrics = await self._all("step", groups, what="a training step")
+        return metrics
+
+    async def save(self, folder: Path) -> None:
+        await self._all("save", folder, what="a checkpoint")
+
+    async def export(self, checkpoint: Path, target: Path) -> None:
+        await self.call(self.ranks[0], "export", checkpoint, target, what="the exported model")
+
+    def dismiss(self) -> None:
+        for rank in self.ranks:
+            rank.remove()

@@ -1,0 +1,85 @@
+"""The metrics that come from rewards and lengths, for a step and for an evaluation."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from groupwise.advantages import Values, standardise
+from groupwise.records import Metrics, Scores
+from groupwise.tally import Tally
+
+_Z_95 = statistics.NormalDist().inv_cdf(0.975)
+
+
+def _present(values: Values) -> list[float]:
+    return [value for value in values if value is not None]
+
+
+def _deviation(values: Values) -> float | None:
+    return statistics.stdev(present) if len(present := _present(values)) > 1 else None
+
+
+def reward_metrics(groups: Sequence[Scores]) -> Metrics:
+    tally = Tally()
+    logged = Tally()
+    errors = dict.fromkeys(groups[0].rewards, 0)
+    for scores in groups:
+        tally.observe("reward", scores.totals)
+        for label, values in scores.rewards.items():
+            tally.observe(f"rewards/{label}/mean", values)
+        tally.observe("completions/mean_length", scores.lengths)
+        tally.peak("completions/max_length", max(scores.lengths))
+        tally.observe("completions/clipped_ratio", scores.truncated)
+        tally.observe("completions/frac_unusable", (total is None for total in scores.totals))
+        for failure in scores.failures:
+            errors[failure.label] += failure.completions
+        for name, value in scores.logged:
+            logged.observe(name, [value if math.isfinite(value) else None])
+    metrics = tally.values() | {"reward_std": _deviation([total for scores in groups for total in scores.totals])}
+    for label, count in errors.items():
+        metrics[f"rewards/{label}/std"] = _deviation([value for scores in groups for value in scores.rewards[label]])
+        metrics[f"rewards/{label}/errors"] = count
+    return logged.values() | metrics  # a user's metric never replaces one of ours
+
+
+def group_metrics(groups: Sequence[Scores]) -> Metrics:
+    tally = Tally()
+    comparable = (scores for scores in groups if len(_present(scores.totals)) > 1)
+    tally.observe("frac_reward_zero_std", (not any(standardise(scores.totals)) for scores in comparable))
+    tally.observe("completions/frac_identical_groups", (scores.distinct == 1 for scores in groups))
+    return tally.values()
+
+
+def pass_at(k: int, correct: int, samples: int) -> float:
+    """The unbiased estimate of Chen et al. (2021) that at least one of k completions is right."""
+    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+def confidence_interval(means: Sequence[float], *, binary: bool) -> tuple[float | None, float | None]:
+    """95%, over prompts, since a prompt's completions are not independent. Wilson's for a 0-or-1 reward."""
+    count = len(means)
+    if count < 2:
+        return None, None
+    mean = statistics.fmean(means)
+    if not binary:
+        margin = _Z_95 * statistics.stdev(means) / math.sqrt(count)
+        return mean - margin, mean + margin
+    pull = _Z_95**2 / count
+    margin = math.sqrt(pull * mean * (1 - mean) + pull**2 / 4)
+    return max((mean + pull / 2 - margin) / (1 + pull), 0.0), min((mean + pull / 2 + margin) / (1 + pull), 1.0)
+
+
+def evaluation_metrics(groups: Sequence[Scores]) -> Metrics:
+    if not groups:
+        return {"prompts": 0, "reward": None}
+    metrics: Metrics = {"prompts": len(groups)} | reward_metrics(groups)
+    samples = len(groups[0].totals)
+    for label in groups[0].rewards:
+        prompts = [values for scores in groups if (values := _present(scores.rewards[label]))]
+        binary = all(value in (0, 1) for values in prompts for value in values)
+        low, high = confidence_interval([statistics.fmean(values) for values in prompts], binary=binary)
+        metrics |= {f"rewards/{label}/ci95_low": low, f"rewards/{label}/ci95_high": high}
+        for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}) if binary else ():
+            chances = [pass_at(k, int(sum(values)), len(values)) for values in prompts if len(values) >= k]
+            metrics[f"rewards/{label}/pass@{k}"] = statistics.fmean(chances) if chances else None
+    return metrics

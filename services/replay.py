@@ -1,0 +1,193 @@
+"""The replay queue and its ledger, as a pure state machine over draw numbers.
+
+Step s trains version s - 1, so a group sampled by version v is due by step v + 1 + max_staleness.
+The queue admits only as many prompts as can all be trained in time, and hands out batches
+earliest deadline first. It therefore never has to discard a group for being stale.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+MAX_STRIKES = 3
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """One attempt to sample a draw. Only the newest attempt's result counts."""
+
+    draw: int
+    attempt: int
+    version: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    draw: int
+    version: int
+    informative: bool
+
+
+@dataclass(frozen=True)
+class Batch:
+    step: int
+    trained: tuple[Entry, ...]  # in draw order
+    filtered: tuple[Entry, ...]  # replaced by dynamic sampling since the last batch
+
+
+@dataclass(frozen=True)
+class Limits:
+    batch_size: int
+    max_staleness: int
+    max_steps: int | None = None
+    max_draws: int | None = None
+    filter_budget: int = 0  # groups per step
+
+
+class ReplayQueue:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.step = 0  # batches handed out
+        self._version: int | None = None
+        self._drawn = self._attempts = 0
+        self._pending: set[int] = set()
+        self._in_flight: dict[int, Ticket] = {}
+        self._queued: dict[int, Entry] = {}
+        self._filtered: list[Entry] = []
+        self._strikes: Counter[int] = Counter()
+        self._counts = Counter(trained=0, filtered=0, failed=0, resampled=0)
+
+    def ledger(self) -> dict[str, int]:
+        """`drawn` is the sum of the six states; `resampled` counts attempts that were lost."""
+        states = {"pending": len(self._pending), "in_flight": len(self._in_flight), "queued": len(self._queued)}
+        return {"drawn": self._drawn} | states | dict(self._counts)
+
+    @property
+    def done(self) -> bool:
+        out_of_steps = self.limits.max_steps is not None and self.step >= self.limits.max_steps
+        return out_of_steps or (self._nothing_to_come and not self._queued)
+
+    @property
+    def _can_draw(self) -> bool:
+        return self.limits.max_draws is None or self._drawn < self.limits.max_draws
+
+    @property
+    def _nothing_to_come(self) -> bool:
+        return not (self._can_draw or self._pending or self._in_flight)
+
+    def _deadline(self, version: int) -> int:
+        return version + 1 + self.limits.max_staleness
+
+    def publish(self, version: int) -> None:
+        """Every worker that takes requests now has at least this version."""
+        self._version = version
+
+    def admit(self) -> list[Ticket]:
+        """All the prompts that may start now, lost ones first. Returning none is the back-pressure."""
+        if self._version is None:
+            return []
+        last_step = self._deadline(self._version)
+        if self.limits.max_steps is not None:
+            last_step = min(last_step, self.limits.max_steps)
+        room = (last_step - self.step) * self.limits.batch_size - len(self._in_flight) - len(self._queued)
+        tickets: list[Ticket] = []
+        while len(tickets) < room and (self._pending or self._can_draw):
+            draw = min(self._pending, default=self._drawn)
+            self._pending.discard(draw)
+            self._drawn = max(self._drawn, draw + 1)
+            self._attempts += 1
+            self._in_flight[draw] = Ticket(draw, self._attempts, self._version)
+            tickets.append(self._in_flight[draw])
+        return tickets
+
+    def _land(self, ticket: Ticket) -> bool:
+        if self._in_flight.get(ticket.draw) != ticket:
+            return False
+        del self._in_flight[ticket.draw]
+        return True
+
+    def finish(self, ticket: Ticket, version: int, *, informative: bool) -> bool:
+        """Queues a scored group. False for the late or repeated result of an attempt that is over."""
+        if version < ticket.version:
+            raise ValueError(f"draw {ticket.draw} was admitted at version {ticket.version} and sampled by {version}")
+        if not self._land(ticket):
+            return False
+        self._strikes.pop(ticket.draw, None)
+        self._queued[ticket.draw] = Entry(ticket.draw, version, informative)
+        self._filter()
+        return True
+
+    def lose(self, ticket: Ticket, *, strikes: int = 0) -> bool:
+        """Sends a draw back to be sampled again. True if its strikes instead set it aside for good."""
+        if not self._land(ticket):
+            return False
+        if strikes:
+            self._strikes[ticket.draw] += strikes
+        if self._strikes[ticket.draw] < MAX_STRIKES:
+            self._pending.add(ticket.draw)
+            self._counts["resampled"] += 1
+            return False
+        del self._strikes[ticket.draw]
+        self._counts["failed"] += 1
+        self._filter()
+        return True
+
+    def _filter(self) -> None:
+        """Dynamic sampling. A synchronous run decides when a whole wave is in, so that timing has no say."""
+        room = self.limits.filter_budget - len(self._filtered)
+        if room <= 0 or (self.limits.max_staleness == 0 and (self._in_flight or self._pending)):
+            return
+        for draw in sorted(draw for draw, entry in self._queued.items() if not entry.informative)[:room]:
+            self._filtered.append(self._queued.pop(draw))
+            self._counts["filtered"] += 1
+
+    def take(self) -> Batch | None:
+        """The next step's groups, or None while the learner must wait."""
+        size = self.limits.batch_size
+        if self.done or (len(self._queued) < size and not self._nothing_to_come):
+            return None
+        ranked = sorted(self._queued.values(), key=lambda entry: (entry.version, entry.draw))
+        # What stays behind must still fit into the steps before its deadlines.
+        behind = sorted(each.version for each in (*ranked[size:], *self._in_flight.values()))
+        if any(self.step + 2 + place // size > self._deadline(version) for place, version in enumerate(behind)):
+            return None
+        chosen = sorted(ranked[:size], key=lambda entry: entry.draw)
+        for entry in chosen:
+            del self._queued[entry.draw]
+        self.step += 1
+        self._counts["trained"] += len(chosen)
+        batch = Batch(self.step, tuple(chosen), tuple(self._filtered))
+        self._filtered = []
+        self._filter()
+        return batch
+
+    def snapshot(self) -> dict[str, Any]:
+        """Plain JSON. Whatever is in flight is recorded as pending."""
+        # Groups filtered for the coming step are sampled again too: their rewards belong in its metrics.
+        again = [*self._pending, *self._in_flight, *(entry.draw for entry in self._filtered)]
+        return {
+            "step": self.step,
+            "drawn": self._drawn,
+            "pending": sorted(again),
+            "queued": [[entry.draw, entry.version, entry.informative] for entry in self._queued.values()],
+            "strikes": sorted(map(list, self._strikes.items())),
+            "counts": dict(self._counts) | {"filtered": self._counts["filtered"] - len(self._filtered)},
+        }
+
+    @classmethod
+    def restore(cls, limits: Limits, snapshot: dict[str, Any], *, keep_groups: bool = True) -> "ReplayQueue":
+        """Without `keep_groups`, queued draws are sampled again. A synchronous run never keeps them."""
+        queue = cls(limits)
+        queue.step, queue._drawn = snapshot["step"], snapshot["drawn"]
+        queue._pending = set(snapshot["pending"])
+        queue._strikes = Counter(dict(snapshot["strikes"]))
+        queue._counts = Counter(snapshot["counts"])
+        for draw, version, informative in snapshot["queued"]:
+            if keep_groups and limits.max_staleness > 0:
+                queue._queued[draw] = Entry(draw, version, informative)
+            else:
+                queue._pending.add(draw)
+        return queue
+
+    def queued_draws(self) -> list[int]:
+        return list(self._queued)

@@ -1,0 +1,108 @@
+"""Decides where a run starts from, and whether its config and data still describe the same run."""
+
+import json
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+from groupwise.config.loading import read_yaml, validate
+from groupwise.config.schema import Config
+from groupwise.errors import InputError
+from groupwise.rundir.directory import Checkpoint, RunDirectory
+from groupwise.rundir.files import encode
+
+# These may change freely. Paths are among them: what they point to is compared by its content.
+_FREE = (
+    *(
+        "output_dir",
+        "device",
+        "rollout.",
+        "learner.",
+        "scoring.",
+        "eval.",
+        "checkpoint.",
+        "logging.",
+        "timeouts.",
+        "recovery.",
+    ),
+    *(
+        "model.name",
+        "model.revision",
+        "model.dtype",
+        "model.trust_remote_code",
+        "data.train",
+        "data.eval",
+        "data.prompt_column",
+    ),
+    *("data.answer_column", "data.max_prompt_tokens", "train.steps", "train.epochs", "optimizer.max_skipped_updates"),
+)
+
+
+@dataclass(frozen=True)
+class Start:
+    run_id: str
+    checkpoint: Checkpoint | None = None
+    saved: Config | None = None  # the config that the directory was last run with
+
+
+def flatten(config: Config) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in json.loads(encode(config.model_dump())).items():
+        flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+    for index, reward in enumerate(flat.pop("rewards")):
+        # A job's working directory is another on each submission, so a reward's file counts by its name alone.
+        reward["name"] = reward["name"].rpartition("/")[2]
+        flat |= {f"rewards.{index}.{key}": item for key, item in reward.items()}
+    return flat
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
+    changed = (key for key in old | new if old.get(key) != new.get(key) and new.get(key) != "auto")
+    return {key: f"{key}: {old.get(key)!r:.200} -> {new.get(key)!r:.200}" for key in changed}
+
+
+def learning_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """The differences between two flattened configs that change what is learned."""
+    return [
+        text for key, text in differences(old, new).items() if not (key.startswith(_FREE) or key.endswith(".timeout"))
+    ]
+
+
+def saved_config(directory: RunDirectory) -> Config:
+    return validate(read_yaml(directory.config_file), str(directory.config_file))
+
+
+def find_start(
+    directory: RunDirectory,
+    config: Config,
+    identity: dict[str, str],
+    *,
+    fresh: bool,
+    from_step: int | None,
+    allow_changes: bool,
+) -> Start:
+    """Reads only. Raises `InputError` if the directory holds a run that this config cannot continue."""
+    if fresh and from_step is not None:
+        raise InputError("give --fresh or --from-step, not both")
+    checkpoint = (
+        directory.checkpoint(from_step) if from_step is not None or (not fresh and directory.checkpoints()) else None
+    )
+    if checkpoint is None:
+        return Start(uuid.uuid4().hex[:12])
+
+    recorded = directory.identity()
+    run_id = recorded.pop("run_id")
+    way_out = "start again with --fresh, or choose another output_dir"
+    if changed := differences(recorded, identity):
+        raise InputError(
+            f"{directory.path} was trained on another model, data or seed; {way_out}\n" + "\n".join(changed.values())
+        )
+    saved = saved_config(directory)
+    if (changes := learning_changes(flatten(saved), flatten(config))) and not allow_changes:
+        raise InputError(
+            f"the config changes what {directory.path} learns; resume with --allow-changes, {way_out}\n"
+            + "\n".join(changes)
+        )
+    if config.train.steps and config.train.steps < checkpoint.step:
+        raise InputError(f"train.steps: the run is already at step {checkpoint.step}; use --from-step to go back")
+    return Start(run_id, checkpoint, saved)

@@ -1,0 +1,88 @@
+"""TensorBoard and Weights & Biases. Each is an extra, imported only when it is switched on."""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from groupwise.config.schema import Config
+from groupwise.errors import InputError
+
+
+class Tracker(Protocol):
+    def rewind(self, step: int) -> None:
+        """The run goes on from this step. Called before the first `log`."""
+
+    def log(self, step: int, values: dict[str, float]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class TensorBoard:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._writer: Any = None
+
+    def rewind(self, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.close()
+        self._writer = SummaryWriter(str(self._folder), purge_step=step + 1, flush_secs=10)
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+
+class WeightsAndBiases:
+    def __init__(self, config: Config, run_id: str) -> None:
+        import wandb
+
+        try:
+            self._run = wandb.init(
+                project=config.logging.wandb_project,
+                name=config.output_dir.name,
+                id=run_id,
+                resume="allow",
+                dir=config.output_dir,
+                config=config.model_dump(
+                    mode="json", exclude={"rewards": {"__all__": {"args"}}}
+                ),  # they may hold secrets
+                settings=wandb.Settings(console="off"),
+            )
+        except wandb.Error as error:
+            raise InputError(f"logging.wandb_project: {error}") from None
+        # Its own step may only rise, and a resume repeats some of ours.
+        self._run.define_metric("*", step_metric="step")
+
+    def rewind(self, step: int) -> None:
+        """It cannot drop rows; those of a repeated step are added."""
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self._run.log(values | {"step": step})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+def check_installed(config: Config) -> None:
+    for key, package in (("tensorboard", "tensorboard"), ("wandb_project", "wandb")):
+        if getattr(config.logging, key) and importlib.util.find_spec(package) is None:
+            raise InputError(f"logging.{key} needs {package}; install groupwise's {package} extra")
+
+
+@contextlib.contextmanager
+def open_trackers(config: Config, folder: Path, run_id: str) -> Iterator[list[Tracker]]:
+    trackers: list[Tracker] = [TensorBoard(folder)] if config.logging.tensorboard else []
+    if config.logging.wandb_project:
+        trackers.append(WeightsAndBiases(config, run_id))
+    try:
+        yield trackers
+    finally:
+        for tracker in trackers:
+            tracker.close()

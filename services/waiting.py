@@ -1,0 +1,56 @@
+"""Small asyncio tools that the supervisor is built from."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Changes:
+    """Lets tasks sleep until a condition holds; whoever may have changed it calls `announce`."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def announce(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def next(self) -> None:
+        await self._event.wait()
+
+    async def until(self, condition: Callable[[], T | None]) -> T:
+        while not (value := condition()):
+            await self.next()
+        return value
+
+
+async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def together(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+    """All the results, or the first error, which cancels the rest."""
+    tasks = [asyncio.ensure_future(each) for each in awaitables]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel(tasks)
+
+
+async def beside(main: Coroutine[Any, Any, T], *helpers: Coroutine[Any, Any, Any]) -> T:
+    """Runs `main` while helpers run for ever. An error in any ends them all."""
+    tasks = [asyncio.ensure_future(each) for each in (*helpers, main)]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            if task in done:
+                task.result()
+        result: T = tasks[-1].result()
+        return result
+    finally:
+        await cancel(tasks)

@@ -1,0 +1,127 @@
+"""The driver's view of one actor. Every call to it goes through `wait`, and so has a deadline."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError
+
+from groupwise.config.schema import Timeouts
+from groupwise.errors import GroupwiseError
+from groupwise.rundir.directory import WorkerStatus
+
+Role = Literal["rollout", "reward", "learner"]
+
+_TICK = 0.5
+
+logger = logging.getLogger(__name__)
+
+
+class WorkerLostError(GroupwiseError):
+    """The worker died, hung or broke, and has been removed. `raised` means that its own code gave the error."""
+
+    def __init__(self, message: str, *, raised: bool = False) -> None:
+        super().__init__(message)
+        self.raised = raised
+
+
+class Worker:
+    def __init__(self, role: Role, name: str, actor: Any, timeouts: Timeouts, on_change: Callable[[], None]) -> None:
+        self.role, self.name, self.actor = role, name, actor
+        self.state: Literal["starting", "ready", "draining", "dead"] = "starting"
+        self.load = 0  # calls under way
+        self.version: int | None = None  # of a rollout worker's weights
+        self.loss: asyncio.Future[WorkerLostError] = asyncio.get_running_loop().create_future()
+        self._timeouts = timeouts
+        self._on_change = on_change
+        self._pid: int | None = None
+        self._node: str | None = None
+        self._progress = 0
+        self._monitor = asyncio.ensure_future(self._watch())
+
+    def status(self) -> WorkerStatus:
+        return WorkerStatus(role=self.role, name=self.name, pid=self._pid, node=self._node, state=self.state)
+
+    async def _watch(self) -> None:
+        try:
+            while True:
+                key = "startup" if self.state == "starting" else "heartbeat"
+                pulse = await self.wait(self.actor.pulse.remote(), "a heartbeat", key)
+                self._pid, self._node, self._progress = pulse.pid, pulse.node, pulse.progress
+                await asyncio.sleep(_TICK)
+        except GroupwiseError as error:
+            self.remove(WorkerLostError(f"{self.name}: {error}", raised=True))
+
+    async def wait(self, reference: Any, what: str, timeout: str, *, seconds: float | None = None) -> Any:
+        """The result of a call, unless the worker goes without progress for the timeout of that name.
+
+        A `GroupwiseError` from the call is raised as it is, and leaves the worker in service.
+        """
+        limit = seconds or getattr(self._timeouts, timeout)
+        result = asyncio.wrap_future(reference.future())
+        idle, progress, looked = 0.0, self._progress, time.monotonic()
+        try:
+            while not (result.done() or self.loss.done()):
+                await asyncio.wait((result, self.loss), timeout=_TICK, return_when=asyncio.FIRST_COMPLETED)
+                now = time.monotonic()
+                # Time in which the driver itself stood still is not held against the worker.
+                idle = idle + min(now - looked, 2 * _TICK) if progress == self._progress else 0.0
+                progress, looked = self._progress, now
+                if idle > limit and not result.done():
+                    key = timeout if "." in timeout else f"timeouts.{timeout}"
+                    self.remove(
+                        WorkerLostError(
+                            f"{self.name} made no progress for {limit:g} s while {what} was awaited ({key})"
+                        )
+                    )
+            if result.done():
+                return result.result()
+        except RayError as error:
+            cause = error.cause if isinstance(error, RayTaskError) else None
+            if isinstance(cause, GroupwiseError):
+                raise cause from None
+            if isinstance(cause, ray.exceptions.ObjectLostError):
+                raise InputLostError(f"the input of {what} was lost with its node") from None
+            self.remove(_as_loss(self.name, what, error))
+        finally:
+            result.add_done_callback(lambda future: future.cancelled() or future.exception())  # marks it as seen
+        loss = self.loss.result()
+        raise WorkerLostError(str(loss), raised=loss.raised)
+
+    def set_state(self, state: Literal["ready", "draining"]) -> None:
+        if self.state != "dead":
+            self.state = state
+            self._on_change()
+
+    def remove(self, reason: WorkerLostError | None = None) -> None:
+        """Kills the actor and ends every wait on it."""
+        if self.state == "dead":
+            return
+        self.state = "dead"
+        self.loss.set_result(reason or WorkerLostError(f"{self.name} was removed"))
+        self._monitor.cancel()
+        ray.kill(self.actor)
+        self._on_change()
+
+
+class InputLostError(GroupwiseError):
+    """An object that a call was given no longer exists. The worker is sound."""
+
+
+def _as_loss(name: str, what: str, error: RayError) -> WorkerLostError:
+    logger.warning("%s was lost in %s: %s", name, what, error)
+    if isinstance(error, RayTaskError):
+        cause = f"{type(error.cause).__name__}: {error.cause!s:.600}"
+        return WorkerLostError(
+            f"{name} failed in {what}: {cause} (see logs/driver.log and logs/{name}.log)", raised=True
+        )
+    if isinstance(error, RayActorError) and error.actor_init_failed:
+        return WorkerLostError(f"{name} could not be created: {str(error).strip().splitlines()[-1]}", raised=True)
+    if isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in str(error):
+        return WorkerLostError(
+            f"{name} was killed because its node ran out of memory; lower learner.micro_batch_tokens or rollout.max_sequences"
+        )
+    return WorkerLostError(f"{name} died")
