@@ -1,6 +1,7 @@
 """The Ray shell round one learner rank. Importing it does not import torch."""
 
 import asyncio
+import gc
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -87,6 +88,7 @@ class LearnerActor(Actor):
         from groupwise.learner.learner import Learner
         from groupwise.learner.sender import Sender
 
+        gc.freeze()  # DeepSpeed runs a full collection a dozen times as it starts
         self._learner = Learner(config, horizon, checkpoint)
         self._sender = Sender(self._learner, self._rank, self._host)
 

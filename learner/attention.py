@@ -107,7 +107,9 @@ def shared_prompt_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, shared_layout: Layout, **kwargs: Any
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, d] and returns [1, tokens, heads, d], as transformers expects."""
-    blocks = shared_layout.blocks
+    blocks, dtype = shared_layout.blocks, query.dtype
+    if not query.is_cuda:  # the CPU kernel's backward pass is several times slower in bfloat16
+        query, key, value = query.float(), key.float(), value.float()
 
     def gather(states: Tensor, index: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
         # One gather and a split: slicing per block would allocate a whole row's gradient for each.
@@ -122,7 +124,7 @@ def shared_prompt_attention(
         _attend(*inputs, *settings).transpose(1, 2).flatten(0, 1)
         for inputs in zip(blocks, queries, keys, values, strict=True)
     ]
-    return torch.cat(outputs).index_select(0, shared_layout.outputs)[None], None
+    return torch.cat(outputs).index_select(0, shared_layout.outputs)[None].to(dtype), None
 
 
 AttentionInterface.register(NAME, shared_prompt_attention)

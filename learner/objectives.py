@@ -130,7 +130,7 @@ def sampler_weight(tokens: Tokens, objective: Objective) -> tuple[Tensor, Tensor
 def k3(log_ratio: Tensor) -> Tensor:
     """exp(d) - d - 1, continued along its tangent for large d: finite, and still pulling the policy back."""
     bounded = log_ratio.clamp(max=KL_LINEAR_FROM)
-    return bounded.expm1() - bounded + math.expm1(KL_LINEAR_FROM) * (log_ratio - bounded)
+    return bounded.expm1() - bounded + math.expm1(KL_LINEAR_FROM) * (log_ratio - KL_LINEAR_FROM).relu()
 
 
 @dataclass(frozen=True)

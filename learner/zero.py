@@ -123,7 +123,11 @@ class Engine:
         """The gradient's norm before clipping, or None if it was not finite and nothing was changed."""
         for group in self._adam.param_groups:
             group["lr"] = lr
+        first = self.updates == 0
         self._engine.step()
+        if first and self._stage in (1, 2):
+            # DeepSpeed links moments to their weights when only the first parameter group has any.
+            self._engine.optimizer._relink_hp_params_optimizer_state()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
 
     @property

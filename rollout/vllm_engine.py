@@ -9,6 +9,7 @@ from typing import Any
 import cloudpickle
 from vllm import SamplingParams
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.inputs import tokens_input
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -72,6 +73,8 @@ class VllmEngine:
                 f"run is on {config.device}; set rollout.engine to transformers"
             )
         if config.device == "cpu":
+            # The sampler's few compiled functions take half a minute and a C++ compiler to build, and gain nothing.
+            os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
             os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
             os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # or the CPU platform adds a process for its one worker
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
@@ -121,7 +124,7 @@ class VllmEngine:
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         # The salt keeps a new request from the prefix cache of older weights; running ones keep their cache.
-        prompt: Any = {"prompt_token_ids": request.prompt.token_ids.tolist(), "cache_salt": f"update-{self._updates}"}
+        prompt = tokens_input(request.prompt.token_ids.tolist(), cache_salt=f"update-{self._updates}")
         submitted = self._version
         [result] = [each async for each in self._llm.generate(prompt, parameters, str(next(self._request_ids)))]
         output = result.outputs[0]

@@ -1,0 +1,162 @@
+"""`groupwise check`: finds mistakes before any GPU is taken."""
+
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from groupwise.config.schema import Config
+from groupwise.data.task import OverlongPromptError, Part, Task
+from groupwise.errors import InputError
+from groupwise.records import Group, Request, Rollout
+from groupwise.rewards.answers import UnusableGoldError, gold_text
+from groupwise.services import layout, preflight
+from groupwise.services.commands.local import LocalSampler, LocalScorer, this_machine
+from groupwise.services.commands.problems import reward_problems
+from groupwise.services.commands.score import written_completion
+from groupwise.services.display import number
+from groupwise.services.layout import GIB, Hardware, Node
+from groupwise.services.measures import group_metrics, reward_metrics
+from groupwise.services.waiting import together
+
+_MEASURED_ROWS = 2000
+_TRIED_ROWS = 32
+_SAMPLED_GROUPS = 8
+_GPUS_PER_NODE = 8
+
+Say = Callable[[str], None]
+
+
+def described_hardware(text: str) -> Hardware:
+    match = re.fullmatch(r"\s*([1-9]\d{0,4})\s*[x×*]\s*([1-9]\d{0,3})\s*(?:gi?b?)?\s*", text.lower())
+    if not match:
+        raise InputError(f"--gpus {text}: write the number of GPUs and the memory of each in GB, such as 8x80")
+    full, rest = divmod(int(match[1]), _GPUS_PER_NODE)
+    return Hardware((Node(64, _GPUS_PER_NODE, full), Node(64, rest)), int(match[2]) * GIB)
+
+
+async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | None) -> None:
+    """Says what it finds as it goes, and raises `InputError` for what would stop a run."""
+    from groupwise.models import load_tokenizer
+
+    task = preflight.prepare(config)
+    requests = _first_requests(task)
+    warnings = task.notices + _data(task, requests[0], say)
+    async with LocalScorer.open(config) as scorer:
+        tokenizer = load_tokenizer(config.model)
+        trials = [Rollout(each, tuple(written_completion(text, tokenizer) for text in _trial_texts(each)), 0) for each in requests]
+        warnings += _rewards(await together(map(scorer.score, trials)), say)
+        if sample:
+            async with LocalSampler.open(layout.resolve_sampler(config, this_machine()), scorer) as sampler:
+                warnings += _samples(config, await sampler.groups(requests[:_SAMPLED_GROUPS]), say)
+    try:
+        _layout(config, hardware, say, warnings)
+    finally:
+        say("\nWarnings" if warnings else "\nNo warnings.")
+        for warning in warnings:
+            say("  - " + warning.replace("\n", "\n    "))
+
+
+def _first_requests(task: Task) -> list[Request]:
+    requests = []
+    for draw in range(task.order.epoch_size):
+        try:
+            requests.append(task.request(draw))
+        except OverlongPromptError:
+            continue
+        if len(requests) == _TRIED_ROWS:
+            break
+    if not requests:
+        raise InputError(f"every prompt is over the limit of {task.prompter.limit} tokens ({task.prompter.limit_name})")
+    return requests
+
+
+def _data(task: Task, first: Request, say: Say) -> list[str]:
+    say("Data")
+    for use, parts in (("train", task.train), ("eval", task.evaluation)):
+        for part in parts:
+            rows = part.rows[:: -(-len(part.rows) // _MEASURED_ROWS)].tolist()
+            low, median, high, top = np.percentile(task.lengths(part.examples, rows), [0, 50, 95, 100], method="higher")
+            basis = f" (of {len(rows):,} measured)" if len(rows) < len(part.rows) else ""
+            say(f"  {use}: {len(part.rows):,} prompts from {part.examples.table.name}")
+            say(f"    tokens{basis}: min {low}, median {median}, 95th percentile {high}, max {top}")
+
+    def hashes(parts: Sequence[Part]) -> np.ndarray:
+        return np.concatenate([part.examples.prompt_hashes[part.rows] for part in parts])
+
+    warnings = []
+    if task.evaluation:
+        held_out = hashes(task.evaluation)
+        overlap = int(np.isin(held_out, hashes(task.train)).sum())
+        say(f"  overlap: {overlap:,} of {len(held_out):,} evaluation prompts are also in the training data")
+        warnings += [f"{overlap:,} evaluation prompts are trained on, so the evaluation overstates what is learned."] * bool(overlap)
+    say(f"\nThe first prompt, as the model sees it ({len(first.prompt.token_ids)} tokens)")
+    say("\n".join(f"  | {line}" for line in first.prompt.text.split("\n")))
+    return warnings
+
+
+def _trial_texts(request: Request) -> list[str]:
+    """The row's own answer, bare and in tags, and two completions that are no answer."""
+    try:
+        gold = gold_text(request.prompt.answer)
+    except UnusableGoldError:
+        gold = "42"
+    opening = "" if request.prompt.text.rstrip().endswith("<think>") else "<think>"
+    return [gold, f"{opening}\nLet me see.\n</think>\n<answer>{gold}</answer>", "I do not know.", ""]
+
+
+def _rewards(groups: list[Group], say: Say) -> list[str]:
+    scores = [group.scores for group in groups]
+    problems = reward_problems(scores)
+    say(f"\nRewards, as means over {len(groups)} rows")
+    width = max(map(len, scores[0].rewards))
+    say(f"  {'':{width}}" + "".join(f"{name:>16}" for name in ("the answer", "in tags", "no answer", "empty")))
+    for label in scores[0].rewards:
+        columns = zip(*(each.rewards[label] for each in scores), strict=True)
+        means = (np.mean(present) if (present := [v for v in column if v is not None]) else None for column in columns)
+        say(f"  {label:{width}}" + "".join(f"{number(mean and float(mean)):>16}" for mean in means))
+        failed = [failure for each in scores for failure in each.failures if failure.label == label]
+        if sum(failure.completions for failure in failed) == sum(len(each.totals) for each in scores):
+            raise InputError(f"reward {label} failed on every completion that was tried:\n{failed[0].message}")
+    return problems
+
+
+def _samples(config: Config, groups: list[Group], say: Say) -> list[str]:
+    scores = [group.scores for group in groups]
+    metrics = reward_metrics(scores) | group_metrics(scores)
+    truncated, identical = metrics["completions/clipped_ratio"] or 0, metrics["completions/frac_identical_groups"] or 0
+    say(f"\nSamples: {len(groups)} groups of {config.sampling.group_size}")
+    say(f"  mean length {metrics['completions/mean_length']:.1f} tokens, {truncated:.0%} truncated")
+    say(f"  {sum(each.informative for each in scores)} groups have unequal rewards, and so a gradient")
+    warnings = reward_problems(scores)
+    for label in scores[0].rewards:
+        say(f"  {label}: mean {number(metrics[f'rewards/{label}/mean'])}, deviation {number(metrics[f'rewards/{label}/std'])}")
+        if not any(value for each in scores for value in each.rewards[label]):
+            warnings.append(f"Reward {label} never fired: no sampled completion got anything but 0 from it.")
+    say("\n".join(f"  | {line}" for line in groups[0].rollout.completions[0].text[:600].split("\n")))
+    if identical >= 0.5:
+        warnings.append(f"In {identical:.0%} of the groups all completions are identical; raise sampling.temperature.")
+    if truncated >= 0.5:
+        warnings.append(f"{truncated:.0%} of the completions were truncated; raise sampling.max_new_tokens.")
+    if not any(each.informative for each in scores):
+        warnings.append("Every group had equal rewards, so these samples would teach nothing.")
+    return warnings
+
+
+def _layout(config: Config, hardware: Hardware | None, say: Say, warnings: list[str]) -> None:
+    planning = hardware is not None
+    if hardware is None:
+        hardware = this_machine()
+        say("\nLayout on this machine (for another, give --gpus 8x80)")
+    else:
+        config = config.with_values({"device": "cuda"})
+        say(f"\nLayout on {hardware.gpus} × {(hardware.gpu_memory or 0) // GIB} GB")
+    size = layout.ModelSize.of(config)
+    config, notices = layout.choose(config, hardware, size, planning=planning)
+    warnings += notices
+    say(f"  {layout.describe(config)}")
+    say(f"  {size.parameters / 1e9:.2f} billion parameters; gradient checkpointing {'on' if config.learner.gradient_checkpointing else 'off'}")
+    unit = "GPU" if config.device == "cuda" else "process"
+    say(f"  each learner {unit}: about {layout.learner_memory(config, size) / GIB:.1f} GiB")
+    say(f"  each rollout {unit}: {layout.sampler_memory(config, size) / GIB:.1f} GiB of weights, and the KV cache")
+    layout.check_fits(config, hardware)

@@ -1,0 +1,95 @@
+"""Sampling and scoring inside this process, for the commands that train nothing and so need no cluster."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import AsyncIterator, Sequence
+
+from groupwise.config.schema import Config
+from groupwise.errors import GroupwiseError, RunError
+from groupwise.records import Group, Request, Rollout
+from groupwise.rewards.functions import arguments
+from groupwise.rewards.inputs import TrainerState
+from groupwise.rewards.model import RewardModel, RewardModelArgs
+from groupwise.rewards.scorer import Scorer
+from groupwise.rollout.engine import Engine, create_engine
+from groupwise.services.environment import LOOPBACK_ENV
+from groupwise.services.layout import Hardware, Node
+from groupwise.services.waiting import beside, together
+
+
+def this_machine() -> Hardware:
+    import torch
+
+    gpus = torch.cuda.device_count()
+    return Hardware((Node(os.cpu_count() or 1, gpus),), torch.cuda.get_device_properties(0).total_memory if gpus else None)
+
+
+class LocalScorer:
+    def __init__(self, config: Config) -> None:
+        self._scorer = Scorer(config)
+        self._models = {}
+        for reward in config.rewards:
+            if reward.name == "reward_model":
+                args = RewardModelArgs(**arguments(reward))
+                self._models[reward.label] = RewardModel(args, "cuda" if args.gpus and this_machine().gpus else "cpu")
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(cls, config: Config) -> AsyncIterator["LocalScorer"]:
+        scorer = cls(config)
+        try:
+            try:
+                await asyncio.wait_for(scorer._scorer.start(), config.timeouts.startup)
+            except TimeoutError:
+                raise RunError(f"waited {config.timeouts.startup:g} s for the rewards to load (timeouts.startup)") from None
+            yield scorer
+        finally:
+            await scorer._scorer.close()
+
+    async def score(self, rollout: Rollout) -> Group:
+        texts = [completion.text for completion in rollout.completions]
+        modelled = {label: await model.score(rollout.request.prompt, texts) for label, model in self._models.items()}
+        return await self._scorer.score(rollout, TrainerState(max_steps=1), modelled)
+
+
+class LocalSampler:
+    def __init__(self, config: Config, engine: Engine, scorer: LocalScorer) -> None:
+        self._patience, self._engine, self._scorer = config.timeouts.rollout, engine, scorer
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(cls, config: Config, scorer: LocalScorer) -> AsyncIterator["LocalSampler"]:
+        """`config` has its device, dtype and engine resolved."""
+        for key, value in LOOPBACK_ENV.items():
+            os.environ.setdefault(key, value)
+        try:
+            engine = create_engine(config)
+        except RuntimeError as error:
+            raise RunError(f"the {config.rollout.engine} engine did not start: {error}") from error
+        try:
+            yield cls(config, engine, scorer)
+        finally:
+            engine.close()
+
+    async def groups(self, requests: Sequence[Request]) -> list[Group]:
+        rollouts = self._engine.generate(requests)
+
+        async def scored(rollout: asyncio.Future[Rollout]) -> Group:
+            return await self._scorer.score(await rollout)
+
+        async def watch() -> None:
+            progress, since = None, time.monotonic()
+            while time.monotonic() - since < self._patience:
+                await asyncio.sleep(0.5)
+                if (now := self._engine.progress()) != progress or all(each.done() for each in rollouts):
+                    progress, since = now, time.monotonic()
+            raise RunError(f"the engine made no progress for {self._patience:g} s while completions were awaited (timeouts.rollout)")
+
+        try:
+            return await beside(together(map(scored, rollouts)), watch())
+        except GroupwiseError:
+            raise
+        except Exception as error:
+            raise RunError(f"sampling failed: {type(error).__name__}: {error}") from error

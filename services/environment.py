@@ -1,0 +1,47 @@
+"""The environment variables that groupwise gives its processes, each with its reason."""
+
+import os
+import sys
+
+from groupwise.config.schema import Config
+
+_LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+LOOPBACK_ENV = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
+}
+PRIVATE_RAY_ENV = LOOPBACK_ENV | {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray to loopback
+    "RAY_process_group_cleanup_enabled": "true",  # an actor's children end with it
+    # Every actor has an environment of its own, so workers started in advance would go unused.
+    "RAY_enable_worker_prestart": "false",
+    "RAY_prestart_worker_first_driver": "false",
+}
+# The same for learners and samplers: two sides of a NCCL group that disagree can hang.
+_NCCL_ENV = {
+    "NCCL_CUMEM_ENABLE": "0",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # torch's watchdog would end the learner when a receiver dies
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+}
+# Keeps freed memory in the process, in huge pages: on a CPU, faulting it in again is a third of a step.
+CPU_ALLOCATOR_ENV = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**34),
+    "MALLOC_TOP_PAD_": str(2**26),
+    "MALLOC_ARENA_MAX": "1",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
+
+
+def actor_environment(config: Config, role: str, cpus: int) -> dict[str, str]:
+    """What the user's own environment sets wins, except for the NCCL settings."""
+    env = {"OMP_NUM_THREADS": str(min(cpus, 4)), "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
+    if config.device == "cpu":
+        peers = {"learner": config.learner.workers, "rollout": config.rollout.workers}.get(role, 1)
+        env["OMP_NUM_THREADS"] = str(max(cpus // int(peers), 1))
+        env["GOMP_SPINCOUNT"] = "2000"  # the roles share cores, and a spinning thread takes one from a working one
+        env |= CPU_ALLOCATOR_ENV if role != "reward" else {}
+    return {key: os.environ.get(key, value) for key, value in env.items()} | _NCCL_ENV

@@ -1,0 +1,172 @@
+"""One batch gives one loss, one gradient and the same metrics, however it is cut."""
+
+import pytest
+import torch
+
+from tests.support.ranks import probe_config, train
+from tests.support.reference import assert_same_tensors
+from tests.support.tiny import make_batch
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+
+OBJECTIVES = {
+    "grpo": {"kl_coef": 0.1, "entropy_coef": 0.01},
+    "dapo": {"dual_clip": 1.3, "mask_truncated": True, "correction": "mask"},
+    "dr_grpo": {"leave_one_out": True},
+    "gspo": {"correction_level": "sequence"},
+    "gspo_token": {"kl_coef": 0.1, "kl_ratio": True},
+    "cispo": {"clip_high": 0.05, "advantage_scale": "batch"},
+    "sapo": {"minibatches": 2, "updates_per_batch": 3},
+    "vespo": {"correction": "none"},
+}
+PLAIN = {"packing": "plain", "head": "plain"}
+# Each objective meets every ZeRO stage, both packings and both heads, on one rank and on two.
+ONE_RANK = [
+    {"zero_stage": 0, "micro_batch_tokens": 1},
+    {"zero_stage": 1, "micro_batch_tokens": 30, "head": "plain"},
+    {"zero_stage": 2, "micro_batch_tokens": 60, "packing": "plain"},
+    {"zero_stage": 3, "micro_batch_tokens": 45, "gradient_checkpointing": True},
+]
+TWO_RANKS = [
+    {"zero_stage": 0, "micro_batch_tokens": 40} | PLAIN,
+    {"zero_stage": 1, "micro_batch_tokens": 4096},
+    {"zero_stage": 2, "micro_batch_tokens": 25},
+    {"zero_stage": 3, "micro_batch_tokens": 35},
+]
+
+
+def configured(folder, kind, learner, **sections):
+    objective = {"type": kind, "updates_per_batch": 2} | OBJECTIVES[kind]
+    return probe_config(folder, objective=objective, learner=learner, **sections)
+
+
+def assert_same(outcome, expected, tolerance=1e-5):
+    for ours, theirs in zip(outcome.metrics, expected.metrics, strict=True):
+        assert ours.keys() == theirs.keys()
+        for name in (name for name in theirs if not name.startswith("time/")):
+            close = None if theirs[name] is None else pytest.approx(theirs[name], abs=tolerance, rel=tolerance)
+            assert ours[name] == close, name
+    assert_same_tensors(outcome.gradient, expected.gradient, tolerance)
+
+
+def baseline(folder, kind):
+    config = configured(folder, kind, PLAIN)
+    batches = [make_batch(config)]
+    return batches, train(config, batches)
+
+
+@pytest.mark.parametrize("kind", OBJECTIVES)
+def test_layout_on_one_rank_changes_nothing(models, kind):
+    batches, expected = baseline(models(), kind)
+    for learner in ONE_RANK:
+        assert_same(train(configured(models(), kind, learner), batches), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", OBJECTIVES)
+def test_two_ranks_with_uneven_work_change_nothing(models, two_ranks, kind):
+    batches, expected = baseline(models("llama_tied"), kind)
+    for learner in TWO_RANKS:
+        for outcome in two_ranks.run(train, configured(models("llama_tied"), kind, learner), batches):
+            assert_same(outcome, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize("shapes", [[(5, (20, 3, 3, 3), (1.0, 0.0, 0.5, 0.0))], [(5, (7, 3), (1.0, None))]], ids=["3 and 1", "1 and 0"])
+def test_ranks_with_unequal_numbers_of_passes_give_the_single_process_gradient(models, two_ranks, stage, shapes):
+    def config(**learner):
+        objective = {"kl_coef": 0.1, "entropy_coef": 0.1, "updates_per_batch": 2}
+        return probe_config(models(), objective=objective, learner=learner)
+
+    batches = [make_batch(config(), shapes)]
+    for outcome in two_ranks.run(train, config(zero_stage=stage, micro_batch_tokens=1), batches):
+        assert_same(outcome, train(config(), batches))
+
+
+@pytest.mark.slow
+def test_expert_model_with_auxiliary_loss_is_independent_of_the_split(models, two_ranks):
+    def config(**learner):
+        return probe_config(models("qwen3_moe"), objective={"aux_coef": 0.3}, learner=learner)
+
+    batches = [make_batch(config())]
+    expected = train(config(**PLAIN), batches)
+    assert_same(two_ranks.run(train, config(zero_stage=3, micro_batch_tokens=30), batches)[0], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [2, 3])
+def test_offloaded_optimizer_changes_nothing(models, two_ranks, stage):
+    batches, expected = baseline(models(), "grpo")
+    learner = {"zero_stage": stage, "micro_batch_tokens": 25, "offload_optimizer": True}
+    assert_same(two_ranks.run(train, configured(models(), "grpo", learner), batches)[0], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", OBJECTIVES)
+def test_bfloat16_agrees_with_float32_at_its_own_tolerance(models, two_ranks, kind):
+    def config(dtype, **learner):
+        objective = {"type": kind, "correction": "none", "kl_coef": 0.1}
+        return probe_config(models(), model={"dtype": dtype}, objective=objective, learner=learner)
+
+    batches = [make_batch(config("float32"))]
+    expected = train(config("float32"), batches)
+    stage = 1 + list(OBJECTIVES).index(kind) % 3
+    for outcome in (
+        train(config("bfloat16", zero_stage=stage % 3 + 1, micro_batch_tokens=1), batches),
+        two_ranks.run(train, config("bfloat16", zero_stage=stage, micro_batch_tokens=25), batches)[0],
+    ):
+        assert_same(outcome, expected, 0.03)
+
+
+def test_chunks_of_the_head_change_nothing(models, monkeypatch):
+    from groupwise.learner import head
+
+    batches, expected = baseline(models("gemma2"), "grpo")
+    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 7 * 264)
+    assert_same(train(configured(models("gemma2"), "grpo", {}), batches), expected)
+
+
+def test_skipping_equal_groups_changes_no_weight(models):
+    configs = [probe_config(models(), learner={"skip_equal_groups": skip}) for skip in (True, False)]
+    batches = [make_batch(configs[0]), make_batch(configs[0], [(3, (4, 2), (1.0, 1.0))] * 2), make_batch(configs[0], seed=1)]
+    skipping, computing = (train(c.with_values({"optimizer.betas": (0.9, 0.999)}), batches) for c in configs)
+    assert [step["frac_groups_skipped"] for step in skipping.metrics] == [0.25, 0.5, 0.25]
+    assert skipping.metrics[1]["entropy"] > 0
+    assert_same_tensors(skipping.weights, computing.weights, 1e-6)
+
+
+def accumulate(config, gradients_by_rank):
+    """Through the engine alone: each backward pass gives every one of five weights the listed gradient."""
+    import torch.distributed as dist
+
+    from groupwise.learner.zero import Engine
+
+    dtype = getattr(torch, config.model.dtype)
+    module = torch.nn.Linear(5, 1, bias=False, dtype=dtype)
+    engine = Engine(module, config, torch.device("cpu"))
+    seen = []
+    for gradients in gradients_by_rank[dist.get_rank()]:
+        for gradient in gradients:
+            engine.backward(engine(torch.full((1, 5), gradient, dtype=dtype)).float().sum())
+        engine.step(0.0)
+        seen.append(engine.read(module.weight, "exp_avg").flatten().tolist())
+    return seen
+
+
+STAGES = [(stage, dtype, False) for stage in range(4) for dtype in ("float32", "bfloat16") if stage or dtype == "float32"]
+
+
+@pytest.mark.parametrize(("stage", "dtype", "offload"), [*STAGES, (2, "bfloat16", True), (3, "bfloat16", True)])
+def test_every_backward_pass_counts_once_and_adds_up_in_float32(stage, dtype, offload):
+    config = probe_config("none", model={"dtype": dtype}, learner={"zero_stage": stage, "offload_optimizer": offload})
+    # 256 + 1 + 1 + 1 is 256 in bfloat16.
+    assert accumulate(config, [[(1, 2, 3, 4), (5,), (256, 1, 1, 1)]]) == [[10] * 5, [5] * 5, [259] * 5]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("stage", "dtype", "offload"), STAGES)
+def test_last_micro_batch_of_each_rank_is_reduced(two_ranks, stage, dtype, offload):
+    config = probe_config("none", model={"dtype": dtype}, learner={"zero_stage": stage})
+    # The engine sums over ranks, since each rank's loss is a share of the whole; the mean of the two is 4.
+    assert two_ranks.run(accumulate, config, [[(1, 1)], [(1, 5)]]) == [[[8] * 5]] * 2

@@ -1,0 +1,77 @@
+"""Runs the real DeepSpeed learner on one rank in this process, or on two in processes that are kept."""
+
+import gc
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+
+from tests.support.tiny import make_config, merged
+
+# With no momentum and no clipping, AdamW's first moment is the last gradient. A large eps makes it
+# step like SGD, where it would otherwise blow rounding noise up to the size of the learning rate.
+GRADIENT_PROBE = {"optimizer": {"lr": 0.05, "betas": (0.0, 0.999), "eps": 1.0, "max_grad_norm": 0.0}}
+
+
+def probe_config(name, **sections):
+    return make_config(name, **merged(GRADIENT_PROBE, sections))
+
+
+def join_group(path, rank, size):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0", DS_ACCELERATOR="cpu")
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    import groupwise.learner.learner  # noqa: F401
+
+    gc.freeze()  # DeepSpeed collects garbage many times in each start
+    store = dist.FileStore(str(path), size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=90))
+
+
+def read_all(learner, state):
+    return {name: learner.engine.read(each, state).detach().clone() for name, each in learner.model.named_parameters()}
+
+
+@dataclass
+class Outcome:
+    metrics: list
+    gradient: dict
+    weights: dict
+
+
+def train(config, batches, checkpoint=None, save=None):
+    from groupwise.learner.learner import Learner
+
+    learner = Learner(config, horizon=10, checkpoint=checkpoint)
+    metrics = [learner.step(batch) for batch in batches]
+    if save:
+        save.mkdir(exist_ok=True)
+        learner.save(save)
+    return Outcome(metrics, read_all(learner, "exp_avg"), read_all(learner, "weights"))
+
+
+def _call(payload):
+    import cloudpickle
+
+    function, args = cloudpickle.loads(payload)
+    return cloudpickle.dumps(function(*args))
+
+
+class TwoRanks:
+    def __init__(self, path):
+        context = multiprocessing.get_context("spawn")
+        self._pools = [ProcessPoolExecutor(1, context, join_group, (path, rank, 2)) for rank in range(2)]
+
+    def run(self, function, *args):
+        """Each rank's result."""
+        import cloudpickle
+
+        futures = [pool.submit(_call, cloudpickle.dumps((function, args))) for pool in self._pools]
+        return [cloudpickle.loads(future.result(180)) for future in futures]
+
+    def close(self):
+        for pool in self._pools:
+            pool.shutdown(cancel_futures=True)

@@ -1,0 +1,78 @@
+"""The oracle: GRPO written plainly, one padded sequence at a time, with the model's own forward pass.
+
+It shares no code with the learner.
+"""
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+
+def load(folder):
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+    return model.eval()
+
+
+def sequence_logprobs(model, prompt_ids, token_ids, temperature, padding=3):
+    """Log-probs and entropies of a completion's tokens."""
+    ids = torch.tensor([[*prompt_ids, *token_ids, *[0] * padding]])
+    mask = torch.tensor([[1] * (len(prompt_ids) + len(token_ids)) + [0] * padding])
+    logits = model(input_ids=ids, attention_mask=mask).logits[0, len(prompt_ids) - 1 : -1 - padding]
+    distribution = torch.distributions.Categorical(logits=logits / temperature)
+    return distribution.log_prob(torch.tensor(token_ids)), distribution.entropy()
+
+
+def _counted(groups, objective):
+    everything = [reward for group in groups for reward in group.scores.totals if reward is not None]
+    for group in groups:
+        rewards = [reward for reward in group.scores.totals if reward is not None]
+        spread = {"group": np.std(rewards, ddof=1) + 1e-4, "batch": np.std(everything, ddof=1) + 1e-4, "none": 1}
+        for completion, reward in zip(group.rollout.completions, group.scores.totals, strict=True):
+            if reward is not None and not (objective.mask_truncated and completion.finish_reason == "length"):
+                advantage = (reward - np.mean(rewards)) / spread[objective.advantage_scale]
+                yield group.rollout.request.prompt.token_ids.tolist(), completion, float(advantage)
+
+
+def loss_and_gradient(model, groups, config, old_model=None, reference_model=None):
+    """For the objectives with a clipped token ratio."""
+    objective, temperature = config.objective, config.sampling.temperature
+    sums, lengths, entropies = [], [], []
+    for prompt, completion, advantage in _counted(groups, objective):
+        tokens, mask = completion.token_ids.tolist(), torch.from_numpy(completion.loss_mask)
+        logprobs, entropy = sequence_logprobs(model, prompt, tokens, temperature)
+        with torch.no_grad():
+            old = sequence_logprobs(old_model or model, prompt, tokens, temperature)[0]
+            anchor = sequence_logprobs(reference_model or model, prompt, tokens, temperature)[0]
+        ratio = torch.exp(logprobs - old)
+        weight = torch.exp(old - torch.from_numpy(completion.logprobs))
+        weight = {
+            "none": torch.ones_like(weight),
+            "truncate": weight.clamp(max=objective.correction_cap),
+            "mask": weight * (weight <= objective.correction_cap),
+        }[objective.correction]
+        clipped = ratio.clamp(1 - objective.clip_low, 1 + objective.clip_high)
+        term = -weight * torch.min(ratio * advantage, clipped * advantage)
+        k3 = torch.exp(anchor - logprobs) - (anchor - logprobs) - 1
+        sums.append(((term + objective.kl_coef * k3) * mask).sum())
+        entropies.append((entropy * mask).sum())
+        lengths.append(int(mask.sum()))
+
+    loss = {
+        "completion": sum(total / length for total, length in zip(sums, lengths, strict=True)) / len(sums),
+        "token": sum(sums) / sum(lengths),
+        "constant": sum(sums) / (len(sums) * config.sampling.max_new_tokens),
+    }[objective.normalizer] - objective.entropy_coef * sum(entropies) / sum(lengths)
+    model.zero_grad()
+    loss.backward()
+    return loss.item(), {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
+
+
+def assert_same_tensors(actual, expected, tolerance=1e-5):
+    """Each element within the tolerance, and the whole within it relative to its norm."""
+    assert actual.keys() == expected.keys()
+    ours, theirs = (torch.cat([each[name].flatten().double() for name in expected]) for each in (actual, expected))
+    assert theirs.norm() > 0
+    largest, overall = (ours - theirs).abs().max() / max(1, theirs.abs().max()), (ours - theirs).norm() / theirs.norm()
+    assert max(largest, overall) <= tolerance, f"off by {largest:.1e} at most, and by {overall:.1e} of the norm"

@@ -1,0 +1,161 @@
+"""Tiny random models, a byte tokenizer and made-up groups. Nothing here is downloaded."""
+
+import json
+
+import numpy as np
+
+from groupwise import Config
+from groupwise.records import Completion, Prompt, Request, Rollout
+from groupwise.rewards.inputs import Verdict
+from groupwise.rewards.scorer import combine
+
+PAD, BOS, EOS = 0, 1, 2
+VOCABULARY = 264
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}[a]{% if think %}<think>\n{% endif %}{% endif %}"
+)
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.08,
+    "pad_token_id": PAD,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "tie_word_embeddings": False,
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+ARCHITECTURES = {
+    "llama": ("llama", {}),
+    "llama_tied": ("llama", {"tie_word_embeddings": True}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {}),
+    "qwen2_moe": (
+        "qwen2_moe",
+        EXPERTS | {"shared_expert_intermediate_size": 32, "use_sliding_window": True, "sliding_window": 20},
+    ),
+    "qwen3_moe": ("qwen3_moe", EXPERTS),
+    "gemma2": (
+        "gemma2",
+        {
+            "sliding_window": 5,
+            "attn_logit_softcapping": 0.5,
+            "final_logit_softcapping": 1.5,
+            "query_pre_attn_scalar": 8,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "granite": ("granite", {"logits_scaling": 0.5}),
+    "gpt2": ("gpt2", {"tie_word_embeddings": True}),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+}
+
+
+def make_tokenizer(add_bos=True, chat_template=CHAT_TEMPLATE):
+    """Bytes, one merge (`ab`), and the reasoning tags as special tokens."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    tags = ["<think>", "</think>", "<answer>", "</answer>"]
+    tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab", *tags]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [("a", "b")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    if add_bos:
+        tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        extra_special_tokens=tags,
+        chat_template=chat_template,
+    )
+
+
+def make_model(folder, architecture="llama", seed=0, edit=None, generation=None, **shape):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    kind, extra = ARCHITECTURES[architecture]
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SHAPE | extra | shape))
+    if edit:
+        with torch.no_grad():
+            edit(model)
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    if generation:
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+    return str(folder)
+
+
+def merged(base, changes):
+    return base | {key: base.get(key, {}) | value if isinstance(value, dict) else value for key, value in changes.items()}
+
+
+def make_config(name="unused", **sections):
+    """A config with no `auto` in it, as the actors get it."""
+    base = {
+        "device": "cpu",
+        "model": {"name": name, "dtype": "float32"},
+        "data": {},
+        "rewards": ["made_up:score"],
+        "sampling": {"group_size": 4, "max_new_tokens": 24, "temperature": 0.7},
+        "rollout": {"engine": "transformers", "workers": 1},
+        "learner": {"workers": 1, "zero_stage": 0, "gradient_checkpointing": False},
+    }
+    return Config(**merged(base, sections))
+
+
+def make_completion(token_ids, text="", logprobs=None, finish_reason="stop", loss_mask=None):
+    count = len(token_ids)
+    return Completion(
+        np.array(token_ids, np.int32),
+        np.array(np.zeros(count) if logprobs is None else logprobs, np.float32),
+        np.array(np.ones(count) if loss_mask is None else loss_mask, np.bool_),
+        finish_reason,
+        text,
+    )
+
+
+def make_prompt(token_ids=(1, 5, 6), content="question", text=None, **fields):
+    return Prompt("made_up", 0, content, text or str(content), np.array(token_ids, np.int32), **fields)
+
+
+def make_group(config, prompt_ids, completions, rewards, version=0):
+    request = Request(make_prompt(prompt_ids), tuple(range(len(completions))), config.sampling.temperature)
+    return combine(config, Rollout(request, tuple(completions), version), [Verdict(list(rewards))])
+
+
+# Prompt length, completion lengths, rewards: uneven work, an unusable completion, and a group with equal rewards.
+BATCH = [
+    (9, (1, 3, 7, 20), (1.0, 0.0, 0.5, 0.0)),
+    (4, (24, 2, 11), (0.0, 2.0, -1.0)),
+    (1, (5, 6, 4, 9), (0.3, None, 0.9, 0.1)),
+    (13, (8, 3), (1.0, 1.0)),
+]
+
+
+def make_batch(config, shapes=BATCH, seed=0):
+    """The sampler's log-probs lie round the model's, so that some correction ratios pass the cap."""
+    generator = np.random.default_rng(seed)
+    groups = []
+    for prompt, lengths, rewards in shapes:
+        completions = [
+            make_completion(
+                generator.integers(VOCABULARY, size=length),
+                logprobs=generator.normal(-6, 0.3, length),
+                finish_reason="length" if length == config.sampling.max_new_tokens else "stop",
+                loss_mask=[not (length > 8 and 3 <= index < 6) for index in range(length)],
+            )
+            for length in lengths
+        ]
+        groups.append(make_group(config, generator.integers(VOCABULARY, size=prompt), completions, rewards))
+    return groups
