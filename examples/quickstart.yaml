@@ -13,17 +13,12 @@ sampling:
   max_new_tokens: 24
 optimizer:
   lr: 2e-5
-  schedule: linear
-  min_lr_ratio: 0.1
 train:
-  steps: 30
+  steps: 20
   prompts_per_step: 8
   max_staleness: 1
 rollout:
   engine: transformers
 eval:
-  every: 15
   temperature: 1.0
   greedy: true
-checkpoint:
-  every: null

@@ -8,7 +8,7 @@ from groupwise.config.schema import Optimizer
 
 def learning_rate(done: int, horizon: int, optimizer: Optimizer) -> float:
     """The rate of the update that follows `done` others, of `horizon` in all. The first is never 0."""
-    warmup = math.ceil(round(optimizer.warmup_ratio * horizon, 9))
+    warmup = optimizer.warmup_updates or math.ceil(round(optimizer.warmup_ratio * horizon, 9))
     if done < warmup:
         return optimizer.lr * (done + 1) / warmup
     progress = min((done - warmup) / max(horizon - warmup, 1), 1.0)

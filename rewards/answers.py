@@ -1,5 +1,6 @@
 """Finding a completion's final answer, and comparing it with a gold answer."""
 
+import logging
 import re
 from decimal import Decimal
 from fractions import Fraction
@@ -7,11 +8,18 @@ from functools import lru_cache
 from typing import Any
 
 _ANSWER_TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
-_ANSWER_LINE = re.compile(
-    r"####[ \t]*(?=[-$\d])(.+)|^[ \t*]*(?:A|(?i:(?:final )?answer))[ *]*:[ *]*(\S.*)", re.MULTILINE
+_ANSWER_LINE = re.compile(r"####[ \t]*(?=[-$\d])(.+)|^[ \t*]*(?:A|(?i:(?:final )?answer))[ *]*:[ *]*(\S.*)", re.M)
+_NUMBER = re.compile(
+    r"(?P<minus>(?<![\w)])[-−])?\$?(?P<whole>\d{1,3}(?:,\d{3})+(?!\d)|\d{1,400}|(?<![\w.])(?=\.\d))"
+    r"(?:(?P<decimals>\.\d{1,400})|/(?P<denominator>[1-9]\d{0,400}))?(?P<percent> ?%)?"
 )
-_NUMBER = re.compile(r"(-?)\$?(\d{1,3}(?:,\d{3})+|\d{1,100}|(?=\.\d))(\.\d{1,100})?\.?")
+# "The answer is 7", unless that only begins a calculation.
+_ANSWER_PHRASE = re.compile(rf"(?i:answer is)[\s:*]*{_NUMBER.pattern}(?![\d,.]?\d|\s*[-+×x/=]\s*\d|\s*\*\s*\d)")
 _LATEX_DELIMITERS = ("$", "\\(", "\\[", "\\boxed")
+
+
+# It warns that its timeouts are off, which they are on purpose.
+logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 
 class UnusableGoldError(ValueError):
@@ -38,9 +46,33 @@ def gold_text(answer: Any) -> str:
     return text
 
 
+def _value(number: re.Match[str]) -> Fraction:
+    digits = f"0{number['whole'].replace(',', '')}{number['decimals'] or ''}"
+    return Fraction(digits) / int(number["denominator"] or 1) * (-1 if number["minus"] else 1)
+
+
 def _plain_number(text: str) -> Fraction | None:
-    match = _NUMBER.fullmatch(text)
-    return Fraction(f"{match[1]}0{match[2].replace(',', '')}{match[3] or ''}") if match else None
+    number = _NUMBER.fullmatch(text.removesuffix("."))
+    return _value(number) if number and not number["percent"] else None
+
+
+def _states(text: str, gold: Fraction) -> bool:
+    """Whether the number that prose ends on is the gold. Nothing is calculated: "32 + 72 =" does not state 104."""
+    numbers = [*_ANSWER_PHRASE.finditer(text)] or [*_NUMBER.finditer(text)]
+    if not numbers:
+        return False
+    readings = [_value(numbers[-1]), *([_value(numbers[-1]) / 100] if numbers[-1]["percent"] else [])]
+    tolerance = 0 if gold.denominator == 1 else abs(gold) / 10**5  # 0.333333 is a third
+    return any(abs(reading - gold) <= tolerance for reading in readings)
+
+
+def _is_unfinished(expression: Any) -> bool:
+    """A sum or product of plain numbers. math-verify would work it out, and a model learns to repeat the question."""
+    expression = getattr(expression, "rhs", expression)
+    if not (getattr(expression, "is_Add", False) or getattr(expression, "is_Mul", False)):
+        return False
+    terms = [term for term in expression.args if expression.is_Add or term != -1]
+    return len(terms) > 1 and all(term.doit().is_Rational if expression.is_Add else term.is_Number for term in terms)
 
 
 @lru_cache(maxsize=4096)
@@ -72,10 +104,12 @@ def is_correct(text: str, answer: Any) -> bool:
     guess = final_part(text)
     if "\\boxed" not in guess and (lines := _ANSWER_LINE.findall(guess)):
         guess = "".join(lines[-1]).strip(" *\r")
-    numbers = _plain_number(gold), _plain_number(guess)
-    if None not in numbers:
-        return numbers[0] == numbers[1]
+    number = _plain_number(gold)
+    if number is not None and "\\" not in guess and "^" not in guess:
+        return _states(guess, number)
 
     from math_verify import verify
 
-    return bool(guess) and bool(verify(list(_parse(gold)), list(_parse(guess)), timeout_seconds=None))
+    expected = list(_parse(gold))
+    given = [each for each in _parse(guess) if not _is_unfinished(each) or any(map(_is_unfinished, expected))]
+    return bool(verify(expected, given, timeout_seconds=None))

@@ -108,7 +108,8 @@ def _import(origin: str) -> ModuleType:
     taken = path.stem in sys.modules or "." in path.stem
     name = f"reward_{hashlib.sha1(bytes(path)).hexdigest()[:8]}" if taken else path.stem
     spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
+    assert spec is not None
+    assert spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -15,6 +15,7 @@ from unittest import mock
 import psutil
 
 from groupwise.errors import InputError
+from groupwise.services.environment import PRIVATE_RAY_ENV
 from groupwise.services.layout import Hardware, Node
 
 # Under `uv run`, Ray would upload the working directory and start its workers through uv.
@@ -22,22 +23,6 @@ os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
 os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # results of abandoned calls
 
 import ray
-
-_LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
-LOOPBACK_ENV = {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
-}
-_PRIVATE_ENV = LOOPBACK_ENV | {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray to loopback
-    "RAY_process_group_cleanup_enabled": "true",  # an actor's children end with it
-    # Every actor has an environment of its own, so workers started in advance would go unused.
-    "RAY_enable_worker_prestart": "false",
-    "RAY_prestart_worker_first_driver": "false",
-}
 
 
 @contextlib.contextmanager
@@ -76,7 +61,7 @@ def _private_cluster() -> Iterator[Path]:
     try:
         try:
             with (
-                mock.patch.dict(os.environ, _PRIVATE_ENV | {"HOME": str(home)}),
+                mock.patch.dict(os.environ, PRIVATE_RAY_ENV | {"HOME": str(home)}),
                 mock.patch(
                     "ray._private.ray_constants.ENABLE_RAY_CLUSTER", False
                 ),  # read from the environment at import

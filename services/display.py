@@ -1,14 +1,11 @@
 """What a person watching a run sees: a live line on a terminal, plain lines anywhere else."""
 
 import contextlib
-import os
 import re
 import statistics
-import sys
 from collections import deque
 from collections.abc import Iterator
 from datetime import timedelta
-from pathlib import Path
 from typing import TextIO
 
 from rich.console import Console
@@ -17,49 +14,13 @@ from rich.table import Table
 
 from groupwise.config.objective import Objective
 from groupwise.records import Metrics, RunResult
+from groupwise.services.output import printable
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Users' and models' text, with its control characters made visible so that they cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+_STEPS_BEFORE_WARNING = 3
 
 
 def number(value: float | None, style: str = ".3f") -> str:
     return "-" if value is None else format(value, style)
-
-
-@contextlib.contextmanager
-def chatter_to(log: Path | None) -> Iterator[None]:
-    """Sends what libraries write to standard output and error to a file, or with None nowhere."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    if log is not None:
-        log.parent.mkdir(exist_ok=True)
-    with open(log or os.devnull, "ab") as file:
-        for descriptor in saved:
-            os.dup2(file.fileno(), descriptor)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):  # the log's disk is full
-            sys.stdout.flush()
-            sys.stderr.flush()
-        for descriptor, original in saved.items():
-            os.dup2(original, descriptor)
-            os.close(original)
-
-
-@contextlib.contextmanager
-def own_output() -> Iterator[TextIO]:
-    """Standard output, as a stream that `chatter_to` leaves alone."""
-    if sys.stdout is not sys.__stdout__:  # a notebook's, or a test's
-        yield sys.stdout
-        return
-    with contextlib.suppress(BrokenPipeError), open(os.dup(1), "w", buffering=1, errors="replace") as stream:
-        yield stream
 
 
 def explain_loss(objective: Objective) -> str:
@@ -86,6 +47,7 @@ class Display:
         )
         self._task = self._live.add_task("starting", total=None)
         self._step_times: deque[float] = deque(maxlen=10)
+        self._steps_without_signal = 0
         self.steps = 0
 
     @contextlib.contextmanager
@@ -112,6 +74,17 @@ class Display:
             middle = f"loss {number(metrics['loss'], '+.4f')}  grad {number(metrics['grad_norm'], '.2f')}"
             self.say(f"{head}  {middle}  length {number(metrics['completions/mean_length'], '.1f')}  {tail}")
         self._live.update(self._task, description=f"{head}  {tail}", completed=step, total=self.steps)
+        self._warn_without_signal(metrics)
+
+    def _warn_without_signal(self, metrics: Metrics) -> None:
+        self._steps_without_signal = self._steps_without_signal + 1 if metrics["frac_reward_zero_std"] == 1 else 0
+        if self._steps_without_signal == _STEPS_BEFORE_WARNING:
+            cause = "the task may be too hard or too easy, or a reward may never fire"
+            if (truncated := metrics["completions/clipped_ratio"] or 0) >= 0.9:
+                cause = f"{truncated:.0%} of the completions are cut off, so raise sampling.max_new_tokens"
+            self.say(
+                f"Warning: for {_STEPS_BEFORE_WARNING} steps every group had equal rewards, which teach nothing; {cause}."
+            )
 
     def evaluation(self, step: int, metrics: Metrics) -> None:
         values = "  ".join(f"{name} {number(metrics[key])}" for key, name in _headlines(metrics).items())

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,36 +13,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from groupwise.config.schema import Config
 from groupwise.errors import RunError
+from groupwise.services.environment import actor_environment
 from groupwise.services.journal import Journal
 from groupwise.services.layout import CPU_SHARE
 from groupwise.services.waiting import Changes
 from groupwise.services.worker import Role, Worker, WorkerLostError
-
-# The same for learners and samplers: two sides of a NCCL group that disagree can hang.
-_NCCL_ENV = {
-    "NCCL_CUMEM_ENABLE": "0",
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # torch's watchdog would end the learner when a receiver dies
-    "TORCH_NCCL_ENABLE_MONITORING": "0",
-}
-# Keeps freed memory in the process: on a CPU, faulting it in again is a third of a step.
-_CPU_ALLOCATOR_ENV = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**34),
-    "MALLOC_TOP_PAD_": str(2**26),
-    "MALLOC_ARENA_MAX": "1",
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-}
-
-
-def actor_environment(config: Config, role: Role, cpus: int) -> dict[str, str]:
-    """What the user's own environment sets wins, except for NCCL's error handling."""
-    env = {"OMP_NUM_THREADS": str(min(cpus, 4)), "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
-    if config.device == "cpu":
-        peers = {"learner": config.learner.workers, "rollout": config.rollout.workers}.get(role, 1)
-        env["OMP_NUM_THREADS"] = str(max(cpus // int(peers), 1))
-        env["GOMP_SPINCOUNT"] = "2000"  # the roles share cores, and a spinning thread takes one from a working one
-        env |= _CPU_ALLOCATOR_ENV if role != "reward" else {}
-    return {key: os.environ.get(key, value) for key, value in env.items()} | _NCCL_ENV
 
 
 class CapacityError(RunError):

@@ -16,8 +16,9 @@ from groupwise.records import RunResult
 from groupwise.rundir.writer import RunWriter
 from groupwise.services import layout, preflight, resuming
 from groupwise.services.control import Signals
-from groupwise.services.display import Display, chatter_to, explain_loss, own_output
+from groupwise.services.display import Display, explain_loss
 from groupwise.services.journal import Journal
+from groupwise.services.output import chatter_to, own_output
 from groupwise.services.trackers import open_trackers
 
 if TYPE_CHECKING:

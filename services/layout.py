@@ -122,10 +122,17 @@ def resolve_sampler(config: Config, hardware: Hardware, *, planning: bool = Fals
     return config
 
 
-def resolve(
+def resolve(config: Config, hardware: Hardware) -> tuple[Config, list[str]]:
+    """The config with no `auto` left, and notices about it."""
+    config, notices = choose(config, hardware)
+    check_fits(config, hardware)
+    return config, notices
+
+
+def choose(
     config: Config, hardware: Hardware, size: ModelSize | None = None, *, planning: bool = False
 ) -> tuple[Config, list[str]]:
-    """The config with no `auto` left, and notices about it."""
+    """The best layout there is, which may still need more than the hardware has."""
     config = resolve_sampler(config, hardware, planning=planning)
     notices = []
     lowest = 2 if config.learner.offload_optimizer else 1 if config.model.dtype == "bfloat16" else 0
@@ -138,7 +145,6 @@ def resolve(
         config = _fill(config, defaults | {"rollout.workers": 1})
     else:
         config = _share_gpus(config, hardware, size or ModelSize.of(config), lowest, notices)
-    check_fits(config, hardware)
     return config, notices
 
 
@@ -176,7 +182,9 @@ def _share_gpus(config: Config, hardware: Hardware, size: ModelSize, lowest: int
             f"The sampler's weights take {sampler_memory(chosen, size) / GIB:.0f} of a GPU's {memory / GIB:.0f} GiB, "
             "which leaves too little for the KV cache; raise rollout.tensor_parallel."
         )
-    return _fill(chosen, {"rollout.workers": max((free - int(chosen.learner.workers)) // parallel, 1)})
+    chosen = _fill(chosen, {"rollout.workers": max((free - int(chosen.learner.workers)) // parallel, 1)})
+    left = free - int(chosen.rollout.workers) * parallel  # GPUs too few for another sampler go to the learner
+    return chosen.with_values({"learner.workers": max(left, 1)}) if config.learner.workers == "auto" else chosen
 
 
 def check_fits(config: Config, hardware: Hardware) -> None:

@@ -160,6 +160,7 @@ def _batch_metrics(batch: StepBatch, times: dict[str, float], learned: Metrics) 
             "staleness/max": max(staleness),
             "groups_filtered": len(batch.filtered),
             "step_time": step_time,
+            "time/unix": time.time(),
             "tokens_per_second": sum(sum(scores.lengths) for scores in sampled) / step_time,
             "time/sampling": sum(each.sampling_time for each in batch.trained) / len(batch.trained),
             "time/scoring": sum(each.scoring_time for each in batch.trained) / len(batch.trained),

@@ -29,7 +29,7 @@ class Model(Section):
     revision: str = "main"
     trust_remote_code: bool = False
     chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     @field_validator("name", mode="before")
     @classmethod
@@ -68,8 +68,15 @@ class Optimizer(Section):
     max_grad_norm: NonNegativeFloat = 1.0
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_ratio: float = Field(0.0, ge=0, le=1)
+    warmup_updates: NonNegativeInt = 0
     min_lr_ratio: float = Field(0.0, ge=0, le=1)
     max_skipped_updates: PositiveInt = 5
+
+    @model_validator(mode="after")
+    def _one_warmup(self) -> Self:
+        if self.warmup_ratio and self.warmup_updates:
+            raise ValueError("give warmup_ratio or warmup_updates, not both")
+        return self
 
 
 class Train(Section):
@@ -98,7 +105,7 @@ class Rollout(Section):
     workers: PositiveInt | Auto = "auto"
     tensor_parallel: PositiveInt = 1
     max_sequences: PositiveInt = 256
-    vllm_args: dict[str, Any] = {}
+    vllm_args: dict[str, Any] = Field(default_factory=dict)
 
 
 class Learner(Section):

@@ -14,7 +14,8 @@ from groupwise.data.tables import MAX_ROW_CHARACTERS, Row, Table, column_key
 from groupwise.errors import InputError
 from groupwise.records import Messages
 
-_FIELD = re.compile(r"(?<![\\\w])\{([^\W\d][\w ]*)\}")  # `{question}`, but not the braces of `\boxed{x}`
+# `{question}` is a column. `{{x}}` stands for `{x}`, and the arguments of LaTeX such as `\frac{a}{b}` are text.
+_FIELD = re.compile(r"\{(?P<escaped>\{[^{}]*\})\}|\\[a-zA-Z]+(?:\{[^{}]*\})+|\{(?P<column>[^\W\d][\w ]*)\}")
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class Example:
 class Examples:
     """Checks every row once, when it is made, and keeps only arrays about them."""
 
-    def __init__(self, table: Table, source: Source, data: Data, *, needs_answer: bool) -> None:
+    def __init__(
+        self, table: Table, source: Source, data: Data, *, needs_answer: bool, needs_prompt: bool = True
+    ) -> None:
         self.table = table
         self.label = source.label
         self.weight = source.weight
@@ -35,17 +38,19 @@ class Examples:
         self._answer = source.answer_column or data.answer_column
         self._answer_name = data.answer_column
         self._template = source.prompt_template or data.prompt_template
-        self._inputs = _FIELD.findall(self._template) if self._template else [self._prompt]
+        self._inputs = [name for _, name in _FIELD.findall(self._template) if name] if self._template else [self._prompt]
         self._spelling = {column_key(name): name for name in (*self._inputs, self._answer)}
         self._names: dict[str, str] = {}
         if not len(table):
             raise InputError(f"{table.name} has no rows")
         if not self._inputs:
             raise InputError("data.prompt_template names no column; write one in braces, such as {question}")
+        if not needs_prompt and not self._renamed(table.row(0), 0).keys() >= set(self._inputs):
+            self._inputs = []
         self._check_columns(0, self._inputs)
 
         digest = hashlib.blake2b(digest_size=8)
-        sizes, turns, empty = array("q"), array("q"), array("q")
+        sizes, turns, hashes, empty = array("q"), array("q"), array("q"), array("q")
         kinds: set[type] = set()
         has_answer = False
         self.column_names = set(self._renamed(table.row(0), 0))
@@ -62,6 +67,9 @@ class Examples:
             except UnicodeEncodeError:
                 raise InputError(f"{table.where(index)} holds half of a Unicode surrogate pair; remove it") from None
             digest.update(encoded + f"\0{answer}\0".encode(errors="replace"))
+            hashes.append(
+                hash(" ".join((text if isinstance(question, str) else question[-1]["content"]).casefold().split()))
+            )
             sizes.append(len(encoded))
             turns.append(1 if isinstance(question, str) else len(question))
             kinds.add(type(answer))
@@ -75,6 +83,9 @@ class Examples:
             raise InputError(f"{table.name}: the column '{self._answer}' is empty in every row")
 
         self.prompt_bytes = np.array(sizes)
+        self.prompt_hashes = np.array(
+            hashes
+        )  # of the last message, whatever its case and spacing; for this process only
         self.turns = np.array(turns)
         self.without_answer = np.array(empty if needs_answer else [], np.int64)
         self.fingerprint = digest.hexdigest()
@@ -107,11 +118,13 @@ class Examples:
                 )
 
     def _question(self, row: Row, index: int) -> str | Messages:
+        if not self._inputs:
+            return ""
         for name in self._inputs:
             if row.get(name) is None:
                 self._check_columns(index, self._inputs)
                 raise InputError(f"{self.table.where(index)}: '{name}' is empty; fill it in or remove the row")
-        value = _FIELD.sub(lambda field: str(row[field[1]]), self._template) if self._template else row[self._prompt]
+        value = _filled(self._template, row) if self._template else row[self._prompt]
         if isinstance(value, str | int | float) and not isinstance(value, bool):
             if not str(value).strip():
                 raise InputError(f"{self.table.where(index)}: the prompt is empty; fill it in or remove the row")
@@ -136,6 +149,10 @@ class Examples:
         if self._answer in columns:
             columns |= {self._answer: answer, self._answer_name: answer}
         return Example(question, answer, columns)
+
+
+def _filled(template: str, row: Row) -> str:
+    return _FIELD.sub(lambda field: str(row[field["column"]]) if field["column"] else field["escaped"] or field[0], template)
 
 
 def _is_message(message: Any) -> bool:

@@ -44,7 +44,10 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
     warnings = task.notices + _data(task, requests[0], say)
     async with LocalScorer.open(config) as scorer:
         tokenizer = load_tokenizer(config.model)
-        trials = [Rollout(each, tuple(written_completion(text, tokenizer) for text in _trial_texts(each)), 0) for each in requests]
+        trials = [
+            Rollout(each, tuple(written_completion(text, tokenizer) for text in _trial_texts(each)), 0)
+            for each in requests
+        ]
         warnings += _rewards(await together(map(scorer.score, trials)), say)
         if sample:
             async with LocalSampler.open(layout.resolve_sampler(config, this_machine()), scorer) as sampler:
@@ -89,7 +92,9 @@ def _data(task: Task, first: Request, say: Say) -> list[str]:
         held_out = hashes(task.evaluation)
         overlap = int(np.isin(held_out, hashes(task.train)).sum())
         say(f"  overlap: {overlap:,} of {len(held_out):,} evaluation prompts are also in the training data")
-        warnings += [f"{overlap:,} evaluation prompts are trained on, so the evaluation overstates what is learned."] * bool(overlap)
+        warnings += [
+            f"{overlap:,} evaluation prompts are trained on, so the evaluation overstates what is learned."
+        ] * bool(overlap)
     say(f"\nThe first prompt, as the model sees it ({len(first.prompt.token_ids)} tokens)")
     say("\n".join(f"  | {line}" for line in first.prompt.text.split("\n")))
     return warnings
@@ -130,7 +135,9 @@ def _samples(config: Config, groups: list[Group], say: Say) -> list[str]:
     say(f"  {sum(each.informative for each in scores)} groups have unequal rewards, and so a gradient")
     warnings = reward_problems(scores)
     for label in scores[0].rewards:
-        say(f"  {label}: mean {number(metrics[f'rewards/{label}/mean'])}, deviation {number(metrics[f'rewards/{label}/std'])}")
+        say(
+            f"  {label}: mean {number(metrics[f'rewards/{label}/mean'])}, deviation {number(metrics[f'rewards/{label}/std'])}"
+        )
         if not any(value for each in scores for value in each.rewards[label]):
             warnings.append(f"Reward {label} never fired: no sampled completion got anything but 0 from it.")
     say("\n".join(f"  | {line}" for line in groups[0].rollout.completions[0].text[:600].split("\n")))
@@ -155,7 +162,9 @@ def _layout(config: Config, hardware: Hardware | None, say: Say, warnings: list[
     config, notices = layout.choose(config, hardware, size, planning=planning)
     warnings += notices
     say(f"  {layout.describe(config)}")
-    say(f"  {size.parameters / 1e9:.2f} billion parameters; gradient checkpointing {'on' if config.learner.gradient_checkpointing else 'off'}")
+    say(
+        f"  {size.parameters / 1e9:.2f} billion parameters; gradient checkpointing {'on' if config.learner.gradient_checkpointing else 'off'}"
+    )
     unit = "GPU" if config.device == "cuda" else "process"
     say(f"  each learner {unit}: about {layout.learner_memory(config, size) / GIB:.1f} GiB")
     say(f"  each rollout {unit}: {layout.sampler_memory(config, size) / GIB:.1f} GiB of weights, and the KV cache")

@@ -44,11 +44,15 @@ _SIMPLE = {
 }
 _BY_LOSS = {
     "sapo": {f"sapo_temperature_{sign}": f"objective.sapo_tau_{sign}" for sign in ("pos", "neg")},
-    "vespo": {key: f"objective.{key}" for key in ("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg")},
+    "vespo": {
+        key: f"objective.{key}" for key in ("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg")
+    },
 }
 _SAME_REWARDS = ("accuracy", "format", "tag_count", "reasoning_steps", "length")
 _TRL_REWARDS = {"accuracy_reward", "reasoning_accuracy_reward", "think_format_reward"}
-_SCHEDULES = {"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine"} | {name: name for name in ("constant", "linear", "cosine")}
+_SCHEDULES = {"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine"} | {
+    name: name for name in ("constant", "linear", "cosine")
+}
 
 
 class _Conversion:
@@ -91,7 +95,14 @@ class _Conversion:
         self.put("output_dir", self["output_dir"])
         for key, path in (_SIMPLE | _BY_LOSS.get(str(self["loss_type"]), {})).items():
             self.put(path, self.number(key) if isinstance(DEFAULTS[key], float) else self[key])
-        for convert_part in (self._model_and_data, self._rewards, self._objective, self._batches, self._optimizer, self._reporting):
+        for convert_part in (
+            self._model_and_data,
+            self._rewards,
+            self._objective,
+            self._batches,
+            self._optimizer,
+            self._reporting,
+        ):
             convert_part()
 
     def _model_and_data(self) -> None:
@@ -115,9 +126,14 @@ class _Conversion:
         names = [names] if isinstance(names, str) else names
         if self["reward_model_name_or_path"]:
             names = ["reward_model", *(names if "reward_funcs" in self._recipe else ())]
-        if not isinstance(names, list) or not (weights is None or (isinstance(weights, list) and len(weights) == len(names))):
+        if not isinstance(names, list) or not (
+            weights is None or (isinstance(weights, list) and len(weights) == len(names))
+        ):
             raise InputError("reward_funcs and reward_weights must be lists of the same length")
-        rewards = [self._reward(str(name)) | {"weight": weight} for name, weight in zip(names, weights or [1.0] * len(names), strict=True)]
+        rewards = [
+            self._reward(str(name)) | {"weight": weight}
+            for name, weight in zip(names, weights or [1.0] * len(names), strict=True)
+        ]
         self.put("rewards", rewards)
 
     def _reward(self, name: str) -> dict[str, Any]:
@@ -128,7 +144,10 @@ class _Conversion:
             return {"name": name, "args": {"max_tokens": self["cosine_max_len"], "correct": correct, "wrong": wrong}}
         if name == "repetition_penalty":
             self.notes.append("repetition_penalty counts n-grams of tokens, where open-r1 counts words.")
-            return {"name": name, "args": {"ngram": self["repetition_n_grams"], "max_penalty": self["repetition_max_penalty"]}}
+            return {
+                "name": name,
+                "args": {"ngram": self["repetition_n_grams"], "max_penalty": self["repetition_max_penalty"]},
+            }
         if name in ("soft_overlong_punishment", "get_soft_overlong_punishment"):
             return {"name": "soft_overlong", "args": {"buffer_tokens": self["soft_punish_cache"]}}
         if name == "reward_model":
@@ -152,7 +171,9 @@ class _Conversion:
             self.put("objective.clip_low", 1.0)
             high -= 1
             if high < 0:
-                self.refusals.append("epsilon_high: for cispo it caps the ratio itself, so it must be at least 1, such as 5")
+                self.refusals.append(
+                    "epsilon_high: for cispo it caps the ratio itself, so it must be at least 1, such as 5"
+                )
         if self.choice("importance_sampling_level", {"token": False, "sequence": True}):
             if kind not in ("grpo", "dapo", "dr_grpo"):
                 self.refusals.append(f"importance_sampling_level: a sequence-level ratio does not go with {kind}")
@@ -160,17 +181,27 @@ class _Conversion:
             kind = "gspo"
         self.put("objective.type", kind)
         self.put("objective.clip_high", max(high, 0.0))
-        scale = self.choice("scale_rewards", {"group": "group", "batch": "batch", "none": "none", True: "group", False: "none"})
-        normalize = self.choice("multi_objective_aggregation", {"sum_then_normalize": False, "normalize_then_sum": True})
+        scale = self.choice(
+            "scale_rewards", {"group": "group", "batch": "batch", "none": "none", True: "group", False: "none"}
+        )
+        normalize = self.choice(
+            "multi_objective_aggregation", {"sum_then_normalize": False, "normalize_then_sum": True}
+        )
         self.put("objective.advantage_scale", "batch" if normalize else scale)
         self.put("objective.normalize_rewards", normalize)
 
-        modes = {f"{level}_{action}": (level, action) for level in ("token", "sequence") for action in ("truncate", "mask")}
+        modes = {
+            f"{level}_{action}": (level, action) for level in ("token", "sequence") for action in ("truncate", "mask")
+        }
         level, action = self.choice("vllm_importance_sampling_mode", modes)
         cap = self["vllm_importance_sampling_cap"] or self["vllm_importance_sampling_clip_max"]
         corrected = all([self["use_vllm"], self["vllm_importance_sampling_correction"]])
-        if corrected and (self.number("top_p") < 1 or self.number("top_k") > 0 or self.number("repetition_penalty") != 1):
-            self.notes.append("The sampler correction is off: with top_p, top_k or a penalty its ratio would be biased.")
+        if corrected and (
+            self.number("top_p") < 1 or self.number("top_k") > 0 or self.number("repetition_penalty") != 1
+        ):
+            self.notes.append(
+                "The sampler correction is off: with top_p, top_k or a penalty its ratio would be biased."
+            )
             corrected = False
         self.put("objective.correction", action if corrected else "none")
         if corrected:
@@ -185,11 +216,17 @@ class _Conversion:
         sampled = self.count("generation_batch_size") if self["generation_batch_size"] else sampled
         group, iterations = self.count("num_generations"), self.count("num_iterations")
         if sampled % group:
-            self.refusals.append(f"num_generations: with --gpus {self._gpus} a batch has {sampled} completions, which is no number of groups of {group}")
+            self.refusals.append(
+                f"num_generations: with --gpus {self._gpus} a batch has {sampled} completions, which is no number of groups of {group}"
+            )
         if sampled % per_update and per_update % sampled:
-            self.refusals.append(f"steps_per_generation: {sampled} completions are no number of updates of {per_update}")
+            self.refusals.append(
+                f"steps_per_generation: {sampled} completions are no number of updates of {per_update}"
+            )
         if sampled < per_update and iterations > 1:
-            self.refusals.append("num_iterations: TRL would repeat a batch inside one update; raise steps_per_generation")
+            self.refusals.append(
+                "num_iterations: TRL would repeat a batch inside one update; raise steps_per_generation"
+            )
         sampled = max(sampled, per_update)
         self._updates = sampled // per_update * iterations
         self.put("train.prompts_per_step", max(sampled // group, 1))
@@ -228,9 +265,13 @@ class _Conversion:
         for section, prefix in (("eval", "eval"), ("checkpoint", "save")):
             strategy, every = self[f"{prefix}_strategy"], self.number(f"{prefix}_steps")
             every *= self.number("max_steps") if every < 1 else 1  # TRL takes a fraction of the run
-            self.config.setdefault(section, {})["every"] = self._steps(every) if strategy == "steps" and every >= 1 else None
+            self.config.setdefault(section, {})["every"] = (
+                self._steps(every) if strategy == "steps" and every >= 1 else None
+            )
             if strategy not in ("no", False) and self.config[section]["every"] is None:
-                self.notes.append(f"{prefix}_strategy: {strategy} has no fixed number of steps; set {section}.every to one.")
+                self.notes.append(
+                    f"{prefix}_strategy: {strategy} has no fixed number of steps; set {section}.every to one."
+                )
         sinks, project = str(self["report_to"]), self["wandb_project"]
         self.put("logging.tensorboard", "tensorboard" in sinks or None)
         self.put("logging.wandb_project", project if "wandb" in sinks else None)
@@ -244,11 +285,19 @@ class _Conversion:
                 continue
             if objection and value not in (None, *harmless):
                 self.refusals.append(f"{key}: {objection}")
-            elif reason := "it is switched off or has no effect here" if objection or key in DEFAULTS else reason_for(str(key)):
+            elif (
+                reason := "it is switched off or has no effect here"
+                if objection or key in DEFAULTS
+                else reason_for(str(key))
+            ):
                 unneeded.setdefault(reason, []).append(key)
             else:
-                hint = suggest(str(key), [*DEFAULTS, *REFUSED, *(name for names in NOT_NEEDED.values() for name in names.split())])
-                self.refusals.append(f"{key}: is no key of TRL or open-r1" + (f"; {hint}" if hint.endswith("?") else ""))
+                hint = suggest(
+                    str(key), [*DEFAULTS, *REFUSED, *(name for names in NOT_NEEDED.values() for name in names.split())]
+                )
+                self.refusals.append(
+                    f"{key}: is no key of TRL or open-r1" + (f"; {hint}" if hint.endswith("?") else "")
+                )
         return unneeded
 
 
@@ -257,7 +306,9 @@ def convert(path: Path, gpus: int) -> str:
     conversion.run()
     unneeded = conversion.leftovers()
     if conversion.refusals:
-        raise InputError("\n  ".join([f"{path} cannot be converted as it is; change or remove these keys:", *conversion.refusals]))
+        raise InputError(
+            "\n  ".join([f"{path} cannot be converted as it is; change or remove these keys:", *conversion.refusals])
+        )
     config = validate(conversion.config, f"{path}, once converted")
     for reward in config.rewards:
         if ":" not in reward.name:

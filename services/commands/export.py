@@ -5,7 +5,7 @@ from pathlib import Path
 
 from groupwise.errors import InputError, RunError
 from groupwise.rundir.directory import RunDirectory
-from groupwise.services.display import chatter_to
+from groupwise.services.output import chatter_to
 from groupwise.services.resuming import saved_config
 
 

@@ -23,7 +23,9 @@ def this_machine() -> Hardware:
     import torch
 
     gpus = torch.cuda.device_count()
-    return Hardware((Node(os.cpu_count() or 1, gpus),), torch.cuda.get_device_properties(0).total_memory if gpus else None)
+    return Hardware(
+        (Node(os.cpu_count() or 1, gpus),), torch.cuda.get_device_properties(0).total_memory if gpus else None
+    )
 
 
 class LocalScorer:
@@ -43,7 +45,9 @@ class LocalScorer:
             try:
                 await asyncio.wait_for(scorer._scorer.start(), config.timeouts.startup)
             except TimeoutError:
-                raise RunError(f"waited {config.timeouts.startup:g} s for the rewards to load (timeouts.startup)") from None
+                raise RunError(
+                    f"waited {config.timeouts.startup:g} s for the rewards to load (timeouts.startup)"
+                ) from None
             yield scorer
         finally:
             await scorer._scorer.close()
@@ -85,7 +89,9 @@ class LocalSampler:
                 await asyncio.sleep(0.5)
                 if (now := self._engine.progress()) != progress or all(each.done() for each in rollouts):
                     progress, since = now, time.monotonic()
-            raise RunError(f"the engine made no progress for {self._patience:g} s while completions were awaited (timeouts.rollout)")
+            raise RunError(
+                f"the engine made no progress for {self._patience:g} s while completions were awaited (timeouts.rollout)"
+            )
 
         try:
             return await beside(together(map(scored, rollouts)), watch())

@@ -13,7 +13,12 @@ def reward_problems(groups: Sequence[Scores]) -> list[str]:
         counts[failure.label] += failure.completions
         first.setdefault(failure.label, failure.message)
     total = sum(len(scores.totals) for scores in groups)
-    problems = [f"Reward {label} failed on {count} of {total} completions. The first time:\n{first[label]}" for label, count in counts.items()]
+    problems = [
+        f"Reward {label} failed on {count} of {total} completions. The first time:\n{first[label]}"
+        for label, count in counts.items()
+    ]
     if golds := [scores.unusable_gold for scores in groups if scores.unusable_gold]:
-        problems.append(f"{len(golds)} of {len(groups)} prompts have an answer that cannot be used. The first: {golds[0]}.")
+        problems.append(
+            f"{len(golds)} of {len(groups)} prompts have an answer that cannot be used. The first: {golds[0]}."
+        )
     return problems

@@ -52,9 +52,15 @@ def _rollouts(config: Config, examples: Examples) -> Iterator[Rollout]:
 
     def prompt_of(row: tuple[int, str]) -> tuple[Any, Any, dict[str, Any]]:
         example = examples[row[0]]
-        return example.question, example.answer, {k: v for k, v in example.columns.items() if column_key(k) != "completion"}
+        return (
+            example.question,
+            example.answer,
+            {k: v for k, v in example.columns.items() if column_key(k) != "completion"},
+        )
 
-    for (question, answer, columns), members in itertools.groupby(enumerate(_completion_texts(examples.table)), prompt_of):
+    for (question, answer, columns), members in itertools.groupby(
+        enumerate(_completion_texts(examples.table)), prompt_of
+    ):
         rows = list(members)
         content, text = prompter.render(question)
         prompt = Prompt(examples.label, rows[0][0], content, text, prompter.tokenise([text])[0], answer, columns)
@@ -77,5 +83,7 @@ async def score_file(config: Config, file: Path, emit: Callable[[dict[str, Any]]
             for scores in (group.scores for group in await together(map(scorer.score, batch))):
                 seen.append(scores)
                 for index, total in enumerate(scores.totals):
-                    emit({"rewards": {label: values[index] for label, values in scores.rewards.items()}, "reward": total})
+                    emit(
+                        {"rewards": {label: values[index] for label, values in scores.rewards.items()}, "reward": total}
+                    )
     return reward_problems(seen)

@@ -14,14 +14,26 @@ CASES = {
     "grpo": ({}, {"loss_type": "grpo"}),
     "grpo, dual clip": ({"dual_clip": 1.5}, {"loss_type": "grpo", "delta": 1.5}),
     "dapo": ({"type": "dapo"}, {"loss_type": "dapo", "epsilon_high": 0.28}),
-    "dapo, entropy": ({"type": "dapo", "entropy_coef": 0.1}, {"loss_type": "dapo", "epsilon_high": 0.28, "entropy_coef": 0.1}),
+    "dapo, entropy": (
+        {"type": "dapo", "entropy_coef": 0.1},
+        {"loss_type": "dapo", "epsilon_high": 0.28, "entropy_coef": 0.1},
+    ),
     "dr_grpo": ({"type": "dr_grpo"}, {"loss_type": "dr_grpo"}),
-    "gspo": ({"type": "gspo"}, {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4}),
+    "gspo": (
+        {"type": "gspo"},
+        {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4},
+    ),
     "cispo": ({"type": "cispo", "clip_high": 0.4}, {"loss_type": "cispo", "epsilon_high": 1.4}),
     "sapo": ({"type": "sapo"}, {"loss_type": "sapo"}),
     "vespo": ({"type": "vespo"}, {"loss_type": "vespo"}),
 }
-CORRECTIONS = [("none", "token"), ("truncate", "token"), ("mask", "token"), ("truncate", "sequence"), ("mask", "sequence")]
+CORRECTIONS = [
+    ("none", "token"),
+    ("truncate", "token"),
+    ("mask", "token"),
+    ("truncate", "sequence"),
+    ("mask", "sequence"),
+]
 
 
 def padded(rows, side="right"):
@@ -33,7 +45,14 @@ def trl_trainer(folder, tmp_path, **settings):
     from trl import GRPOConfig, GRPOTrainer
 
     arguments = GRPOConfig(
-        str(tmp_path), use_cpu=True, bf16=False, gradient_checkpointing=False, report_to="none", temperature=0.7, max_completion_length=24, **settings
+        str(tmp_path),
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        report_to="none",
+        temperature=0.7,
+        max_completion_length=24,
+        **settings,
     )
     data = Dataset.from_dict({"prompt": ["unused"]})
     trainer = GRPOTrainer(reference.load(folder), lambda **_: [0], arguments, data, processing_class=make_tokenizer())
@@ -94,12 +113,16 @@ def test_loss_and_gradient_match_trl(models, tmp_path, monkeypatch, case, kl_rat
         expected.backward()
 
         objective = config.objective.model_copy(update={"correction": correction, "correction_level": level})
-        loss, tally = micro_batch_loss(dataclasses.replace(tokens), None, Totals(len(completions), len(old), 24), objective, 0.2)
+        loss, tally = micro_batch_loss(
+            dataclasses.replace(tokens), None, Totals(len(completions), len(old), 24), objective, 0.2
+        )
         model.zero_grad()
         loss.backward(retain_graph=True)
 
         assert loss.item() == pytest.approx(expected.item(), abs=1e-5)
-        reference.assert_same_tensors(*({name: p.grad for name, p in m.named_parameters()} for m in (model, trainer.model)))
+        reference.assert_same_tensors(
+            *({name: p.grad for name, p in m.named_parameters()} for m in (model, trainer.model))
+        )
         metrics = tally.values()
         for name in ("kl", "entropy"):
             assert metrics[name] == pytest.approx(trainer._metrics["train"][name][-1], abs=1e-5)

@@ -73,7 +73,9 @@ def test_two_ranks_with_uneven_work_change_nothing(models, two_ranks, kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
-@pytest.mark.parametrize("shapes", [[(5, (20, 3, 3, 3), (1.0, 0.0, 0.5, 0.0))], [(5, (7, 3), (1.0, None))]], ids=["3 and 1", "1 and 0"])
+@pytest.mark.parametrize(
+    "shapes", [[(5, (20, 3, 3, 3), (1.0, 0.0, 0.5, 0.0))], [(5, (7, 3), (1.0, None))]], ids=["3 and 1", "1 and 0"]
+)
 def test_ranks_with_unequal_numbers_of_passes_give_the_single_process_gradient(models, two_ranks, stage, shapes):
     def config(**learner):
         objective = {"kl_coef": 0.1, "entropy_coef": 0.1, "updates_per_batch": 2}
@@ -129,7 +131,11 @@ def test_chunks_of_the_head_change_nothing(models, monkeypatch):
 
 def test_skipping_equal_groups_changes_no_weight(models):
     configs = [probe_config(models(), learner={"skip_equal_groups": skip}) for skip in (True, False)]
-    batches = [make_batch(configs[0]), make_batch(configs[0], [(3, (4, 2), (1.0, 1.0))] * 2), make_batch(configs[0], seed=1)]
+    batches = [
+        make_batch(configs[0]),
+        make_batch(configs[0], [(3, (4, 2), (1.0, 1.0))] * 2),
+        make_batch(configs[0], seed=1),
+    ]
     skipping, computing = (train(c.with_values({"optimizer.betas": (0.9, 0.999)}), batches) for c in configs)
     assert [step["frac_groups_skipped"] for step in skipping.metrics] == [0.25, 0.5, 0.25]
     assert skipping.metrics[1]["entropy"] > 0
@@ -154,7 +160,9 @@ def accumulate(config, gradients_by_rank):
     return seen
 
 
-STAGES = [(stage, dtype, False) for stage in range(4) for dtype in ("float32", "bfloat16") if stage or dtype == "float32"]
+STAGES = [
+    (stage, dtype, False) for stage in range(4) for dtype in ("float32", "bfloat16") if stage or dtype == "float32"
+]
 
 
 @pytest.mark.parametrize(("stage", "dtype", "offload"), [*STAGES, (2, "bfloat16", True), (3, "bfloat16", True)])

@@ -42,7 +42,14 @@ def test_denominator_is_that_of_the_whole_update(kind, expected):
 
 @pytest.mark.parametrize(
     ("ratio", "advantage", "loss", "slope"),
-    [(1.5, 1.0, -1.28, 0), (1.25, 1.0, -1.25, -1.25), (0.5, 1.0, -0.5, -0.5), (0.5, -1.0, 0.8, 0), (2.0, -1.0, 2, 2), (5.0, -1.0, 3, 0)],
+    [
+        (1.5, 1.0, -1.28, 0),
+        (1.25, 1.0, -1.25, -1.25),
+        (0.5, 1.0, -0.5, -0.5),
+        (0.5, -1.0, 0.8, 0),
+        (2.0, -1.0, 2, 2),
+        (5.0, -1.0, 3, 0),
+    ],
 )
 def test_low_high_and_dual_clip(ratio, advantage, loss, slope):
     value, gradient = loss_of(tokens([math.log(ratio)], [advantage], old=[0.0]), type="dapo", dual_clip=3)
@@ -100,9 +107,14 @@ def test_chunked_head_with_bias_scale_and_cap_has_autograds_gradient():
     torch.manual_seed(0)
     head, hidden, targets = torch.nn.Linear(6, 11), torch.randn(9, 6, requires_grad=True), torch.randint(11, (9,))
     distribution = torch.distributions.Categorical(logits=torch.tanh(head(hidden) * 2 / 1.5) * 1.5 / 0.7)
-    outputs = ChunkedHead(head, LogitTransform(2.0, 1.5, 0.7))(hidden, targets), (distribution.log_prob(targets), distribution.entropy())
+    outputs = (
+        ChunkedHead(head, LogitTransform(2.0, 1.5, 0.7))(hidden, targets),
+        (distribution.log_prob(targets), distribution.entropy()),
+    )
     weights = torch.randn(2, 9)
-    ours, expected = (torch.autograd.grad((torch.stack(each) * weights).sum(), (hidden, *head.parameters())) for each in outputs)
+    ours, expected = (
+        torch.autograd.grad((torch.stack(each) * weights).sum(), (hidden, *head.parameters())) for each in outputs
+    )
     torch.testing.assert_close(ours, expected)
 
 

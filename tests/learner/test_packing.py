@@ -8,7 +8,9 @@ from groupwise.learner.packing import Piece, lay_out, plan
 from tests.support.tiny import make_completion
 
 CPU = torch.device("cpu")
-shapes = st.lists(st.tuples(st.integers(1, 40), st.lists(st.integers(1, 60), min_size=1, max_size=6)), min_size=1, max_size=6)
+shapes = st.lists(
+    st.tuples(st.integers(1, 40), st.lists(st.integers(1, 60), min_size=1, max_size=6)), min_size=1, max_size=6
+)
 
 
 def numbered(sizes):
@@ -35,9 +37,16 @@ def test_every_token_is_predicted_once_from_its_own_context_within_the_budget(si
     for pieces in (pieces for share in plan(groups, budget, ranks, shared=shared) for pieces in share):
         batch = lay_out(pieces, CPU, shared=shared)
         # Only a sequence that is over the budget by itself may exceed it; completions of one token add no input.
-        assert batch.input_ids.numel() <= budget or sum(len(c.token_ids) > 1 for p in pieces for c in p.completions) <= 1
+        assert (
+            batch.input_ids.numel() <= budget or sum(len(c.token_ids) > 1 for p in pieces for c in p.completions) <= 1
+        )
         assert not shared or batch.input_ids.all(), "shared packing has no padding"
-        columns = (batch.targets, batch.input_ids.flatten()[batch.predictors], batch.position_ids.flatten()[batch.predictors], batch.advantages[batch.owners])
+        columns = (
+            batch.targets,
+            batch.input_ids.flatten()[batch.predictors],
+            batch.position_ids.flatten()[batch.predictors],
+            batch.advantages[batch.owners],
+        )
         seen += zip(*(column.tolist() for column in columns), strict=True)
     assert sorted(seen) == expected
 
@@ -51,7 +60,9 @@ def test_prompt_is_computed_once_when_its_group_fits(sizes):
 
 @given(shapes, st.integers(2, 4))
 def test_ranks_differ_by_at_most_one_piece(sizes, ranks):
-    shares = [[piece.tokens for batch in share for piece in batch] for share in plan(numbered(sizes), 100, ranks, shared=True)]
+    shares = [
+        [piece.tokens for batch in share for piece in batch] for share in plan(numbered(sizes), 100, ranks, shared=True)
+    ]
     assert max(map(sum, shares)) - min(map(sum, shares)) <= max(max(share, default=0) for share in shares)
 
 
@@ -64,7 +75,10 @@ def test_attention_cost_follows_the_sequences_not_the_row():
         segments = []
         for start in range(0, groups * 500, 500):
             prompt = range(start, start + 100)
-            segments += [Segment(range(0), prompt), *(Segment(prompt, range(at, at + 50)) for at in range(start + 100, start + 500, 50))]
+            segments += [
+                Segment(range(0), prompt),
+                *(Segment(prompt, range(at, at + 50)) for at in range(start + 100, start + 500, 50)),
+            ]
         return sum(block.queries.numel() * block.keys.shape[1] for block in Layout(segments, CPU).blocks)
 
     assert pairs(10) == 10 * pairs(1) == 10 * (100 * 100 + 8 * 50 * 150)

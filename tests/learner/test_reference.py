@@ -47,7 +47,9 @@ def test_loss_and_gradient_equal_the_plain_reference(models, objective):
         assert metrics["clip_ratio/region_mean"] > 0
 
 
-@pytest.mark.parametrize("name", ["llama_tied", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "gemma2", "granite", "gpt2"])
+@pytest.mark.parametrize(
+    "name", ["llama_tied", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "gemma2", "granite", "gpt2"]
+)
 def test_architecture_gives_its_own_logprobs_and_gradient_on_the_fast_path(models, name):
     from groupwise.learner.learner import Learner
     from groupwise.learner.packing import Piece, lay_out
@@ -99,7 +101,9 @@ def test_auxiliary_loss_is_the_mean_of_transformers_own_over_sequences(models):
     config = probe_config(folder, objective={"aux_coef": 0.5})
     batch, model = make_batch(config, [(6, (9, 4), (1.0, 1.0)), (3, (2, 12), (0.0, 0.0))]), reference.load(folder)
     inputs = [
-        [*group.rollout.request.prompt.token_ids, *each.token_ids[:-1]] for group in batch for each in group.rollout.completions
+        [*group.rollout.request.prompt.token_ids, *each.token_ids[:-1]]
+        for group in batch
+        for each in group.rollout.completions
     ]
     loss = 0.5 * sum(model(torch.tensor([ids]).long(), output_router_logits=True).aux_loss for ids in inputs) / 4
     loss.backward()

@@ -13,7 +13,15 @@ from tests.support.tiny import make_batch, make_config
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
-EVERY_OPTIMIZER = [(0, "float32"), (1, "float32"), (2, "float32"), (3, "float32"), (1, "bfloat16"), (2, "bfloat16"), (3, "bfloat16")]
+EVERY_OPTIMIZER = [
+    (0, "float32"),
+    (1, "float32"),
+    (2, "float32"),
+    (3, "float32"),
+    (1, "bfloat16"),
+    (2, "bfloat16"),
+    (3, "bfloat16"),
+]
 
 
 def test_on_policy_grpo_loss_is_the_kl_loss_and_starts_at_zero_with_a_gradient(models):
@@ -41,7 +49,9 @@ def test_parts_add_up_to_the_loss_and_the_norm_is_taken_before_clipping(models):
 
 
 def test_step_with_nothing_usable_observes_nothing_and_changes_nothing(models):
-    config = probe_config(models(), objective={"kl_coef": 0.1, "mask_truncated": True}, optimizer={"betas": (0.9, 0.99)})
+    config = probe_config(
+        models(), objective={"kl_coef": 0.1, "mask_truncated": True}, optimizer={"betas": (0.9, 0.99)}
+    )
     empty = make_batch(config, [(3, (4, 24), (None, 1.0))])
     before, after = train(config, [make_batch(config)]), train(config, [make_batch(config), empty])
     for name in ("loss", "policy_loss", "kl_loss", "kl", "entropy", "grad_norm", "clip_ratio/region_mean"):
@@ -63,13 +73,17 @@ def test_non_finite_update_is_skipped_counted_and_fatal_if_it_goes_on(models, st
     optimizer = {"lr": 0.01, "max_skipped_updates": 2}
     config = make_config(models(), model={"dtype": dtype}, learner={"zero_stage": stage}, optimizer=optimizer)
     learner, batch = Learner(config, horizon=9), make_batch(config)
-    poisoned = [dataclasses.replace(batch[0], scores=dataclasses.replace(batch[0].scores, advantages=(math.inf, 0, 0, 0)))]
+    poisoned = [
+        dataclasses.replace(batch[0], scores=dataclasses.replace(batch[0].scores, advantages=(math.inf, 0, 0, 0)))
+    ]
     learner.step(batch)
     before = [read_all(learner, state) for state in ("weights", "exp_avg", "exp_avg_sq")]
 
     step = learner.step(poisoned)
     assert (step["updates_skipped"], step["loss"], step["grad_norm"], learner.engine.updates) == (1, None, None, 1)
-    torch.testing.assert_close([read_all(learner, state) for state in ("weights", "exp_avg", "exp_avg_sq")], before, atol=0, rtol=0)
+    torch.testing.assert_close(
+        [read_all(learner, state) for state in ("weights", "exp_avg", "exp_avg_sq")], before, atol=0, rtol=0
+    )
 
     assert learner.step(batch)["grad_norm"] == pytest.approx(train(config, [batch] * 2).metrics[1]["grad_norm"])
     assert learner.step(poisoned)["updates_skipped"] == 2
@@ -83,7 +97,9 @@ def test_bfloat16_keeps_small_updates_in_its_masters(stage):
 
     module = torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
     module.weight.data.fill_(1)
-    engine = Engine(module, make_config(model={"dtype": "bfloat16"}, learner={"zero_stage": stage}), torch.device("cpu"))
+    engine = Engine(
+        module, make_config(model={"dtype": "bfloat16"}, learner={"zero_stage": stage}), torch.device("cpu")
+    )
     for _ in range(100):
         engine.backward(engine(torch.ones(1, 1, dtype=torch.bfloat16)).sum())
         engine.step(1e-6)
@@ -126,7 +142,9 @@ def test_no_reference_model_is_loaded_without_kl(models):
 def resumable(folder, stage, dtype="float32", reset=None):
     objective = {"kl_coef": 0.5, "kl_target": 1e-3, "reference_reset_every": reset}
     optimizer = {"betas": (0.9, 0.99), "schedule": "linear", "weight_decay": 0.1, "max_grad_norm": 1.0, "lr": 0.2}
-    return probe_config(folder, model={"dtype": dtype}, objective=objective, optimizer=optimizer, learner={"zero_stage": stage})
+    return probe_config(
+        folder, model={"dtype": dtype}, objective=objective, optimizer=optimizer, learner={"zero_stage": stage}
+    )
 
 
 @pytest.mark.parametrize(("stage", "dtype"), EVERY_OPTIMIZER)
@@ -155,7 +173,9 @@ def test_checkpoint_moves_between_rank_counts_and_stages(tmp_path, two_ranks, tw
     reference.assert_same_tensors(moved.weights, train(single, batches).weights, 1e-6)
 
     export(single.model, tmp_path / "c", tmp_path / "model")
-    torch.testing.assert_close(dict(reference.load(tmp_path / "model").named_parameters()), moved.weights, atol=0, rtol=0)
+    torch.testing.assert_close(
+        dict(reference.load(tmp_path / "model").named_parameters()), moved.weights, atol=0, rtol=0
+    )
 
 
 def test_damaged_checkpoint_is_named(models, tmp_path):

@@ -97,7 +97,9 @@ def make_model(folder, architecture="llama", seed=0, edit=None, generation=None,
 
 
 def merged(base, changes):
-    return base | {key: base.get(key, {}) | value if isinstance(value, dict) else value for key, value in changes.items()}
+    return base | {
+        key: base.get(key, {}) | value if isinstance(value, dict) else value for key, value in changes.items()
+    }
 
 
 def make_config(name="unused", **sections):

@@ -1,0 +1,119 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from groupwise import Config, InputError, load_config
+from groupwise.config.objective import Objective
+from groupwise.config.section import Section
+from groupwise.config.task import Reward, Source
+from groupwise.services.preflight import with_absolute_paths
+
+ROOT = Path(__file__).parents[2]
+MINIMAL = "model: {name: org/model}\ndata: {train: rows.jsonl}\nrewards: [accuracy, 'mine.py:f']\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def loader(extra="", *overrides, text=MINIMAL):
+        (tmp_path / "job.yaml").write_bytes(
+            text + extra.encode() if isinstance(text, bytes) else (text + extra).encode()
+        )
+        return load_config(tmp_path / "job.yaml", overrides)
+
+    return loader
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("optimiser: {}", "optimiser: unknown key; did you mean 'optimizer'?"),
+        ("sampling: {temprature: 1}", "sampling.temprature: unknown key; did you mean 'temperature'?"),
+        ("sampling: {group_size: 1}", "sampling.group_size: must be at least 2"),
+        ("sampling: {temperature: 0}", "sampling.temperature: input should be greater than or equal to 0.01 (got 0)"),
+        ("sampling: {top_k: 2}", "would bias the correction ratio; remove them, or set objective.correction to none"),
+        ("sampling: {repetition_penalty: 1.1}", "would bias the correction ratio"),
+        ("optimizer: {lr: .nan}", "optimizer.lr: input should be a finite number"),
+        ("learner: {workers: many}", "learner.workers: input should be a valid integer"),
+        ("train: {steps: 5, epochs: 1}", "give steps or epochs, not both"),
+        ("objective: {kl_target: 0.1}", "set kl_coef above 0"),
+        ("objective: {dynamic_sampling: true}", "objective.dynamic_sampling: input should be a valid integer"),
+        ("objective: {minibatches: 4, updates_per_batch: 2}", "untrained"),
+        ("seed: 1\nseed: 2", "line 5: 'seed' is given twice"),
+        ("train:\n\tsteps: 1", "line 5: not valid YAML"),
+        ("a: &a [*a, *a]", "over the limit of 50,000 values"),
+        ("#" * 2**20, "over the limit of 1 MiB"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_mistake_is_named(load, extra, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load(extra)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_file_saved_on_windows_reads_the_same(load, encoding):
+    assert load(text=(MINIMAL + "train:\noptimizer: {lr: 1e-5}\n").replace("\n", "\r\n").encode(encoding)) == load(
+        "optimizer: {lr: 0.00001}"
+    )
+
+
+def test_paths_are_relative_to_the_file_and_overrides_to_the_working_directory(load, tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    config = with_absolute_paths(load("", "data.eval=test.csv"))
+    assert (config.data.train[0].path, config.rewards[1].name) == (
+        str(tmp_path / "rows.jsonl"),
+        f"{tmp_path}/mine.py:f",
+    )
+    assert (config.data.eval[0].path, config.model.name) == (str(tmp_path / "elsewhere/test.csv"), "org/model")
+    assert config.output_dir == tmp_path / "elsewhere/runs/job"
+    monkeypatch.setenv("GROUPWISE_RUNS_DIR", "/volume")
+    assert with_absolute_paths(load("output_dir: a")).output_dir == Path("/volume/a")
+
+
+def test_overrides_reach_lists_and_keep_text_as_typed(load):
+    config = load(
+        "train: {steps: 7}",
+        "rewards.1.weight=0.5",
+        "data.system_prompt=Answer: {yes} # now",
+        "train.epochs=2",
+        "sampling.stop=[a, b]",
+    )
+    assert (config.rewards[1].weight, config.rewards[1].label, config.data.system_prompt) == (
+        0.5,
+        "f",
+        "Answer: {yes} # now",
+    )
+    assert (config.train.steps, config.train.epochs, config.sampling.stop) == (None, 2, ("a", "b"))
+    for override in ("seed", "rewards.7.weight=1", "model.name.x=1"):
+        with pytest.raises(InputError, match=re.escape(override)):
+            load("", override)
+
+
+def test_each_objective_brings_its_defaults_and_each_can_be_overridden():
+    assert (Objective(type="dapo").clip_high, Objective(type="dapo").normalizer) == (0.28, "token")
+    assert Objective(type="dr_grpo").advantage_scale == "none"
+    assert Objective(type="dr_grpo", advantage_scale="group").advantage_scale == "group"
+    assert Objective(minibatches=3).updates_per_batch == 3
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_example_is_valid(example):
+    from groupwise.rewards.functions import check_reward
+
+    config = load_config(example)
+    for reward in config.rewards:
+        check_reward(reward)
+    assert config.data.eval
+
+
+def test_every_key_is_documented():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    sections = [field.annotation for field in Config.model_fields.values()]
+    for section in (
+        each for each in (Config, Source, Reward, *sections) if isinstance(each, type) and issubclass(each, Section)
+    ):
+        assert [
+            key for key, field in section.model_fields.items() if not field.exclude and f"`{key}`" not in manual
+        ] == []

@@ -1,0 +1,211 @@
+import json
+import re
+from collections import Counter
+
+import pytest
+
+from groupwise import InputError
+from groupwise.data import task as task_module
+from groupwise.data.order import Order
+from groupwise.data.prompting import Prompter
+from groupwise.data.task import OverlongPromptError, Task, read_examples
+from tests.support.tiny import BOS, make_config, make_tokenizer
+
+ROWS = [("Bond, James?", "007"), ("Ten hundreds; é", "1,000"), ('Say "half"\nplease', "1/2"), ("Six twelves", "72")]
+JSONL = "".join(json.dumps({"prompt": prompt, "answer": answer}, ensure_ascii=False) + "\n" for prompt, answer in ROWS)
+CSV = 'prompt,answer\n"Bond, James?",007\nTen hundreds; é,"1,000"\n"Say ""half""\nplease",1/2\nSix twelves,72\n'
+SEMICOLONS = 'prompt;answer\nBond, James?;007\n"Ten hundreds; é";1,000\n"Say ""half""\nplease";1/2\nSix twelves;72\n'
+
+
+def make_task(train, tokenizer=None, context=None, needs_answer=True, sections=None, **data):
+    config = make_config(data={"train": train} | data, **sections or {})
+    return Task(
+        config,
+        *read_examples(config, needs_answer=needs_answer),
+        Prompter(config, tokenizer or make_tokenizer(), context),
+    )
+
+
+def prompts(task):
+    return [task.prompt(part.examples, int(row)) for part in task.train for row in part.rows]
+
+
+def saved(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return str(folder / name)
+
+
+def assert_reads_as_clean(source):
+    assert [
+        (each.content[0]["content"], each.answer, each.columns["answer"]) for each in prompts(make_task(source))
+    ] == [(prompt, answer, answer) for prompt, answer in ROWS]
+
+
+FILES = {
+    "clean.jsonl": JSONL,
+    "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n"),
+    "blank-lines.jsonl": "\n" + JSONL.replace("\n", "\n  \n").rstrip(),
+    "mixed.jsonl": JSONL.replace('"72"', "72"),
+    "headers.jsonl": JSONL.replace('"prompt"', '"Prompt "', 2),
+    "lines.json": JSONL,
+    "array.JSON": json.dumps([json.loads(line) for line in JSONL.splitlines()], indent=2),
+    "clean.csv": CSV,
+    "windows.csv": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "semicolons.csv": SEMICOLONS,
+    "excel.csv": "sep=;\n" + SEMICOLONS + ";\n\n",
+    "headers.csv": CSV.replace("prompt,answer", "\n PROMPT , Answer,"),
+    "tabs.tsv": SEMICOLONS.replace(";", "\t").replace("\t é", "; é"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_file_as_people_save_it_reads_as_a_clean_one(tmp_path, name):
+    source = saved(tmp_path, name, FILES[name])
+    assert_reads_as_clean(source)
+    assert make_task(source).identity() == make_task(saved(tmp_path, "other.jsonl", JSONL)).identity()
+
+
+def test_datasets_in_every_form_read_the_same(tmp_path):
+    from datasets import Dataset, DatasetDict
+
+    rows = [json.loads(line) for line in JSONL.splitlines()]
+    dataset = Dataset.from_list(rows)
+    dataset.to_parquet(tmp_path / "rows.parquet")
+    dataset.save_to_disk(tmp_path / "saved")
+    DatasetDict(extra=dataset).save_to_disk(tmp_path / "splits")
+    # A folder laid out as a hub repository goes through the same call as a hub id.
+    dataset.to_parquet(tmp_path / "repo/second/dev.parquet")
+    configs = [{"config_name": "second", "data_files": [{"split": "dev", "path": "second/dev.parquet"}]}]
+    (tmp_path / "repo/README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    for source in (rows, dataset, tmp_path / "rows.parquet", tmp_path / "saved"):
+        assert_reads_as_clean(source)
+    assert_reads_as_clean({"path": str(tmp_path / "splits"), "split": "extra"})
+    assert_reads_as_clean({"path": str(tmp_path / "repo"), "config": "second", "split": "dev"})
+    with pytest.raises(InputError, match="no split 'train'; set split to one of extra"):
+        make_task(tmp_path / "splits")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", JSONL + "\n{'prompt': 1}\n", "a.jsonl line 6 is not valid JSON"),
+        ("a.jsonl", JSONL + "[1]\n", "line 5 should be an object"),
+        ("a.jsonl", JSONL + '{"answer": 1}\n', "line 5 has no column 'prompt'"),
+        ("a.jsonl", JSONL + '{"prompt": " ", "answer": 1}\n', "line 5: the prompt is empty"),
+        ("a.jsonl", JSONL + '{"prompt": [{"role": "user"}]}\n', "line 5: a prompt is text, or a list of messages"),
+        (
+            "a.jsonl",
+            JSONL.replace("prompt", "prompts"),
+            "no column 'prompt' (data.prompt_column); did you mean 'prompts'?",
+        ),
+        (
+            "a.jsonl",
+            JSONL.replace("answer", "gold"),
+            "no column 'answer' (data.answer_column); choose from prompt, gold",
+        ),
+        ("a.jsonl", '{"prompt": "a", "Prompt": "b"}', "differ only in case or spacing"),
+        ("a.jsonl", json.dumps({"prompt": "x" * 2**20}), "line 1 is over the limit of 1,048,576 characters"),
+        ("a.jsonl", "\n", "has no rows"),
+        ("a.csv", CSV + "One thousand,1,000\n", "line 7 has 3 fields"),
+        ("a.csv", CSV + '"never closed,5\nnext,6\n', "line 7: unexpected end of data"),
+        ("a.csv", CSV.encode("cp1252"), "is not UTF-8"),
+        ("a.xlsx", "", "of no known kind"),
+        ("a.parquet", "junk", "cannot load the dataset"),
+    ],
+    ids=lambda value: str(value)[:25],
+)
+def test_bad_file_is_named_with_its_line_and_cause(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        make_task(saved(tmp_path, name, content))
+
+
+def test_empty_answer_is_reported_at_load(tmp_path):
+    task = make_task(saved(tmp_path, "a.jsonl", JSONL + '{"prompt": "p", "answer": ""}\n'))
+    assert re.search(r"no answer.*a\.jsonl line 5", task.notices[0])
+
+
+def test_question_reaches_rewards_as_one_type_whatever_its_form(tmp_path):
+    from datasets import Dataset
+
+    messages = [{"role": "user", "content": "Why?"}]
+    Dataset.from_list([{"prompt": messages}]).to_parquet(tmp_path / "a.parquet")
+    forms = ([{"prompt": "Why?"}], [{"prompt": messages}], tmp_path / "a.parquet")
+    found = [prompts(make_task(form, needs_answer=False, system_prompt="Be"))[0] for form in forms]
+    assert [each.content for each in found] == [[{"role": "system", "content": "Be"}, *messages]] * 3
+    assert {each.text for each in found} == {"<s>[s]Be[u]Why?[a]"}
+
+
+@pytest.mark.parametrize("chat", [True, False])
+def test_prompt_has_exactly_one_bos_and_none_if_the_tokenizer_has_none(chat):
+    def count(tokenizer):
+        [prompt] = prompts(make_task([{"prompt": "hi", "answer": 1}], tokenizer, chat=chat))
+        return prompt.token_ids.tolist().count(BOS), prompt.token_ids[0] == BOS
+
+    assert count(make_tokenizer()) == (1, True)
+    assert count(make_tokenizer(add_bos=False, chat_template="{{ messages[0].content }}")) == (0, False)
+
+
+def test_template_fills_columns_and_leaves_other_braces_alone():
+    rows = [{"Left": 2, "right side": "{left}", "answer": 1}]
+    [prompt] = prompts(
+        make_task(rows, chat=False, prompt_template=r"{left} + {right side} in \boxed{x}, \frac{a}{b} or {{}}"))
+    assert prompt.text == r"2 + {left} in \boxed{x}, \frac{a}{b} or {}"
+
+
+def test_overlong_prompt_is_reported_with_its_line_and_never_cut(tmp_path):
+    lines = "".join(json.dumps({"prompt": "x" * size, "answer": 1}) + "\n\n" for size in (9, 10))  # the template adds 7
+    task = make_task(saved(tmp_path, "a.jsonl", lines), max_prompt_tokens=16)
+    assert [len(prompt.token_ids) for prompt in prompts(task)] == [16]
+    assert re.search(r"1 of 2 prompts .* limit of 16 tokens .* up to 17: .*a\.jsonl line 3", task.notices[0])
+    with pytest.raises(InputError, match=r"every prompt .* context of 30 less sampling\.max_new_tokens"):
+        make_task(str(tmp_path / "a.jsonl"), context=30)
+
+
+def test_overlong_prompt_beyond_the_screened_ones_is_refused_when_drawn(monkeypatch):
+    monkeypatch.setattr(task_module, "_SCREENED_ROWS", 1)
+    task = make_task([{"prompt": "x" * size, "answer": 1} for size in (40, 50)], max_prompt_tokens=16)
+    assert "when it is drawn" in task.notices[1]
+    with pytest.raises(OverlongPromptError, match="row 0 has 47 tokens"):
+        task.request(0)
+
+
+def numbered(count):
+    return [{"prompt": f"p{index}", "answer": index} for index in range(count)]
+
+
+def test_each_epoch_is_a_new_shuffle_with_new_seeds():
+    def requests(seed):
+        task = make_task(numbered(12), sections={"seed": seed})
+        return [(request.epoch, request.prompt.row, request.seeds) for request in map(task.request, range(24))]
+
+    drawn = requests(0)
+    assert sorted((epoch, row) for epoch, row, _ in drawn) == [(epoch, row) for epoch in (0, 1) for row in range(12)]
+    assert [row for _, row, _ in drawn[:12]] != [row for _, row, _ in drawn[12:]]
+    assert drawn == requests(0)
+    assert len({seed for _, _, seeds in drawn + requests(1) for seed in seeds}) == 2 * 24 * 4
+
+
+def test_weights_set_each_sources_share_and_its_rows_take_turns():
+    order = Order(0, [90, 10], [1, 1])
+    draws = [order[number] for number in range(900)]
+    assert Counter(draw.source for draw in draws[:100]) == {0: 50, 1: 50}
+    assert Counter(Counter((draw.source, draw.index) for draw in draws).values()) == {5: 90, 45: 10}
+    assert len({(draw.source, draw.index, draw.lap) for draw in draws}) == 900
+
+
+def test_mixed_sources_give_rewards_the_same_columns(tmp_path):
+    sources = [
+        {"path": saved(tmp_path, "a.csv", "q,gold\nfirst,1\n"), "prompt_column": "q", "answer_column": "gold"},
+        {"path": saved(tmp_path, "b.csv", "prompt,answer,level\nsecond,2,hard\n")},
+    ]
+    assert [(each.source, each.columns["answer"], each.columns["level"]) for each in prompts(make_task(sources))] == [
+        ("a", "1", None),
+        ("b", "2", "hard"),
+    ]
+
+
+def test_held_out_fraction_is_never_trained_on():
+    task = make_task(numbered(50), eval_fraction=0.2)
+    held_out = {request.prompt.row for request in task.evaluation_requests(0, 1, pytest.fail)}
+    trained = {task.request(number).prompt.row for number in range(120)}
+    assert (len(held_out), len(trained), held_out & trained) == (10, 40, set())

@@ -1,0 +1,133 @@
+import json
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from groupwise import InputError, RunError
+from groupwise.rundir import lease
+from groupwise.rundir.directory import RunDirectory, Status
+from groupwise.rundir.files import encode
+from groupwise.rundir.groups import group_from_json, group_to_json, sample_rows
+from groupwise.rundir.writer import RunWriter
+from tests.support.tiny import make_batch, make_config
+
+
+@pytest.fixture
+def writer(tmp_path):
+    run = RunWriter(tmp_path / "run")
+    run.begin(make_config(), {})
+    yield run
+    run.close()
+
+
+def test_second_trainer_is_refused_until_the_first_is_done(writer):
+    with pytest.raises(InputError, match="in use by a running trainer"):
+        RunWriter(writer.path)
+    writer.close()
+    RunWriter(writer.path).close()
+
+
+def foreign_lease(path, heartbeat):
+    (path / "lease").mkdir(parents=True, exist_ok=True)
+    (path / "lease/7").write_text(
+        json.dumps({"machine": "other-pod 1 2", "pid": 1, "started": 0, "heartbeat": heartbeat})
+    )
+
+
+def test_lease_from_another_machine_holds_only_while_it_is_renewed(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "EXPIRES_AFTER", 1.0)
+    foreign_lease(tmp_path, time.time())
+    threading.Timer(0.3, foreign_lease, (tmp_path, time.time() + 0.3)).start()
+    with pytest.raises(InputError, match="on other-pod"):
+        RunWriter(tmp_path)
+    RunWriter(tmp_path).close()
+
+
+def test_trainer_that_lost_its_lease_commits_nothing(writer):
+    foreign_lease(writer.path, time.time())
+    with pytest.raises(RunError, match="taken over"):
+        writer.add_metrics({"step": 1})
+    with pytest.raises(RunError, match="taken over"), writer.new_checkpoint(1, {}, []):
+        pass
+    assert (writer.metrics(), writer.checkpoints()) == ([], [])
+
+
+KILLED_WHILE_SAVING = """
+import os, signal, sys
+from pathlib import Path
+from groupwise.rundir import files
+from groupwise.rundir.writer import RunWriter
+
+left = int(sys.argv[2])
+def die_in_turn(event, args):
+    global left
+    if event in ("open", "os.rename") and ".draft" in str(args[0]) and (left := left - 1) == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+run = RunWriter(Path(sys.argv[1]))
+sys.addaudithook(die_in_turn)
+with run.new_checkpoint(4, {}, [{}]) as draft:
+    (draft / "weights").write_text("new")
+    sys.stdout.write("wrote")
+os._exit(0)
+"""
+
+
+@pytest.mark.slow
+def test_kill_at_any_point_of_a_save_leaves_the_last_checkpoint_and_no_lock(writer):
+    with writer.new_checkpoint(2, {"step": 2}, []):
+        pass
+    writer.close()
+    for moment in range(1, 30):
+        if (
+            subprocess.run(
+                [sys.executable, "-c", KILLED_WHILE_SAVING, writer.path, str(moment)], capture_output=True
+            ).returncode
+            == 0
+        ):
+            break
+        assert writer.checkpoint().state() == {"step": 2}
+    assert moment > 6
+    after = RunWriter(writer.path)
+    after.begin(make_config(), {})
+    assert sorted(path.name for path in after.checkpoints_dir.iterdir()) == ["step-000002", "step-000004"]
+    after.close()
+
+
+def test_rewind_drops_later_rows_and_a_torn_line(writer):
+    for step in (1, 2, 3):
+        writer.add_metrics({"step": step, "loss": float("inf")})
+        writer.add_samples(step, [{"step": step}])
+    writer.metrics_file.write_bytes(writer.metrics_file.read_bytes() + b'{"step": 4, "lo')
+    writer.rewind(2)
+    writer.add_metrics({"step": 3})
+    assert writer.metrics() == [{"step": 1, "loss": None}, {"step": 2, "loss": None}, {"step": 3}]
+    assert [bool(writer.samples(step)) for step in (1, 2, 3)] == [True, True, False]
+
+
+def test_run_with_an_old_heartbeat_reads_as_failed(tmp_path):
+    for age, state in ((5, "running"), (60, "failed")):
+        (tmp_path / "status.json").write_text(Status(state="running", heartbeat=time.time() - age).model_dump_json())
+        assert RunDirectory(tmp_path).status().state == state
+
+
+def test_later_format_and_a_folder_of_other_files_are_refused(tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(InputError, match="holds files that a run would overwrite"):
+        RunWriter(tmp_path)
+    (tmp_path / "status.json").write_text('{"format_version": 2}')
+    with pytest.raises(InputError, match="upgrade groupwise"):
+        RunWriter(tmp_path)
+
+
+def test_saved_group_comes_back_exactly():
+    for group in make_batch(make_config()):
+        restored = group_from_json(json.loads(encode(group_to_json(group))))
+        assert restored.scores == group.scores
+        assert list(map(encode, sample_rows(restored, 1, 1))) == list(map(encode, sample_rows(group, 1, 1)))
+        assert [each.loss_mask.tolist() for each in restored.rollout.completions] == [
+            each.loss_mask.tolist() for each in group.rollout.completions
+        ]

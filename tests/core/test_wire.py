@@ -1,0 +1,86 @@
+"""The broadcast over gloo, with members on threads."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from groupwise.transfer import BroadcastError, Invitation, TensorSpec, WeightMismatchError
+from groupwise.wire import Channel, check_manifest, open_store, plan_buckets
+
+CPU = torch.device("cpu")
+TENSORS = {
+    "odd": torch.arange(3.0).bfloat16(),
+    "big": torch.rand(40, 7),
+    "wide": torch.rand(5).double(),
+    "one": torch.tensor(2.0),
+}
+MANIFEST = tuple(TensorSpec(name, tuple(t.shape), str(t.dtype).removeprefix("torch.")) for name, t in TENSORS.items())
+
+
+def group(pool, size, timeout=10.0, present=None):
+    store, port = open_store("127.0.0.1", timeout)
+    invitation = Invitation("127.0.0.1", port, size, MANIFEST, 100, timeout)
+    return list(pool.map(lambda rank: Channel(invitation, rank, CPU, None if rank else store), range(present or size)))
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(4) as threads:
+        yield threads
+
+
+def test_every_receiver_gets_every_tensor_of_every_update(pool):
+    sender, *receivers = group(pool, 4)
+    kept = []
+    for factor in (1, 3):
+        received = pool.map(lambda channel: dict(channel.receive()), receivers)
+        sender.send((name, tensor * factor) for name, tensor in TENSORS.items())
+        kept += [(factor, each) for each in received]
+    for factor, tensors in kept:  # the first update's tensors are still whole
+        torch.testing.assert_close(tensors, {name: tensor * factor for name, tensor in TENSORS.items()}, atol=0, rtol=0)
+
+
+def test_buckets_keep_to_their_limit_unless_one_tensor_is_larger():
+    assert [(size, len(slots)) for size, slots in plan_buckets(MANIFEST, 100)] == [(16, 1), (1120, 1), (64, 2)]
+
+
+def test_absent_member_ends_the_wait_with_its_name(pool):
+    with pytest.raises(BroadcastError, match="every member to join"):
+        group(pool, 3, timeout=0.5, present=2)
+
+
+def test_silent_receiver_meets_the_deadline(pool):
+    sender, _silent = group(pool, 2, timeout=0.5)
+    with pytest.raises(BroadcastError, match=r"waited 0\.5 s for a bucket of weights \(timeouts\.broadcast\)"):
+        sender.send(TENSORS.items())
+
+
+def test_failing_receiver_releases_the_others_and_a_new_group_works(pool):
+    sender, failing, sound = group(pool, 3, timeout=30)
+    waiting = pool.submit(lambda: dict(sound.receive()))
+    update = failing.receive()
+    pool.submit(lambda: (next(update), update.throw(ValueError("no room for it"))))
+    with pytest.raises(BroadcastError):
+        sender.send(TENSORS.items())
+    with pytest.raises(BroadcastError):
+        waiting.result(10)
+
+    sender, receiver = group(pool, 2)
+    received = pool.submit(lambda: dict(receiver.receive()))
+    sender.send(TENSORS.items())
+    assert received.result().keys() == TENSORS.keys()
+
+
+def test_sender_that_skips_a_tensor_is_stopped(pool):
+    sender, receiver = group(pool, 2)
+    received = pool.submit(lambda: dict(receiver.receive()))
+    with pytest.raises(WeightMismatchError, match="big was due"):
+        sender.send(each for each in TENSORS.items() if each[0] != "big")
+    with pytest.raises(BroadcastError):
+        received.result()
+
+
+def test_wrong_shape_is_named():
+    with pytest.raises(WeightMismatchError, match=r"big has shape \(40, 7\), not \(0,\)"):
+        check_manifest(MANIFEST, {name: (0,) if name == "big" else t.shape for name, t in TENSORS.items()})

@@ -1,0 +1,235 @@
+"""Both engines against the learner. vLLM is the real one."""
+
+import asyncio
+import dataclasses
+
+import pytest
+import torch
+
+from groupwise.rollout.engine import Decoder, SamplingError, create_engine
+from groupwise.transfer import BroadcastError, WeightMismatchError
+from tests.support.sync import PROMPTS, Pair
+from tests.support.tiny import EOS, make_config, make_model, make_tokenizer
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+
+HOSTILE_GENERATION_CONFIG = {
+    "do_sample": True,
+    "top_k": 1,
+    "top_p": 0.1,
+    "temperature": 0.1,
+    "repetition_penalty": 5.0,
+    "eos_token_id": [EOS, 7],
+}
+STOP_IDS = {EOS, 7, 9}
+
+
+def engine_config(folder, engine, **sampling):
+    return make_config(
+        folder,
+        rollout={"engine": engine},
+        optimizer={"lr": 0.02},
+        learner={"bucket_mb": 1e-6},  # a tensor per bucket, so the parts of vLLM's fused weights travel apart
+        sampling={"max_new_tokens": 40, "stop_token_ids": [9], "stop": ["q"]} | sampling,
+        timeouts={"broadcast": 20},
+    )
+
+
+def on_vllm(architecture):
+    return pytest.param(("vllm", architecture), marks=pytest.mark.slow)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        *(("transformers", name) for name in ("llama", "llama_tied", "gemma2", "gpt2")),
+        *map(on_vllm, ("llama", "llama_tied")),
+    ],
+    ids="-".join,
+)
+def rig(request, tmp_path_factory, one_rank):
+    """A connected pair, and a way to run a coroutine on its loop."""
+    engine, architecture = request.param
+    folder = make_model(tmp_path_factory.mktemp("model"), architecture, generation=HOSTILE_GENERATION_CONFIG)
+    config = engine_config(folder, engine)
+    pair = Pair(config, create_engine(config))
+    with asyncio.Runner() as runner:
+        runner.run(pair.connect())
+        yield pair, runner.run
+        pair.engine.close()
+
+
+def test_sampler_and_learner_agree_before_and_after_large_updates(rig):
+    pair, run = rig
+    rollouts = run(pair.sample())
+    assert pair.gaps(rollouts).max() < 1e-4
+    for _ in range(2):
+        pair.train(rollouts)
+        assert pair.gaps(rollouts).mean() > 0.1, "the update is large"
+        run(pair.publish())
+        rollouts = run(pair.sample())  # the same prompts, so a prefix cache from the old weights would show
+        assert pair.gaps(rollouts).max() < 1e-4
+        assert {rollout.version for rollout in rollouts} == {pair.version}
+
+
+def test_change_to_the_embedding_alone_reaches_the_head(rig):
+    pair, run = rig
+    pair.learner.model.get_input_embeddings().weight.data.mul_(-0.9)
+    run(pair.publish())
+    assert pair.gaps(run(pair.sample())).max() < 1e-4
+
+
+def test_withheld_tensor_is_refused_by_name(rig):
+    pair, run = rig
+    withheld = pair.learner.manifest()[5]
+
+    def without(invitation):
+        return dataclasses.replace(invitation, manifest=tuple(each for each in invitation.manifest if each != withheld))
+
+    def renamed(invitation):
+        return dataclasses.replace(
+            invitation, manifest=(*without(invitation).manifest, dataclasses.replace(withheld, name="other"))
+        )
+
+    with pytest.raises(WeightMismatchError, match=f"{withheld.name} is missing"):
+        run(pair.connect(without))
+    with pytest.raises(WeightMismatchError, match="other is unknown"):
+        run(pair.connect(renamed))
+    run(pair.connect())
+
+
+def test_one_stale_tensor_shows_in_the_logprobs(rig):
+    pair, run = rig
+    weight = [each for each in pair.learner.model.parameters() if each.ndim == 2][4]
+    weight.data.add_(0.02 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)))
+    assert pair.gaps(run(pair.sample())).max() > 1e-3
+    run(pair.publish())
+    assert pair.gaps(run(pair.sample())).max() < 1e-4
+
+
+def test_half_an_update_never_samples_and_a_fresh_one_recovers(rig, monkeypatch):
+    pair, run = rig
+    pair.train(run(pair.sample()))
+    weights = pair.learner.weights
+
+    def breaking_off():
+        for index, named in enumerate(weights()):
+            if index == 4:
+                raise RuntimeError("the sender broke")
+            yield named
+
+    async def scenario():
+        with monkeypatch.context() as patch:
+            patch.setattr(pair.learner, "weights", breaking_off)
+            with pytest.raises(BroadcastError):
+                await pair.publish()
+        waiting = pair.start()
+        done, _ = await asyncio.wait(waiting, timeout=1)
+        assert not done
+        await pair.connect()
+        await pair.publish()
+        return await asyncio.gather(*waiting)
+
+    assert pair.gaps(run(scenario())).max() < 1e-4
+
+
+def test_seeds_decide_the_samples_and_the_checkpoints_generation_config_does_not(rig):
+    pair, run = rig
+
+    def sampled(seeds):
+        [rollout] = run(pair.sample(PROMPTS[2:], seeds, temperature=20.0))
+        return [tuple(each.token_ids[:8].tolist()) for each in rollout.completions]
+
+    first = sampled(range(16))
+    assert len(set(first)) == 16
+    assert sampled(range(16)) == first
+    assert sampled(range(8, 12)) == first[8:12], "a completion does not depend on its neighbours"
+    assert not set(sampled(range(2**62, 2**62 + 4))) & set(first)
+
+
+def test_every_kind_of_stop_ends_a_completion_and_stays_in_it(rig):
+    pair, run = rig
+    [rollout] = run(pair.sample(PROMPTS[2:], range(120), temperature=50.0))
+    enders = STOP_IDS | {make_tokenizer().convert_tokens_to_ids("q")}
+    for completion in rollout.completions:
+        *body, last = completion.token_ids.tolist()
+        assert not enders & set(body)
+        assert completion.finish_reason == ("stop" if last in enders else "length")
+        assert last in enders or len(body) == 39
+        assert completion.loss_mask.all()
+    assert {each.token_ids[-1] for each in rollout.completions} > enders
+    assert any(0 in each.token_ids for each in rollout.completions), "a sampled pad id is a token like any other"
+
+
+def test_greedy_ignores_the_seed(rig):
+    pair, run = rig
+    [rollout] = run(pair.sample(PROMPTS[2:], (1, 2), temperature=0.0))
+    assert rollout.completions[0].token_ids.tolist() == rollout.completions[1].token_ids.tolist()
+
+
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
+def test_expert_weights_arrive_in_mid_completion_and_top_k_acts(tmp_path, engine):
+    def never_end(model):
+        model.lm_head.weight[EOS] = 0  # a logit of 0 is never among the two highest
+
+    folder = make_model(tmp_path, "qwen3_moe", edit=never_end)
+    config = engine_config(folder, engine, max_new_tokens=600, stop=[], stop_token_ids=[])
+    config = config.with_values({"sampling.top_k": 2})
+    pair = Pair(config, create_engine(config))
+
+    async def scenario():
+        await pair.connect()
+        await pair.publish()
+        for parameter in pair.learner.model.model.layers.parameters():
+            parameter.data.mul_(-1 if parameter.ndim == 3 else 1)  # the experts alone
+        before, [running] = pair.engine.progress(), pair.start(PROMPTS[2:], (1,))
+        while pair.engine.progress() < before + 5:
+            await asyncio.sleep(0.001)
+        await pair.publish()
+        assert not running.done()
+        return await running, (await pair.sample(PROMPTS[2:], (1,)))[0]
+
+    def top_2_gaps(rollout):
+        [completion] = rollout.completions
+        model = pair.learner.model
+        model.set_attn_implementation("sdpa")
+        with torch.no_grad():
+            logits = model(torch.tensor([[*PROMPTS[2], *completion.token_ids]]).long()).logits[0, 4:-1] / 0.7
+        chosen = logits.gather(1, torch.tensor(completion.token_ids).long()[:, None])[:, 0]
+        return (chosen - logits.topk(2).values.logsumexp(1) - torch.tensor(completion.logprobs)).abs()
+
+    try:
+        spanning, fresh = asyncio.run(scenario())
+    finally:
+        pair.engine.close()
+    assert (spanning.version, fresh.version) == (1, 2)
+    assert len(spanning.completions[0].token_ids) == 600
+    assert top_2_gaps(fresh).max() < 1e-4
+    assert top_2_gaps(spanning)[:4].max() > 0.01, "its first tokens keep the old weights' log-probs"
+
+
+def test_recurrent_model_samples_alike_alone_and_beside_a_longer_prompt(models):
+    config = engine_config(models("lfm2"), "transformers")
+    pair = Pair(config, create_engine(config))
+    alone, beside = asyncio.run(pair.sample(PROMPTS[2:]))[0], asyncio.run(pair.sample())[2]
+    pair.engine.close()
+    for ours, theirs in zip(alone.completions, beside.completions, strict=True):
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-5)
+
+
+def test_sampled_ids_are_kept_and_not_tokenised_again(models):
+    tokenizer, decoder = make_tokenizer(), Decoder(make_config(models()))
+    ids = tokenizer.convert_tokens_to_ids(["<think>", "a", "b", "</s>"])
+    completion = decoder.completion(ids, [-1, -2, -3, -4])
+    assert len(tokenizer.encode("ab", add_special_tokens=False)) == 1
+    assert (completion.token_ids.tolist(), completion.logprobs.tolist(), completion.text) == (
+        ids,
+        [-1, -2, -3, -4],
+        "<think>ab",
+    )
+
+
+@pytest.mark.parametrize("logprobs", [[-1, float("nan")], [-1, float("-inf")], [-1]])
+def test_completion_with_a_bad_logprob_is_refused(models, logprobs):
+    with pytest.raises(SamplingError):
+        Decoder(make_config(models())).completion([5, 6], logprobs)

@@ -1,0 +1,149 @@
+"""The commands that need no cluster."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from benchmarks.harness import GROUPWISE, write_task
+from groupwise import InputError
+from groupwise.services.cli import app
+from tests.support.tiny import make_model
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+@pytest.fixture
+def config(tmp_path, models):
+    return write_task(tmp_path, models(), scoring={"processes": 1})
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.stepz=1", "did you mean 'steps'"),
+        ("data.train=nowhere.jsonl", "there is no file"),
+        ("data.prompt_column=question", "has no column 'question'"),
+        ("sampling.group_size=1", "must be at least 2"),
+        pytest.param("model.name=./nowhere", "there is no folder", marks=pytest.mark.slow),
+        pytest.param("rollout={engine: vllm, tensor_parallel: 64}", "needs 64 GPUs", marks=pytest.mark.slow),
+    ],
+)
+def test_bad_input_exits_with_2_and_no_traceback(config, override, message):
+    done = subprocess.run([GROUPWISE, "train", config, override], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1), done.stderr
+    assert message in done.stderr
+
+
+def test_help_and_actor_shells_do_not_import_torch_and_the_learner_does_not_import_ray():
+    def imported(*modules):
+        code = f"import sys, {', '.join(modules)}; print(*sys.modules)"
+        return set(
+            subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+        )
+
+    assert not {"torch", "ray"} & imported("groupwise.services.cli", "groupwise.services.launch")
+    assert "torch" not in imported("groupwise.services.supervisor")
+
+
+@pytest.mark.slow
+def test_learner_and_transformers_engine_import_without_ray():
+    code = (
+        "import sys; sys.modules['ray'] = None; import groupwise.learner.learner, groupwise.rollout.transformers_engine"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def test_check_shows_prompt_lengths_overlap_rewards_and_layout(config):
+    train = config.with_name("train.jsonl").read_text().splitlines()
+    config.with_name("test.jsonl").write_text(train[0].replace("Row", "ROW ") + '\n{"prompt": "new"}')
+    output = invoke("check", config)
+    lengths = sorted(7 + len(json.loads(line)["prompt"]) for line in train)
+    assert f"min {lengths[0]}, median {lengths[12]}, 95th percentile {lengths[22]}, max {lengths[-1]}" in output
+    assert "1 of 2 evaluation prompts are also in the training data" in output
+    assert re.search(r"\| <s>\[u\]Row \d+ x*\[a\]", output)
+    assert re.search(r"letters +0\.000 +2\.417 +0\.750 +0\.000", output)
+    assert "1 × learner (ZeRO-0)" in output
+
+
+def test_check_fails_on_a_reward_that_always_raises(config):
+    config.with_name("rewards.py").write_text("def letters(solution, **kwargs): ...")
+    with pytest.raises(InputError, match="missing 1 required positional argument: 'solution'"):
+        invoke("check", config)
+
+
+def test_check_with_samples_reports_silent_rewards_identical_completions_and_truncation(tmp_path):
+    def certain(model):
+        model.lm_head.weight.mul_(1000)
+
+    rewards = ["format", {"name": "regex", "args": {"pattern": "^"}}]
+    config = write_task(
+        tmp_path, make_model(tmp_path / "model", edit=certain), rewards=rewards, sampling={"max_new_tokens": 2}
+    )
+    output = invoke("check", config, "--sample")
+    for warning in (
+        "Reward format never fired",
+        "all completions are identical",
+        "100% of the completions were truncated",
+        "teach nothing",
+    ):
+        assert warning in output
+    assert "regex never fired" not in output
+
+
+def test_eval_gives_mean_pass_at_k_and_an_interval(config):
+    config.with_name("rewards.py").write_text(
+        "def letters(prompts, **kwargs):\n    row = int(prompts[0][0]['content'].split()[1]) - 24\n    return [i < row for i in range(4)]"
+    )
+    metrics = json.loads(invoke("eval", config, "eval.completions=4", "eval.temperature=1"))
+    assert [metrics[f"rewards/letters/{name}"] for name in ("mean", "pass@1", "pass@2", "pass@4")] == pytest.approx(
+        [3 / 8, 3 / 8, 7 / 12, 3 / 4]
+    )
+    assert metrics["rewards/letters/ci95_low"] < 3 / 8 < metrics["rewards/letters/ci95_high"]
+
+
+def test_score_prints_a_line_per_row_and_groups_neighbours(config):
+    file = config.with_name("done.csv")
+    file.write_text("prompt,answer,Completion\nq,4,4\nq,4,It is 4\nq,4,\nother,,4\n")
+    rows = [
+        json.loads(line)
+        for line in invoke("score", config, file, "rewards=[accuracy, {name: length, weight: 2}]").splitlines()
+    ]
+    assert [row["rewards"]["accuracy"] for row in rows] == [1, 1, 0, None]
+    assert [row["reward"] for row in rows] == pytest.approx([1 + 2 * (0.5 - 1 / 7), 0, 0, None])
+
+
+@pytest.mark.slow
+def test_accuracy_agrees_with_the_published_gsm8k_labels(config, gsm8k):
+    questions = [json.loads(line) for line in (gsm8k / "example_model_solutions.jsonl").read_text().splitlines()]
+    golds = [json.loads(line)["answer"] for line in (gsm8k / "test.jsonl").read_text().splitlines()]
+    rows = [
+        {"prompt": question["question"], "answer": gold, "completion": each["solution"], "label": each["is_correct"]}
+        for question, gold in zip(questions, golds, strict=True)
+        for each in question.values()
+        if isinstance(each, dict)
+    ]
+    config.with_name("solutions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    scored = invoke("score", config, config.with_name("solutions.jsonl"), "rewards=[accuracy]").splitlines()
+    agreeing = sum(json.loads(line)["reward"] == row["label"] for line, row in zip(scored, rows, strict=True))
+    print(f"{agreeing} of {len(rows)} agree")
+    assert len(rows) == 5276
+    assert agreeing / len(rows) >= 0.999
+
+
+@pytest.mark.slow
+def test_reward_model_example_raises_the_sentiment_of_distilgpt2(tmp_path):
+    from groupwise.rundir.directory import RunDirectory
+
+    overrides = [f"output_dir={tmp_path}", "train.steps=5", "train.max_staleness=0", "eval.max_prompts=32"]
+    subprocess.run([GROUPWISE, "train", EXAMPLES / "sentiment.yaml", *overrides], check=True)
+    before, after = (row["rewards/sentiment/mean"] for row in RunDirectory(tmp_path).evals())
+    assert after > before + 0.15

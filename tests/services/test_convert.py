@@ -1,0 +1,147 @@
+import dataclasses
+
+import pytest
+import yaml
+
+from groupwise import InputError, load_config
+from groupwise.services.commands.convert import convert
+from groupwise.services.commands.recipe_keys import DEFAULTS, REFUSED, reason_for
+
+BASE = {"model_name_or_path": "org/model", "dataset_name": "org/maths"}
+
+
+@pytest.fixture
+def converted(tmp_path):
+    def run(gpus=1, **recipe):
+        (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(BASE | recipe))
+        (tmp_path / "config.yaml").write_text(text := convert(tmp_path / "recipe.yaml", gpus))
+        return load_config(tmp_path / "config.yaml"), text
+
+    return run
+
+
+def test_open_r1_recipe_keeps_its_meaning(converted):
+    config, text = converted(
+        gpus=7,
+        dataset_config="default",
+        dataset_prompt_column="problem",
+        system_prompt="Think: first\n# then answer",
+        chat_template="{{ messages[0].content }}",
+        torch_dtype="bfloat16",
+        use_vllm=True,
+        vllm_gpu_memory_utilization=0.7,
+        hub_model_id="mine",
+        push_to_hub=True,
+        eval_strategy=False,  # YAML's reading of a bare `no`
+        learning_rate="2e-05",
+        lr_scheduler_type="cosine_with_min_lr",
+        lr_scheduler_kwargs={"min_lr_rate": 0.1},
+        warmup_ratio=0.1,
+        num_train_epochs=1,
+        max_prompt_length=512,
+        num_generations=16,
+        per_device_train_batch_size=16,
+        gradient_accumulation_steps=4,
+        reward_funcs=["accuracy", "format", "cosine"],
+        reward_weights=[1.0, 0.5, 2],
+        report_to=["wandb"],
+        save_strategy="epoch",
+    )
+    assert (config.train.prompts_per_step, config.sampling.group_size, config.train.epochs, config.train.steps) == (
+        28,
+        16,
+        1,
+        None,
+    )
+    optimizer = config.optimizer
+    assert (optimizer.lr, optimizer.schedule, optimizer.min_lr_ratio, optimizer.warmup_ratio) == (
+        2e-5,
+        "cosine",
+        0.1,
+        0.1,
+    )
+    assert (config.data.system_prompt, config.model.chat_template) == (
+        "Think: first\n# then answer",
+        "{{ messages[0].content }}",
+    )
+    assert [(each.name, each.weight) for each in config.rewards] == [("accuracy", 1), ("format", 0.5), ("cosine", 2)]
+    assert (config.data.train[0].config, config.data.eval, config.data.answer_column) == ("default", (), "solution")
+    assert (config.objective.correction, config.objective.correction_level, config.objective.correction_cap) == (
+        "mask",
+        "sequence",
+        3,
+    )
+    assert all(key in text for key in ("vllm_gpu_memory_utilization", "hub_model_id", "push_to_hub", "save_strategy"))
+
+
+def test_trls_defaults_are_written_out(converted):
+    config, _ = converted()
+    objective = config.objective
+    assert (objective.type, objective.clip_high, objective.kl_ratio, objective.correction) == (
+        "dapo",
+        0.2,
+        True,
+        "none",
+    )
+    assert (config.seed, config.optimizer.schedule, config.train.epochs, config.sampling.max_new_tokens) == (
+        42,
+        "linear",
+        3,
+        512,
+    )
+
+
+def test_trls_steps_are_updates(converted):
+    config, _ = converted(
+        gpus=2,
+        steps_per_generation=4,
+        gradient_accumulation_steps=2,
+        num_iterations=3,
+        max_steps=600,
+        warmup_steps=30,
+        save_steps=60,
+    )
+    assert (config.train.prompts_per_step, config.objective.minibatches, config.objective.updates_per_batch) == (
+        8,
+        2,
+        6,
+    )
+    assert (config.train.steps, config.optimizer.warmup_ratio, config.checkpoint.every) == (100, 0.05, 10)
+    assert converted(warmup_steps=30)[0].optimizer.warmup_updates == 30
+
+
+def test_objectives_are_translated(converted):
+    gspo = converted(loss_type="dr_grpo", importance_sampling_level="sequence", scale_rewards=False)[0].objective
+    assert (gspo.type, gspo.normalizer, gspo.advantage_scale, gspo.clip_low) == ("gspo", "constant", "none", 0.2)
+    assert converted(loss_type="cispo", epsilon_high=5)[0].objective.clip_high == 4
+
+
+def test_every_problem_is_refused_at_once_with_its_reason(converted):
+    with pytest.raises(InputError) as caught:
+        converted(use_peft=True, loss_type="luspo", lerning_rate=1, reward_funcs=["code"], num_generations=3)
+    for reason in (
+        "LoRA is not supported",
+        "'luspo' has no counterpart",
+        "did you mean 'learning_rate'",
+        "'code' is not built in",
+        "groups of 3",
+    ):
+        assert reason in str(caught.value)
+
+
+@pytest.mark.slow
+def test_every_key_of_the_installed_trl_is_known_with_its_default(tmp_path):
+    from trl import GRPOConfig, ModelConfig, ScriptArguments
+
+    fields = {
+        field.name: field.default
+        for kind in (GRPOConfig, ModelConfig, ScriptArguments)
+        for field in dataclasses.fields(kind)
+    }
+    assert [key for key in fields if key not in DEFAULTS and key not in REFUSED and not reason_for(key)] == []
+    assert {key: DEFAULTS[key] for key in fields if key in DEFAULTS and fields[key] is not None} == {
+        key: default for key, default in fields.items() if key in DEFAULTS and default is not None
+    }
+    spelled_out = {key: value for key, value in fields.items() if value is not dataclasses.MISSING} | BASE
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(spelled_out))
+    assert "type: dapo" in convert(tmp_path / "recipe.yaml", 1)

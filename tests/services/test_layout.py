@@ -1,0 +1,85 @@
+"""Plans for GPUs, worked out without any."""
+
+import pytest
+
+from groupwise import Config, InputError
+from groupwise.services import layout
+from groupwise.services.commands.check import described_hardware
+from groupwise.services.environment import actor_environment
+from groupwise.services.layout import GIB, ModelSize
+
+SMALL, MEDIUM, LARGE = (
+    ModelSize(1_540_000_000, 1536, 28, 151936),
+    ModelSize(7_600_000_000, 3584, 28, 152064),
+    ModelSize(72_700_000_000, 8192, 80, 152064),
+)
+
+
+def plan(gpus, size, **sections):
+    hardware = described_hardware(gpus)
+    config, notices = layout.choose(
+        Config(model={"name": "m"}, data={}, rewards=["accuracy"], **sections), hardware, size, planning=True
+    )
+    return config, notices, hardware
+
+
+@pytest.mark.parametrize(
+    ("gpus", "size", "parallel", "expected"),
+    [
+        ("4x48", SMALL, 1, (2, 1, False, 2)),
+        ("32x80", MEDIUM, 1, (16, 1, False, 16)),
+        ("32x80", LARGE, 4, (24, 3, True, 2)),
+    ],
+)
+def test_auto_picks_a_layout_that_fits(gpus, size, parallel, expected):
+    config, notices, hardware = plan(gpus, size, rollout={"tensor_parallel": parallel})
+    layout.check_fits(config, hardware)
+    learner = config.learner
+    assert (learner.workers, learner.zero_stage, learner.gradient_checkpointing, config.rollout.workers) == expected
+    assert (config.device, config.model.dtype, config.rollout.engine, notices) == ("cuda", "bfloat16", "vllm", [])
+    assert 18 * size.parameters / learner.workers < layout.learner_memory(config, size) < hardware.gpu_memory
+
+
+def test_model_that_does_not_fit_is_pointed_to_offload_which_makes_it_fit():
+    _, [notice], _ = plan("4x48", MEDIUM)
+    assert "offload_optimizer" in notice
+    assert "LoRA" in notice
+    config, notices, _ = plan("4x48", MEDIUM, learner={"offload_optimizer": True})
+    assert (notices, layout.learner_memory(config, MEDIUM) < 48 * GIB) == ([], True)
+
+
+def test_one_gpu_is_refused_since_nccl_cannot_share_it():
+    config, notices, hardware = plan("1x24", SMALL)
+    assert "will not fit" in notices[0]
+    with pytest.raises(InputError, match=r"needs 2 GPUs .* at most 1; .* NCCL refuses two ranks on a GPU"):
+        layout.check_fits(config, hardware)
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        (
+            {"learner": {"workers": 12}, "rollout": {"workers": 3, "tensor_parallel": 2}},
+            r"needs 18 GPUs \(12 for .*, 3 × 2 for .* at most 16",
+        ),
+        ({"learner": {"workers": 1}, "rollout": {"workers": 1, "tensor_parallel": 12}}, "needs 12 GPUs on one node"),
+    ],
+)
+def test_more_gpus_than_the_cluster_has_are_refused(sections, message):
+    config, _, hardware = plan("16x80", SMALL, **sections)
+    with pytest.raises(InputError, match=message):
+        layout.check_fits(config, hardware)
+
+
+def test_bfloat16_at_stage_0_runs_as_stage_1_with_a_notice():
+    config, [notice], _ = plan("4x48", SMALL, learner={"zero_stage": 0})
+    assert (config.learner.zero_stage, "Using ZeRO stage 1" in notice) == (1, True)
+
+
+def test_both_sides_of_the_broadcast_get_the_same_nccl_settings():
+    config = plan("4x48", SMALL)[0]
+    learner, sampler = (
+        {k: v for k, v in actor_environment(config, role, 8).items() if "NCCL" in k} for role in ("learner", "rollout")
+    )
+    assert learner == sampler
+    assert learner["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"

@@ -1,0 +1,56 @@
+import io
+
+import pytest
+
+from groupwise.services.display import Display
+from groupwise.services.measures import confidence_interval, group_metrics, pass_at, reward_metrics
+from tests.support.tiny import make_completion, make_config, make_group
+
+
+def scores(*rewards, reason="stop"):
+    completions = [make_completion([5] * (index + 1), finish_reason=reason) for index in range(len(rewards))]
+    return make_group(make_config(), [1], completions, rewards).scores
+
+
+def test_rewards_are_taken_over_usable_completions_and_lengths_over_all():
+    groups = [scores(0, 2, None), scores(4, 4), scores(None, 5)]
+    metrics = reward_metrics(groups) | group_metrics(groups)
+    assert (metrics["reward"], metrics["reward_std"], metrics["frac_reward_zero_std"]) == (3, 2, 0.5)
+    assert (metrics["completions/mean_length"], metrics["completions/frac_unusable"]) == (12 / 7, 2 / 7)
+
+
+def test_no_observation_is_none_and_not_zero():
+    metrics = reward_metrics([scores(None, None)]) | group_metrics([scores(None, None)])
+    assert [metrics[name] for name in ("reward", "reward_std", "rewards/score/mean", "frac_reward_zero_std")] == [
+        None
+    ] * 4
+
+
+def shown(*steps):
+    stream = io.StringIO()
+    display = Display(stream)
+    for step, (groups, learned) in enumerate(steps, 1):
+        display.step(
+            step, reward_metrics(groups) | group_metrics(groups) | {"step_time": 1, "tokens_per_second": 1} | learned
+        )
+    return stream.getvalue()
+
+
+def test_cut_off_completions_with_equal_rewards_are_warned_of_once_and_a_zero_loss_is_not():
+    dead = ([scores(0, 0, reason="length")], {"loss": 0.0, "grad_norm": 0.0})
+    metrics = reward_metrics(dead[0]) | group_metrics(dead[0])
+    assert (metrics["completions/clipped_ratio"], metrics["frac_reward_zero_std"]) == (1, 1)
+    assert shown(dead, dead, dead, dead).count("sampling.max_new_tokens") == 1
+    assert "arning" not in shown(*[([scores(0, 1)], {"loss": 0.0, "grad_norm": 1.0})] * 4)
+
+
+def test_pass_at_k_and_intervals_match_textbook_values():
+    assert pass_at(2, 1, 4) == 0.5
+    assert confidence_interval([1] * 5 + [0] * 5, binary=True) == pytest.approx((0.2366, 0.7634), abs=1e-4)
+    assert confidence_interval([1, 3], binary=False) == pytest.approx((2 - 1.96, 2 + 1.96), abs=1e-3)
+
+
+def test_text_cannot_drive_the_terminal():
+    stream = io.StringIO()
+    Display(stream).say("\x1b[2J[red]hi")
+    assert stream.getvalue() == "\\x1b[2J[red]hi\n"

@@ -1,0 +1,246 @@
+"""The real supervisor, queue and reward workers on a real Ray, with faults injected through doubles."""
+
+import json
+import threading
+import time
+
+import pytest
+
+import groupwise
+from benchmarks.harness import audit, write_task
+from groupwise import InputError, RunError
+from groupwise.rundir.directory import Command, RunDirectory
+from groupwise.services import cluster, fleet, learners
+from tests.support.doubles import FakeLearnerActor, FakeRolloutActor
+
+pytestmark = pytest.mark.slow
+
+REWARDS = """
+def token(completion_ids, **kwargs):
+    return [ids[0] for ids in completion_ids]
+
+def odd_rows(completion_ids, prompts, **kwargs):
+    return [ids[0] if int(prompts[0][0]["content"].split()[1]) % 2 else 1000 for ids in completion_ids]
+
+def peaks_at_4(completions, **kwargs):
+    return [-abs(int(each[0]["content"].split()[1]) - 4) for each in completions]
+
+def constant(completions, **kwargs):
+    return [1.0] * len(completions)
+
+def broken(**kwargs):
+    return {}["missing"]
+"""
+
+
+@pytest.fixture(scope="module")
+def ray_cluster():
+    with cluster.connect() as environment:
+        yield environment
+
+
+class Scenario:
+    def __init__(self, folder, model):
+        self.folder, self.model, self.run = folder, model, RunDirectory(folder / "run")
+
+    def train(self, faults=None, reward="token", options=None, **sections):
+        sections = {"rewards": [f"doubled.py:{reward}"], "scoring": {"processes": 1}} | sections
+        config = write_task(self.folder, self.model, **sections)
+        (self.folder / "doubled.py").write_text(REWARDS)
+        (self.folder / "faults").mkdir(exist_ok=True)
+        for name, times in (faults or {}).items():
+            (self.folder / "faults" / name).write_text(str(times))
+        return groupwise.train(config, **options or {})
+
+    def messages(self, kind):
+        return [event["message"] for event in self.run.events() if event["kind"] == kind]
+
+    def kept(self):
+        return [checkpoint.step for checkpoint in self.run.checkpoints()]
+
+
+@pytest.fixture
+def scenario(ray_cluster, tmp_path, models, monkeypatch):
+    import contextlib
+
+    monkeypatch.setattr(cluster, "connect", lambda: contextlib.nullcontext(ray_cluster))
+    monkeypatch.setattr(fleet, "RolloutActor", FakeRolloutActor)
+    monkeypatch.setattr(learners, "LearnerActor", FakeLearnerActor)
+    return Scenario(tmp_path, models())
+
+
+def test_lost_group_is_reissued_and_a_slow_one_is_awaited(scenario):
+    scenario.train({"lose-5": 1, "slow-30": 1}, timeouts={"rollout": 2})
+    audit(scenario.run, 12, max_staleness=1)
+    [lost] = scenario.messages("worker_lost")
+    assert "no progress for 2 s while a group of completions was awaited (timeouts.rollout)" in lost
+    assert scenario.run.status().ledger["resampled"] == 1
+
+
+def test_prompt_with_nan_logprobs_is_counted_and_set_aside(scenario):
+    scenario.train({"nan-3": 3, "nan-7": 1}, train={"steps": None, "epochs": 1})
+    ledger = scenario.run.status().ledger
+    assert (ledger["trained"], ledger["failed"], ledger["resampled"]) == (23, 1, 3)
+    assert "train.jsonl line 4: its log-probs are not finite" in scenario.messages("prompt_failed")[0]
+    assert json.loads(scenario.run.metrics_file.read_text().splitlines()[0], parse_constant=pytest.fail)["loss"] is None
+
+
+def test_dead_learner_goes_back_to_the_start_or_the_last_whole_checkpoint(scenario):
+    faults = {"die-2": 1, "die-saving-8": 1, "die-11": 1}
+    scenario.train(faults, checkpoint={"every": 4}, eval={"every": 3}, recovery={"max_restarts": 1})
+    audit(scenario.run, 12, max_staleness=1)
+    assert [message.split()[6] for message in scenario.messages("worker_ready") if message] == ["0", "4", "8"]
+    assert [row["steps_taken"] for row in scenario.run.metrics()] == list(range(1, 13))
+    assert [row["step"] for row in scenario.run.evals()] == [0, 3, 6, 9, 12]
+    assert all(
+        row["completion"] == f"version {step - 1 - row['staleness']}"
+        for step in range(1, 13)
+        for row in scenario.run.samples(step)
+    )
+
+
+def test_spent_budget_fails_the_run_with_the_first_real_error(scenario):
+    with pytest.raises(RunError, match=r"ValueError: the first real error.*gave up after 2 restarts"):
+        scenario.train({"raise-3": 1, "die-3": 9}, checkpoint={"every": 2}, recovery={"max_restarts": 2})
+    assert scenario.run.status().state == "failed"
+    assert "the first real error" in scenario.run.status().error
+
+
+@pytest.mark.parametrize(
+    ("faults", "sections", "message"),
+    [
+        ({"constructor": 1}, {}, "rollout-0 could not be created: ValueError: no such device"),
+        ({"memory": 1}, {}, r"out of memory; lower learner\.micro_batch_tokens"),
+        (
+            {},
+            {"reward": "constant", "objective": {"dynamic_sampling": 4}},
+            "dynamic sampling found equal rewards in every one",
+        ),
+        ({}, {"reward": "broken"}, "reward broken failed on every completion of 16 groups in a row.*KeyError"),
+    ],
+    ids=["constructor", "memory", "all filtered", "reward"],
+)
+def test_run_fails_with_its_cause(scenario, capsys, faults, sections, message):
+    with pytest.raises(RunError, match=message):
+        scenario.train(faults, **sections)
+    assert capsys.readouterr().out.count("Traceback") == (sections.get("reward") == "broken")
+
+
+def test_reward_that_cannot_be_loaded_is_bad_input(scenario):
+    with pytest.raises(InputError, match="has no 'tokens'; did you mean 'token'"):
+        scenario.train(reward="tokens")
+
+
+def test_plan_that_the_cluster_can_never_hold_is_refused_with_need_and_supply(scenario):
+    with pytest.raises(InputError, match=r"needs 2500\.5 CPUs .* the cluster has \d+ CPUs"):
+        scenario.train(learner={"workers": 10000})
+
+
+def test_busy_cluster_is_waited_for_until_the_deadline(scenario):
+    import ray
+
+    hog = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
+    assert hog.wait(20)
+    states = []
+    watcher = threading.Timer(7, lambda: states.append(scenario.run.status().state))
+    watcher.start()
+    try:
+        with pytest.raises(RunError, match=r"room for the learners \(0\.25 CPU\) \(timeouts\.capacity\)"):
+            scenario.train(timeouts={"capacity": 8})
+    finally:
+        ray.util.remove_placement_group(hog)
+        watcher.join()
+    assert states == ["waiting_for_capacity"]
+
+
+def test_full_disk_fails_clearly_and_leaves_the_last_checkpoint_whole(scenario):
+    with pytest.raises(RunError, match="is full; the checkpoint of step 4 is whole"):
+        scenario.train({"full-8": 1}, checkpoint={"every": 4, "keep": 1})
+    assert [path.name for path in scenario.run.checkpoints_dir.iterdir()] == ["step-000004"]
+    scenario.train(checkpoint={"every": 4, "keep": 1})
+    audit(scenario.run, 12, max_staleness=1)
+
+
+def test_dynamic_sampling_logs_the_reward_of_everything_sampled(scenario):
+    scenario.train(reward="odd_rows", objective={"dynamic_sampling": 50}, train={"steps": 3, "max_staleness": 0})
+    for metrics in scenario.run.metrics():
+        rows, filtered = scenario.run.samples(metrics["step"]), metrics["groups_filtered"]
+        assert [row["prompt_id"] % 2 for row in rows] == [1] * 16
+        assert metrics["reward"] == pytest.approx(
+            (sum(row["reward"] for row in rows) + 4000 * filtered) / (16 + 4 * filtered)
+        )
+        assert metrics["frac_reward_zero_std"] == filtered / (4 + filtered)
+    assert scenario.run.status().ledger["filtered"] > 0
+
+
+def test_best_model_is_kept_and_patience_ends_the_run(scenario):
+    evaluation = {"every": 2, "best_metric": "reward", "patience": 3}
+    result = scenario.train(
+        reward="peaks_at_4", eval=evaluation, checkpoint={"every": 1, "keep": 1}, train={"steps": 100}
+    )
+    assert [row["reward"] for row in result.evals] == [-4, -2, 0, -2, -4, -6], "each evaluation saw its own version"
+    assert (result.state, result.step, scenario.kept()) == ("finished", 10, [4, 10])
+    assert [(folder / "steps").read_text() for folder in (scenario.run.best_dir, scenario.run.model_dir)] == ["4", "10"]
+
+
+def test_last_healthy_checkpoint_is_kept_and_from_step_goes_back_to_it(scenario):
+    faults = {f"skip-{step}": 1 for step in range(5, 13)}
+    scenario.train(faults, checkpoint={"every": 2, "keep": 2})
+    assert scenario.kept() == [4, 10, 12]
+    with pytest.raises(InputError, match="no checkpoint of step 6; it has steps 4, 10, 12"):
+        scenario.train(options={"from_step": 6})
+    scenario.train(options={"from_step": 4}, checkpoint={"every": None})
+    audit(scenario.run, 12, max_staleness=1)
+    assert scenario.kept() == [4, 12]
+    assert [path.name for path in sorted(scenario.run.path.glob("previous/*/checkpoints/*"))] == [
+        "step-000010",
+        "step-000012",
+    ]
+
+
+def test_resume_refuses_other_data_and_models_and_asks_before_changing_the_learning(scenario, models, capsys):
+    scenario.train(train={"steps": 6}, checkpoint={"every": None, "every_minutes": 1e-9, "keep": 9})
+    assert scenario.kept() == [1, 2, 3, 4, 5, 6], "checkpoints are also taken by time"
+    with pytest.raises(InputError, match=r"another model, data or seed(.|\n)*model: 'weights \w+' -> 'weights \w+'"):
+        scenario.train(model={"name": models("llama", 1)})
+    with pytest.raises(InputError, match=r"source 1: '24 rows .* -> '4 rows"):
+        scenario.train(data={"train": "test.jsonl"})
+    with pytest.raises(InputError, match=r"--allow-changes(.|\n)*optimizer\.lr: 0\.003 -> 0\.1"):
+        scenario.train(optimizer={"lr": 0.1})
+    assert scenario.run.status().state == "finished"
+
+    scenario.train(optimizer={"lr": 0.1}, options={"allow_changes": True})
+    assert "train.steps: 6 -> 12" in capsys.readouterr().out
+    audit(scenario.run, 12, max_staleness=1)
+    assert scenario.run.checkpoint().state()["standing"]["horizon"] == 6
+
+    scenario.train(train={"steps": 1}, seed=5, options={"fresh": True})
+    [earlier] = (RunDirectory(path.parent) for path in scenario.run.path.glob("previous/*/metrics.jsonl"))
+    assert (len(scenario.run.metrics()), len(earlier.metrics())) == (1, 12)
+
+
+def test_commands_are_acknowledged_and_a_removed_sampler_drains(scenario):
+    def events(kind):
+        return [event for event in scenario.run.events() if event["kind"] == kind]
+
+    def command():
+        deadline = time.monotonic() + 60
+        while len(scenario.run.metrics()) < 2 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        (scenario.run.control_dir / "typo.json").write_text('{"action": "halt"}')
+        for each in (
+            Command(action="checkpoint"),
+            Command(action="scale", rollout_workers=10**4),
+            Command(action="scale", rollout_workers=1),
+        ):
+            scenario.run.send(each)
+
+    sender = threading.Thread(target=command)
+    sender.start()
+    slow = {f"slow-{draw}": 1 for draw in range(8, 12)}
+    scenario.train(slow, rollout={"workers": 2}, train={"max_staleness": 0}, checkpoint={"every": None})
+    sender.join()
+    assert [event["accepted"] for event in events("command")] == [True, False, True, False]
+    assert scenario.kept() == [2, 12]
+    assert events("worker_removed")[0]["time"] > events("command")[2]["time"] + 2
+    assert scenario.run.status().ledger["resampled"] == 0

@@ -1,0 +1,271 @@
+"""`groupwise train` as a user runs it: real Ray, DeepSpeed and engines."""
+
+import contextlib
+import ipaddress
+import os
+import pty
+import signal
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from benchmarks.harness import GROUPWISE, Trainer, audit, write_task
+from groupwise import load_config
+from tests.support import reference
+from tests.support.tiny import make_model, make_tokenizer
+
+pytestmark = pytest.mark.slow
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+STEPS = 36
+
+
+def addresses(trainer):
+    found = set()
+    for process in trainer.survivors():
+        with contextlib.suppress(psutil.Error):
+            found |= {end.ip for each in process.net_connections() for end in (each.laddr, each.raddr) if end}
+    return found
+
+
+def run_watching_sockets(trainer):
+    """Returns every address that any of the run's processes listened on or talked to."""
+    seen = set()
+    with contextlib.suppress(psutil.Error):
+        trainer.started.add(psutil.Process(trainer.process.pid))
+    trainer.until(
+        lambda: seen.update(addresses(trainer)) or time.sleep(0.5) or trainer.process.poll() is not None, "the end", 500
+    )
+    assert trainer.wait() == 0, trainer.output
+    return {getattr(ip := ipaddress.ip_address(each), "ipv4_mapped", None) or ip for each in seen}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, models):
+    config = write_task(
+        tmp_path_factory.mktemp("task"),
+        models(),
+        train={"steps": STEPS, "max_staleness": 2},
+        objective={"kl_coef": 0.01},
+        learner={"micro_batch_tokens": 1},  # slow enough for whole groups to be sampled during a step
+        eval={"every": 15, "temperature": 0.7, "completions": 4, "greedy": True, "best_metric": "reward"},
+        logging={"tensorboard": True, "wandb_project": "test"},
+    )
+    with Trainer(config) as trainer:
+        trainer.addresses = run_watching_sockets(trainer)
+        trainer.left_behind = trainer.survivors()
+    return trainer
+
+
+def test_model_learns_and_is_evaluated_before_during_and_after(finished):
+    evals = finished.run.evals()
+    assert [row["step"] for row in evals] == [0, 15, 30, STEPS]
+    assert evals[-1]["rewards/letters/mean"] > evals[0]["rewards/letters/mean"] + 0.3
+    assert "greedy/rewards/letters/mean" in evals[0]
+
+
+def test_each_prompt_is_trained_once_per_epoch_within_the_staleness_bound(finished):
+    audit(finished.run, STEPS, max_staleness=2)
+    assert max(row["staleness/max"] for row in finished.run.metrics()) == 2
+    ledger = finished.run.status().ledger
+    assert ledger["drawn"] == ledger["trained"] == 4 * STEPS
+
+
+def test_sampling_overlaps_with_training(finished):
+    """A group was asked for before a step began, or as it began, and came out of the sampler during that step."""
+    training = [
+        (row["time/unix"] - row["time/broadcast"] - row["time/train"], row["time/unix"] - row["time/broadcast"])
+        for row in finished.run.metrics()
+    ]
+    overlapping = set()
+    for step in range(4, STEPS + 1):
+        for row in finished.run.samples(step):
+            # Version v is published as step v + 1 starts, so what it samples began no earlier.
+            start, end = training[step - 1 - row["staleness"]]
+            if row["staleness"] and start < row["extras"]["scored_at"] < end:
+                overlapping.add(step)
+    assert len(overlapping) >= 5
+
+
+def test_samples_agree_with_the_metrics_and_the_base_model(finished, models):
+    rows, [metrics, *_] = finished.run.samples(1), finished.run.metrics()
+    rewards = torch.tensor([row["reward"] for row in rows], dtype=torch.float64)
+    groups = rewards.view(4, 4)
+    advantages = (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)
+    assert [row["advantage"] for row in rows] == pytest.approx(advantages.flatten().tolist())
+    assert (metrics["reward"], metrics["reward_std"]) == pytest.approx((rewards.mean().item(), rewards.std().item()))
+    assert metrics["completions/mean_length"] == sum(len(row["token_ids"]) for row in rows) / 16
+    assert metrics["completions/clipped_ratio"] == sum(row["finish_reason"] == "length" for row in rows) / 16
+    assert metrics["sampling/sampling_logp_difference/max"] < 1e-4
+    own = reference.sequence_logprobs(reference.load(models()), rows[0]["prompt_token_ids"], rows[0]["token_ids"], 0.7)[
+        0
+    ]
+    assert rows[0]["sampler_logprobs"] == pytest.approx(own.tolist(), abs=1e-4)
+    assert rows[0]["prompt_token_ids"] == make_tokenizer().encode(rows[0]["prompt"], add_special_tokens=False)
+
+
+def test_no_two_groups_share_their_samples(finished):
+    completions = [
+        tuple(row["token_ids"])
+        for step in range(1, 8)
+        for row in finished.run.samples(step)
+        if len(row["token_ids"]) > 3
+    ]
+    assert len(set(completions)) == len(completions)
+
+
+def test_exported_models_and_resolved_config_load(finished, models):
+    from transformers import AutoTokenizer
+
+    run = finished.run
+    assert not torch.equal(reference.load(run.model_dir).lm_head.weight, reference.load(models()).lm_head.weight)
+    assert AutoTokenizer.from_pretrained(run.model_dir).chat_template
+    assert reference.load(run.best_dir).config.model_type == "llama"
+    assert load_config(run.config_file).learner.workers == 1
+    assert (run.status().state, run.status().step, run.status().workers) == ("finished", STEPS, [])
+
+
+def test_output_is_plain_lines_without_library_chatter(finished):
+    starts = (
+        "Training ",
+        "cpu, ",
+        "A loss near 0",
+        "step ",
+        "evaluation at",
+        " held-out",
+        " letters",
+        "The best",
+        "Finished at",
+    )
+    assert [line for line in finished.output.splitlines() if not line.startswith(starts)] == []
+    assert "\x1b" not in finished.output
+    assert str(finished.run.model_dir) in finished.output
+
+
+def test_private_cluster_keeps_to_loopback_and_leaves_nothing_behind(finished):
+    assert finished.addresses
+    assert all(address.is_loopback for address in finished.addresses), finished.addresses
+    assert finished.left_behind == []
+
+
+def test_metrics_reach_tensorboard_and_wandb(finished):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    board = EventAccumulator(str(finished.run.tensorboard_dir)).Reload()
+    assert [each.value for each in board.Scalars("train/kl")] == pytest.approx(
+        [row["kl"] for row in finished.run.metrics()], abs=1e-6
+    )
+    assert [each.step for each in board.Scalars("eval/reward")] == [0, 15, 30, STEPS]
+    [record] = finished.run.path.glob("wandb/offline-run-*/*.wandb")
+    assert b"train/policy_loss" in record.read_bytes()
+    assert repr(finished.run.metrics()[3]["grad_norm"]).encode() in record.read_bytes()
+
+
+def test_finished_run_is_not_trained_again(finished):
+    again = subprocess.run(
+        [GROUPWISE, "train", finished.run.path.with_name("config.yaml")], capture_output=True, text=True
+    )
+    assert (again.returncode, again.stdout.splitlines()[0][:21]) == (0, "This run has finished")
+
+
+def test_gsm8k_example_trains_with_two_vllm_workers_and_two_ranks(tmp_path, gsm8k):
+    config = tmp_path / "config.yaml"
+    config.write_text((EXAMPLES / "gsm8k.yaml").read_text().replace("runs/gsm8k", str(tmp_path / "run")))
+    overrides = [
+        f"model.name={make_model(tmp_path / 'model', 'llama_tied')}",
+        *(f"data.train={gsm8k / 'train.jsonl'}", f"data.eval={gsm8k / 'test.jsonl'}"),
+        *("model.dtype=float32", "learner.zero_stage=3", "sampling.max_new_tokens=8", "sampling.temperature=0.7"),
+        *(
+            "train.steps=3",
+            "train.max_staleness=0",
+            "eval.max_prompts=6",
+            "optimizer.lr=0.01",
+            "objective.entropy_coef=0.1",
+        ),
+    ]
+    with Trainer(config, *overrides) as trainer:
+        assert all(address.is_loopback for address in run_watching_sockets(trainer))
+        assert trainer.survivors() == []
+    assert "2 × rollout (vllm), 1 × reward, 2 × learner (ZeRO-3)" in trainer.output
+    assert "prompts that are over the limit of 512 tokens" in trainer.output
+    metrics = trainer.run.metrics()
+    assert [row["sampling/sampling_logp_difference/max"] < 1e-4 for row in metrics] == [True] * 3
+    assert abs(metrics[2]["entropy"] - metrics[0]["entropy"]) > 0.01, "the updates are large"
+    assert trainer.run.samples(1)[0]["rewards"].keys() == {"accuracy"}
+
+
+def test_terminal_shows_a_live_line_and_ctrl_c_checkpoints_and_stops(tmp_path, models, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    reading, terminal = pty.openpty()
+    screen = bytearray()
+
+    def read():
+        with contextlib.suppress(OSError):
+            while chunk := os.read(reading, 4096):
+                screen.extend(chunk)
+
+    threading.Thread(target=read, daemon=True).start()
+    config = write_task(tmp_path, models(), train={"steps": 10**5}, checkpoint={"every": None})
+    with Trainer(config, output=terminal) as trainer:
+        trainer.until(lambda: b"tok/s" in screen, "the live line")
+        second = subprocess.run([GROUPWISE, "train", config], capture_output=True, text=True)
+        trainer.signal_group(signal.SIGINT)
+        assert trainer.wait() == 0
+        assert trainer.survivors() == []
+    os.close(terminal)
+    assert (second.returncode, f"in use by a running trainer (process {trainer.process.pid}" in second.stderr) == (
+        2,
+        True,
+    )
+    status = trainer.run.status()
+    assert (status.state, trainer.run.checkpoint().step, len(trainer.run.metrics())) == (
+        "stopped",
+        status.step,
+        status.step,
+    )
+    assert all(word in screen for word in (b"\x1b[2K", b"/100000", b"reward", b"kl", b"left", b"Stopped at step"))
+
+
+def test_script_trains_with_a_callable_and_rows_in_memory(tmp_path, models):
+    script = tmp_path / "script.py"
+    script.write_text(f"""
+import groupwise
+
+bonus = 10
+
+async def weighted(completion_ids, weight, trainer_state, log_metric, **kwargs):
+    log_metric("seen_max_steps", trainer_state.max_steps)
+    return [bonus * w + ids[0] % 2 for w, ids in zip(weight, completion_ids)]
+
+result = groupwise.train(groupwise.Config(
+    output_dir="run", device="cpu", model={{"name": {models()!r}}}, rewards=[weighted],
+    data={{"train": [{{"prompt": f"p{{i}}", "weight": i}} for i in range(5)]}},
+    sampling={{"group_size": 2, "max_new_tokens": 3}}, train={{"epochs": 1, "prompts_per_step": 2}},
+    rollout={{"engine": "transformers"}}, logging={{"samples": "all"}},
+))
+print(result.state, result.step, result.model_dir.is_dir())
+""")
+    done = subprocess.run([Path(GROUPWISE).with_name("python"), script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.splitlines()[-1:] == ["finished 3 True"], done.stderr
+    from groupwise.rundir.directory import RunDirectory
+
+    run = RunDirectory(tmp_path / "run")
+    assert sorted(row["reward"] // 10 for step in (1, 2, 3) for row in run.samples(step)) == [
+        0,
+        0,
+        1,
+        1,
+        2,
+        2,
+        3,
+        3,
+        4,
+        4,
+    ]
+    assert run.metrics()[0]["seen_max_steps"] == 3

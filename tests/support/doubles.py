@@ -1,0 +1,121 @@
+"""Actors without a model, for injecting faults into the real supervisor. A simulation: they learn nothing.
+
+A fault is a file in `faults/` beside the run directory. Its text is how many times it strikes.
+"""
+
+import asyncio
+import os
+import random
+
+from groupwise.learner.actor import LearnerActor
+from groupwise.records import Rollout
+from groupwise.rollout.actor import RolloutActor
+from groupwise.rollout.engine import SamplingError
+from tests.support.tiny import make_completion
+
+
+def strikes(config, fault):
+    file = config.output_dir.parent / "faults" / fault
+    left = int(file.read_text()) if file.exists() else 0
+    if left:
+        file.write_text(str(left - 1))
+    return left > 0
+
+
+class FakeEngine:
+    def __init__(self, config):
+        self._config, self._version, self._progress = config, None, 0
+
+    def progress(self):
+        return self._progress
+
+    def generate(self, requests):
+        return [asyncio.ensure_future(self._sample(request)) for request in requests]
+
+    async def _sample(self, request):
+        version = self._version
+        if strikes(self._config, f"nan-{request.prompt.row}"):
+            raise SamplingError("its log-probs are not finite")
+        if strikes(self._config, f"lose-{request.group_id}"):
+            await asyncio.Event().wait()
+        for _ in range(12 * strikes(self._config, f"slow-{request.group_id}")):
+            await asyncio.sleep(0.4)
+            self._progress += 1
+        self._progress += 1
+        completions = [
+            make_completion([random.Random(seed).randrange(100), 2], f"version {version}") for seed in request.seeds
+        ]
+        return Rollout(request, tuple(completions), version)
+
+    async def join(self, invitation, first_rank):
+        pass
+
+    async def receive(self, version):
+        self._version = version
+
+
+class FakeRolloutActor(RolloutActor):
+    def __init__(self, log, config):
+        super().__init__(log, config)
+        if strikes(config, "constructor"):
+            raise ValueError("no such device")
+
+    def _create_engine(self):
+        return FakeEngine(self._config)
+
+
+class FakeLearnerActor(LearnerActor):
+    _steps = 0
+
+    def _progress(self):
+        return self._steps
+
+    async def open_rendezvous(self):
+        return "", 0
+
+    async def start(self, rendezvous, horizon, checkpoint):
+        self._steps = int((checkpoint / "steps").read_text()) if checkpoint else 0
+        return ()
+
+    async def step(self, references):
+        await asyncio.gather(*references)
+        self._steps += 1
+        return await self._run(self._step)
+
+    def _step(self):
+        if strikes(self._config, f"raise-{self._steps}"):
+            raise ValueError("the first real error")
+        if strikes(self._config, f"die-{self._steps}"):
+            os._exit(1)
+        if strikes(self._config, "memory"):
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        skipped = strikes(self._config, f"skip-{self._steps}")
+        return {
+            "loss": float("nan"),
+            "grad_norm": None if skipped else 1.0,
+            "updates_skipped": int(skipped),
+            "steps_taken": self._steps,
+        }
+
+    async def invite(self, receivers):
+        pass
+
+    async def connect(self, invitation):
+        pass
+
+    async def send(self):
+        pass
+
+    async def abort_broadcast(self, reason):
+        pass
+
+    async def save(self, folder):
+        if strikes(self._config, f"die-saving-{self._steps}"):
+            (folder / "steps").write_text("half")
+            os._exit(1)
+        if strikes(self._config, f"full-{self._steps}"):
+            (folder / "steps").symlink_to("/dev/full")
+        await self._run((folder / "steps").write_text, str(self._steps))
+
+    async def export(self, checkpoint, target):
+        (target / "steps").write_text((checkpoint / "steps").read_text())

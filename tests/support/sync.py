@@ -1,0 +1,60 @@
+"""A real learner and a real engine in one process, joined by the real broadcast."""
+
+import asyncio
+
+import torch
+
+from groupwise.learner.learner import Learner
+from groupwise.learner.packing import Piece, lay_out
+from groupwise.learner.sender import Sender
+from groupwise.records import Request
+from tests.support.tiny import make_group, make_prompt
+
+PROMPTS = [list(range(3, 80)), [1], [1, 9, 8, 7, 6]]  # the first fills two blocks of vLLM's prefix cache
+
+
+class Pair:
+    def __init__(self, config, engine):
+        self.config, self.engine = config, engine
+        self.learner = Learner(config, horizon=10)
+        self.sender = Sender(self.learner, 0, "127.0.0.1")
+        self.version = 0
+
+    async def connect(self, edit=lambda invitation: invitation):
+        invitation = edit(self.sender.invite(1))
+        await self._both(asyncio.to_thread(self.sender.connect, invitation), self.engine.join(invitation, 1))
+
+    async def publish(self):
+        self.version += 1
+        await self._both(asyncio.to_thread(self.sender.send), self.engine.receive(self.version))
+
+    async def _both(self, sending, receiving):
+        sending = asyncio.ensure_future(sending)
+        try:
+            await receiving
+        except Exception as error:
+            self.sender.abort(str(error))
+            await asyncio.gather(sending, return_exceptions=True)
+            raise
+        await sending
+
+    def start(self, prompts=PROMPTS, seeds=(1, 2, 3, 4), temperature=None):
+        temperature = self.config.sampling.temperature if temperature is None else temperature
+        return self.engine.generate([Request(make_prompt(ids), tuple(seeds), temperature) for ids in prompts])
+
+    async def sample(self, *args, **kwargs):
+        return await asyncio.gather(*self.start(*args, **kwargs))
+
+    def train(self, rollouts):
+        groups = [
+            make_group(self.config, r.request.prompt.token_ids, r.completions, range(len(r.completions)))
+            for r in rollouts
+        ]
+        return self.learner.step(groups)
+
+    def gaps(self, rollouts):
+        """For each sampled token, how far the sampler's log-prob is from the learner's present one."""
+        pieces = [Piece(r.request.prompt.token_ids, r.completions, (0.0,) * len(r.completions)) for r in rollouts]
+        batch = lay_out(pieces, self.learner.device, shared=True)
+        with torch.no_grad():
+            return (self.learner.engine(batch)[0] - batch.sampler_logprobs).abs()
