@@ -33,7 +33,7 @@ def letters(completions, log_extra, **kwargs):
 """
 
 
-def write_task(folder: Path, model: str, **sections: Any) -> Path:
+def write_task(folder: Path, model: str, /, **sections: Any) -> Path:
     """A config that rewards lower-case letters. A number of seconds in the file `pace` beside it slows the reward."""
     folder.mkdir(parents=True, exist_ok=True)
     generator = random.Random(0)

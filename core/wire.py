@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from groupwise.transfer import BroadcastError, Invitation, TensorSpec, WeightMismatchError
 
@@ -24,11 +25,11 @@ _ABORT_KEY = "abort"
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 
-def open_store(host: str, timeout: float) -> tuple[dist.TCPStore, int]:
+def open_store(host: str, timeout: float) -> tuple[TCPStore, int]:
     """A store on a free port of `host` alone; torch by itself would listen on every interface."""
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
-    store = dist.TCPStore(
+    store = TCPStore(
         host,
         port,
         is_master=True,
@@ -39,8 +40,8 @@ def open_store(host: str, timeout: float) -> tuple[dist.TCPStore, int]:
     return store, port
 
 
-def connect_store(host: str, port: int, timeout: float) -> dist.TCPStore:
-    return dist.TCPStore(host, port, is_master=False, timeout=timedelta(seconds=timeout))
+def connect_store(host: str, port: int, timeout: float) -> TCPStore:
+    return TCPStore(host, port, is_master=False, timeout=timedelta(seconds=timeout))
 
 
 def check_manifest(manifest: Sequence[TensorSpec], expected: Mapping[str, Sequence[int]]) -> None:
@@ -83,7 +84,7 @@ def _view(bucket: torch.Tensor, spec: TensorSpec, offset: int) -> torch.Tensor:
 class Channel:
     """One member's end of a broadcast group. After any error it is closed, and the group must be rebuilt."""
 
-    def __init__(self, invitation: Invitation, rank: int, device: torch.device, store: dist.TCPStore | None = None):
+    def __init__(self, invitation: Invitation, rank: int, device: torch.device, store: TCPStore | None = None):
         self._timeout = invitation.timeout
         self._buckets = plan_buckets(invitation.manifest, invitation.bucket_bytes)
         self._device = device
@@ -101,7 +102,7 @@ class Channel:
             self._group = self._create_group(invitation.size)
 
     def _create_group(self, size: int) -> Any:
-        store = dist.PrefixStore("group", self._store)
+        store = PrefixStore("group", self._store)
         if self._device.type == "cuda":
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = timedelta(seconds=2 * self._timeout)
@@ -181,7 +182,7 @@ class Channel:
             threading.Thread(target=_outlast, args=(group, work), daemon=True).start()
 
 
-def abort(store: dist.TCPStore, reason: str) -> None:
+def abort(store: TCPStore, reason: str) -> None:
     """Ends every member's wait. The first reason given stands."""
     with contextlib.suppress(RuntimeError):  # the store went with its sender, which ends the waits too
         store.compare_set(_ABORT_KEY, "", reason)

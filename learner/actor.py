@@ -1,6 +1,7 @@
 """The Ray shell round one learner rank. Importing it does not import torch."""
 
 import asyncio
+import errno
 import gc
 import os
 from collections.abc import Callable
@@ -44,6 +45,10 @@ class LearnerActor(Actor):
     async def _run(self, work: Callable[..., T], *args: Any) -> T:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # a restart would meet the same disk
+                raise RunError(f"the learner cannot write: {error.strerror}") from error
+            raise
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
                 raise RunError(

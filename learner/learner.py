@@ -83,7 +83,10 @@ class Learner:
         if config.learner.gradient_checkpointing is True:
             _recompute_layers(self.model)
         self.engine = zero.Engine(self._policy(self.model, balance=config.objective.aux_coef > 0), config, self.device)
-        self.reference_model, self._reference = self._load_reference(checkpoint) if self.state.kl_coef else (None, None)
+        self.reference_model: nn.Module | None = None
+        self._reference: nn.Module | None = None
+        if self.state.kl_coef:
+            self.reference_model, self._reference = self._load_reference(checkpoint)
         if checkpoint and saved:
             self._idle_update()
             snapshots.load_optimizer(self.model, self.engine, checkpoint, saved["updates"])

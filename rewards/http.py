@@ -19,9 +19,9 @@ _LONGEST_PAUSE = 30.0
 class HttpArgs(Section):
     url: HttpUrl
     token_env: str | None = None
-    retries: int = Field(3, ge=0, le=20)
+    retries: int = Field(default=3, ge=0, le=20)
     backoff: NonNegativeFloat = 0.5
-    concurrency: int = Field(32, ge=1)
+    concurrency: int = Field(default=32, ge=1)
 
 
 class HttpGrader:

@@ -19,7 +19,7 @@ class RewardModelArgs(Section):
     output: Literal["logit", "probability"] = "logit"
     with_prompt: bool = True
     batch_size: PositiveInt = 32
-    gpus: float = Field(0.0, ge=0, le=1)
+    gpus: float = Field(default=0.0, ge=0, le=1)
 
 
 class RewardModel:

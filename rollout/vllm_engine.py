@@ -52,7 +52,7 @@ def engine_arguments(config: Config) -> dict[str, Any]:
     return tunable | config.rollout.vllm_args | fixed
 
 
-class _StepCounter(StatLoggerBase):
+class _StepCounter(StatLoggerBase):  # type: ignore[misc]
     """Counts the engine's iterations, so that progress shows without streaming every token."""
 
     steps = 0

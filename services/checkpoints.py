@@ -127,5 +127,6 @@ class Checkpoints:
             where = f"it is in {directory.best_dir}" if best else "training did not improve on the base model"
             self._journal.event(
                 "best_model",
-                f"The best {self._config.eval.best_metric}, {self.standing.best_value:.4g}, was at step {best}; {where}",
+                f"The best {self._config.eval.best_metric}, {self.standing.best_value:.4g}, was at step {best}; "
+                f"{where}",
             )

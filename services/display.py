@@ -27,7 +27,7 @@ def explain_loss(objective: Objective) -> str:
     if objective.type in ("cispo", "vespo"):
         return "This objective's loss is a weighted log-probability: its sign and size say nothing. Watch the reward."
     kl = ", and the KL part rises from 0 as the model learns" if objective.kl_coef else ""
-    return f"A loss near 0 is normal: a group's advantages cancel in its value but not in its gradient{kl}. Watch the reward."
+    return f"A loss near 0 is normal: advantages cancel in its value, not in its gradient{kl}. Watch the reward."
 
 
 class Display:
@@ -83,7 +83,8 @@ class Display:
             if (truncated := metrics["completions/clipped_ratio"] or 0) >= 0.9:
                 cause = f"{truncated:.0%} of the completions are cut off, so raise sampling.max_new_tokens"
             self.say(
-                f"Warning: for {_STEPS_BEFORE_WARNING} steps every group had equal rewards, which teach nothing; {cause}."
+                f"Warning: for {_STEPS_BEFORE_WARNING} steps every group had equal rewards, which teach nothing; "
+                f"{cause}."
             )
 
     def evaluation(self, step: int, metrics: Metrics) -> None:

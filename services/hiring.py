@@ -78,7 +78,7 @@ class Hiring:
     def hire(
         self, role: Role, name: str, kind: type, args: tuple[Any, ...], group: PlacementGroup, bundle: int = 0
     ) -> Worker:
-        actor = (
+        actor: Any = (
             ray.remote(kind)
             .options(
                 num_cpus=CPU_SHARE,

@@ -135,9 +135,8 @@ def _supervise(supervisor: "Supervisor", journal: Journal) -> None:
 
 
 def _explained(error: Exception, directory: RunWriter) -> GroupwiseError:
-    if (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)) or "No space left on device" in str(
-        error
-    ):
+    # By its text, since it may come from any library on any node.
+    if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
         kept = (
             f"the checkpoint of step {saved[-1].step} is whole"
             if (saved := directory.checkpoints())

@@ -174,7 +174,8 @@ def _share_gpus(config: Config, hardware: Hardware, size: ModelSize, lowest: int
         chosen = options[-1]
         notices.append(
             f"The learner will not fit: about {learner_memory(chosen, size) / GIB:.0f} GiB on each of its "
-            f"{chosen.learner.workers} GPUs, which have {memory / GIB:.0f}. Set learner.offload_optimizer to true, lower "
+            f"{chosen.learner.workers} GPUs, which have {memory / GIB:.0f}. Set learner.offload_optimizer to true, "
+            "lower "
             "learner.micro_batch_tokens or add GPUs. LoRA would need far less, but groupwise trains all weights."
         )
     if sampler_memory(chosen, size) > 0.7 * memory:
@@ -214,8 +215,10 @@ def check_fits(config: Config, hardware: Hardware) -> None:
     )
     if workers * CPU_SHARE > hardware.cpus:
         raise InputError(
-            f"this run needs {workers * CPU_SHARE:g} CPUs ({CPU_SHARE} for each of {workers} workers), and the cluster has "
-            f"{hardware.cpus:g} CPUs and {hardware.gpus} GPUs; lower learner.workers, rollout.workers or scoring.workers"
+            f"this run needs {workers * CPU_SHARE:g} CPUs ({CPU_SHARE} for each of {workers} workers), "
+            "and the cluster has "
+            f"{hardware.cpus:g} CPUs and {hardware.gpus} GPUs; lower learner.workers, "
+            "rollout.workers or scoring.workers"
         )
 
 

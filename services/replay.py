@@ -148,7 +148,7 @@ class ReplayQueue:
             return None
         ranked = sorted(self._queued.values(), key=lambda entry: (entry.version, entry.draw))
         # What stays behind must still fit into the steps before its deadlines.
-        behind = sorted(each.version for each in (*ranked[size:], *self._in_flight.values()))
+        behind = sorted([each.version for each in ranked[size:]] + [each.version for each in self._in_flight.values()])
         if any(self.step + 2 + place // size > self._deadline(version) for place, version in enumerate(behind)):
             return None
         chosen = sorted(ranked[:size], key=lambda entry: entry.draw)

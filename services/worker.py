@@ -122,6 +122,7 @@ def _as_loss(name: str, what: str, error: RayError) -> WorkerLostError:
         return WorkerLostError(f"{name} could not be created: {str(error).strip().splitlines()[-1]}", raised=True)
     if isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in str(error):
         return WorkerLostError(
-            f"{name} was killed because its node ran out of memory; lower learner.micro_batch_tokens or rollout.max_sequences"
+            f"{name} was killed because its node ran out of memory; "
+            "lower learner.micro_batch_tokens or rollout.max_sequences"
         )
     return WorkerLostError(f"{name} died")

@@ -23,9 +23,9 @@ class Objective(Section):
     type: ObjectiveType = "grpo"
     normalizer: Literal["completion", "token", "constant"] = "completion"
 
-    clip_low: float = Field(0.2, ge=0, le=1)
+    clip_low: float = Field(default=0.2, ge=0, le=1)
     clip_high: NonNegativeFloat = 0.2
-    dual_clip: float | None = Field(None, gt=1)
+    dual_clip: float | None = Field(default=None, gt=1)
     sapo_tau_pos: PositiveFloat = 1.0
     sapo_tau_neg: PositiveFloat = 1.05
     vespo_k_pos: NonNegativeFloat = 2.0
@@ -40,19 +40,19 @@ class Objective(Section):
     leave_one_out: bool = False
     normalize_rewards: bool = False
     mask_truncated: bool = False
-    dynamic_sampling: NonNegativeInt = Field(0, strict=True)
+    dynamic_sampling: NonNegativeInt = Field(default=0, strict=True)
 
     kl_coef: NonNegativeFloat = 0.0
     kl_ratio: bool = False
     kl_target: PositiveFloat | None = None
-    kl_rate: float = Field(0.1, gt=0, le=1)
+    kl_rate: float = Field(default=0.1, gt=0, le=1)
     reference_reset_every: PositiveInt | None = None
     entropy_coef: NonNegativeFloat = 0.0
     aux_coef: NonNegativeFloat = 0.0
 
     correction: Literal["none", "truncate", "mask"] = "truncate"
     correction_level: Literal["token", "sequence"] = "token"
-    correction_cap: float = Field(2.0, ge=1)
+    correction_cap: float = Field(default=2.0, ge=1)
 
     @model_validator(mode="before")
     @classmethod

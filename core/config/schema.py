@@ -40,8 +40,8 @@ class Model(Section):
 class Sampling(Section):
     group_size: int = 8
     max_new_tokens: PositiveInt = 256
-    temperature: float = Field(1.0, ge=MIN_TEMPERATURE)
-    top_p: float = Field(1.0, gt=0, le=1)
+    temperature: float = Field(default=1.0, ge=MIN_TEMPERATURE)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: NonNegativeInt = 0
     repetition_penalty: PositiveFloat = 1.0
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
@@ -67,9 +67,9 @@ class Optimizer(Section):
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: NonNegativeFloat = 1.0
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_ratio: float = Field(0.0, ge=0, le=1)
+    warmup_ratio: float = Field(default=0.0, ge=0, le=1)
     warmup_updates: NonNegativeInt = 0
-    min_lr_ratio: float = Field(0.0, ge=0, le=1)
+    min_lr_ratio: float = Field(default=0.0, ge=0, le=1)
     max_skipped_updates: PositiveInt = 5
 
     @model_validator(mode="after")
@@ -170,7 +170,7 @@ class Recovery(Section):
 
 class Config(Section):
     output_dir: Path = Path("runs/run")
-    seed: NonNegativeInt = Field(0, lt=2**63)
+    seed: NonNegativeInt = Field(default=0, lt=2**63)
     device: Literal["auto", "cpu", "cuda"] = "auto"
     model: Model
     data: Data

@@ -23,7 +23,7 @@ class Source(Section):
     prompt_column: str | None = None
     answer_column: str | None = None
     prompt_template: str | None = None
-    rows: Any = Field(None, exclude=True, repr=False)
+    rows: Any = Field(default=None, exclude=True, repr=False)
 
     @property
     def label(self) -> str:
@@ -33,7 +33,7 @@ class Source(Section):
 class Data(Section):
     train: tuple[Source, ...] = ()
     eval: tuple[Source, ...] = ()
-    eval_fraction: float | None = Field(None, gt=0, lt=1)
+    eval_fraction: float | None = Field(default=None, gt=0, lt=1)
     prompt_column: str = "prompt"
     answer_column: str = "answer"
     prompt_template: str | None = None
@@ -78,7 +78,7 @@ class Reward(Section):
     args: dict[str, Any] | None = None
     timeout: PositiveFloat | None = None
     on_error: float | None = None
-    function: Callable[..., Any] | None = Field(None, exclude=True, repr=False)
+    function: Callable[..., Any] | None = Field(default=None, exclude=True, repr=False)
 
     @model_validator(mode="before")
     @classmethod

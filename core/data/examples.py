@@ -38,7 +38,9 @@ class Examples:
         self._answer = source.answer_column or data.answer_column
         self._answer_name = data.answer_column
         self._template = source.prompt_template or data.prompt_template
-        self._inputs = [name for _, name in _FIELD.findall(self._template) if name] if self._template else [self._prompt]
+        self._inputs = (
+            [name for _, name in _FIELD.findall(self._template) if name] if self._template else [self._prompt]
+        )
         self._spelling = {column_key(name): name for name in (*self._inputs, self._answer)}
         self._names: dict[str, str] = {}
         if not len(table):
@@ -152,7 +154,9 @@ class Examples:
 
 
 def _filled(template: str, row: Row) -> str:
-    return _FIELD.sub(lambda field: str(row[field["column"]]) if field["column"] else field["escaped"] or field[0], template)
+    return _FIELD.sub(
+        lambda field: str(row[field["column"]]) if field["column"] else field["escaped"] or field[0], template
+    )
 
 
 def _is_message(message: Any) -> bool:

@@ -34,7 +34,8 @@ class Prompter:
         if not self._chat:
             if not isinstance(question, str):
                 raise InputError(
-                    "the prompt is a list of messages, which needs a chat template; see data.chat and model.chat_template"
+                    "the prompt is a list of messages, which needs a chat template; "
+                    "see data.chat and model.chat_template"
                 )
             text = f"{self._system}\n\n{question}" if self._system else question
             return text, text

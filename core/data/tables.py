@@ -166,8 +166,10 @@ def _delimited(path: Path, file: IO[str]) -> Table:
                         raise InputError(f"{path} line {line} names the column '{twice}' twice")
                 elif any(cell.strip() for cell in cells[len(header) :]) or any(header[len(cells) :]):
                     raise InputError(
-                        f"{path} line {line} has {len(cells)} fields, and the header ({delimiter.join(header):.80}) has "
-                        f"{len(header)}; start with the header, and put quotes round a value that contains {delimiter!r}"
+                        f"{path} line {line} has {len(cells)} fields, "
+                        f"and the header ({delimiter.join(header):.80}) has "
+                        f"{len(header)}; start with the header, "
+                        f"and put quotes round a value that contains {delimiter!r}"
                     )
                 else:
                     yield (

@@ -115,7 +115,8 @@ class Task:
         [token_ids] = self.prompter.tokenise([text])
         if not 0 < len(token_ids) <= self.prompter.limit:
             raise OverlongPromptError(
-                f"{examples.table.where(row)} has {len(token_ids)} tokens; the limit is {self.prompter.limit} ({self.prompter.limit_name})"
+                f"{examples.table.where(row)} has {len(token_ids)} tokens; "
+                f"the limit is {self.prompter.limit} ({self.prompter.limit_name})"
             )
         columns = dict.fromkeys(self._columns) | example.columns
         return Prompt(examples.label, row, content, text, token_ids, example.answer, columns)

@@ -85,7 +85,7 @@ class RunWriter(RunDirectory):
         files.write_whole(self.identity_file, files.encode(identity))
 
     def set_aside(self, paths: Iterable[Path] | None = None) -> Path | None:
-        """Moves the given paths, or the whole run, under `previous/`. Nothing of a run is ever deleted for a restart."""
+        """Moves the given paths, or the whole run, under `previous/`. A restart deletes nothing."""
         self._lease.check()
         present = [path for path in (self._contents() if paths is None else paths) if path.exists()]
         if not present:

@@ -136,7 +136,8 @@ def _samples(config: Config, groups: list[Group], say: Say) -> list[str]:
     warnings = reward_problems(scores)
     for label in scores[0].rewards:
         say(
-            f"  {label}: mean {number(metrics[f'rewards/{label}/mean'])}, deviation {number(metrics[f'rewards/{label}/std'])}"
+            f"  {label}: mean {number(metrics[f'rewards/{label}/mean'])}, "
+            f"deviation {number(metrics[f'rewards/{label}/std'])}"
         )
         if not any(value for each in scores for value in each.rewards[label]):
             warnings.append(f"Reward {label} never fired: no sampled completion got anything but 0 from it.")
@@ -163,7 +164,8 @@ def _layout(config: Config, hardware: Hardware | None, say: Say, warnings: list[
     warnings += notices
     say(f"  {layout.describe(config)}")
     say(
-        f"  {size.parameters / 1e9:.2f} billion parameters; gradient checkpointing {'on' if config.learner.gradient_checkpointing else 'off'}"
+        f"  {size.parameters / 1e9:.2f} billion parameters; "
+        f"gradient checkpointing {'on' if config.learner.gradient_checkpointing else 'off'}"
     )
     unit = "GPU" if config.device == "cuda" else "process"
     say(f"  each learner {unit}: about {layout.learner_memory(config, size) / GIB:.1f} GiB")

@@ -217,7 +217,8 @@ class _Conversion:
         group, iterations = self.count("num_generations"), self.count("num_iterations")
         if sampled % group:
             self.refusals.append(
-                f"num_generations: with --gpus {self._gpus} a batch has {sampled} completions, which is no number of groups of {group}"
+                f"num_generations: with --gpus {self._gpus} a batch has {sampled} completions, "
+                f"which is no number of groups of {group}"
             )
         if sampled % per_update and per_update % sampled:
             self.refusals.append(

@@ -90,7 +90,8 @@ class LocalSampler:
                 if (now := self._engine.progress()) != progress or all(each.done() for each in rollouts):
                     progress, since = now, time.monotonic()
             raise RunError(
-                f"the engine made no progress for {self._patience:g} s while completions were awaited (timeouts.rollout)"
+                f"the engine made no progress for {self._patience:g} s while completions were awaited "
+                "(timeouts.rollout)"
             )
 
         try:

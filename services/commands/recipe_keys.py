@@ -91,7 +91,7 @@ DEFAULTS: dict[str, Any] = {
     "wandb_project": "huggingface",
 }
 
-_OFF = (False, [], {})
+_OFF: tuple[Any, ...] = (False, [], {})
 _QUANTISED = (_OFF, "quantised training is not supported")
 # Keys that would change what is learned, and have no counterpart: the values that are harmless, and the objection.
 REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -124,21 +124,28 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
 
 # By reason; `*` stands for any text.
 NOT_NEEDED = {
-    "groupwise places its own workers and engines": "vllm_* deepspeed fsdp* ddp_* accelerator_config parallelism_config "
-    "local_rank use_cpu ds3_gather_for_generation use_transformers_* transformers_* cache_implementation ignore_bias_buffers",
-    "the learner packs to a token budget with its own kernels": "attn_implementation use_liger_* liger_* torch_compile* "
-    "torch_empty_cache_steps tf32 use_cache auto_find_batch_size pad_to_multiple_of gradient_checkpointing_kwargs "
-    "average_tokens_across_devices disable_dropout label_* length_column_name full_determinism",
-    "every step is logged": "log_* logging_* num_completions_to_print disable_tqdm debug run_name project trackio_* wandb_* "
-    "include_* skip_memory_metrics",
+    "groupwise places its own workers and engines": """
+        vllm_* deepspeed fsdp* ddp_* accelerator_config parallelism_config local_rank use_cpu cache_implementation
+        ds3_gather_for_generation use_transformers_* transformers_* ignore_bias_buffers""",
+    "the learner packs to a token budget with its own kernels": """
+        attn_implementation use_liger_* liger_* torch_compile* torch_empty_cache_steps tf32 use_cache label_*
+        auto_find_batch_size pad_to_multiple_of gradient_checkpointing_kwargs average_tokens_across_devices
+        disable_dropout length_column_name full_determinism""",
+    "every step is logged": """
+        log_* logging_* num_completions_to_print disable_tqdm debug run_name project trackio_* wandb_* include_*
+        skip_memory_metrics""",
     "nothing is uploaded; push model/ yourself": "hub_* push_to_hub* overwrite_hub_revision",
-    "running the same command again resumes exactly": "resume_from_checkpoint overwrite_output_dir ignore_data_skip "
-    "restore_callback_states_from_checkpoint save_* enable_jit_checkpoint",
-    "evaluation is set under eval": "do_* eval_* per_device_eval_batch_size num_generations_eval *_full_eval prediction_loss_only "
-    "batch_eval_metrics metric_for_best_model greater_is_better benchmarks callbacks",
-    "prompts are read directly, in an order set by the seed": "dataloader_* data_seed remove_unused_columns dataset_num_proc",
-    "it belongs to a feature that is switched off": "lora_* use_rslora use_dora bnb_* use_bnb_nested_quant ref_model_* "
-    "entropy_coef_* entropy_target code_* parallel_code_exec_per_proc e2b_* morph_* ioi_provider max_completion_len env",
+    "running the same command again resumes exactly": """
+        resume_from_checkpoint overwrite_output_dir ignore_data_skip restore_callback_states_from_checkpoint save_*
+        enable_jit_checkpoint""",
+    "evaluation is set under eval": """
+        do_* eval_* per_device_eval_batch_size num_generations_eval *_full_eval prediction_loss_only
+        batch_eval_metrics metric_for_best_model greater_is_better benchmarks callbacks""",
+    "prompts are read directly, in an order set by the seed": """
+        dataloader_* data_seed remove_unused_columns dataset_num_proc""",
+    "it belongs to a feature that is switched off": """
+        lora_* use_rslora use_dora bnb_* use_bnb_nested_quant ref_model_* entropy_coef_* entropy_target code_*
+        parallel_code_exec_per_proc e2b_* morph_* ioi_provider max_completion_len env""",
 }
 
 

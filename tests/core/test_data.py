@@ -148,7 +148,8 @@ def test_prompt_has_exactly_one_bos_and_none_if_the_tokenizer_has_none(chat):
 def test_template_fills_columns_and_leaves_other_braces_alone():
     rows = [{"Left": 2, "right side": "{left}", "answer": 1}]
     [prompt] = prompts(
-        make_task(rows, chat=False, prompt_template=r"{left} + {right side} in \boxed{x}, \frac{a}{b} or {{}}"))
+        make_task(rows, chat=False, prompt_template=r"{left} + {right side} in \boxed{x}, \frac{a}{b} or {{}}")
+    )
     assert prompt.text == r"2 + {left} in \boxed{x}, \frac{a}{b} or {}"
 
 

@@ -101,7 +101,8 @@ def test_check_with_samples_reports_silent_rewards_identical_completions_and_tru
 
 def test_eval_gives_mean_pass_at_k_and_an_interval(config):
     config.with_name("rewards.py").write_text(
-        "def letters(prompts, **kwargs):\n    row = int(prompts[0][0]['content'].split()[1]) - 24\n    return [i < row for i in range(4)]"
+        "def letters(prompts, **kwargs):\n    row = int(prompts[0][0]['content'].split()[1]) - 24\n    return [i < "
+        "row for i in range(4)]"
     )
     metrics = json.loads(invoke("eval", config, "eval.completions=4", "eval.temperature=1"))
     assert [metrics[f"rewards/letters/{name}"] for name in ("mean", "pass@1", "pass@2", "pass@4")] == pytest.approx(

@@ -78,10 +78,10 @@ def test_lost_group_is_reissued_and_a_slow_one_is_awaited(scenario):
 
 
 def test_prompt_with_nan_logprobs_is_counted_and_set_aside(scenario):
-    scenario.train({"nan-3": 3, "nan-7": 1}, train={"steps": None, "epochs": 1})
+    scenario.train({"nan-9": 3, "nan-7": 1}, train={"steps": None, "epochs": 1})
     ledger = scenario.run.status().ledger
     assert (ledger["trained"], ledger["failed"], ledger["resampled"]) == (23, 1, 3)
-    assert "train.jsonl line 4: its log-probs are not finite" in scenario.messages("prompt_failed")[0]
+    assert "train.jsonl line 10: its log-probs are not finite" in scenario.messages("prompt_failed")[0]
     assert json.loads(scenario.run.metrics_file.read_text().splitlines()[0], parse_constant=pytest.fail)["loss"] is None
 
 
