@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from groupwise.config.schema import Model
@@ -16,11 +17,9 @@ def _origin(model: Model) -> dict[str, Any]:
 
 
 def _load(loader: Any, model: Model, **kwargs: Any) -> Any:
-    if Path(model.name).is_absolute() and not Path(model.name).is_dir():
-        raise InputError(f"model.name: there is no folder {model.name}")
     try:
         return loader.from_pretrained(model.name, **_origin(model), **kwargs)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"model.name: cannot load {model.name}: {str(error).strip()[:400]}") from error
 
 

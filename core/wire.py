@@ -10,6 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
@@ -81,6 +82,12 @@ def _view(bucket: torch.Tensor, spec: TensorSpec, offset: int) -> torch.Tensor:
     return bucket[offset : offset + _bytes(spec)].view(_dtype(spec)).view(spec.shape)
 
 
+def _broadcast(group: Any, tensor: torch.Tensor) -> Any:
+    options = dist.BroadcastOptions()
+    options.rootRank = 0
+    return group.broadcast([tensor], options)
+
+
 class Channel:
     """One member's end of a broadcast group. After any error it is closed, and the group must be rebuilt."""
 
@@ -99,10 +106,25 @@ class Channel:
             self._store.set(f"present/{rank}", "")
             everyone = [f"present/{member}" for member in range(invitation.size)]
             self._await(lambda: self._store.check(everyone), "every member to join")
-            self._group = self._create_group(invitation.size)
+            # NCCL blocks in a group's first operation too, for ever if a member has just died.
+            connecting: Future[Any] = Future()
+            threading.Thread(target=self._connect, args=(invitation, connecting), daemon=True).start()
+            self._await(connecting.done, "the members to connect")
+            self._group = connecting.result()
 
-    def _create_group(self, size: int) -> Any:
-        store = PrefixStore("group", self._store)
+    def _connect(self, invitation: Invitation, result: Future[Any]) -> None:
+        try:
+            if self._device.type == "cuda":
+                torch.cuda.set_device(self._device)
+            # A connection of its own: a store serves one call at a time, and the abort key must stay readable.
+            store = PrefixStore("group", connect_store(invitation.host, invitation.port, self._timeout))
+            group = self._create_group(store, invitation.size)
+            _broadcast(group, torch.zeros(1, device=self._device)).wait()
+            result.set_result(group)
+        except Exception as error:
+            result.set_exception(error)
+
+    def _create_group(self, store: PrefixStore, size: int) -> Any:
         if self._device.type == "cuda":
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = timedelta(seconds=2 * self._timeout)
@@ -137,9 +159,7 @@ class Channel:
     def _start(self, bucket: torch.Tensor) -> None:
         if self._group is None:
             raise BroadcastError("the broadcast group is closed")
-        options = dist.BroadcastOptions()
-        options.rootRank = 0
-        self._work = self._group.broadcast([bucket], options)
+        self._work = _broadcast(self._group, bucket)
 
     def _finish(self) -> None:
         if self._work is not None:

@@ -8,13 +8,18 @@ from functools import lru_cache
 from typing import Any
 
 _ANSWER_TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
-_ANSWER_LINE = re.compile(r"####[ \t]*(?=[-$\d])(.+)|^[ \t*]*(?:A|(?i:(?:final )?answer))[ *]*:[ *]*(\S.*)", re.M)
+# GSM8K's `#### 72`, which a numbered Markdown heading is not, or what follows `Answer:`.
+_ANSWER_LINE = re.compile(
+    r"####[ \t]*(?=[-$\d])(?!\d+[.)][ \t]+\S)(.+)|^[ \t*#]*(?:A|(?i:(?:final )?answer))[ *]*:[\s*]*([^\s*].*)", re.M
+)
 _NUMBER = re.compile(
     r"(?P<minus>(?<![\w)])[-−])?\$?(?P<whole>\d{1,3}(?:,\d{3})+(?!\d)|\d{1,400}|(?<![\w.])(?=\.\d))"
     r"(?:(?P<decimals>\.\d{1,400})|/(?P<denominator>[1-9]\d{0,400}))?(?P<percent> ?%)?"
 )
-# "The answer is 7", unless that only begins a calculation.
-_ANSWER_PHRASE = re.compile(rf"(?i:answer is)[\s:*]*{_NUMBER.pattern}(?![\d,.]?\d|\s*[-+×x/=]\s*\d|\s*\*\s*\d)")
+# A number that stands alone, and does not begin a calculation or a formula.
+_STATED = rf"{_NUMBER.pattern}(?![\d,.]?\d|\s*[-+×x/=]\s*[\d$(]|\s*\*\s*\d|\s*(?:\^|\\[a-z]))"
+_LEADING_NUMBER = re.compile(_STATED)
+_ANSWER_PHRASE = re.compile(rf"(?i:answer is)[\s:*]*{_STATED}")
 _LATEX_DELIMITERS = ("$", "\\(", "\\[", "\\boxed")
 
 
@@ -56,12 +61,8 @@ def _plain_number(text: str) -> Fraction | None:
     return _value(number) if number and not number["percent"] else None
 
 
-def _states(text: str, gold: Fraction) -> bool:
-    """Whether the number that prose ends on is the gold. Nothing is calculated: "32 + 72 =" does not state 104."""
-    numbers = [*_ANSWER_PHRASE.finditer(text)] or [*_NUMBER.finditer(text)]
-    if not numbers:
-        return False
-    readings = [_value(numbers[-1]), *([_value(numbers[-1]) / 100] if numbers[-1]["percent"] else [])]
+def _equals(stated: re.Match[str], gold: Fraction) -> bool:
+    readings = [_value(stated), *([_value(stated) / 100] if stated["percent"] else [])]
     tolerance = 0 if gold.denominator == 1 else abs(gold) / 10**5  # 0.333333 is a third
     return any(abs(reading - gold) <= tolerance for reading in readings)
 
@@ -99,14 +100,22 @@ def check_gold(answer: Any) -> str:
     return gold
 
 
+def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
+    return next(reversed([*pattern.finditer(text)]), None)
+
+
 def is_correct(text: str, answer: Any) -> bool:
     gold = check_gold(answer)
-    guess = final_part(text)
-    if "\\boxed" not in guess and (lines := _ANSWER_LINE.findall(guess)):
-        guess = "".join(lines[-1]).strip(" *\r")
-    number = _plain_number(gold)
-    if number is not None and "\\" not in guess and "^" not in guess:
-        return _states(guess, number)
+    guess = final_part(text).replace("\\$", "")
+    stated = None
+    if "\\boxed" not in guess:
+        if lines := _ANSWER_LINE.findall(guess):
+            guess = "".join(lines[-1]).strip(" *\r")
+            stated = _LEADING_NUMBER.match(guess) if "=" not in guess else None
+        stated = stated or _last(_ANSWER_PHRASE, guess)
+    if (number := _plain_number(gold)) is not None and (stated or not ("\\" in guess or "^" in guess)):
+        stated = stated or _last(_NUMBER, guess)  # nothing is worked out: "32 + 72 =" does not state 104
+        return stated is not None and _equals(stated, number)
 
     from math_verify import verify
 

@@ -4,8 +4,10 @@ import asyncio
 import multiprocessing
 import os
 import signal
+import subprocess
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import cloudpickle
 from pebble import ProcessExpired, ProcessPool
@@ -20,8 +22,19 @@ from groupwise.rewards.inputs import Sample, Verdict
 _loaded: dict[str, functions.RewardFunction | InputError] = {}
 
 
+def _take_children_along() -> None:
+    """Leads a new process group, in which a shell waits for this process to end and then kills the group."""
+    os.setpgrp()
+    reading, writing = os.pipe()
+    subprocess.Popen(["sh", "-c", "read _; kill -s KILL 0"], stdin=reading, stdout=subprocess.DEVNULL)
+    os.close(reading)
+    held = [writing]
+    os.register_at_fork(after_in_child=lambda: os.close(held.pop()) if held else None)
+
+
 def _initialise(pickled: bytes) -> None:
     die_with_parent()
+    _take_children_along()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # pebble's handler cannot run while C code is stuck
     os.dup2(2, 1)  # what a reward prints must not mix with a command's results
     for reward in cloudpickle.loads(pickled):
@@ -85,22 +98,20 @@ class RewardPool:
             return Verdict.failed(1, whole)
 
         alone = await asyncio.gather(*(self._attempt(label, sample.select([index]), timeout) for index in range(count)))
-        verdict = Verdict([None] * count, {index: each for index, each in enumerate(alone) if isinstance(each, str)})
-        parts = [([index], each) for index, each in enumerate(alone) if isinstance(each, Verdict)]
-        # A reward may compare completions with each other, so the sound ones are scored together again.
-        sound = [index for (index,), _ in parts]
-        if 1 < len(sound) < count and isinstance(
-            again := await self._attempt(label, sample.select(sound), timeout), Verdict
-        ):
-            parts = [(sound, again)]
-        for indices, part in parts:
-            for position, index in enumerate(indices):
-                verdict.values[index] = part.values[position]
-                for column, values in part.extras.items():
-                    verdict.extras.setdefault(column, [None] * count)[index] = values[position]
-            verdict.errors.update({indices[position]: message for position, message in part.errors.items()})
-            verdict = replace(verdict, logged=verdict.logged + part.logged)
-        return verdict
+        errors = {index: each for index, each in enumerate(alone) if isinstance(each, str)}
+        sound = [index for index in range(count) if index not in errors]
+        # A reward may compare completions with each other, so the scores of single ones are never used.
+        again = await self._attempt(label, sample.select(sound), timeout) if sound else whole
+        if isinstance(again, str):
+            return Verdict([None] * count, errors | dict.fromkeys(sound, again))
+
+        def spread(values: list[Any]) -> list[Any]:
+            placed = dict(zip(sound, values, strict=True))
+            return [placed.get(index) for index in range(count)]
+
+        errors |= {sound[position]: message for position, message in again.errors.items()}
+        extras = {column: spread(values) for column, values in again.extras.items()}
+        return replace(again, values=spread(again.values), errors=errors, extras=extras)
 
     def close(self) -> None:
         self._pool.stop()

@@ -99,7 +99,7 @@ class TransformersEngine:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._decoder = Decoder(config)
-        self._device = torch.device(config.device)
+        self._device = torch.device("cuda", 0) if config.device == "cuda" else torch.device("cpu")
         self._model = load_model(config.model).to(self._device)
         self._model.generation_config = transformers.GenerationConfig()  # the checkpoint's must have no say
         self._channel: Channel | None = None

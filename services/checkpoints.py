@@ -1,20 +1,24 @@
 """When a checkpoint is due, what the driver puts into it, and which ones are kept."""
 
-import asyncio
 import math
 import time
 from dataclasses import asdict, dataclass
 
 from groupwise.config.schema import Config
+from groupwise.data.task import Task
 from groupwise.errors import InputError
 from groupwise.records import Group, Metrics
 from groupwise.rundir.directory import FORMAT_VERSION, Checkpoint
 from groupwise.rundir.groups import group_from_json, group_to_json
+from groupwise.services.fleet import fetch
 from groupwise.services.journal import Journal
 from groupwise.services.learners import Learners
 from groupwise.services.pipeline import QueueSnapshot
 from groupwise.services.replay import Limits, ReplayQueue
 from groupwise.services.resuming import flatten, learning_changes
+
+# After a change to one of these, evaluations cannot be compared with earlier ones.
+_RANKING_KEYS = tuple(f"eval.{key}" for key in ("best_metric", "best_is", "temperature", "completions", "max_prompts"))
 
 
 @dataclass
@@ -22,6 +26,7 @@ class Standing:
     """How the run has gone so far. It is saved with each checkpoint."""
 
     horizon: int  # the schedule's length in steps, fixed when the run begins
+    evaluation_data: str = ""
     best_step: int | None = None
     best_value: float | None = None
     evaluations_since_best: int = 0
@@ -29,15 +34,22 @@ class Standing:
 
 
 def restore(
-    config: Config, limits: Limits, steps: int, checkpoint: Checkpoint | None, journal: Journal
+    config: Config, limits: Limits, steps: int, checkpoint: Checkpoint | None, journal: Journal, task: Task
 ) -> tuple[Standing, ReplayQueue, list[Group]]:
+    evaluation_data = " ".join(part.examples.fingerprint for part in task.evaluation)
     if checkpoint is None:
-        return Standing(steps), ReplayQueue(limits), []
+        return Standing(steps, evaluation_data), ReplayQueue(limits), []
     state = checkpoint.state()
     now = flatten(config)
     standing = Standing(**state["standing"])
-    if any(state["config"].get(key) != now[key] for key in ("eval.best_metric", "eval.best_is")):
-        standing = Standing(standing.horizon, healthy_step=standing.healthy_step)
+    # After going back, the checkpoint that was the best at the time may have been pruned since.
+    best_is_gone = standing.best_step not in (None, 0, *(each.step for each in journal.directory.checkpoints()))
+    if (
+        best_is_gone
+        or standing.evaluation_data != evaluation_data
+        or any(state["config"].get(key) != now[key] for key in _RANKING_KEYS)
+    ):
+        standing = Standing(standing.horizon, evaluation_data, healthy_step=standing.healthy_step)
     # Groups that were sampled and scored under other settings are sampled again. A key added since has its default.
     same = not learning_changes(now | state["config"], now) and len(now) >= len(state["config"])
     queue = ReplayQueue.restore(limits, state["queue"], keep_groups=same)
@@ -93,9 +105,9 @@ class Checkpoints:
         started = time.monotonic()
         if self._sound and self._learning:
             self.standing.healthy_step = step
-        groups = await asyncio.gather(*queue.groups, return_exceptions=True)
+        groups = await fetch(queue.groups, self._config.timeouts.rollout)
         ledger = queue.ledger
-        if not all(isinstance(group, Group) for group in groups):  # lost with their node
+        if len(groups) < len(queue.groups):
             ledger, groups = (
                 ledger | {"pending": ledger["pending"] + [draw for draw, *_ in ledger["queued"]], "queued": []},
                 [],
@@ -107,9 +119,7 @@ class Checkpoints:
             "config": flatten(self._config),
         }
         async with self._learners.turn:
-            with directory.new_checkpoint(
-                step, state, (group_to_json(each) for each in groups if isinstance(each, Group))
-            ) as draft:
+            with directory.new_checkpoint(step, state, map(group_to_json, groups)) as draft:
                 await self._learners.save(draft)
         self.last_step, self._last_time = step, time.monotonic()
         self._sound, self._learning = True, False

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from groupwise.config.schema import Config
-from groupwise.records import Request, Scores
+from groupwise.records import Group, Request, Scores
 from groupwise.rewards.actor import RewardActor, RewardModelActor
 from groupwise.rewards.functions import arguments
 from groupwise.rewards.inputs import TrainerState
@@ -29,6 +29,12 @@ class Scored:
     reference: Any  # to the whole `Group`
     sampling_time: float = 0.0  # seconds from the request to the last token
     scoring_time: float = 0.0
+
+
+async def fetch(references: Sequence[Any], timeout: float) -> list[Group]:
+    """The groups that can still be had: one is lost if the node that scored it is."""
+    results = await asyncio.gather(*(asyncio.wait_for(each, timeout) for each in references), return_exceptions=True)
+    return [each for each in results if isinstance(each, Group)]
 
 
 def for_actors(config: Config, *, with_rewards: bool = False) -> Config:
@@ -119,7 +125,9 @@ class Fleet:
             worker.load -= 1
             self._changes.announce()
 
-        sampling = asyncio.create_task(worker.wait(version, "a group of completions", "rollout"))
+        sampling = asyncio.create_task(
+            worker.wait(version, "a group of completions", "rollout", excused=lambda: worker.paused)
+        )
         sampling.add_done_callback(release)
         return sampling, rollout
 

@@ -6,12 +6,13 @@ import errno
 import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from groupwise.config.loading import load_config
 from groupwise.config.schema import Config
 from groupwise.data.task import Task
-from groupwise.errors import GroupwiseError, RunError
+from groupwise.errors import GroupwiseError, InputError, RunError
 from groupwise.records import RunResult
 from groupwise.rundir.writer import RunWriter
 from groupwise.services import layout, preflight, resuming
@@ -41,6 +42,10 @@ def train(
     run cannot start as described, and `RunError` if it fails later.
     """
     config = preflight.with_absolute_paths(config if isinstance(config, Config) else load_config(config))
+    if Path(config.model.name).is_relative_to(config.output_dir):
+        raise InputError(
+            f"model.name lies inside output_dir, {config.output_dir}, where a run replaces it; choose another"
+        )
     with own_output() as stream:
         display = Display(stream)
         with display.live(), chatter_to(None):

@@ -202,7 +202,7 @@ def check_fits(config: Config, hardware: Hardware) -> None:
         parts += [f"{_reward_gpus(config):g} for reward models"] if _reward_gpus(config) else []
         advice = "lower these, or add GPUs"
         if on_gpus and hardware.gpus == 1:
-            advice = "the learner and the sampler cannot share one, since NCCL refuses two ranks on a GPU; add one, or set device to cpu"
+            advice = "NCCL refuses two ranks on a GPU, so learner and sampler cannot share; add one, or use device cpu"
         raise InputError(
             f"this run needs {gpus:g} GPUs ({', '.join(parts)}), and the cluster has at most {hardware.gpus}; {advice}"
         )

@@ -31,6 +31,8 @@ class Learners:
             hiring.hire("learner", f"learner-{rank}", LearnerActor, (config, rank), group, rank)
             for rank in range(int(config.learner.workers))
         ]
+        for rank in self.ranks:
+            rank.team = self.ranks
         # Held for every collective, and from a step until its weights are published under their version.
         self.turn = asyncio.Lock()
 

@@ -7,7 +7,6 @@
 The pipeline keeps the upper row moving by itself. This loop takes its batches and closes the circle.
 """
 
-import asyncio
 import time
 from collections.abc import Coroutine
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from groupwise.rundir.groups import sample_rows
 from groupwise.services.checkpoints import Checkpoints
 from groupwise.services.control import Control, StopRequestedError
 from groupwise.services.evaluation import evaluate, on_fleet
-from groupwise.services.fleet import Fleet
+from groupwise.services.fleet import Fleet, fetch
 from groupwise.services.guards import Guards
 from groupwise.services.hiring import Hiring
 from groupwise.services.journal import Journal
@@ -127,7 +126,7 @@ class Loop:
         chosen = batch.trained if count == "all" else batch.trained[:count]
         if chosen:
             factor = batch_factor((each.scores for each in batch.trained), self.config.objective)
-            groups = await asyncio.gather(*(each.reference for each in chosen))
+            groups = await fetch([each.reference for each in chosen], self.config.timeouts.rollout)
             self.journal.directory.add_samples(
                 batch.step, (row for group in groups for row in sample_rows(group, batch.step, factor))
             )

@@ -65,6 +65,8 @@ class Publisher:
         self._members = members
 
     async def _broadcast(self, members: list[Worker], version: int) -> None:
+        for worker in members:
+            worker.paused = True
         await self._round(
             [self._learners.call(rank, "send", what="the weight broadcast") for rank in self._learners.ranks],
             [self._ask(worker, "receive", version) for worker in members],
@@ -72,7 +74,7 @@ class Publisher:
         for worker in members:
             if worker.version is None:
                 self._hiring.journal.event("worker_serving", worker=worker.name, version=version)
-            worker.version = version
+            worker.version, worker.paused = version, False
 
     async def _ask(self, worker: Worker, method: str, *args: object) -> None:
         # vLLM shows no progress during a transfer, but the sender does, and ends it if a bucket is overdue.

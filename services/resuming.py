@@ -57,7 +57,8 @@ def flatten(config: Config) -> dict[str, Any]:
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
-    changed = (key for key in old | new if old.get(key) != new.get(key) and new.get(key) != "auto")
+    undecided = {key for key, value in new.items() if value == "auto" and key.startswith(_FREE)}
+    changed = (key for key in old | new if old.get(key) != new.get(key) and key not in undecided)
     return {key: f"{key}: {old.get(key)!r:.200} -> {new.get(key)!r:.200}" for key in changed}
 
 

@@ -109,7 +109,9 @@ class Supervisor:
     async def _attempt(self, learners: Learners) -> bool:
         config, journal, hiring = self._config, self._journal, self._hiring
         checkpoint = next(reversed(journal.directory.checkpoints()), None)
-        standing, queue, groups = checkpoints.restore(config, self._limits, self._steps, checkpoint, journal)
+        standing, queue, groups = checkpoints.restore(
+            config, self._limits, self._steps, checkpoint, journal, self._task
+        )
         journal.rewind(queue.step)
         if queue.step == 0:
             journal.directory.rewind(-1)  # the best model is reckoned from the first evaluation, so make that again

@@ -16,6 +16,7 @@ from groupwise.rundir.directory import WorkerStatus
 Role = Literal["rollout", "reward", "learner"]
 
 _TICK = 0.5
+_HEARTBEAT = "a heartbeat"
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,8 @@ class Worker:
         self.state: Literal["starting", "ready", "draining", "dead"] = "starting"
         self.load = 0  # calls under way
         self.version: int | None = None  # of a rollout worker's weights
+        self.paused = False  # by a broadcast, so that it owes no completions
+        self.team = [self]  # whose progress counts as its own: a rank that waits for the others is not stuck
         self.loss: asyncio.Future[WorkerLostError] = asyncio.get_running_loop().create_future()
         self._timeouts = timeouts
         self._on_change = on_change
@@ -49,27 +52,36 @@ class Worker:
         try:
             while True:
                 key = "startup" if self.state == "starting" else "heartbeat"
-                pulse = await self.wait(self.actor.pulse.remote(), "a heartbeat", key)
+                pulse = await self.wait(self.actor.pulse.remote(), _HEARTBEAT, key)
                 self._pid, self._node, self._progress = pulse.pid, pulse.node, pulse.progress
                 await asyncio.sleep(_TICK)
         except GroupwiseError as error:
             self.remove(WorkerLostError(f"{self.name}: {error}", raised=True))
 
-    async def wait(self, reference: Any, what: str, timeout: str, *, seconds: float | None = None) -> Any:
+    async def wait(
+        self,
+        reference: Any,
+        what: str,
+        timeout: str,
+        *,
+        seconds: float | None = None,
+        excused: Callable[[], bool] = bool,
+    ) -> Any:
         """The result of a call, unless the worker goes without progress for the timeout of that name.
 
         A `GroupwiseError` from the call is raised as it is, and leaves the worker in service.
         """
         limit = seconds or getattr(self._timeouts, timeout)
         result = asyncio.wrap_future(reference.future())
-        idle, progress, looked = 0.0, self._progress, time.monotonic()
+        watched = [self] if what == _HEARTBEAT else self.team
+        idle, progress, looked = 0.0, [each._progress for each in watched], time.monotonic()
         try:
             while not (result.done() or self.loss.done()):
                 await asyncio.wait((result, self.loss), timeout=_TICK, return_when=asyncio.FIRST_COMPLETED)
-                now = time.monotonic()
+                now, latest = time.monotonic(), [each._progress for each in watched]
                 # Time in which the driver itself stood still is not held against the worker.
-                idle = idle + min(now - looked, 2 * _TICK) if progress == self._progress else 0.0
-                progress, looked = self._progress, now
+                idle = idle + min(now - looked, 2 * _TICK) if progress == latest and not excused() else 0.0
+                progress, looked = latest, now
                 if idle > limit and not result.done():
                     key = timeout if "." in timeout else f"timeouts.{timeout}"
                     self.remove(
@@ -83,7 +95,7 @@ class Worker:
             cause = error.cause if isinstance(error, RayTaskError) else None
             if isinstance(cause, GroupwiseError):
                 raise cause from None
-            if isinstance(cause, ray.exceptions.ObjectLostError):
+            if isinstance(cause or error, ray.exceptions.ObjectLostError):
                 raise InputLostError(f"the input of {what} was lost with its node") from None
             self.remove(_as_loss(self.name, what, error))
         finally:

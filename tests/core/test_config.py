@@ -108,6 +108,13 @@ def test_example_is_valid(example):
     assert config.data.eval
 
 
+def test_resume_overlooks_only_the_autos_that_the_layout_decides(load):
+    from groupwise.services.resuming import differences, flatten
+
+    before = load("", "data.chat=false", "learner.workers=2")
+    assert list(differences(flatten(before), flatten(load()))) == ["data.chat"]
+
+
 def test_every_key_is_documented():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     sections = [field.annotation for field in Config.model_fields.values()]

@@ -1,6 +1,7 @@
 """Users' functions and remote graders, in the real pool of processes."""
 
 import asyncio
+import contextlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -107,6 +108,20 @@ def test_endless_jobs_are_killed_and_the_next_is_scored(score):
     groups = score([{"name": "mine:obey"}], *jobs, processes=2)
     assert [group.scores.totals for group in groups] == [(None,), (None,), (None,), (1,)]
     assert all("timeout of 1 s" in group.scores.failures[0].message for group in groups[:3])
+
+
+@pytest.mark.slow
+def test_what_a_reward_started_is_killed_with_it(score, tmp_path):
+    start = f"open({str(tmp_path / 'pid')!r}, 'w').write(str(os.spawnlp(os.P_NOWAIT, 'sleep', 'sleep', '60')))"
+    score([{"name": "mine:obey"}], rollout([f"{start} and time.sleep(60)"]))
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int((tmp_path / "pid").read_text())).status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.slow
+def test_group_that_is_too_slow_as_a_whole_is_not_scored_piecemeal(score):
+    [group] = score([{"name": "mine:share"}], rollout(["time.sleep(0.6) or 1"] * 2))
+    assert (group.scores.totals, group.scores.failures[0].completions) == ((None, None), 2)
 
 
 @pytest.mark.slow

@@ -33,7 +33,9 @@ def config(tmp_path, models):
         ("data.train=nowhere.jsonl", "there is no file"),
         ("data.prompt_column=question", "has no column 'question'"),
         ("sampling.group_size=1", "must be at least 2"),
-        pytest.param("model.name=./nowhere", "there is no folder", marks=pytest.mark.slow),
+        ("model.name=./nowhere", "there is no folder"),
+        ("model.name=./docs", "has no weights"),
+        ("eval.best_metric=rewards/letter/mean", "rewards/letters/mean"),
         pytest.param("rollout={engine: vllm, tensor_parallel: 64}", "needs 64 GPUs", marks=pytest.mark.slow),
     ],
 )

@@ -207,6 +207,8 @@ def test_resume_refuses_other_data_and_models_and_asks_before_changing_the_learn
         scenario.train(data={"train": "test.jsonl"})
     with pytest.raises(InputError, match=r"--allow-changes(.|\n)*optimizer\.lr: 0\.003 -> 0\.1"):
         scenario.train(optimizer={"lr": 0.1})
+    with pytest.raises(InputError, match="inside output_dir"):
+        scenario.train(model={"name": str(scenario.run.model_dir)}, options={"fresh": True})
     assert scenario.run.status().state == "finished"
 
     scenario.train(optimizer={"lr": 0.1}, options={"allow_changes": True})
