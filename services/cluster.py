@@ -1,15 +1,14 @@
 """Joining a Ray cluster or starting a private one, and finding out what it has."""
 
 import contextlib
-import functools
 import logging
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import psutil
@@ -46,6 +45,11 @@ def connect() -> Iterator[dict[str, str]]:
             yield env | ({"RAY_AUTH_TOKEN_PATH": str(token)} if token.exists() else {})
 
 
+# Reads process groups until its input ends, which is when the driver does, however that happens. Left to themselves,
+# Ray's agents outlive a killed driver by a minute, trying to report it.
+_REAPER = 'while read -r group; do set -- "$@" "-$group"; done; kill -s KILL -- "$@"; rm -rf -- "$0"'
+
+
 @contextlib.contextmanager
 def _private_cluster() -> Iterator[Path]:
     """Yields where Ray keeps the cluster's token."""
@@ -53,18 +57,22 @@ def _private_cluster() -> Iterator[Path]:
     home = Path(tempfile.mkdtemp(prefix="groupwise-", dir="/tmp"))
     # Without this file in its HOME, a Ray head asks cloud metadata addresses where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    me = psutil.Process()
-    strangers = set(me.children())
-    ours: set[psutil.Process] = set()
-    # In a session of its own, Ray outlives a signal to our process group for long enough to save a checkpoint.
-    detached = functools.partial(subprocess.Popen, start_new_session=True)
-    try:
+    ours: list[psutil.Process] = []
+    with subprocess.Popen(
+        ["sh", "-c", _REAPER, home], stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, start_new_session=True
+    ) as reaper:
+
+        def detached(*args: Any, **kwargs: Any) -> "subprocess.Popen[bytes]":
+            """In a session of its own, Ray outlives a signal to our group for long enough to save a checkpoint."""
+            process = subprocess.Popen(*args, **kwargs, start_new_session=True)
+            print(process.pid, file=reaper.stdin, flush=True)
+            ours.append(psutil.Process(process.pid))
+            return process
+
         try:
             with (
                 mock.patch.dict(os.environ, PRIVATE_RAY_ENV | {"HOME": str(home)}),
-                mock.patch(
-                    "ray._private.ray_constants.ENABLE_RAY_CLUSTER", False
-                ),  # read from the environment at import
+                mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # read at import
                 mock.patch("ray._private.services.ConsolePopen", detached),
             ):
                 ray.init(
@@ -74,20 +82,21 @@ def _private_cluster() -> Iterator[Path]:
                     logging_level=logging.WARNING,
                     _temp_dir=str(home),
                 )
+            yield home / ".ray" / "auth_token"
         finally:
-            ours = set(me.children()) - strangers
-        yield home / ".ray" / "auth_token"
-    finally:
-        started = list(ours)
-        for process in ours:
-            with contextlib.suppress(psutil.Error):
-                started += process.children(recursive=True)
-        ray.shutdown()
-        for process in started:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs([each for each in started if _lives(each)], timeout=5)
-        shutil.rmtree(home, ignore_errors=True)
+            _shut_down(ours)
+
+
+def _shut_down(roots: list[psutil.Process]) -> None:
+    started = list(roots)
+    for process in roots:
+        with contextlib.suppress(psutil.Error):
+            started += process.children(recursive=True)
+    ray.shutdown()
+    for process in started:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs([each for each in started if _lives(each)], timeout=5)
 
 
 def _lives(process: psutil.Process) -> bool:
