@@ -84,6 +84,8 @@ class VllmEngine:
         self._request_ids = itertools.count()
         self._updates = 0
         self._version = 0
+        self._whole = asyncio.Event()  # clear from the start of an update until one has arrived whole
+        self._whole.set()
 
     def progress(self) -> int:
         if self._llm.errored:
@@ -123,14 +125,15 @@ class VllmEngine:
             logprobs=0,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
+        while not self._whole.is_set():
+            await self._whole.wait()
         # The salt keeps a new request from the prefix cache of older weights; running ones keep their cache.
         prompt = tokens_input(request.prompt.token_ids.tolist(), cache_salt=f"update-{self._updates}")
-        submitted = self._version
+        version = self._version  # even if it waits past an update, it may read this version's cache
         [result] = [each async for each in self._llm.generate(prompt, parameters, str(next(self._request_ids)))]
         output = result.outputs[0]
         logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs or (), strict=False)]
-        first = output.weight_versions[0].version if output.weight_versions else ""
-        return self._decoder.completion(list(output.token_ids), logprobs), int(first) if first.isdigit() else submitted
+        return self._decoder.completion(list(output.token_ids), logprobs), version
 
     async def _on_workers(self, method: str, *args: Any) -> None:
         for failure in await self._llm.collective_rpc(method, args=args):
@@ -142,12 +145,13 @@ class VllmEngine:
         await self._on_workers("groupwise_join", cloudpickle.dumps((invitation, self._config.model)), first_rank)
 
     async def receive(self, version: int) -> None:
+        self._whole.clear()
         await self._llm.pause_generation(mode="keep", clear_cache=False)
         await self._on_workers("groupwise_receive")
-        await self._llm.update_weight_version(str(version))
         self._updates += 1
         self._version = version
         await self._llm.resume_generation()
+        self._whole.set()
 
     def close(self) -> None:
         self._llm.shutdown()

@@ -81,15 +81,18 @@ class WeightReceiver:
                 finally:  # also after a failure, so that the next update starts from whole layers
                     finalize_layerwise_reload(model, self.vllm_config.model_config)
                 if self.device.type == "cpu":
-                    _repack_heads(model)
+                    _repack(model)
                 else:
                     torch.cuda.synchronize()
 
         return _reported(work)
 
 
-def _repack_heads(model: torch.nn.Module) -> None:
-    """On a CPU the head computes from a packed copy, which a tied head keeps when its embedding is replaced."""
-    logits_from = [module for module in model.modules() if isinstance(module, ParallelLMHead)]
-    for head in logits_from:
-        head.quant_method.process_weights_after_loading(head)
+def _repack(model: torch.nn.Module) -> None:
+    """On a CPU, heads and experts compute from a packed layout, which vLLM's reload does not make again."""
+    for module in model.modules():
+        method: Any = getattr(module, "quant_method", None)
+        if isinstance(module, ParallelLMHead):  # a tied one keeps its old copy when the embedding is replaced
+            method.process_weights_after_loading(module)
+        elif hasattr(module, "w13_weight"):
+            method.moe_kernel.fused_experts.process_weights_after_loading(module)

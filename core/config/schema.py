@@ -21,6 +21,7 @@ from groupwise.config.task import Data, Reward, Scoring
 Auto = Literal["auto"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 MIN_TEMPERATURE = 0.01  # vLLM silently raises anything lower to this
+MAX_TEMPERATURE = 2.0  # and refuses anything higher
 
 
 class Model(Section):
@@ -40,7 +41,7 @@ class Model(Section):
 class Sampling(Section):
     group_size: int = 8
     max_new_tokens: PositiveInt = 256
-    temperature: float = Field(default=1.0, ge=MIN_TEMPERATURE)
+    temperature: float = Field(default=1.0, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: NonNegativeInt = 0
     repetition_penalty: PositiveFloat = 1.0
@@ -122,7 +123,7 @@ class Learner(Section):
 
 class Eval(Section):
     every: PositiveInt | None = 25
-    temperature: NonNegativeFloat = 0.0
+    temperature: float = Field(default=0.0, ge=0, le=MAX_TEMPERATURE)
     completions: PositiveInt = 1
     greedy: bool = False
     max_prompts: PositiveInt | None = None

@@ -30,6 +30,7 @@ def load(tmp_path):
         ("optimiser: {}", "optimiser: unknown key; did you mean 'optimizer'?"),
         ("sampling: {temprature: 1}", "sampling.temprature: unknown key; did you mean 'temperature'?"),
         ("sampling: {group_size: 1}", "sampling.group_size: must be at least 2"),
+        ("sampling: {temperature: 3}", "sampling.temperature: input should be less than or equal to 2 (got 3)"),
         ("sampling: {temperature: 0}", "sampling.temperature: input should be greater than or equal to 0.01 (got 0)"),
         ("sampling: {top_k: 2}", "would bias the correction ratio; remove them, or set objective.correction to none"),
         ("sampling: {repetition_penalty: 1.1}", "would bias the correction ratio"),

@@ -133,11 +133,22 @@ def test_half_an_update_never_samples_and_a_fresh_one_recovers(rig, monkeypatch)
     assert pair.gaps(run(scenario())).max() < 1e-4
 
 
-def test_seeds_decide_the_samples_and_the_checkpoints_generation_config_does_not(rig):
+@pytest.fixture
+def nearly_uniform(rig):
     pair, run = rig
+    head = pair.learner.model.get_output_embeddings().weight.data
+    head.div_(32)
+    run(pair.publish())
+    yield rig
+    head.mul_(32)
+    run(pair.publish())
+
+
+def test_seeds_decide_the_samples_and_the_checkpoints_generation_config_does_not(nearly_uniform):
+    pair, run = nearly_uniform
 
     def sampled(seeds):
-        [rollout] = run(pair.sample(PROMPTS[2:], seeds, temperature=20.0))
+        [rollout] = run(pair.sample(PROMPTS[2:], seeds))
         return [tuple(each.token_ids[:8].tolist()) for each in rollout.completions]
 
     first = sampled(range(16))
@@ -147,9 +158,9 @@ def test_seeds_decide_the_samples_and_the_checkpoints_generation_config_does_not
     assert not set(sampled(range(2**62, 2**62 + 4))) & set(first)
 
 
-def test_every_kind_of_stop_ends_a_completion_and_stays_in_it(rig):
-    pair, run = rig
-    [rollout] = run(pair.sample(PROMPTS[2:], range(120), temperature=50.0))
+def test_every_kind_of_stop_ends_a_completion_and_stays_in_it(nearly_uniform):
+    pair, run = nearly_uniform
+    [rollout] = run(pair.sample(PROMPTS[2:], range(120)))
     enders = STOP_IDS | {make_tokenizer().convert_tokens_to_ids("q")}
     for completion in rollout.completions:
         *body, last = completion.token_ids.tolist()
