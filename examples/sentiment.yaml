@@ -28,3 +28,5 @@ rollout:
 eval:
   temperature: 1.0
   completions: 2
+doctor:
+  ignore: [mostly_truncated]  # a review is cut after 12 tokens on purpose

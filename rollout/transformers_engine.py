@@ -17,7 +17,7 @@ from torch import Tensor
 from groupwise.config.schema import Config, Sampling
 from groupwise.errors import RunError
 from groupwise.models import load_model
-from groupwise.records import Request, Rollout
+from groupwise.records import Request, Rollout, TokenIds
 from groupwise.rollout.engine import Decoder, SamplingError
 from groupwise.transfer import BroadcastError, Invitation
 from groupwise.wire import Channel, check_manifest
@@ -93,6 +93,19 @@ class _Batch:
                         job.result.set_result(Rollout(job.request, completions, self._version))
                     except SamplingError as error:
                         job.result.set_exception(error)
+
+
+def _common_start(prompts: list[TokenIds]) -> int:
+    """How many tokens all prompts begin with, such as a system prompt's. Each keeps at least two of its own."""
+    starts = np.stack([ids[: max(min(map(len, prompts)) - 2, 0)] for ids in prompts])
+    return int((starts == starts[0]).all(0).cumprod().sum()) if len(prompts) > 1 else 0
+
+
+def _allows_gaps(config: Any) -> bool:
+    """Whether padding may stand inside a row: windows, chunks and convolutions would count it as distance."""
+    layers = getattr(config, "layer_types", None)
+    local = set(layers) != {"full_attention"} if layers else getattr(config, "sliding_window", None)
+    return bool(getattr(config, "rope_parameters", None)) and not local and not getattr(config, "alibi", False)
 
 
 class TransformersEngine:
@@ -172,10 +185,12 @@ class TransformersEngine:
         batch = _Batch(jobs, self._config.sampling, self._decoder, self._version)
         prompts = [job.request.prompt.token_ids for job in jobs]
         width = max(map(len, prompts))
-        # Padding repeats a prompt's first token, so that it adds nothing for the repetition penalty to see.
-        padded = np.stack([np.pad(ids, (width - len(ids), 0), "edge") for ids in prompts])
+        common = _common_start(prompts) if _allows_gaps(self._model.config) else 0
+        # Padding follows the common start. It repeats a token, so that the repetition penalty sees no new one.
+        padded = np.stack([np.insert(ids, common, np.full(width - len(ids), ids[0])) for ids in prompts])
         input_ids = torch.from_numpy(padded).to(self._device, torch.long)
-        mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=self._device)
+        masks = [[1] * common + [0] * (width - len(ids)) + [1] * (len(ids) - common) for ids in prompts]
+        mask = torch.tensor(masks, device=self._device)
         rows = torch.tensor([i for i, job in enumerate(jobs) for _ in job.request.seeds], device=self._device)
 
         def at_token_boundary(*_: Any, **__: Any) -> Tensor:
@@ -190,19 +205,26 @@ class TransformersEngine:
             generation_config=transformers.GenerationConfig(max_new_tokens=self._config.sampling.max_new_tokens),
             logits_processor=transformers.LogitsProcessorList([batch.choose]),
             stopping_criteria=transformers.StoppingCriteriaList([at_token_boundary]),
-            **self._prefill(input_ids[:, :-1], mask[:, :-1], rows),
+            **self._prefill(input_ids[:, :-1], mask[:, :-1], common, rows),
         )
 
-    def _prefill(self, input_ids: Tensor, mask: Tensor, rows: Tensor) -> dict[str, Any]:
-        """Computes each prompt once and gives each of its completions a copy of the cache."""
+    def _prefill(self, input_ids: Tensor, mask: Tensor, common: int, rows: Tensor) -> dict[str, Any]:
+        """Computes the common start once and the rest of each prompt once; each completion gets a copy."""
         if input_ids.shape[1] == 0 or self._model._is_stateful:
             return {}
-        positions = (mask.cumsum(1) - 1).clamp(min=0)
-        output = self._model.base_model(
-            input_ids=input_ids, attention_mask=mask, position_ids=positions, use_cache=True
-        )
-        output.past_key_values.reorder_cache(rows)
-        return {"past_key_values": output.past_key_values}
+        positions, cache = (mask.cumsum(1) - 1).clamp(min=0), None
+        if common:
+            cache = self._model.base_model(input_ids=input_ids[:1, :common], use_cache=True).past_key_values
+            cache.reorder_cache(rows.new_zeros(len(input_ids)))
+        cache = self._model.base_model(
+            input_ids=input_ids[:, common:],
+            attention_mask=mask,
+            position_ids=positions[:, common:],
+            past_key_values=cache,
+            use_cache=True,
+        ).past_key_values
+        cache.reorder_cache(rows)
+        return {"past_key_values": cache}
 
     async def join(self, invitation: Invitation, first_rank: int) -> None:
         if self._channel is not None:

@@ -34,6 +34,8 @@ def engine_arguments(config: Config) -> dict[str, Any]:
     if config.device == "cpu":
         # The default block of 128 tokens is longer than many prompts, which then are never shared.
         tunable |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "block_size": 32}
+        # A seeded request whose prompt is split over two iterations ends the engine: it rewinds a CUDA generator.
+        tunable |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(longest, 4096)}
     fixed = {
         "model": config.model.name,
         "revision": config.model.revision,

@@ -10,6 +10,7 @@ from groupwise.errors import InputError
 from groupwise.records import Group, Metrics
 from groupwise.rundir.directory import FORMAT_VERSION, Checkpoint
 from groupwise.rundir.groups import group_from_json, group_to_json
+from groupwise.services.doctor.watch import Watch
 from groupwise.services.fleet import fetch
 from groupwise.services.journal import Journal
 from groupwise.services.learners import Learners
@@ -57,8 +58,10 @@ def restore(
 
 
 class Checkpoints:
-    def __init__(self, config: Config, journal: Journal, learners: Learners, standing: Standing, step: int) -> None:
-        self._config, self._journal, self._learners = config, journal, learners
+    def __init__(
+        self, config: Config, journal: Journal, learners: Learners, doctor: Watch, standing: Standing, step: int
+    ) -> None:
+        self._config, self._journal, self._learners, self._doctor = config, journal, learners, doctor
         self.standing = standing
         self.last_step = step
         self._last_time = time.monotonic()
@@ -103,7 +106,7 @@ class Checkpoints:
         if step == self.last_step:
             return
         started = time.monotonic()
-        if self._sound and self._learning:
+        if self._sound and self._learning and not self._doctor.gone_bad:
             self.standing.healthy_step = step
         groups = await fetch(queue.groups, self._config.timeouts.rollout)
         ledger = queue.ledger
@@ -123,7 +126,8 @@ class Checkpoints:
                 await self._learners.save(draft)
         self.last_step, self._last_time = step, time.monotonic()
         self._sound, self._learning = True, False
-        directory.prune(self._config.checkpoint.keep, {self.standing.best_step, self.standing.healthy_step})
+        protected = {self.standing.best_step, self.standing.healthy_step, *self._doctor.good_checkpoints}
+        directory.prune(self._config.checkpoint.keep, protected)
         self._journal.event("checkpoint", seconds=self._last_time - started, healthy=self.standing.healthy_step == step)
 
     async def export(self) -> None:

@@ -28,6 +28,10 @@ ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[a.b=value]...", help="Settings that replace the file's.")
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, which is its folder's name.")]
+ServiceUrl = Annotated[str, typer.Option(envvar="GROUPWISE_API_URL", help="Where `groupwise serve` listens.")]
+LOCAL_SERVICE = "http://127.0.0.1:8000"
 
 
 def _settings(config: Path, overrides: list[str] | None) -> Config:
@@ -132,6 +136,81 @@ def export(
     from groupwise.services.commands.export import export_checkpoint
 
     typer.echo(f"Wrote step {export_checkpoint(run, target, step)} to {target}")
+
+
+@app.command()
+def doctor(
+    path: Annotated[
+        Path,
+        typer.Argument(metavar="PATH", help="A run directory, a TRL log or trainer_state.json, or - for the input."),
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Say whether a run is healthy, and why."""
+    from groupwise.services.doctor.diagnosis import diagnose
+    from groupwise.services.doctor.sources import read_history
+
+    diagnosis = diagnose(read_history(path))
+    typer.echo(json.dumps(diagnosis.model_dump(), indent=1) if as_json else printable(str(diagnosis)))
+
+
+@app.command()
+def serve(
+    runs: Annotated[
+        Path, typer.Option(metavar="DIR", envvar="GROUPWISE_RUNS_DIR", help="The folder of run directories.")
+    ] = Path("runs"),
+    host: Annotated[
+        str, typer.Option(metavar="H", help="Beyond loopback, it needs GROUPWISE_API_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="P", min=0, max=65535, help="0 takes any free one.")] = 8000,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="URL", envvar=["RAY_API_SERVER_ADDRESS"], help="Ray's dashboard, to submit runs to."),
+    ] = None,
+) -> None:
+    """Serve the REST API and the web page."""
+    from groupwise.services.api import app as service
+
+    # As `ray job submit` does, take RAY_ADDRESS too when it names a dashboard.
+    joined = os.environ.get("RAY_ADDRESS", "")
+    service.serve(runs, host, port, ray or (joined if joined.startswith("http") else None))
+
+
+@app.command()
+def status(
+    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id; by default all are listed.")] = None,
+    url: ServiceUrl = LOCAL_SERVICE,
+    as_json: AsJson = False,
+) -> None:
+    """Ask the service how runs are doing."""
+    from groupwise.services.commands import client
+
+    answer = client.call(url, "GET", run)
+    describe = client.table if run is None else client.report
+    typer.echo(json.dumps(answer, indent=1) if as_json else printable(describe(answer)))
+
+
+@app.command()
+def stop(run: RunId, url: ServiceUrl = LOCAL_SERVICE) -> None:
+    """Have a run save a checkpoint and stop."""
+    _command(url, run, "stop", None, "is stopping")
+
+
+@app.command()
+def scale(
+    run: RunId,
+    workers: Annotated[int, typer.Argument(metavar="N", min=1, help="How many rollout workers it is to have.")],
+    url: ServiceUrl = LOCAL_SERVICE,
+) -> None:
+    """Add rollout workers to a run, or take some away."""
+    _command(url, run, "scale", {"rollout_workers": workers}, f"is going to {workers} rollout workers")
+
+
+def _command(url: str, run: str, action: str, body: dict[str, int] | None, outcome: str) -> None:
+    from groupwise.services.commands import client
+
+    answered = client.call(url, "POST", run, f"/{action}", body)["acknowledged"]
+    typer.echo(printable(f"{run} {outcome if answered else 'has been asked, and has not answered yet'}."))
 
 
 def main() -> None:

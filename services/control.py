@@ -40,11 +40,17 @@ class Control:
     def __init__(self, journal: Journal, changes: Changes, signals: Signals, scale: Callable[[int], None]) -> None:
         self._journal, self._changes, self._signals, self._scale = journal, changes, signals, scale
         self.stopping = False
+        self.reason: str | None = None  # for a stop that nobody asked for
         self._checkpoint_wanted = False
 
     def take_checkpoint_request(self) -> bool:
         wanted, self._checkpoint_wanted = self._checkpoint_wanted, False
         return wanted
+
+    def stop(self, reason: str) -> None:
+        self.reason = reason
+        self._journal.event("stopping", reason)
+        self._obey(Command(action="stop"))
 
     async def until_stopped(self) -> None:
         await self._changes.until(lambda: self.stopping)

@@ -14,9 +14,8 @@ from rich.table import Table
 
 from groupwise.config.objective import Objective
 from groupwise.records import Metrics, RunResult
+from groupwise.services.doctor.history import Diagnosis, Verdict
 from groupwise.services.output import printable
-
-_STEPS_BEFORE_WARNING = 3
 
 
 def number(value: float | None, style: str = ".3f") -> str:
@@ -47,7 +46,8 @@ class Display:
         )
         self._task = self._live.add_task("starting", total=None)
         self._step_times: deque[float] = deque(maxlen=10)
-        self._steps_without_signal = 0
+        self._line = ""
+        self._verdict: Verdict | None = None
         self.steps = 0
 
     @contextlib.contextmanager
@@ -73,19 +73,15 @@ class Display:
         if self._live.disable:
             middle = f"loss {number(metrics['loss'], '+.4f')}  grad {number(metrics['grad_norm'], '.2f')}"
             self.say(f"{head}  {middle}  length {number(metrics['completions/mean_length'], '.1f')}  {tail}")
-        self._live.update(self._task, description=f"{head}  {tail}", completed=step, total=self.steps)
-        self._warn_without_signal(metrics)
+        self._line = f"{head}  {tail}"
+        self._live.update(self._task, description=self._line, completed=step, total=self.steps)
 
-    def _warn_without_signal(self, metrics: Metrics) -> None:
-        self._steps_without_signal = self._steps_without_signal + 1 if metrics["frac_reward_zero_std"] == 1 else 0
-        if self._steps_without_signal == _STEPS_BEFORE_WARNING:
-            cause = "the task may be too hard or too easy, or a reward may never fire"
-            if (truncated := metrics["completions/clipped_ratio"] or 0) >= 0.9:
-                cause = f"{truncated:.0%} of the completions are cut off, so raise sampling.max_new_tokens"
-            self.say(
-                f"Warning: for {_STEPS_BEFORE_WARNING} steps every group had equal rewards, which teach nothing; "
-                f"{cause}."
-            )
+    def health(self, diagnosis: Diagnosis) -> None:
+        """Follows each step and evaluation."""
+        self._verdict = verdict = diagnosis.verdict
+        word = diagnosis.findings[0].code if verdict.health in ("warning", "error") else verdict.health
+        if verdict.health != "unknown":
+            self.activity(f"{self._line}  {word}")
 
     def evaluation(self, step: int, metrics: Metrics) -> None:
         values = "  ".join(f"{name} {number(metrics[key])}" for key, name in _headlines(metrics).items())
@@ -99,6 +95,8 @@ class Display:
                 table.add_row(printable(name), number(before.get(key)), number(after[key]))
             with contextlib.suppress(OSError):
                 self._console.print(table)
+        if self._verdict and self._verdict.health != "unknown":
+            self.say(f"{self._verdict.health}: {self._verdict.summary}")
         if result.model_dir:
             self.say(f"Finished at step {result.step}. The model is in {result.model_dir}")
         else:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from groupwise.config.schema import Config
-from groupwise.records import Group, Request, Scores
+from groupwise.records import Group, Metrics, Request, Scores
 from groupwise.rewards.actor import RewardActor, RewardModelActor
 from groupwise.rewards.functions import arguments
 from groupwise.rewards.inputs import TrainerState
@@ -50,6 +50,8 @@ class Fleet:
         config = hiring.config
         self._changes = hiring.changes
         self._keys = itertools.count()
+        self._idle = self._elapsed = 0.0  # worker-seconds since `usage` was last asked
+        self._accounted_at = time.monotonic()
         gpus = config.rollout.tensor_parallel if config.device == "cuda" else 0
         self.samplers = Crew(
             hiring,
@@ -95,11 +97,25 @@ class Fleet:
         """The samplers that take requests: a new one does not until it has the learner's weights."""
         return [worker for worker in self.samplers.ready() if worker.version is not None]
 
+    def _account(self) -> None:
+        """Call before a sampler's load changes."""
+        now, serving = time.monotonic(), self.serving()
+        seconds, self._accounted_at = now - self._accounted_at, now
+        self._elapsed += seconds * len(serving)
+        self._idle += seconds * sum(not worker.load for worker in serving)
+
+    def usage(self) -> Metrics:
+        self._account()
+        idle = self._idle / self._elapsed if self._elapsed else None
+        self._idle = self._elapsed = 0.0
+        return {"rollout/workers": len(self.serving()), "time/frac_rollout_idle": idle}
+
     def produce(self, requests: Sequence[Request], state: TrainerState) -> list[asyncio.Task[Scored]]:
         """Spreads requests over the serving samplers, of which there must be one.
 
         A task raises `WorkerLostError`, `InputLostError` or `SamplingError` if its request has to be made again.
         """
+        self._account()
         serving = self.serving()
         waves: dict[Worker, dict[int, Request]] = {}
         places = []
@@ -122,6 +138,7 @@ class Fleet:
                 worker.actor.cancel.remote(submitted, key)
             elif not task.cancelled():
                 task.exception()  # marks it as seen, should nobody be waiting any more
+            self._account()
             worker.load -= 1
             self._changes.announce()
 

@@ -20,6 +20,7 @@ from groupwise.records import Metrics
 from groupwise.rundir.groups import sample_rows
 from groupwise.services.checkpoints import Checkpoints
 from groupwise.services.control import Control, StopRequestedError
+from groupwise.services.doctor.watch import Watch
 from groupwise.services.evaluation import evaluate, on_fleet
 from groupwise.services.fleet import Fleet, fetch
 from groupwise.services.guards import Guards
@@ -47,6 +48,7 @@ class Loop:
     learners: Learners
     publisher: Publisher
     checkpoints: Checkpoints
+    doctor: Watch
     updates_skipped: int = 0
 
     async def run(self) -> bool:
@@ -54,6 +56,7 @@ class Loop:
         evaluated = {row["step"] for row in self.journal.directory.evals()}
         async with self.learners.turn:
             await self._publish(self.journal.step)
+        self.fleet.usage()  # the start-up is not the first step's idle time
         try:
             while True:
                 step = self.journal.step
@@ -82,9 +85,10 @@ class Loop:
             trained = time.monotonic()
             await self._publish(batch.step)
         times = {"wait": waited, "train": trained - started, "broadcast": time.monotonic() - trained}
-        metrics = _batch_metrics(batch, times, metrics)
+        metrics = _batch_metrics(batch, times, metrics) | self.fleet.usage()
         await self._save_samples(batch)
         self.journal.metrics(batch.step, metrics)
+        self._consult_doctor()
         self.checkpoints.note_step(metrics)
         self.hiring.note_step(batch.step)
         self.updates_skipped = int(metrics["updates_skipped"] or 0)
@@ -120,6 +124,12 @@ class Loop:
         metrics = await evaluate(self.task, self.config.eval, produce, self.journal.notice)
         self.checkpoints.note_evaluation(step, metrics)
         self.journal.evaluation(step, metrics | {"time/evaluation": time.monotonic() - started})
+        self._consult_doctor()
+
+    def _consult_doctor(self) -> None:
+        self.doctor.examine()
+        if (finding := self.doctor.reason_to_stop) and not self.control.stopping and not self.pipeline.queue.done:
+            self.control.stop(f"Stopping on {finding.code} (doctor.stop_on_error): {finding.evidence}")
 
     async def _save_samples(self, batch: StepBatch) -> None:
         count = self.config.logging.samples

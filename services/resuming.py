@@ -7,34 +7,18 @@ from typing import Any
 
 from groupwise.config.loading import read_yaml, validate
 from groupwise.config.schema import Config
+from groupwise.config.secrets import FREE_FORM, redacted
 from groupwise.errors import InputError
 from groupwise.rundir.directory import Checkpoint, RunDirectory
 from groupwise.rundir.files import encode
 
 # These may change freely. Paths are among them: what they point to is compared by its content.
+_FREE_SECTIONS = ("rollout", "learner", "scoring", "eval", "checkpoint", "logging", "timeouts", "recovery", "doctor")
 _FREE = (
-    *(
-        "output_dir",
-        "device",
-        "rollout.",
-        "learner.",
-        "scoring.",
-        "eval.",
-        "checkpoint.",
-        "logging.",
-        "timeouts.",
-        "recovery.",
-    ),
-    *(
-        "model.name",
-        "model.revision",
-        "model.dtype",
-        "model.trust_remote_code",
-        "data.train",
-        "data.eval",
-        "data.prompt_column",
-    ),
-    *("data.answer_column", "data.max_prompt_tokens", "train.steps", "train.epochs", "optimizer.max_skipped_updates"),
+    *(f"{section}." for section in _FREE_SECTIONS),
+    *(f"model.{key}" for key in ("name", "revision", "dtype", "trust_remote_code")),
+    *(f"data.{key}" for key in ("train", "eval", "prompt_column", "answer_column", "max_prompt_tokens")),
+    *("output_dir", "device", "train.steps", "train.epochs", "optimizer.max_skipped_updates"),
 )
 
 
@@ -59,7 +43,11 @@ def flatten(config: Config) -> dict[str, Any]:
 def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
     undecided = {key for key, value in new.items() if value == "auto" and key.startswith(_FREE)}
     changed = (key for key in old | new if old.get(key) != new.get(key) and key not in undecided)
-    return {key: f"{key}: {old.get(key)!r:.200} -> {new.get(key)!r:.200}" for key in changed}
+
+    def shown(key: str, side: dict[str, Any]) -> str:
+        return f"{redacted(side.get(key), free_form=key.endswith(FREE_FORM))!r:.200}"
+
+    return {key: f"{key}: {shown(key, old)} -> {shown(key, new)}" for key in changed}
 
 
 def learning_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

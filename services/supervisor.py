@@ -11,6 +11,7 @@ from groupwise.errors import RunError
 from groupwise.rundir.directory import RunState, Status
 from groupwise.services import checkpoints
 from groupwise.services.control import Control, Signals, StopRequestedError
+from groupwise.services.doctor.watch import Watch
 from groupwise.services.fleet import Fleet
 from groupwise.services.guards import Guards
 from groupwise.services.hiring import Hiring
@@ -64,7 +65,7 @@ class Supervisor:
             state="waiting_for_capacity" if stalled else self.state,
             step=self._journal.step,
             steps=self._steps,
-            error=self.error,
+            error=self.error or self._control.reason,
             ledger=self._loop.pipeline.queue.ledger() if self._loop else {},
             updates_skipped=self._loop.updates_skipped if self._loop else 0,
             restarts=self._hiring.restarts,
@@ -137,7 +138,8 @@ class Supervisor:
         await beside(start(), self._control.until_stopped())
         pipeline = Pipeline(queue, groups, self._task, self._fleet, self._guards, hiring.changes, self._steps)
         publisher = Publisher(hiring, learners, self._fleet.samplers)
-        keeper = checkpoints.Checkpoints(config, journal, learners, standing, queue.step)
+        doctor = Watch(config, journal)
+        keeper = checkpoints.Checkpoints(config, journal, learners, doctor, standing, queue.step)
         self._loop = Loop(
             config,
             self._task,
@@ -150,6 +152,7 @@ class Supervisor:
             learners,
             publisher,
             keeper,
+            doctor,
         )
         self.state = "running"
         journal.display.activity(f"step {queue.step}/{self._steps}")

@@ -169,6 +169,30 @@ class Recovery(Section):
     max_restarts: NonNegativeInt = 3
 
 
+FindingCode = Literal[
+    "loss_near_zero_is_normal",
+    "no_learning_signal",
+    "identical_completions",
+    "reward_never_fires",
+    "reward_errors",
+    "mostly_truncated",
+    "kl_spike",
+    "kl_up_reward_down",
+    "reward_falling",
+    "entropy_collapse",
+    "sampler_mismatch",
+    "updates_skipped",
+    "eval_falling",
+    "learner_starved",
+    "rollout_idle",
+]
+
+
+class Doctor(Section):
+    stop_on_error: bool = False
+    ignore: tuple[FindingCode, ...] = ()
+
+
 class Config(Section):
     output_dir: Path = Path("runs/run")
     seed: NonNegativeInt = Field(default=0, lt=2**63)
@@ -188,6 +212,7 @@ class Config(Section):
     logging: Logging = Logging()
     timeouts: Timeouts = Timeouts()
     recovery: Recovery = Recovery()
+    doctor: Doctor = Doctor()
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:

@@ -1,5 +1,6 @@
 """A run directory: where everything is, and how anyone may read it. `docs/runs.md` gives the format."""
 
+import itertools
 import json
 import time
 import uuid
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import yaml
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from groupwise.errors import InputError
@@ -101,6 +103,19 @@ class RunDirectory:
             raise InputError(f"{self.identity_file} is missing or damaged") from None
         return identity
 
+    def settings(self) -> dict[str, Any]:
+        """The saved config as plain values, for showing; empty if it cannot be read."""
+        try:
+            tree = yaml.load(self.config_file.read_bytes(), yaml.CSafeLoader)
+        except (OSError, ValueError, yaml.YAMLError):
+            return {}
+        return tree if isinstance(tree, dict) else {}
+
+    def stamp(self) -> tuple[object, ...]:
+        """Changes whenever the config, the metrics, the evaluations or the list of checkpoints do."""
+        paths = (self.config_file, self.metrics_file, self.evals_file, self.checkpoints_dir)
+        return tuple((stat.st_mtime_ns, stat.st_size) for stat in (path.stat() for path in paths if path.exists()))
+
     def metrics(self) -> list[dict[str, Any]]:
         return files.read_rows(self.metrics_file)
 
@@ -115,6 +130,13 @@ class RunDirectory:
 
     def samples(self, step: int) -> list[dict[str, Any]]:
         return files.read_rows(self.samples_file(step))
+
+    def some_samples(self, step: int, offset: int, limit: int) -> tuple[list[dict[str, Any]], int]:
+        """With how many the step has in all."""
+        with files.opened(self.samples_file(step)) as file:
+            rows = list(files.parse_rows(itertools.islice(file, offset, offset + limit)))
+            file.seek(0)
+            return rows, sum(1 for _ in file)
 
     def checkpoints(self) -> list[Checkpoint]:
         """The complete ones, oldest first."""

@@ -1,13 +1,16 @@
 """Ways of writing that a kill at any moment cannot spoil, and of reading what one left behind."""
 
-import json
+import bisect
+import io
+import itertools
+import math
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 
 def encode(value: Any) -> bytes:
@@ -37,16 +40,54 @@ def append_row(path: Path, row: Any) -> None:
         file.write(encode(row))
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
+def opened(path: Path) -> BinaryIO:
+    """A file that is not there yet reads as empty."""
+    try:
+        return path.open("rb")
+    except FileNotFoundError:
+        return io.BytesIO()
+
+
+def parse_rows(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
     """Skips a line that a kill or a full disk tore."""
-    rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    for line in lines:
         try:
-            row = json.loads(line)
+            row = from_json(line)
         except ValueError:
             continue
         if isinstance(row, dict):
-            rows.append(row)
+            yield row
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    with opened(path) as file:
+        return list(parse_rows(file))
+
+
+def rows_after_step(path: Path, step: int, limit: int) -> list[dict[str, Any]]:
+    """From a file in order of steps, which is bisected and never read whole."""
+    with opened(path) as file:
+
+        def rows_from(offset: int) -> Iterator[dict[str, Any]]:
+            file.seek(max(offset - 1, 0))
+            if offset:
+                file.readline()
+            return (row for row in parse_rows(file) if isinstance(row.get("step"), int))
+
+        def is_past(offset: int) -> bool:
+            return bool(next(rows_from(offset), {"step": math.inf})["step"] > step)
+
+        start = bisect.bisect_left(range(file.seek(0, os.SEEK_END)), True, key=is_past)
+        return list(itertools.islice(rows_from(start), limit))
+
+
+def rows_after_offset(path: Path, offset: int, limit: int) -> list[tuple[int, dict[str, Any]]]:
+    """Whole lines, each with the offset at which it ends. An offset past the end belongs to an earlier run."""
+    rows: list[tuple[int, dict[str, Any]]] = []
+    with opened(path) as file:
+        file.seek(offset if offset <= file.seek(0, os.SEEK_END) else 0)
+        while len(rows) < limit and (line := file.readline()).endswith(b"\n"):
+            rows += [(file.tell(), row) for row in parse_rows([line])]
     return rows
 
 

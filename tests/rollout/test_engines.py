@@ -72,6 +72,18 @@ def test_sampler_and_learner_agree_before_and_after_large_updates(rig):
         assert {rollout.version for rollout in rollouts} == {pair.version}
 
 
+def test_prompts_with_a_common_start_and_different_lengths_agree_too(rig):
+    pair, run = rig
+    start = list(range(20, 32))
+    assert pair.gaps(run(pair.sample([[*start, 5, 6], [*start, *range(40, 60)], [*start, 5, 6, 8]]))).max() < 1e-4
+
+
+def test_more_prompt_tokens_than_one_iteration_takes(rig):
+    pair, run = rig
+    rollouts = run(pair.sample([[first, *range(3, 200)] for first in range(3, 40)], seeds=(1,)))
+    assert pair.gaps(rollouts[::6]).max() < 1e-4
+
+
 def test_change_to_the_embedding_alone_reaches_the_head(rig):
     pair, run = rig
     pair.learner.model.get_input_embeddings().weight.data.mul_(-0.9)

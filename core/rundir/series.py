@@ -1,0 +1,108 @@
+"""Rows of metrics as columns, and a file of them that is read once and then only as it grows."""
+
+import io
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from groupwise.rundir import files
+
+Column = NDArray[np.float64]
+
+_WORTH_ARROW = 2**22  # bytes; below this, importing Arrow takes longer than parsing
+
+
+@dataclass(frozen=True)
+class Series:
+    """NaN stands for no observation. Every row has a step."""
+
+    columns: Mapping[str, Column] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, rows: Iterable[Mapping[str, Any]]) -> "Series":
+        rows = list(rows)
+        names = dict.fromkeys(name for row in rows for name in row)
+        return cls._observed({name: np.array([_number(row.get(name)) for row in rows]) for name in names})
+
+    @classmethod
+    def _observed(cls, columns: Mapping[str, Column]) -> "Series":
+        if "step" not in columns:
+            return cls()
+        kept = np.isfinite(columns["step"])
+        finite = {name: np.where(np.isinf(values), np.nan, values)[kept] for name, values in columns.items()}
+        return cls({name: values for name, values in finite.items() if not np.isnan(values).all()})
+
+    def __len__(self) -> int:
+        return len(self.columns.get("step", ()))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.columns
+
+    def __getitem__(self, name: str) -> Column:
+        return self.columns[name] if name in self.columns else np.full(len(self), np.nan)
+
+    def step(self, row: int) -> int:
+        return int(self.columns["step"][row])
+
+    def rows(self, chosen: slice | NDArray[np.bool_]) -> "Series":
+        return Series({name: values[chosen] for name, values in self.columns.items()})
+
+    def followed_by(self, later: "Series") -> "Series":
+        if not len(self) or not len(later):
+            return self if len(self) else later
+        return Series({name: np.concatenate([self[name], later[name]]) for name in {**self.columns, **later.columns}})
+
+    def thinned(self, points: int) -> "Series":
+        """At most so many rows, each the mean of its stretch and labelled with that stretch's last step."""
+        if len(self) <= points:
+            return self
+        starts = np.arange(0, len(self), math.ceil(len(self) / points))
+        with np.errstate(invalid="ignore", over="ignore"):
+            means = {
+                name: np.add.reduceat(np.nan_to_num(values), starts) / np.add.reduceat(~np.isnan(values), starts)
+                for name, values in self.columns.items()
+            }
+        return Series(means | {"step": np.maximum.reduceat(self["step"], starts)})
+
+
+def _number(value: Any) -> float:
+    return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else math.nan
+
+
+def _parse(lines: bytes) -> Series:
+    if len(lines) > _WORTH_ARROW:
+        import pyarrow
+        import pyarrow.json
+
+        try:
+            table = pyarrow.json.read_json(io.BytesIO(lines))
+            return Series._observed({name: table[name].cast("float64").to_numpy() for name in table.column_names})
+        except pyarrow.ArrowException:  # a damaged line; go through them one by one
+            pass
+    return Series.of(files.parse_rows(lines.splitlines()))
+
+
+class GrowingSeries:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._series = Series()
+        self._length = 0
+        self._ending = b""  # a resume rewrites the file, after which these bytes are no longer where they were
+
+    def current(self) -> Series:
+        """The same object for as long as the file is unchanged."""
+        with files.opened(self._path) as file:
+            file.seek(self._length - len(self._ending))
+            if file.read(len(self._ending)) != self._ending:
+                self._series, self._length, self._ending = Series(), 0, b""
+                file.seek(0)
+            added = file.read()
+        if added := added[: added.rfind(b"\n") + 1]:
+            self._series = self._series.followed_by(_parse(added))
+            self._length, self._ending = self._length + len(added), added[-4096:]
+        return self._series

@@ -1,0 +1,89 @@
+"""`groupwise serve`: the application, and the server round it."""
+
+import os
+import socket
+from importlib import metadata
+from pathlib import Path
+
+import httpx
+import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, JSONResponse, Response
+from fastapi.staticfiles import StaticFiles
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+
+from groupwise.errors import InputError
+from groupwise.services.api.control import ConflictError
+from groupwise.services.api.guard import TOKEN_VARIABLE, Guard, is_loopback
+from groupwise.services.api.jobs import ClusterError, Jobs
+from groupwise.services.api.prometheus import exposition
+from groupwise.services.api.routes import router
+from groupwise.services.api.runs import RunsFolder, UnknownRunError
+
+MAX_BODY_BYTES = 4 * 2**20
+
+_PAGE = Path(__file__).with_name("page")
+_STATUSES = {UnknownRunError: 404, ConflictError: 409, OSError: 409, InputError: 422, ClusterError: 502}
+
+
+def _problem(_: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):  # FastAPI's own answer repeats the input, secrets and all
+        status = 422
+        detail = "\n".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+    else:
+        status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
+        detail = f"the runs folder cannot be used: {error}" if isinstance(error, OSError) else str(error)
+    return JSONResponse({"detail": detail.encode(errors="replace").decode()}, status)
+
+
+def create_app(folder: RunsFolder, token: str | None) -> FastAPI:
+    # FastAPI's pages for the schema load their scripts from another site.
+    app = FastAPI(title="groupwise", version=metadata.version("groupwise"), docs_url=None, redoc_url=None)
+    app.state.folder = folder
+    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_BODY_BYTES)
+    app.add_middleware(Guard, token=token)
+    for kind in (*_STATUSES, RequestValidationError):
+        app.add_exception_handler(kind, _problem)
+    app.include_router(router)
+    app.mount("/page", StaticFiles(directory=_PAGE, follow_symlink=True))
+
+    @app.get("/", include_in_schema=False)
+    def page() -> FileResponse:
+        return FileResponse(_PAGE / "index.html")
+
+    @app.get("/healthz")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/metrics", response_class=Response)
+    def prometheus() -> Response:
+        return Response(exposition(folder.all()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return app
+
+
+def serve(runs: Path, host: str, port: int, ray: str | None) -> None:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
+    if token is None and not is_loopback(host):
+        raise InputError(f"--host {host} is open to other machines, so it needs a token; set {TOKEN_VARIABLE}")
+    if token and not (token.isascii() and token.isprintable()):
+        raise InputError(f"{TOKEN_VARIABLE} has to fit in an HTTP header; use printable ASCII")
+    if ray and not ray.startswith(("http://", "https://")):
+        raise InputError(f"--ray {ray}: give the address of Ray's dashboard, such as http://127.0.0.1:8265")
+    if not runs.is_dir():
+        raise InputError(f"--runs: there is no folder {runs}")
+    if (runs / "status.json").exists():
+        raise InputError(f"--runs: {runs} is one run; give the folder that holds it")
+    try:
+        app = create_app(RunsFolder(runs, Jobs(ray) if ray else None), token)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except httpx.InvalidURL as error:
+        raise InputError(f"--ray {ray}: {error}") from None
+    except OSError as error:
+        raise InputError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    url = httpx.URL(scheme="http", host=host, port=listener.getsockname()[1])
+    print(f"Serving {runs} at {url}" + ("" if token else f", read-only without {TOKEN_VARIABLE}"), flush=True)
+    uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)).run([listener])

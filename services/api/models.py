@@ -1,0 +1,93 @@
+"""What the REST API takes and returns."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+
+from groupwise.rundir.directory import RunState, WorkerStatus
+from groupwise.services.doctor.history import Finding, Verdict
+
+Row = dict[str, Any]
+FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$", max_length=100)]
+
+
+class Run(BaseModel):
+    """The fields of `status.json`, and what follows from the run's other files."""
+
+    id: str
+    state: RunState | Literal["unreadable"]
+    verdict: Verdict = Verdict(health="unknown", summary="No step has finished yet.")
+    error: str | None = None
+    format_version: int | None = None
+    model: str | None = None
+    step: int = 0
+    steps: int | None = None
+    progress: float | None = None
+    seconds_left: float | None = None
+    heartbeat: float = 0.0
+    pid: int | None = None
+    metrics: Row = {}  # of the latest step
+    evaluation: Row = {}  # the latest
+    queue_depth: int = 0
+    staleness: float | None = None
+    ledger: dict[str, int] = {}
+    updates_skipped: int = 0
+    restarts: int = 0
+    workers: list[WorkerStatus] = []
+    checkpoints: list[int] = []
+    findings: list[Finding] = []
+
+
+class RunSummary(BaseModel):
+    id: str
+    state: RunState | Literal["unreadable"]
+    verdict: Verdict
+    error: str | None
+    model: str | None
+    step: int
+    steps: int | None
+    seconds_left: float | None
+    heartbeat: float
+    reward: float | None
+
+
+class Runs(BaseModel):
+    runs: list[RunSummary]
+
+
+class Page(BaseModel):
+    items: list[Row]
+    next: int | None = Field(description="Pass this as `after` to get what follows; null if nothing does yet.")
+
+
+class Samples(Page):
+    step: int
+    total: int
+
+
+class Curves(BaseModel):
+    metrics: dict[str, list[float | None]]
+    evals: dict[str, list[float | None]]
+
+
+class Submission(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    id: FileName | None = Field(default=None, description="By default the last part of the config's output_dir.")
+    config: Row
+    files: dict[FileName, str] = Field(default={}, max_length=100, description="Saved beside the config, by name.")
+
+
+class Scale(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    rollout_workers: int = Field(ge=1, le=4096, strict=True)
+
+
+class Receipt(BaseModel):
+    id: str = Field(description="That of the `command` event with which the trainer answers.")
+    acknowledged: bool
+
+
+class Problem(BaseModel):
+    detail: str

@@ -1,0 +1,184 @@
+"""The routes under `/v1`."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Header, Query, Request
+from fastapi.responses import StreamingResponse
+from fastapi.security import HTTPBearer
+
+from groupwise.config.secrets import redacted, scrubbed
+from groupwise.rundir import files
+from groupwise.rundir.directory import LIVE_STATES, Command, RunDirectory
+from groupwise.services.api import control
+from groupwise.services.api.models import (
+    Curves,
+    Page,
+    Problem,
+    Receipt,
+    Row,
+    Run,
+    Runs,
+    RunSummary,
+    Samples,
+    Scale,
+    Submission,
+)
+from groupwise.services.api.runs import RunsFolder
+from groupwise.services.doctor.history import Diagnosis
+
+_EVENT_STREAM = "text/event-stream"
+_TOKEN_COLUMNS = ("prompt_token_ids", "token_ids", "sampler_logprobs")
+_LARGEST = 2**53
+
+router = APIRouter(
+    prefix="/v1/runs",
+    dependencies=[Depends(HTTPBearer(auto_error=False))],  # for the schema; `Guard` is what checks
+    responses={status: {"model": Problem} for status in (400, 401, 403, 404, 409, 422, 502)},
+)
+
+
+async def _folder(request: Request) -> RunsFolder:
+    folder: RunsFolder = request.app.state.folder
+    return folder
+
+
+Folder = Annotated[RunsFolder, Depends(_folder)]
+
+
+def _directory(id: str, folder: Folder) -> RunDirectory:
+    return folder.find(id)
+
+
+Directory = Annotated[RunDirectory, Depends(_directory)]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+AfterStep = Annotated[int, Query(ge=-1, le=_LARGEST, description="A step.")]
+Position = Annotated[int, Query(ge=0, le=_LARGEST)]
+
+
+@router.get("")
+def list_runs(folder: Folder) -> Runs:
+    """Every run, the most recently active first."""
+    return Runs(runs=[RunSummary(**dict(run), reward=run.metrics.get("reward")) for run in folder.all()])
+
+
+@router.post("", status_code=201)
+def submit(submission: Submission, folder: Folder) -> Run:
+    """Starts a run as a Ray job, or resumes the run of that id."""
+    return control.submit(folder, submission)
+
+
+@router.get("/{id}")
+def status(directory: Directory, folder: Folder) -> Run:
+    return folder.describe(directory)
+
+
+@router.get("/{id}/config")
+def config(directory: Directory, folder: Folder) -> Row:
+    """The resolved config, without what may be a secret."""
+    shown: Row = redacted(folder.digest(directory).settings)
+    return shown
+
+
+@router.get("/{id}/findings")
+def findings(directory: Directory, folder: Folder) -> Diagnosis:
+    return folder.digest(directory).diagnosis
+
+
+def _by_step(path: Path, after: int, limit: int) -> Page:
+    rows = files.rows_after_step(path, after, limit + 1)
+    return Page(items=rows[:limit], next=rows[limit - 1]["step"] if len(rows) > limit else None)
+
+
+@router.get("/{id}/metrics")
+def metrics(directory: Directory, after: AfterStep = -1, limit: Limit = 100) -> Page:
+    return _by_step(directory.metrics_file, after, limit)
+
+
+@router.get("/{id}/evals")
+def evals(directory: Directory, after: AfterStep = -1, limit: Limit = 100) -> Page:
+    return _by_step(directory.evals_file, after, limit)
+
+
+@router.get("/{id}/curves")
+def curves(directory: Directory, folder: Folder, points: Limit = 400) -> Curves:
+    """The whole history as columns. A longer one is averaged down to `points`."""
+    history = folder.history(directory, {})
+    thinned = {"metrics": history.metrics.thinned(points), "evals": history.evals.thinned(points)}
+    return Curves(
+        **{key: {name: each.tolist() for name, each in part.columns.items()} for key, part in thinned.items()}
+    )
+
+
+@router.get("/{id}/samples")
+def samples(
+    directory: Directory,
+    folder: Folder,
+    step: Annotated[int, Query(ge=0, le=_LARGEST, description="0 is the latest.")] = 0,
+    after: Position = 0,
+    limit: Limit = 64,
+    tokens: Annotated[bool, Query(description="Whether to include token ids and log-probs.")] = True,
+) -> Samples:
+    """A step's saved completions, group by group."""
+    step = step or folder.digest(directory).metrics.get("step", 0)
+    rows, total = directory.some_samples(step, after, limit)
+    items = [{key: value for key, value in row.items() if tokens or key not in _TOKEN_COLUMNS} for row in rows]
+    return Samples(items=items, next=after + limit if after + limit < total else None, step=step, total=total)
+
+
+def _events(directory: RunDirectory, folder: RunsFolder, after: int, limit: int) -> list[Row]:
+    settings = folder.digest(directory).settings
+    return [
+        row | {"position": end, "message": row.get("message") and scrubbed(str(row["message"]), settings)}
+        for end, row in files.rows_after_offset(directory.events_file, after, limit)
+    ]
+
+
+@router.get("/{id}/events", response_model=Page, responses={200: {"content": {_EVENT_STREAM: {}}}})
+def events(
+    directory: Directory,
+    folder: Folder,
+    request: Request,
+    after: Annotated[int, Query(ge=0, le=_LARGEST, description="An event's `position`.")] = 0,
+    limit: Limit = 1000,
+    follow: bool = False,
+    last_event_id: Annotated[int, Header(ge=0, le=_LARGEST)] = 0,
+) -> Any:
+    """A page or, with `follow` or `Accept: text/event-stream`, server-sent events until the run ends."""
+    if follow or _EVENT_STREAM in request.headers.get("Accept", ""):
+        stream = _follow(directory, folder, last_event_id or after)
+        return StreamingResponse(stream, media_type=_EVENT_STREAM, headers={"X-Accel-Buffering": "no"})
+    rows = _events(directory, folder, after, limit + 1)
+    return Page(items=rows[:limit], next=rows[limit - 1]["position"] if len(rows) > limit else None)
+
+
+async def _follow(directory: RunDirectory, folder: RunsFolder, after: int) -> AsyncIterator[bytes]:
+    while True:
+        live = (await asyncio.to_thread(folder.describe, directory)).state in LIVE_STATES
+        rows = await asyncio.to_thread(_events, directory, folder, after, 1000)
+        for row in rows:
+            after = row["position"]
+            yield b"id: %d\ndata: %s\n" % (after, files.encode(row))
+        if not rows:
+            if not live:
+                return
+            yield b":\n\n"  # keeps proxies from closing the connection
+            await asyncio.sleep(1)
+
+
+@router.post("/{id}/stop", status_code=202)
+def stop(directory: Directory, folder: Folder) -> Receipt:
+    """Saves a checkpoint after the step under way, and stops."""
+    return control.send(folder, directory, Command(action="stop"))
+
+
+@router.post("/{id}/checkpoint", status_code=202)
+def checkpoint(directory: Directory, folder: Folder) -> Receipt:
+    return control.send(folder, directory, Command(action="checkpoint"))
+
+
+@router.post("/{id}/scale", status_code=202)
+def scale(wanted: Scale, directory: Directory, folder: Folder) -> Receipt:
+    return control.send(folder, directory, Command(action="scale", rollout_workers=wanted.rollout_workers))

@@ -1,0 +1,164 @@
+"""The runs folder as the service sees it. All that is held here is a cache of what its files say."""
+
+import contextlib
+import functools
+import os
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from groupwise.config.secrets import scrubbed
+from groupwise.errors import GroupwiseError, InputError
+from groupwise.rundir.directory import LIVE_STATES, RunDirectory, Status
+from groupwise.rundir.series import Series
+from groupwise.rundir.submissions import Submitted
+from groupwise.services.api.jobs import ClusterError, Jobs
+from groupwise.services.api.models import Row, Run
+from groupwise.services.doctor.diagnosis import diagnose
+from groupwise.services.doctor.history import Diagnosis, History
+from groupwise.services.doctor.sources import RunHistory, setting
+
+_HISTORIES_HELD = 64
+_SUBMITTING = 40.0  # seconds in which Ray may not yet know a job that another replica is submitting
+
+
+class UnknownRunError(GroupwiseError):
+    pass
+
+
+@dataclass(frozen=True)
+class Digest:
+    """What takes more than a glance to work out, and changes only with the run's files."""
+
+    stamp: tuple[object, ...]
+    settings: dict[str, Any]
+    diagnosis: Diagnosis
+    metrics: Row
+    evaluation: Row
+    checkpoints: tuple[int, ...]
+    seconds_per_step: float | None
+
+
+def _latest(series: Series) -> Row:
+    if not len(series):
+        return {}
+    values = {name: float(column[-1]) for name, column in series.columns.items()}
+    return {name: None if np.isnan(value) else value for name, value in values.items()} | {"step": series.step(-1)}
+
+
+class RunsFolder:
+    def __init__(self, path: Path, jobs: Jobs | None = None) -> None:
+        self.path = path.resolve()
+        self.jobs = jobs
+        self._digests: dict[Path, Digest] = {}
+        self._reader = functools.lru_cache(_HISTORIES_HELD)(
+            lambda path: (RunHistory(RunDirectory(path)), threading.Lock())
+        )
+        self._cluster_silent_until = 0.0
+
+    def place(self, name: str) -> Path:
+        """Where a run of this id is or would be, which is never outside the folder, even through a link."""
+        with contextlib.suppress(OSError, ValueError, RuntimeError):
+            if "/" not in name and name.isprintable() and (self.path / name).resolve().parent == self.path:
+                return self.path / name
+        raise UnknownRunError(f"there is no run {name!r:.120}")
+
+    def find(self, name: str) -> RunDirectory:
+        directory = RunDirectory(self.place(name))
+        if not (os.path.exists(directory.status_file) or os.path.isdir(directory.path / "submitted")):
+            raise UnknownRunError(f"there is no run {name!r:.120}")
+        return directory
+
+    def all(self) -> list[Run]:
+        """The most recently active first."""
+        directories = []
+        for name in os.listdir(self.path):
+            with contextlib.suppress(UnknownRunError):
+                directories.append(self.find(name))
+        for gone in self._digests.keys() - {each.path for each in directories}:
+            self._digests.pop(gone, None)
+        return sorted(map(self.describe, directories), key=lambda run: (-run.heartbeat, run.id))
+
+    def history(self, directory: RunDirectory, settings: dict[str, Any]) -> History:
+        reader, lock = self._reader(directory.path)
+        with lock:
+            return reader.current(settings)
+
+    def digest(self, directory: RunDirectory) -> Digest:
+        stamp = directory.stamp()
+        if (known := self._digests.get(directory.path)) and known.stamp == stamp:
+            return known
+        settings = directory.settings()
+        history = self.history(directory, settings)
+        times = history.metrics["step_time"][-20:]
+        pace = float(times[times > 0].mean()) if (times > 0).any() else None
+        latest = _latest(history.metrics), _latest(history.evals)
+        self._digests[directory.path] = digest = Digest(
+            stamp, settings, diagnose(history), *latest, history.checkpoints, pace
+        )
+        return digest
+
+    def describe(self, directory: RunDirectory) -> Run:
+        name = directory.path.name
+        try:
+            status, digest = self._status(directory), self.digest(directory)
+        except (InputError, OSError, ValueError) as error:
+            return Run(id=name, state="unreadable", error=str(error))
+        step = max(status.step, digest.metrics.get("step", 0)) if status.state == "running" else status.step
+        left = max((status.steps or 0) - step, 0)
+        known = status.state in LIVE_STATES and status.steps and digest.seconds_per_step
+        return Run(
+            **status.model_dump(exclude={"step", "error"}),
+            id=name,
+            step=step,
+            error=status.error and scrubbed(status.error, digest.settings),
+            verdict=digest.diagnosis.verdict,
+            model=setting(digest.settings, "model.name", "") or None,
+            progress=1.0 if status.state == "finished" else min(step / status.steps, 1) if status.steps else None,
+            seconds_left=left * (digest.seconds_per_step or 0) if known else None,
+            metrics=digest.metrics,
+            evaluation=digest.evaluation,
+            queue_depth=status.ledger.get("queued", 0),
+            staleness=digest.metrics.get("staleness/mean"),
+            checkpoints=list(digest.checkpoints),
+            findings=digest.diagnosis.findings,
+        )
+
+    def awaited(self, directory: RunDirectory) -> Submitted | None:
+        """The latest submission, until its trainer has written a status."""
+        submitted = Submitted.latest(directory.path)
+        written = submitted and directory.status_file.exists() and directory.status().heartbeat > submitted.time
+        return None if written else submitted
+
+    def _status(self, directory: RunDirectory) -> Status:
+        if (submitted := self.awaited(directory)) is None:
+            return directory.status()
+        earlier = directory.status() if directory.status_file.exists() else Status()
+        ending = submitted.ending() or self._ask_cluster(submitted)
+        return Status.model_validate(
+            {"step": earlier.step, "steps": earlier.steps, "heartbeat": submitted.time} | ending
+        )
+
+    def _ask_cluster(self, submitted: Submitted) -> dict[str, Any]:
+        if self.jobs is None or time.monotonic() < self._cluster_silent_until:
+            return self._unheard_of(submitted)
+        try:
+            ending = self.jobs.ending(submitted, may_be_unknown=time.time() - submitted.time < _SUBMITTING)
+        except ClusterError:
+            self._cluster_silent_until = time.monotonic() + 10
+            return self._unheard_of(submitted)
+        if ending is None:
+            return {}
+        state, error = ending
+        submitted.record_ending(state, error and scrubbed(error, RunDirectory(submitted.path).settings()))
+        return submitted.ending() or {}
+
+    @staticmethod
+    def _unheard_of(submitted: Submitted) -> dict[str, Any]:
+        if time.time() - submitted.time < _SUBMITTING:
+            return {}
+        return {"state": "failed", "error": "the job has written no status, and the cluster cannot be reached"}

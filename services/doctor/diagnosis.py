@@ -1,0 +1,77 @@
+"""Runs every rule over a history. A new rule is one function and one entry in `RULES`."""
+
+import re
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from groupwise.services.doctor import signal, speed, stability
+from groupwise.services.doctor.evidence import FEWEST_ROWS, rise
+from groupwise.services.doctor.history import Diagnosis, Finding, History, Verdict
+
+# Causes come before their effects, and the first of the gravest findings heads the verdict.
+RULES: tuple[Callable[[History], Iterable[Finding]], ...] = (
+    stability.updates_skipped,
+    stability.sampler_mismatch,
+    stability.reward_falling,
+    signal.reward_errors,
+    signal.identical_completions,
+    signal.no_learning_signal,
+    signal.mostly_truncated,
+    signal.reward_never_fires,
+    stability.kl_spike,
+    stability.entropy_collapse,
+    stability.eval_falling,
+    speed.learner_starved,
+    speed.rollout_idle,
+    signal.loss_near_zero,
+)
+
+_IN_GRPO_CONFIG = {
+    "sampling.max_new_tokens": "max_completion_length",
+    "sampling.group_size": "num_generations",
+    "sampling.temperature": "temperature",
+    "sampling.top_k": "top_k",
+    "optimizer.lr": "learning_rate",
+    "optimizer.max_grad_norm": "max_grad_norm",
+    "objective.kl_coef": "beta",
+    "objective.clip_high": "epsilon_high",
+    "objective.entropy_coef": "entropy_coef",
+    "rollout.engine": "value of use_vllm",
+}
+_IN_PPO_CONFIG = _IN_GRPO_CONFIG | {
+    "sampling.max_new_tokens": "response_length",
+    "sampling.group_size": "the batch size",
+    "objective.kl_coef": "kl_coef",
+    "objective.clip_high": "cliprange",
+    "objective.entropy_coef": "temperature",
+}
+_SETTING_NAMES = {"groupwise": {}, "trl_grpo": _IN_GRPO_CONFIG, "trl_ppo": _IN_PPO_CONFIG}
+
+
+def diagnose(history: History) -> Diagnosis:
+    if not len(history.metrics):
+        return Diagnosis(verdict=Verdict(health="unknown", summary="No step has finished yet."), findings=[])
+    names = _SETTING_NAMES[history.trainer]
+    with np.errstate(all="ignore"):  # a missing observation is NaN, and fails every comparison
+        findings = [
+            each.model_copy(update={"advice": re.sub(r"\w+\.\w+", lambda key: names.get(key[0], key[0]), each.advice)})
+            for rule in RULES
+            for each in rule(history)
+            if each.code not in history.ignored
+        ]
+        findings.sort(key=lambda each: ("error", "warning", "info").index(each.severity))
+        return Diagnosis(verdict=_verdict(history, findings), findings=findings)
+
+
+def _verdict(history: History, findings: list[Finding]) -> Verdict:
+    if findings and (worst := findings[0]).severity != "info":
+        return Verdict(health=worst.severity, summary=worst.evidence)
+    reward = history.metrics["reward"][~np.isnan(history.metrics["reward"])]
+    if len(reward) < FEWEST_ROWS:
+        return Verdict(health="unknown", summary="It is too early to tell.")
+    start, now, rose = rise(reward)
+    trend = (
+        f"The reward rose from {start:.3g} to {now:.3g}" if rose else f"The reward is {now:.3g}, with no clear gain yet"
+    )
+    return Verdict(health="healthy", summary=f"{trend}, and no fault shows.")

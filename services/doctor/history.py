@@ -1,0 +1,57 @@
+"""What the doctor is given, and what it gives back."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from groupwise.config.schema import FindingCode
+from groupwise.rundir.series import Series
+
+Severity = Literal["info", "warning", "error"]
+Trainer = Literal["groupwise", "trl_grpo", "trl_ppo"]
+
+
+@dataclass(frozen=True)
+class History:
+    """Metrics under groupwise's names, whichever trainer logged them."""
+
+    metrics: Series
+    evals: Series = field(default_factory=Series)
+    trainer: Trainer = "groupwise"
+    checkpoints: tuple[int, ...] = ()
+    float32: bool = False
+    reshaped_sampling: bool = False  # top-p and the like, which set the sampler's log-probs apart from the learner's
+    max_staleness: int = 0
+    ignored: tuple[str, ...] = ()
+
+
+class Finding(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    code: FindingCode
+    severity: Severity
+    subject: str | None = None
+    step: int
+    until: int | None = None  # the last step at which it held, if it is over
+    evidence: str
+    advice: str
+    last_good_checkpoint: int | None = None
+
+    def __str__(self) -> str:
+        subject = f" ({self.subject})" if self.subject else ""
+        steps = f"from step {self.step}" if self.until is None else f"steps {self.step} to {self.until}, now over"
+        return f"{self.severity}: {self.code}{subject}, {steps}\n  {self.evidence}\n  {self.advice}"
+
+
+class Verdict(BaseModel):
+    health: Literal["unknown", "healthy", "warning", "error"]
+    summary: str
+
+
+class Diagnosis(BaseModel):
+    verdict: Verdict
+    findings: list[Finding]  # the gravest first
+
+    def __str__(self) -> str:
+        return "\n\n".join([f"{self.verdict.health}: {self.verdict.summary}", *map(str, self.findings)])

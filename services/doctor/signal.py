@@ -1,0 +1,203 @@
+"""Rules about whether there is anything to learn from: the loss, the rewards and the completions."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from groupwise.rundir.series import Series
+from groupwise.services.doctor.evidence import Spell, mean, spell, unlikely_streak
+from groupwise.services.doctor.findings import during
+from groupwise.services.doctor.history import Finding, History
+
+_PENALTY = re.compile("penalty|overlong|punish", re.IGNORECASE)
+
+
+def _equal_rewards(metrics: Series) -> NDArray[np.bool_]:
+    share = metrics["frac_reward_zero_std"]
+    return np.where(np.isnan(share), metrics["reward_std"] == 0, share > 0.99)
+
+
+def _without_signal(metrics: Series) -> Spell | None:
+    return unlikely_streak(_equal_rewards(metrics) | (metrics["grad_norm"] == 0))
+
+
+def solved(metrics: Series) -> bool:
+    """Whether the reward has risen, and stays at the highest that any step has had."""
+    reward = metrics["reward"][~np.isnan(metrics["reward"])]
+    if len(reward) < 6:
+        return False
+    gained = reward.max() - reward[:3].mean()
+    return bool(gained > 0.2 * abs(reward.max()) and reward[-3:].mean() >= reward.max() - 0.1 * gained)
+
+
+def loss_near_zero(history: History) -> Iterator[Finding]:
+    metrics = history.metrics
+    seen = ~np.isnan(metrics["loss"])
+    loss, kl = metrics["loss"][seen], np.nan_to_num(metrics["kl"][seen])
+    gradient, spread = mean(metrics["grad_norm"][-5:]), mean(metrics["reward_std"][-5:])
+    if not len(loss) or _without_signal(metrics) or gradient == 0:
+        return
+    if gradient > 0:
+        present = f"the gradient is not 0 (norm {gradient:.3g})"
+    elif spread > 0:
+        present = f"rewards differ (deviation {spread:.3g}), so there is a gradient"
+    elif (moved := mean(metrics["policy/approxkl_avg"][-5:])) > 0:
+        present = f"each update moves the policy (by a KL of {moved:.3g})"
+    else:
+        return
+    slope = float(loss @ kl / (kl @ kl)) if kl.any() else 0.0
+    if 0 < slope < 1 and np.allclose(loss, slope * kl, rtol=0.2, atol=1e-4):  # logs round to four places
+        evidence = f"The loss follows {slope:.2g} × KL, from {loss[0]:.2g} to {loss[-1]:.2g}, and {present}."
+    elif (size := float(np.median(np.abs(loss)))) < 0.1:
+        evidence = f"The loss is typically within {size:.2g} of 0, and {present}."
+    else:
+        return
+    yield Finding(
+        code="loss_near_zero_is_normal",
+        severity="info",
+        step=metrics.step(0),
+        evidence=evidence,
+        advice="Change nothing. Advantages average to 0, so they cancel in the loss but not in its gradient. What is "
+        "left is small and of either sign, and its KL part rises as the model learns. Watch the reward.",
+    )
+
+
+def no_learning_signal(history: History) -> Iterator[Finding]:
+    metrics = history.metrics
+    if stopped := unlikely_streak(metrics["learning_rate"] == 0):
+        yield during(
+            history,
+            stopped,
+            "no_learning_signal",
+            "error",
+            f"The learning rate has been 0 for {len(stopped)} steps.",
+            "The weights cannot change: either optimizer.lr is 0, or the schedule has run out.",
+            subject="learning_rate",
+        )
+    if (dead := _without_signal(metrics)) is None:
+        return
+    equal = _equal_rewards(metrics)[dead.first :].all()
+    evidence = (
+        f"For {len(dead)} steps every group's rewards were equal (mean {mean(dead.of(metrics['reward'])):.3g}), so "
+        "all advantages are 0. This loss of 0 is a dead one."
+        if equal
+        else f"For {len(dead)} steps the gradient was 0."
+    )
+    truncated = mean(dead.of(metrics["completions/clipped_ratio"]))
+    if finished := solved(metrics):
+        advice = "The reward is at its highest, so these prompts have nothing more to teach. Stop, or use harder ones."
+    elif mean(dead.of(metrics["completions/frac_identical_groups"])) >= 0.9:
+        advice = "The completions of a group are identical; deal with that first."
+    elif truncated >= 0.9:
+        advice = f"{truncated:.0%} of the completions are cut off before they can score. Raise sampling.max_new_tokens."
+    elif dead.first >= 3:
+        advice = "The run had a signal and lost it, most likely to an update that was too large. Lower optimizer.lr."
+    else:
+        advice = (
+            "The task is too hard or too easy, or the rewards cannot tell completions apart. Read a few samples, then "
+            "change the prompts, give partial credit, or raise sampling.group_size."
+        )
+    yield during(
+        history, dead, "no_learning_signal", "warning" if finished else "error", evidence, advice, harm=not finished
+    )
+
+
+def identical_completions(history: History) -> Iterator[Finding]:
+    metrics = history.metrics
+    share = metrics["completions/frac_identical_groups"]
+    # Other trainers do not count them, but their lengths give them away.
+    alike = (metrics["completions/min_length"] == metrics["completions/max_length"]) & _equal_rewards(metrics)
+    if (found := spell((share >= 0.85) | (alike & (metrics["completions/clipped_ratio"] == 0)), 3, 3)) is None:
+        return
+    evidence = (
+        f"In {mean(found.of(share)):.0%} of the groups all completions were the same."
+        if "completions/frac_identical_groups" in metrics
+        else "All completions of a step had the same length and reward, and none was cut off."
+    )
+    if finished := solved(metrics):
+        advice = "The reward is at its highest, so the model is probably just sure of its answers."
+    elif found.first == 0:
+        advice = "Sampling is almost greedy. Set sampling.temperature near 1, and switch off sampling.top_k and top-p."
+    else:
+        advice = "The policy has collapsed. Lower optimizer.lr, or raise objective.kl_coef or sampling.temperature."
+    severity = "info" if finished else "error" if _without_signal(metrics) else "warning"
+    yield during(history, found, "identical_completions", severity, evidence, advice, harm=not finished)
+
+
+def _rewards(metrics: Series, statistic: str) -> Iterator[str]:
+    matches = (re.fullmatch(f"rewards/(.+)/{statistic}", name) for name in metrics.columns)
+    return (match[1] for match in matches if match)
+
+
+def reward_never_fires(history: History) -> Iterator[Finding]:
+    metrics = history.metrics
+    for name in dict.fromkeys([*_rewards(metrics, "mean"), *_rewards(metrics, "errors")]):
+        value = metrics[f"rewards/{name}/mean"]
+        absent = np.isnan(value) & (metrics[f"rewards/{name}/errors"] == 0)
+        silent = unlikely_streak(absent | ((value == 0) & ~(metrics[f"rewards/{name}/std"] > 0)))
+        if silent is None:
+            continue
+        # A penalty that is no longer earned has done its job.
+        penalty = bool(_PENALTY.search(name) or (value < 0).any() > (value > 0).any())
+        if penalty:
+            advice = "For a penalty that is fine."
+        elif silent.first >= 3:
+            advice = "It was earned earlier. Compare samples from before and after; if they broke, lower optimizer.lr."
+        elif mean(silent.of(metrics["completions/clipped_ratio"])) >= 0.9:
+            advice = "Completions are cut off before they can earn it. Raise sampling.max_new_tokens."
+        else:
+            advice = (
+                "It teaches nothing until some completion earns it. Try it on a completion that should: it may expect "
+                "a format that the prompt does not ask for, or a tag that the chat template has already opened."
+            )
+        outcome = "applied to no completion" if absent[silent.first :].all() else "was 0 for every completion"
+        evidence = f"{name} {outcome} in {len(silent)} logged steps in a row."
+        yield during(
+            history, silent, "reward_never_fires", "info" if penalty else "warning", evidence, advice, subject=name
+        )
+
+
+def reward_errors(history: History) -> Iterator[Finding]:
+    metrics = history.metrics
+    for name in _rewards(metrics, "errors"):
+        errors = metrics[f"rewards/{name}/errors"]
+        if found := spell(errors > 0, 3, 10):
+            lost = mean(found.of(metrics["completions/frac_unusable"])[-3:])
+            yield during(
+                history,
+                found,
+                "reward_errors",
+                "error" if lost >= 0.5 else "warning",
+                f"{name} failed on {np.nansum(found.of(errors)):.0f} completions in {len(found)} steps; "
+                f"lately {np.nan_to_num(lost):.0%} of all completions were unusable.",
+                "It raises, times out or returns no number; the first traceback is in the run's events. Fix it, or "
+                "raise scoring.timeout. If a bad completion is what breaks it, give the reward an on_error score.",
+                subject=name,
+            )
+
+
+def mostly_truncated(history: History) -> Iterator[Finding]:
+    metrics = history.metrics
+    share, length = metrics["completions/clipped_ratio"], metrics["completions/mean_length"]
+    if "completions/clipped_ratio" in metrics:
+        found = spell(share > 0.6, 4, 5)
+    else:  # older logs have only the mean length, which then stands at the cap
+        found = spell((length == np.nan_to_num(length).max()) & (length >= 16), 4, 5)
+    if found is None:
+        return
+    cut = (
+        f"{mean(found.of(share)):.0%} of the completions" if "completions/clipped_ratio" in metrics else "It seems all"
+    )
+    yield during(
+        history,
+        found,
+        "mostly_truncated",
+        "warning",
+        f"{cut} were cut off by the cap; the mean length was {mean(found.of(length)):.0f} tokens.",
+        "The cap is too short for an answer, or the model does not end its turn. Raise sampling.max_new_tokens, or "
+        "check that the chat template's last token is an end-of-text token."
+        if found.first < 3
+        else "Completions have grown into the cap. Raise sampling.max_new_tokens, or add a length penalty.",
+    )

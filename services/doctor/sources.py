@@ -1,0 +1,54 @@
+"""Where histories come from: a run directory, which may still be growing, or another trainer's files."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from groupwise.errors import InputError
+from groupwise.rundir.directory import RunDirectory
+from groupwise.rundir.series import GrowingSeries
+from groupwise.services.doctor.history import History
+from groupwise.services.doctor.logs import read_log
+
+
+def setting(settings: dict[str, Any], path: str, default: Any) -> Any:
+    """From a saved config, which may be damaged or from another version."""
+    section, _, key = path.partition(".")
+    value = part.get(key) if isinstance(part := settings.get(section), dict) else None
+    return value if isinstance(value, int | float if isinstance(default, float) else type(default)) else default
+
+
+class RunHistory:
+    def __init__(self, directory: RunDirectory) -> None:
+        self._directory = directory
+        self._metrics, self._evals = GrowingSeries(directory.metrics_file), GrowingSeries(directory.evals_file)
+
+    def current(self, settings: dict[str, Any]) -> History:
+        plain = {"sampling.top_p": 1.0, "sampling.top_k": 0, "sampling.repetition_penalty": 1.0}
+        return History(
+            self._metrics.current(),
+            self._evals.current(),
+            checkpoints=tuple(each.step for each in self._directory.checkpoints()),
+            float32=setting(settings, "model.dtype", "") == "float32",
+            reshaped_sampling=any(setting(settings, path, value) != value for path, value in plain.items()),
+            max_staleness=max(setting(settings, "train.max_staleness", 0), 0),
+            ignored=tuple(setting(settings, "doctor.ignore", [])),
+        )
+
+
+def read_history(path: Path) -> History:
+    if str(path) == "-":
+        return read_log(sys.stdin.buffer, "the input")
+    directory = RunDirectory(path)
+    try:
+        if directory.status_file.exists() or directory.metrics_file.exists():
+            return RunHistory(directory).current(directory.settings())
+        if path.is_dir():
+            states = [*path.glob("trainer_state.json"), *path.glob("checkpoint-*/trainer_state.json")]
+            if not states:
+                raise InputError(f"{path} is not a run directory, and holds no trainer_state.json")
+            path = max(states, key=lambda each: each.stat().st_size)
+        with path.open("rb") as file:
+            return read_log(file, str(path))
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from None

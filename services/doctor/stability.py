@@ -1,0 +1,159 @@
+"""Rules about a policy that is going wrong: KL, reward, entropy, evaluation and the numerics."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from groupwise.services.doctor.evidence import Spell, fall, mean, rise, spell, trailing_sum
+from groupwise.services.doctor.findings import during, way_back
+from groupwise.services.doctor.history import Finding, History
+from groupwise.services.doctor.signal import solved
+
+_RECENT = 10  # rows
+
+
+def kl_spike(history: History) -> Iterator[Finding]:
+    kl = np.abs(np.nan_to_num(history.metrics["kl"]))
+    floor = 50 if history.trainer == "trl_ppo" else 0.5  # PPO logs a completion's sum, GRPO a token's mean
+    before = trailing_sum(kl, _RECENT)[:-1] / np.minimum(np.arange(1, len(kl)), _RECENT)
+    if (found := spell(np.r_[False, kl[1:] > np.maximum(8 * before, floor)], 1, _RECENT)) is None:
+        return
+    usual = before[found.first - 1]
+    high = kl[found.first :] > max(4 * usual, floor)
+    if lasting := bool(len(high) >= 3 and high[-3:].all() and high.mean() > 0.8):
+        found = Spell(found.first, len(kl) - 1, True)
+    yield during(
+        history,
+        found,
+        "kl_spike",
+        "warning",
+        f"KL jumped from about {usual:.3g} to {found.of(kl).max():.3g}; it is now {kl[-1]:.3g}.",
+        "An update moved the policy too far, or a few tokens became very unlikely. Once is harmless if KL comes back. "
+        "Otherwise lower optimizer.lr or optimizer.max_grad_norm, or raise objective.kl_coef.",
+        harm=lasting,
+    )
+
+
+def reward_falling(history: History) -> Iterator[Finding]:
+    rewarded = ~np.isnan(history.metrics["reward"])
+    if not rewarded.all():
+        history = dataclasses.replace(history, metrics=history.metrics.rows(rewarded))
+    metrics = history.metrics
+    if (found := fall(metrics["reward"])) is None:
+        return
+    rows = Spell(found.onset, len(metrics) - 1, True)
+    evidence = f"The reward fell from {found.peak:.3g} to {found.now:.3g}"
+    kl_then = mean(np.abs(metrics["kl"][max(found.onset - found.window, 0) : found.onset]))
+    kl_now = mean(np.abs(metrics["kl"][-found.window :]))
+    if kl_now > 1.2 * kl_then:
+        yield during(
+            history,
+            rows,
+            "kl_up_reward_down",
+            "error",
+            f"{evidence} while KL rose from {kl_then:.3g} to {kl_now:.3g}.",
+            "The policy is drifting away and getting worse. Lower optimizer.lr, or raise objective.kl_coef.",
+            harm=True,
+        )
+    else:
+        yield during(
+            history,
+            rows,
+            "reward_falling",
+            "error" if found.peak - found.now > 0.5 * abs(found.peak) else "warning",
+            f"{evidence}, far beyond its noise.",
+            "Unless the prompts or the reward changed, the updates are too large. Lower optimizer.lr, or raise "
+            "objective.kl_coef.",
+            harm=True,
+        )
+
+
+def entropy_collapse(history: History) -> Iterator[Finding]:
+    entropy = history.metrics["entropy"]
+    start = np.nan_to_num(entropy[:5]).max()
+    # A model that is learning a narrow task sheds most of its entropy too, so there only next to none counts.
+    reward = history.metrics["reward"][~np.isnan(history.metrics["reward"])]
+    ceiling = 0.04 if len(reward) and rise(reward)[2] else math.inf
+    if found := spell((entropy < min(0.1 * start, ceiling)) & (start > 0), 2 if len(entropy) < 10 else 3, 3):
+        finished = solved(history.metrics)
+        yield during(
+            history,
+            found,
+            "entropy_collapse",
+            "info" if finished else "warning",
+            f"Entropy fell from {start:.3g} to {mean(found.of(entropy)[-3:]):.3g}.",
+            "The reward is at its highest, so the model is probably just sure of its answers."
+            if finished
+            else "The model has stopped exploring, and will find no better answers than it has. Lower optimizer.lr, or "
+            "raise objective.clip_high, objective.entropy_coef or objective.kl_coef.",
+        )
+
+
+def sampler_mismatch(history: History) -> Iterator[Finding]:
+    metrics = history.metrics
+    gap, stale = metrics["sampling/sampling_logp_difference/mean"], metrics["staleness/max"] > 0
+    # Rounding sets the gap of the same weights. Older ones add what the policy has learned since.
+    usual = np.where(stale, 0.4, 1e-3 if history.float32 else 0.1) + history.reshaped_sampling
+    if (found := spell(gap > usual, 3, 4)) is None:
+        return
+    lagging = stale[found.first : found.last + 1].any()
+    yield during(
+        history,
+        found,
+        "sampler_mismatch",
+        "warning" if lagging else "error",
+        f"The sampler's log-probs were {mean(found.of(gap)[-3:]):.3g} a token away from the learner's, where up to "
+        f"{usual[found.last]:.3g} is usual.",
+        "The policy moves far within the staleness bound, or new weights are not reaching the sampler. Lower "
+        "optimizer.lr, or set train.max_staleness to 0: a gap that stays is the sampler's."
+        if lagging
+        else "The sampler is not running the learner's model: new weights are not reaching it, or it is quantised or "
+        "set up differently. Try another rollout.engine to find out which side is wrong.",
+    )
+
+
+def updates_skipped(history: History) -> Iterator[Finding]:
+    skipped = np.diff(np.nan_to_num(history.metrics["updates_skipped"]), prepend=0).clip(0)
+    if (found := spell(skipped > 0, 1, _RECENT)) is None:
+        return
+    ours = history.trainer == "groupwise"
+    yield during(
+        history,
+        found,
+        "updates_skipped",
+        "error" if np.count_nonzero(skipped[-5:]) >= 3 else "warning",
+        f"{found.of(skipped).sum():.0f} updates had a loss or gradient that was not finite"
+        + (", and were skipped." if ours else "; unless the trainer skipped them, the weights are spoiled."),
+        "Something overflows. Lower optimizer.lr, avoid float16, and look for a reward of huge size.",
+    )
+
+
+def eval_falling(history: History) -> Iterator[Finding]:
+    evals = history.evals.rows(~np.isnan(history.evals["reward"]))
+    if len(evals) < 2:
+        return
+    reward = evals["reward"]
+    best = int(reward.argmax())
+    errors = evals["reward_std"] / np.sqrt(evals["prompts"])
+    # Where the number of prompts is unknown, two evaluations are taken to differ by 5% through chance.
+    chance = np.where(np.isnan(errors + errors[best]), 0.05 * abs(reward[best]), np.hypot(errors, errors[best]))
+    below = reward[best] - reward
+    clearly = (below > np.maximum(2 * chance, 0.05 * abs(reward[best]))) & (np.arange(len(evals)) > best)
+    if not (clearly[-1] and (clearly[-2] or below[-1] > 3.5 * chance[-1])):
+        return
+    best_step = evals.step(best)
+    checkpoint, sentence = way_back(history, best_step)
+    since = history.metrics["reward"][history.metrics["step"] > best_step]
+    held = mean(since[len(since) // 2 :]) >= mean(since[: len(since) // 2])
+    cause = "Training reward has held up, so the model is overfitting or gaming a reward; read some samples"
+    yield Finding(
+        code="eval_falling",
+        severity="warning",
+        step=evals.step(int(np.flatnonzero(~clearly)[-1]) + 1),
+        evidence=f"The held-out reward fell from {reward[best]:.3g} at step {best_step} to {reward[-1]:.3g} at step "
+        f"{evals.step(-1)}.",
+        advice=f"{cause if held else 'The model is getting worse'}. Use more prompts, or lower optimizer.lr.{sentence}",
+        last_good_checkpoint=checkpoint,
+    )
