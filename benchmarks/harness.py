@@ -1,13 +1,15 @@
-"""What the benchmarks share: a tiny task, and a `groupwise train` process to watch."""
+"""What the benchmarks share: a tiny task, a `groupwise train` process to watch, and a running service."""
 
+import contextlib
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -130,6 +132,18 @@ class Trainer:
         while (alive := [each for each in self.started if lives(each)]) and time.monotonic() < deadline:
             time.sleep(0.1)
         return alive
+
+
+@contextlib.contextmanager
+def serving(runs: Path, *arguments: str, token: str = "", **env: str) -> Iterator[str]:
+    """`groupwise serve` on a free port. Yields its address."""
+    command = [GROUPWISE, "serve", "--runs", str(runs), "--port", "0", *arguments]
+    env = os.environ | {"GROUPWISE_API_TOKEN": token} | env
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield re.search(r"http://[\d.:]+", process.stdout.readline())[0]
+        finally:
+            process.kill()
 
 
 def audit(run: RunDirectory, steps: int, max_staleness: int, prompts_per_step: int = 4, group_size: int = 4) -> None:

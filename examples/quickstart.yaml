@@ -10,11 +10,13 @@ rewards:
   - name: accuracy
 sampling:
   group_size: 8
-  max_new_tokens: 24
+  max_new_tokens: 16
 optimizer:
-  lr: 2e-5
+  lr: 3e-5
+  schedule: linear
+  min_lr_ratio: 0.3
 train:
-  steps: 20
+  steps: 16
   prompts_per_step: 8
   max_staleness: 1
 rollout:

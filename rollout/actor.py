@@ -1,13 +1,37 @@
 """The Ray shell round one inference engine. Importing it does not import torch."""
 
 import asyncio
+import contextlib
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from groupwise.actor import Actor
 from groupwise.config.schema import Config
+from groupwise.errors import RunError
 from groupwise.records import Request, Rollout
 from groupwise.rollout.engine import Engine, create_engine
 from groupwise.transfer import Invitation
+
+_FATAL = re.compile(
+    r"EngineCore (?:encountered a fatal error|failed to start).*?\] ([\w.]+(?:Error|Exception): [^\n]*)", re.S
+)
+
+
+@contextlib.contextmanager
+def with_root_cause(log: Path) -> Iterator[None]:
+    """When vLLM's engine process fails, its error only says to look above. This looks."""
+    try:
+        yield
+    except Exception as error:
+        causes = _FATAL.findall(log.read_text(errors="replace")) if "above" in str(error) else []
+        if not causes:
+            raise
+        if "out of memory" in causes[-1]:
+            raise RunError(
+                "the sampler ran out of memory; lower rollout.max_sequences or rollout.vllm_args.gpu_memory_utilization"
+            ) from error
+        raise RuntimeError(f"vLLM's engine ended with {causes[-1]}") from error
 
 
 class RolloutActor(Actor):
@@ -15,19 +39,21 @@ class RolloutActor(Actor):
 
     def __init__(self, log: Path, config: Config) -> None:
         super().__init__(log)
-        self._config = config
+        self._log, self._config = log, config
         self._started = False
         self._results: dict[int, asyncio.Future[Rollout]] = {}
         self._transferring = asyncio.Lock()
 
     def _progress(self) -> int | None:
-        return self._engine.progress() if self._started else None
+        with with_root_cause(self._log):
+            return self._engine.progress() if self._started else None
 
     def _create_engine(self) -> Engine:
         return create_engine(self._config)
 
     async def start(self) -> None:
-        self._engine = await asyncio.to_thread(self._create_engine)
+        with with_root_cause(self._log):
+            self._engine = await asyncio.to_thread(self._create_engine)
         self._started = True
 
     async def submit(self, requests: dict[int, Request]) -> None:
@@ -39,7 +65,8 @@ class RolloutActor(Actor):
         The first argument is the result of `submit`, which makes Ray run the two in order.
         """
         try:
-            rollout = await self._results[key]
+            with with_root_cause(self._log):
+                rollout = await self._results[key]
         finally:
             del self._results[key]
         return rollout.version, rollout

@@ -99,7 +99,8 @@ def fall(values: Column) -> Fall | None:
         margin = (2 * math.sqrt(2 * math.log(count)) + 0.5) * (1 + 5 / len(near))
         if drop > max(0.2 * scale, margin * noise(near) / math.sqrt(window)):
             last_high = int(np.flatnonzero(smooth >= smooth[best] - drop / 4)[-1])
-            onset = min(last_high + window // 2 + 1, count - 1)
+            still_high = np.flatnonzero(values[last_high : last_high + window] >= smooth[best] - drop / 2)
+            onset = min(last_high + min(int(still_high[-1]), window // 2 + 2) + 1, count - 1)
             return Fall(onset, window, float(smooth[best]), float(smooth[-1]))
     return None
 

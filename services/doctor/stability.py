@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from groupwise.rundir.series import Column, Series
 from groupwise.services.doctor.evidence import Spell, fall, mean, rise, spell, trailing_sum
 from groupwise.services.doctor.findings import during, way_back
 from groupwise.services.doctor.history import Finding, History
@@ -91,11 +92,22 @@ def entropy_collapse(history: History) -> Iterator[Finding]:
         )
 
 
+def _stale_gap(metrics: Series) -> Column:
+    """The largest gap that staleness explains, going by Adam's first two updates, which are its largest."""
+    gap, lag, rate = (
+        metrics[name] for name in ("sampling/sampling_logp_difference/mean", "staleness/mean", "learning_rate")
+    )
+    early = np.flatnonzero((lag[1:] > 0) & (metrics["grad_norm"][:-1] > 0))[:2] + 1
+    scaled = 3 * mean(gap[early] / lag[early]) * lag * np.fmax(rate / mean(rate[early - 1]), 1)
+    return np.nan_to_num(scaled, nan=0.4).clip(0.05, 0.4)
+
+
 def sampler_mismatch(history: History) -> Iterator[Finding]:
     metrics = history.metrics
     gap, stale = metrics["sampling/sampling_logp_difference/mean"], metrics["staleness/max"] > 0
     # Rounding sets the gap of the same weights. Older ones add what the policy has learned since.
-    usual = np.where(stale, 0.4, 1e-3 if history.float32 else 0.1) + history.reshaped_sampling
+    rounding = 1e-3 if history.float32 else 0.1
+    usual = np.where(stale, np.maximum(_stale_gap(metrics), rounding), rounding) + history.reshaped_sampling
     if (found := spell(gap > usual, 3, 4)) is None:
         return
     lagging = stale[found.first : found.last + 1].any()

@@ -6,6 +6,7 @@ import dataclasses
 import pytest
 import torch
 
+from groupwise.rollout.actor import with_root_cause
 from groupwise.rollout.engine import Decoder, SamplingError, create_engine
 from groupwise.transfer import BroadcastError, WeightMismatchError
 from tests.support.sync import PROMPTS, Pair
@@ -238,6 +239,21 @@ def test_recurrent_model_samples_alike_alone_and_beside_a_longer_prompt(models):
     pair.engine.close()
     for ours, theirs in zip(alone.completions, beside.completions, strict=True):
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("cause", "message"),
+    [
+        ("ValueError: no such kernel", "engine ended with ValueError: no such kernel$"),
+        ("torch.OutOfMemoryError: CUDA out of memory.", "lower rollout.max_sequences"),
+    ],
+)
+def test_dead_engines_error_is_the_one_that_its_process_logged(tmp_path, cause, message):
+    fatal = "EngineCore encountered a fatal error."
+    lines = [fatal, "KeyError: of an earlier worker", fatal, "Traceback:", "  step()", cause, "OSError: a later one"]
+    (tmp_path / "log").write_text("".join(f"(EngineCore pid=1) ERROR [core.py:9] {line}\n" for line in lines))
+    with pytest.raises(Exception, match=message), with_root_cause(tmp_path / "log"):
+        raise RuntimeError("See stack trace (above) for the root cause.")
 
 
 def test_sampled_ids_are_kept_and_not_tokenised_again(models):

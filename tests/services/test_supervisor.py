@@ -28,6 +28,9 @@ def peaks_at_4(completions, **kwargs):
 def constant(completions, **kwargs):
     return [1.0] * len(completions)
 
+def dies_at_9(completion_ids, trainer_state, **kwargs):
+    return [ids[0] * (trainer_state.global_step < 8) for ids in completion_ids]
+
 def broken(**kwargs):
     return {}["missing"]
 """
@@ -97,6 +100,18 @@ def test_dead_learner_goes_back_to_the_start_or_the_last_whole_checkpoint(scenar
         for step in range(1, 13)
         for row in scenario.run.samples(step)
     )
+
+
+def test_error_finding_stops_the_run_and_its_last_good_checkpoint_is_kept(scenario):
+    sections = {"checkpoint": {"every": 2, "keep": 1}, "doctor": {"stop_on_error": True}}
+    result = scenario.train(reward="dies_at_9", train={"steps": 40, "max_staleness": 0}, **sections)
+    [finding] = (
+        each["finding"] for each in scenario.run.events() if each.get("finding", {}).get("code") == "no_learning_signal"
+    )
+    assert (result.state, finding["step"], finding["last_good_checkpoint"]) == ("stopped", 9, 6)
+    assert result.step < 19
+    assert {6, result.step} <= set(scenario.kept())
+    assert "doctor.stop_on_error" in scenario.run.status().error
 
 
 def test_spent_budget_fails_the_run_with_the_first_real_error(scenario):

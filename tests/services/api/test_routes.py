@@ -1,0 +1,283 @@
+import json
+import subprocess
+import time
+
+import httpx
+import pytest
+from fastapi.testclient import TestClient
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.harness import GROUPWISE, serving
+from groupwise import InputError
+from groupwise.rundir import files
+from groupwise.services.api import app, control
+from groupwise.services.api.jobs import Jobs
+from groupwise.services.api.runs import RunsFolder
+from tests.support.histories import changed_from, healthy_rows, write_run
+
+TOKEN = "open-sesame"
+BEARER = {"Authorization": f"Bearer {TOKEN}"}
+CONFIG = {"model": {"name": "some/model"}, "data": {"train": "rows.jsonl"}, "rewards": ["rewards.py:score"]}
+
+
+class Cluster:
+    """A double of Ray's Jobs API."""
+
+    def __init__(self):
+        self.jobs, self.status, self.logs, self.down = [], "PENDING", "", False
+
+    def __call__(self, request):
+        if self.down:
+            raise httpx.ConnectError("refused")
+        if request.url.path == "/api/jobs/":
+            self.jobs.append(json.loads(request.content))
+        if request.url.path.endswith("/stop"):
+            self.status = "STOPPED"
+        return httpx.Response(200, json={"status": self.status, "logs": self.logs})
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "runs").mkdir()
+    return tmp_path / "runs"
+
+
+@pytest.fixture
+def cluster():
+    return Cluster()
+
+
+@pytest.fixture
+def client(root, cluster):
+    jobs = Jobs("http://127.0.0.1")
+    jobs._client = httpx.Client(base_url="http://127.0.0.1", transport=httpx.MockTransport(cluster))
+    return TestClient(app.create_app(RunsFolder(root, jobs), TOKEN), headers=BEARER)
+
+
+def strict(response):
+    assert response.is_success, response.text
+    return json.loads(response.text, parse_constant=pytest.fail)
+
+
+def test_status_follows_a_run_as_it_grows_and_is_rewound(root, client):
+    rows = changed_from(healthy_rows(60), 41, {"frac_reward_zero_std": 1})
+    run = write_run(root / "a", rows[:40], steps=100, ledger={"queued": 3}, checkpoints=[20, 40], updates_skipped=1)
+    status = strict(client.get("/v1/runs/a"))
+    assert (status["progress"], status["seconds_left"], status["queue_depth"], status["staleness"]) == (0.4, 600, 3, 0)
+    assert (status["verdict"]["health"], status["metrics"], status["updates_skipped"]) == ("healthy", rows[39], 1)
+
+    for row in rows[40:]:
+        files.append_row(run.metrics_file, row)
+    first = strict(client.get("/v1/runs/a/findings"))["findings"][0]
+    assert (first["code"], first["step"], first["last_good_checkpoint"]) == ("no_learning_signal", 41, 20)
+
+    files.write_rows(run.metrics_file, healthy_rows(70, seed=1))
+    status = strict(client.get("/v1/runs/a"))
+    assert (status["verdict"]["health"], status["metrics"]) == ("healthy", healthy_rows(70, seed=1)[-1])
+
+
+def test_run_with_an_old_heartbeat_has_failed(root, client):
+    write_run(root / "a", healthy_rows(5), heartbeat=time.time() - 60)
+    assert strict(client.get("/v1/runs/a"))["state"] == "failed"
+    assert client.post("/v1/runs/a/stop").status_code == 409
+
+
+@pytest.mark.parametrize("limit", [1, 7, 50])
+def test_pages_of_metrics_hold_each_step_once_despite_torn_lines(root, client, limit):
+    rows = healthy_rows(50)
+    run = write_run(root / "a", rows)
+    lines = run.metrics_file.read_bytes().splitlines(keepends=True)
+    run.metrics_file.write_bytes(b"".join([*lines[:25], b'{"step": 26, "lo\n', *lines[25:], b'{"step": 51']))
+    seen, after = [], 0
+    while after is not None:
+        page = strict(client.get("/v1/runs/a/metrics", params={"after": after, "limit": limit}))
+        seen, after = seen + page["items"], page["next"]
+    assert seen == rows
+
+
+@pytest.mark.parametrize("damage", [b"", b"\xff\x00 torn\n"])
+def test_long_history_is_averaged_for_the_charts(root, client, damage):
+    rows = [row | {"kl": row["step"], "entropy": None} for row in healthy_rows(4000)]
+    run = write_run(root / "a", rows)
+    run.metrics_file.write_bytes(damage + run.metrics_file.read_bytes())
+    curves = strict(client.get("/v1/runs/a/curves?points=4"))["metrics"]
+    assert (curves["step"], curves["kl"]) == ([1000, 2000, 3000, 4000], [500.5, 1500.5, 2500.5, 3500.5])
+    assert "entropy" not in curves
+
+
+def test_samples_are_paged(root, client):
+    run = write_run(root / "a", healthy_rows(2))
+    files.write_rows(run.samples_file(2), [{"completion": str(at), "token_ids": [at]} for at in range(5)])
+    assert strict(client.get("/v1/runs/a/samples?limit=2&after=2&tokens=false")) == {
+        "items": [{"completion": "2"}, {"completion": "3"}],
+        "next": 4,
+        "step": 2,
+        "total": 5,
+    }
+    assert strict(client.get("/v1/runs/a/samples?step=1"))["items"] == []
+
+
+def test_corrupt_runs_and_numbers_that_are_not_finite_still_give_valid_json(root, client):
+    good = write_run(root / "good", healthy_rows(3))
+    with good.metrics_file.open("a") as file:
+        file.write('{"step": 4, "reward": NaN, "kl": Infinity, "loss": 1e999}\n')
+    write_run(root / "torn", []).status_file.write_text('{"state": "runn')
+    write_run(root / "future", [], format_version=99)
+    odd = write_run(root / "odd", [{"step": "one"}, [1], {"step": 2, "reward": {"a": 1}}])
+    odd.config_file.write_text("model: [\x00")
+    odd.events_file.mkdir()
+    (root / "notes.txt").write_text("not a run")
+
+    states = {run["id"]: run["state"] for run in strict(client.get("/v1/runs"))["runs"]}
+    assert states == {"good": "running", "odd": "running", "torn": "unreadable", "future": "unreadable"}
+    for name in states:
+        for part in ("", "/metrics", "/evals", "/curves", "/samples", "/findings", "/config"):
+            strict(client.get(f"/v1/runs/{name}{part}"))
+    assert strict(client.get("/v1/runs/good/metrics?after=3"))["items"] == [
+        {"step": 4, "reward": None, "kl": None, "loss": None}
+    ]
+    assert client.get("/v1/runs/odd/events").status_code == 409
+
+
+@pytest.mark.parametrize("name", ["%2e%2e", "%2e", "..%2foutside", "link", "a%00", "x" * 300])
+def test_run_ids_cannot_leave_the_folder(root, client, name):
+    write_run(root.parent, healthy_rows(1))
+    (root / "link").symlink_to(write_run(root.parent / "outside", healthy_rows(1)).path)
+    assert client.get(f"/v1/runs/{name}/metrics").status_code == 404
+    assert client.post(f"/v1/runs/{name}/stop").status_code == 404
+    assert client.post("/v1/runs", json={"id": name, "config": CONFIG}).status_code in (404, 422)
+
+
+def test_secrets_are_never_returned(root, client):
+    rewards = [
+        {"name": "http", "args": {"url": "https://me:hunter22@grader.invalid/?key=hunter33"}},
+        {"name": "r.py:judge", "args": {"headers": {"x": "Bearer hunter44"}, "pin": 12345678}},
+    ]
+    settings = {"rewards": rewards, "rollout": {"vllm_args": {"hf_token": "hunter55"}}, "seed": 7}
+    quoted = "401 for hunter44, hunter55 and 12345678 at https://me:hunter22@grader.invalid/x?key=hunter33"
+    run = write_run(root / "a", healthy_rows(3), settings=settings, state="failed", error=quoted)
+    files.append_row(run.events_file, {"kind": "reward_error", "message": quoted})
+    paths = ["", "/a", "/a/config", "/a/events", "/a/events?follow=true"]
+    answers = [client.get(f"/v1/runs{path}").text for path in paths]
+    answers.append(client.post("/v1/runs", json={"config": settings, "extra": "hunter66"}).text)
+    assert [each for each in answers if "hunter" in each or "12345678" in each] == []
+    assert "401 for ***" in answers[1]
+    assert json.loads(answers[2])["seed"] == 7
+
+
+def test_token_guards_reads_and_writes(root, client):
+    write_run(root / "a", healthy_rows(1))
+    for header in ("", "Bearer", "Bearer wrong", f"Basic {TOKEN}"):
+        stranger = TestClient(client.app, headers={"Authorization": header})
+        assert {stranger.get(path).status_code for path in ("/v1/runs", "/v1/runs/a/config", "/metrics")} == {401}
+        assert {stranger.post(path, content="{").status_code for path in ("/v1/runs", "/v1/runs/a/stop")} == {401}
+        assert {stranger.get(path).status_code for path in ("/healthz", "/", "/page/app.js")} == {200}
+
+
+def test_without_a_token_it_is_read_only_and_local(root, monkeypatch):
+    write_run(root / "a", healthy_rows(1))
+    client = TestClient(app.create_app(RunsFolder(root), None), base_url="http://localhost")
+    assert client.get("/v1/runs/a").status_code == 200
+    assert client.post("/v1/runs/a/stop").status_code == 403
+    assert client.get("/v1/runs/a", headers={"Host": "other.invalid"}).status_code == 403
+    monkeypatch.setenv("GROUPWISE_API_TOKEN", " ")
+    monkeypatch.setattr(app.socket, "create_server", lambda *_, **__: pytest.fail("it would have listened"))
+    for host in ("0.0.0.0", "::", ""):
+        with pytest.raises(InputError, match="needs a token"):
+            app.serve(root, host, 0, None)
+
+
+def test_body_over_the_limit_is_refused(client):
+    body = b" " * (app.MAX_BODY_BYTES + 1)
+    assert client.post("/v1/runs", content=body).status_code == 413
+    assert client.post("/v1/runs", content=iter([body])).status_code == 413
+
+
+def test_submission_is_saved_and_its_jobs_failure_becomes_the_runs(root, client, cluster):
+    body = {"config": CONFIG | {"output_dir": "/elsewhere/mine"}, "files": {"rewards.py": "# é\n"}}
+    assert strict(client.post("/v1/runs", json=body))["state"] == "starting"
+    [folder] = (root / "mine" / "submitted").iterdir()
+    assert cluster.jobs[0]["entrypoint"] == f"groupwise train {folder}/config.yaml"
+    assert f"output_dir: {root}/mine" in (folder / "config.yaml").read_text()
+    assert (folder / "rewards.py").read_text() == "# é\n"
+    assert client.post("/v1/runs", json=body).status_code == 409
+
+    cluster.status, cluster.logs = "FAILED", "chatter\nerror: there is no file rows.jsonl\n"
+    assert strict(client.get("/v1/runs/mine"))["error"] == "there is no file rows.jsonl"
+    cluster.down = True
+    assert strict(client.get("/v1/runs/mine"))["error"] == "there is no file rows.jsonl"
+    assert client.post("/v1/runs", json=body).status_code == 502
+
+    cluster.down, cluster.status = False, "PENDING"
+    strict(client.post("/v1/runs", json=body))
+    assert client.post("/v1/runs/mine/checkpoint").status_code == 409
+    strict(client.post("/v1/runs/mine/stop"))
+    assert strict(client.get("/v1/runs/mine"))["state"] == "stopped"
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"config": CONFIG | {"trian": {}}}, "config: trian: unknown key; did you mean 'train'?"),
+        ({"config": CONFIG, "files": {"../x.py": ""}}, "should match pattern"),
+        ({"config": CONFIG, "files": {"config.yaml": ""}}, "choose another name"),
+        ({"config": CONFIG | {"output_dir": "a; b"}}, "cannot be a run's id"),
+    ],
+)
+def test_bad_submission_leaves_nothing_behind(root, client, cluster, body, message):
+    response = client.post("/v1/runs", json=body)
+    assert response.status_code == 422
+    assert message in response.json()["detail"]
+    assert (list(root.iterdir()), cluster.jobs) == ([], [])
+
+
+def test_command_waits_in_the_run_directory_for_a_busy_trainer(root, client, monkeypatch):
+    monkeypatch.setattr(control, "_ANSWER_WITHIN", 0)
+    run = write_run(root / "a", healthy_rows(1))
+    receipt = strict(client.post("/v1/runs/a/scale", json={"rollout_workers": 3}))
+    assert not receipt["acknowledged"]
+    assert json.loads((run.control_dir / f"{receipt['id']}.json").read_text()) == {
+        "action": "scale",
+        "rollout_workers": 3,
+    }
+    assert client.post("/v1/runs/a/scale", json={"rollout_workers": 0}).status_code == 422
+
+
+def test_prometheus(root, client):
+    rows = healthy_rows(5)
+    write_run(root / 'a "b"', rows)
+    samples = [
+        each for family in text_string_to_metric_families(client.get("/metrics").text) for each in family.samples
+    ]
+    values = {(each.name, each.labels["run"], each.labels.get("name")): each.value for each in samples}
+    assert values["groupwise_run_step", 'a "b"', None] == 5
+    assert values["groupwise_run_metric", 'a "b"', "reward"] == rows[-1]["reward"]
+
+
+@pytest.mark.slow
+def test_events_stream_until_the_run_ends_and_resume_where_they_were(root):
+    run = write_run(root / "a", healthy_rows(1))
+    files.append_row(run.events_file, {"kind": "start", "message": "one\ntwo"})
+    with serving(root) as url, httpx.stream("GET", f"{url}/v1/runs/a/events?follow=true") as response:
+        events = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: "))
+        first = next(events)
+        files.append_row(run.events_file, {"kind": "finished"})
+        files.write_whole(run.status_file, b'{"state": "finished"}')
+        assert (first["message"], [each["kind"] for each in events]) == ("one\ntwo", ["finished"])
+        headers = {"Accept": "text/event-stream", "Last-Event-ID": str(first["position"])}
+        assert httpx.get(f"{url}/v1/runs/a/events", headers=headers).text.count("data: ") == 1
+
+
+@pytest.mark.slow
+def test_schemathesis_finds_no_server_error(root, tmp_path):
+    write_run(root / "a", healthy_rows(30), state="finished")
+    (tmp_path / "schemathesis.toml").write_text('[parameters]\n"path.id" = "a"\n')
+    with serving(root, token=TOKEN) as url:
+        for folder in (tmp_path, root):  # with the id of a real run, and with any
+            command = [GROUPWISE.replace("bin/groupwise", "bin/schemathesis"), "run", f"{url}/openapi.json"]
+            checks = "not_a_server_error,response_schema_conformance,status_code_conformance"
+            options = ["--checks", checks, "--seed=0", "--max-examples=25", "--phases=coverage,fuzzing"]
+            result = subprocess.run(
+                [*command, *options, "-H", f"Authorization: Bearer {TOKEN}"], cwd=folder, capture_output=True, text=True
+            )
+            assert result.returncode == 0, result.stdout[-6000:]

@@ -1,0 +1,137 @@
+import io
+import json
+import pprint
+import subprocess
+import sys
+
+import pytest
+
+from groupwise import InputError
+from groupwise.services.doctor.diagnosis import diagnose
+from groupwise.services.doctor.logs import MAX_LOG_BYTES, read_log
+from groupwise.services.doctor.sources import read_history
+
+ROWS = [
+    {
+        "loss": round(0.04 * kl, 4),
+        "grad_norm": 0.7,
+        "learning_rate": 1e-06,
+        "rewards/accuracy_reward": reward,
+        "rewards/format_reward": 0.0,
+        "reward": reward,
+        "reward_std": 0.4,
+        "completion_length": 800 + 100 * reward,
+        "kl": kl,
+        "epoch": 0.01,
+    }
+    for reward, kl in zip((0.3, 0.1, 0.2, 0.35, 0.25), (0.0, 0.001, 0.003, 0.02, 0.05), strict=True)
+]
+
+
+def lines(rows):
+    return "\n".join(map(str, rows))
+
+
+def found(text):
+    return {each.code: each for each in diagnose(read_log(io.BytesIO(text.encode()), "log")).findings}
+
+
+def renamed(row):
+    return {f"{key}/mean" if key.startswith("rewards/") else key: value for key, value in row.items()}
+
+
+FORMS = {
+    "bare": lines(ROWS),
+    "quoted numbers": lines({key: str(value) for key, value in row.items()} for row in ROWS),
+    "newer names": lines(map(renamed, ROWS)),
+    "json lines": "\r\n".join(map(json.dumps, ROWS)),
+    "over several lines": "\n".join(map(pprint.pformat, ROWS)),
+    "typographic quotes": "\ufeff" + lines(ROWS).replace("'", "\u2019"),
+    "printed by two ranks": lines(row for row in ROWS for _ in range(2)),
+    "among other text": "".join(f"\x1b[32mINFO {{'a': 1}} {{\x1b[0m\n\r(pid=3) {row}\x1b[A...\n" for row in ROWS),
+    "with a summary and a torn line": lines([*ROWS, {"train_runtime": 9.0, "train_loss": 0.1}])
+    + "\n{'loss': 0.0, 'rew",
+    "trainer state": json.dumps({"log_history": [row | {"step": at} for at, row in enumerate(ROWS, 1)]}, indent=2),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_five_rows_give_one_diagnosis_in_every_form(form):
+    result = found(FORMS[form])
+    assert {code: each.subject for code, each in result.items()} == {
+        "loss_near_zero_is_normal": None,
+        "reward_never_fires": "format_reward",
+    }
+    assert result == found(FORMS["bare"])
+
+
+def test_real_open_r1_log(gsm8k):
+    result = diagnose(read_history(gsm8k.parents[1] / "cases" / "logs" / "zero-loss.log")).findings
+    assert [(each.code, each.subject) for each in result] == [
+        ("reward_never_fires", "format_reward"),
+        ("loss_near_zero_is_normal", None),
+    ]
+
+
+def test_steps_come_from_the_progress_bar():
+    log = "".join(f"\r {at}%|##   | {40 + 10 * at}/500 [00:09<01:00, 1.2s/it]\n{row}\n" for at, row in enumerate(ROWS))
+    assert found(log)["reward_never_fires"].step == 40
+
+
+def test_dead_run_is_told_trls_name_for_the_setting():
+    dead = {"loss": 0.0, "grad_norm": 0.0, "reward": 0.0, "reward_std": 0.0, "completion_length": 256.0}
+    result = found(lines(dead | {"epoch": at} for at in range(5)))
+    assert set(result) == {"no_learning_signal", "mostly_truncated"}
+    assert "max_completion_length" in result["mostly_truncated"].advice
+
+
+def test_gradient_that_is_not_a_number():
+    assert found(lines([*ROWS, ROWS[0] | {"grad_norm": float("nan")}]))["updates_skipped"].step == 6
+
+
+def test_ppo_log_whose_kl_climbs_while_the_score_falls():
+    pairs = zip((2.0, 9.5, 21.0, 38.0, 60.0), (1.1, 0.9, 0.3, -0.4, -1.2), strict=True)
+    rows = [{"objective/kl": kl, "objective/scores": score, "loss/policy_avg": -0.02} for kl, score in pairs]
+    assert "raise kl_coef" in found(lines(rows))["kl_up_reward_down"].advice
+    improving = [row | {"objective/scores": -row["objective/scores"], "policy/approxkl_avg": 0.01} for row in rows]
+    assert set(found(lines(improving))) == {"loss_near_zero_is_normal"}
+
+
+def test_evaluations_in_a_log():
+    log = lines(
+        each
+        for row, value in zip(ROWS, (0.4, 0.6, 0.5, 0.4, 0.3), strict=True)
+        for each in (row, {"eval_reward": value})
+    )
+    assert "from 0.6 at step 2 to 0.3 at step 5" in found(log)["eval_falling"].evidence
+
+
+def test_what_is_no_log_is_refused(tmp_path):
+    for content, message in [
+        (b"", "no training metrics"),
+        (b"{" * 10**6, "no training"),
+        (bytes(MAX_LOG_BYTES + 1), "32 MiB"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read_log(io.BytesIO(content), "log")
+    for path, message in [(tmp_path, "not a run directory"), (tmp_path / "absent", "No such file")]:
+        with pytest.raises(InputError, match=message):
+            read_history(path)
+
+
+def test_command_reads_a_pasted_log_and_neither_it_nor_the_service_imports_torch_or_ray():
+    code = (
+        "import atexit, sys, groupwise.services.api.app; from groupwise.services.cli import main;"
+        "atexit.register(lambda: print({'torch', 'ray'} & set(sys.modules), file=sys.stderr)); main()"
+    )
+    command = [sys.executable, "-c", code, "doctor", "-", "--json"]
+    result = subprocess.run(command, input=FORMS["bare"], capture_output=True, text=True, check=True)
+    assert result.stderr == "set()\n"
+    assert json.loads(result.stdout)["findings"][0].keys() >= {
+        "code",
+        "severity",
+        "subject",
+        "step",
+        "evidence",
+        "advice",
+    }

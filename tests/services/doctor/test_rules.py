@@ -1,0 +1,145 @@
+import math
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from groupwise.rundir.series import Series
+from groupwise.services.doctor.diagnosis import diagnose
+from groupwise.services.doctor.history import History
+from tests.support.histories import changed_from, healthy_rows
+
+EQUAL = {"frac_reward_zero_std": 1, "loss": 0, "grad_norm": 0}
+GAP = "sampling/sampling_logp_difference/mean"
+
+
+def findings(rows, evals=(), **context):
+    return {each.code: each for each in diagnose(History(Series.of(rows), Series.of(evals), **context)).findings}
+
+
+def warnings(rows, evals=(), **context):
+    return {code for code, each in findings(rows, evals, **context).items() if each.severity != "info"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "code", "subject", "setting"),
+    [
+        (EQUAL, "no_learning_signal", None, "optimizer.lr"),
+        (EQUAL | {"completions/clipped_ratio": 1}, "no_learning_signal", None, "sampling.max_new_tokens"),
+        ({"learning_rate": 0}, "no_learning_signal", "learning_rate", "optimizer.lr"),
+        ({"completions/frac_identical_groups": 1}, "identical_completions", None, "sampling.temperature"),
+        ({"rewards/accuracy/mean": 0, "rewards/accuracy/std": 0}, "reward_never_fires", "accuracy", "optimizer.lr"),
+        ({"rewards/accuracy/mean": None}, "reward_never_fires", "accuracy", "optimizer.lr"),
+        ({"rewards/accuracy/errors": 4}, "reward_errors", "accuracy", "on_error"),
+        ({"completions/clipped_ratio": 0.9}, "mostly_truncated", None, "sampling.max_new_tokens"),
+        ({"kl": 40}, "kl_spike", None, "optimizer.lr"),
+        ({"kl": lambda n: 0.05 + 0.02 * n, "reward": 0.1}, "kl_up_reward_down", None, "objective.kl_coef"),
+        ({"kl": None, "reward": 0.1}, "reward_falling", None, "optimizer.lr"),
+        ({"entropy": 0.01}, "entropy_collapse", None, "objective.entropy_coef"),
+        ({GAP: 0.5}, "sampler_mismatch", None, "rollout.engine"),
+        ({"updates_skipped": lambda n: n}, "updates_skipped", None, "optimizer.lr"),
+        ({"time/wait": 9, "time/scoring": 12}, "learner_starved", "reward", "scoring.workers"),
+        ({"time/wait": 9}, "learner_starved", "rollout", "rollout.workers"),
+        ({"time/frac_rollout_idle": 0.9, "rollout/workers": 4}, "rollout_idle", None, "learner.workers"),
+    ],
+)
+def test_fault_is_named_within_ten_steps_with_its_onset_and_a_setting(changes, code, subject, setting):
+    rows = changed_from(healthy_rows(109), 100, changes)
+    found = findings(rows, max_staleness=1)[code]
+    assert (found.subject, found.until) == (subject, None)
+    assert found.severity != "info"
+    assert abs(found.step - 100) <= (1 if "reward" in changes else 0)
+    assert setting in found.advice
+    assert code not in findings(rows, max_staleness=1, ignored=(code,))
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.1, 0.3])
+def test_noise_alone_raises_no_warning_at_any_step(noise):
+    for seed in range(3):
+        series = Series.of(healthy_rows(150, seed, noise))
+        assert {diagnose(History(series.rows(slice(n)))).verdict.health for n in range(3, 151)} == {"healthy"}
+
+
+def test_empty_steps_of_a_run_with_one_prompt_a_step_are_chance():
+    generator = random.Random(0)
+    rows = [row | (EQUAL if generator.random() < 0.6 else {}) for row in healthy_rows(200)]
+    assert "no_learning_signal" not in warnings(changed_from(rows, 193, EQUAL))
+    assert "no_learning_signal" in warnings(changed_from(rows, 170, EQUAL))
+
+
+def test_zero_loss_is_harmless_with_a_gradient_and_dead_without():
+    harmless = changed_from(healthy_rows(5), 1, {"loss": 0, "kl": None})
+    assert set(findings(harmless)) == {"loss_near_zero_is_normal"}
+    assert set(findings(changed_from(harmless, 1, EQUAL))) == {"no_learning_signal"}
+    assert set(findings(changed_from(harmless, 1, EQUAL | {"grad_norm": 1e-4}))) == {"no_learning_signal"}, "KL's only"
+
+
+def test_rising_loss_is_explained_by_the_kl():
+    assert "follows 0.04 × KL" in findings(healthy_rows(80))["loss_near_zero_is_normal"].evidence
+
+
+def test_solved_task_is_no_error():
+    solved = EQUAL | {"reward": 1, "entropy": 0.01, "completions/frac_identical_groups": 1}
+    found = findings(changed_from(healthy_rows(110), 100, solved))
+    assert {code: each.severity for code, each in found.items()} == {
+        "no_learning_signal": "warning",
+        "identical_completions": "info",
+        "entropy_collapse": "info",
+    }
+
+
+def test_what_is_over_is_only_a_note():
+    rows = healthy_rows(100)
+    rows[:20] = changed_from(rows[:20], 1, {"completions/clipped_ratio": 1})
+    rows[49] |= {"kl": 1e12}
+    found = findings(rows)
+    assert [(found[code].step, found[code].until) for code in ("mostly_truncated", "kl_spike")] == [(1, 20), (50, 50)]
+    assert not warnings(rows)
+
+
+@pytest.mark.parametrize(("staleness", "checkpoint"), [(0, 98), (2, 75)])
+def test_last_good_checkpoint_precedes_the_weights_that_sampled_the_first_bad_step(staleness, checkpoint):
+    rows = changed_from(healthy_rows(130), 100, EQUAL)
+    found = findings(rows, checkpoints=(50, 75, 98, 99, 125), max_staleness=staleness)["no_learning_signal"]
+    assert found.last_good_checkpoint == checkpoint
+    assert f"--from-step {checkpoint}" in found.advice
+
+
+def test_slow_decline_is_found():
+    rows = changed_from(healthy_rows(900, noise=0.1), 500, {"kl": lambda n: 0.05 + n / 1000})
+    rows = [row | {"reward": row["reward"] - max(row["step"] - 500, 0) / 1500} for row in rows]
+    assert 500 <= findings(rows)["kl_up_reward_down"].step < 750
+
+
+def test_evaluation_must_fall_beyond_its_sampling_error():
+    def evals(prompts):
+        rewards = enumerate((0.3, 0.6, 0.52, 0.5))
+        return [{"step": 25 * at, "reward": value, "reward_std": 0.5, "prompts": prompts} for at, value in rewards]
+
+    assert not warnings(healthy_rows(75), evals(100))
+    found = findings(healthy_rows(75), evals(1000), checkpoints=(25, 50, 75))["eval_falling"]
+    assert (found.step, found.last_good_checkpoint) == (50, 25)
+
+
+def test_gap_is_judged_by_dtype_and_staleness():
+    rounding = changed_from(healthy_rows(9), 1, {GAP: 0.03})
+    assert (warnings(rounding), warnings(rounding, float32=True)) == (set(), {"sampler_mismatch"})
+    stale = changed_from(healthy_rows(10), 2, {"staleness/max": 1, "staleness/mean": 1, GAP: 0.12})
+    assert not warnings(stale, float32=True)
+    assert warnings(changed_from(stale, 2, {GAP: lambda n: 0.02 * n}), float32=True) == {"sampler_mismatch"}
+
+
+def test_penalty_that_is_never_earned_is_no_warning():
+    assert not warnings(changed_from(healthy_rows(20), 1, {"rewards/repetition_penalty/mean": 0}))
+
+
+VALUES = st.one_of(st.none(), st.sampled_from([0, 1, -1, 0.5, 1e299, math.nan, math.inf, "text"]))
+
+
+@given(st.integers(0, 30), st.integers(1, 30), st.dictionaries(st.sampled_from(list(healthy_rows(1)[0])), VALUES))
+def test_any_history_gets_a_diagnosis(steps, onset, changes):
+    rows = changed_from(healthy_rows(steps), onset, changes)
+    diagnosis = diagnose(History(Series.of(rows), Series.of(rows)))
+    assert all(each.evidence and each.advice for each in diagnosis.findings)
+    assert (diagnosis.verdict.health == "error") == any(each.severity == "error" for each in diagnosis.findings)
