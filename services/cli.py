@@ -15,6 +15,7 @@ from groupwise.config.loading import load_config
 from groupwise.config.schema import Config
 from groupwise.errors import GroupwiseError, InputError
 from groupwise.services.output import STANDARD_ERROR, chatter_to, own_output, printable
+from groupwise.services.paths import with_absolute_paths
 
 app = typer.Typer(
     help="Train language models with GRPO on Ray, vLLM and DeepSpeed.",
@@ -35,10 +36,7 @@ LOCAL_SERVICE = "http://127.0.0.1:8000"
 
 
 def _settings(config: Path, overrides: list[str] | None) -> Config:
-    settings = load_config(config, overrides or ())
-    from groupwise.services.preflight import with_absolute_paths
-
-    return with_absolute_paths(settings)
+    return with_absolute_paths(load_config(config, overrides or ()))
 
 
 @contextlib.contextmanager
@@ -53,6 +51,16 @@ def _results() -> Iterator[Callable[[str], None]]:
 def _warn(notices: list[str]) -> None:
     for notice in notices:
         typer.echo(f"warning: {printable(notice)}", err=True)
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where; by default here.")] = Path(),
+) -> None:
+    """Write a starter config, reward file and data."""
+    from groupwise.services.commands.init import write_starter
+
+    typer.echo(printable(write_starter(folder)))
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""Joining a Ray cluster or starting a private one, and finding out what it has."""
+"""Joining a Ray cluster or starting a private one."""
 
 import contextlib
 import logging
@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,7 +15,6 @@ import psutil
 
 from groupwise.errors import InputError
 from groupwise.services.environment import PRIVATE_RAY_ENV
-from groupwise.services.layout import Hardware, Node
 
 # Under `uv run`, Ray would upload the working directory and start its workers through uv.
 os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
@@ -43,6 +42,12 @@ def connect() -> Iterator[dict[str, str]]:
             # Actors get the user's HOME back, for the model cache and reward code.
             env = {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
             yield env | ({"RAY_AUTH_TOKEN_PATH": str(token)} if token.exists() else {})
+
+
+def job_notices() -> Iterator[str]:
+    wait = "RAY_JOB_STOP_WAIT_TIME_S"
+    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and wait not in os.environ:
+        yield f"`ray job stop` allows 3 s, too few for a checkpoint. Set {wait}=600 in the job's runtime env."
 
 
 # Reads process groups until its input ends, which is when the driver does, however that happens. Left to themselves,
@@ -104,38 +109,3 @@ def _lives(process: psutil.Process) -> bool:
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
-
-
-def gpu_memory() -> int:
-    """Bytes on this machine's smallest GPU."""
-    from ray._private.thirdparty import pynvml
-
-    pynvml.nvmlInit()
-    handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-    return min(int(pynvml.nvmlDeviceGetMemoryInfo(handle).total) for handle in handles)
-
-
-def hardware() -> Hardware:
-    """The most that the cluster can ever have: with an autoscaler, what it may grow to."""
-    from ray._private.state import state
-
-    def node(resources: Mapping[str, float], count: int) -> Node:
-        return Node(resources.get("CPU", 0), int(resources.get("GPU", 0)), count)
-
-    alive = [each for each in ray.nodes() if each["Alive"]]
-    nodes = [node(each["Resources"], 1) for each in alive]
-    scaling = state.get_cluster_config()
-    if scaling is not None and scaling.node_group_configs:
-        nodes = [
-            node(group.resources, group.max_count if group.max_count >= 0 else 10**6)
-            for group in scaling.node_group_configs
-        ]
-    probes = [
-        ray.remote(gpu_memory).options(num_cpus=0, resources={f"node:{each['NodeManagerAddress']}": 0.001}).remote()
-        for each in alive
-        if each["Resources"].get("GPU")
-    ]
-    memory = None
-    with contextlib.suppress(ray.exceptions.RayError):  # it only guides `auto`
-        memory = min(ray.get(probes, timeout=60), default=None)
-    return Hardware(tuple(nodes), memory)

@@ -33,7 +33,13 @@ class Crew:
         return [worker for worker in self.started() if worker.state == "ready"]
 
     async def at_full_strength(self) -> None:
-        await self._hiring.changes.until(lambda: len(self.ready()) >= self.size)
+        """Or as near as the cluster has room for: the rest join when it has."""
+
+        def reached() -> bool:
+            without_room = sum(f"{self._name}-{place}" in self._hiring.awaiting_capacity for place in self._wanted)
+            return len(self.ready()) >= max(self.size - without_room, 1)
+
+        await self._hiring.changes.until(reached)
 
     def scale(self, size: int) -> None:
         while self.size < size:
@@ -75,7 +81,7 @@ class Crew:
     async def _staff(self, place: int) -> None:
         hiring, name = self._hiring, f"{self._name}-{place}"
         lost_at = None
-        with hiring.reservation(1, self._gpus) as group:
+        with hiring.reservation(self._role, 1, self._gpus) as group:
             try:
                 while place in self._wanted:
                     await hiring.await_capacity(group, name)

@@ -16,6 +16,7 @@ from groupwise.rewards.model import RewardModelArgs
 from groupwise.rollout.actor import RolloutActor
 from groupwise.services.crew import Crew
 from groupwise.services.hiring import Hiring
+from groupwise.services.paths import relative_to_job, with_paths
 from groupwise.services.waiting import together
 from groupwise.services.worker import Worker, WorkerLostError
 
@@ -39,6 +40,7 @@ async def fetch(references: Sequence[Any], timeout: float) -> list[Group]:
 
 def for_actors(config: Config, *, with_rewards: bool = False) -> Config:
     """Without in-memory data, nor the user's callables where they are not needed."""
+    config = with_paths(config, relative_to_job)
     rewards = (
         config.rewards if with_rewards else tuple(each.model_copy(update={"function": None}) for each in config.rewards)
     )
@@ -71,7 +73,7 @@ class Fleet:
             size=config.scoring.workers,
         )
         self._models = {}
-        for index, reward in enumerate(config.rewards):
+        for index, reward in enumerate(for_actors(config).rewards):
             if reward.name == "reward_model":
                 args = RewardModelArgs(**arguments(reward))
                 self._models[reward.label] = Crew(

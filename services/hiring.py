@@ -12,41 +12,48 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from groupwise.config.schema import Config
-from groupwise.errors import RunError
+from groupwise.errors import InputError, RunError
+from groupwise.services import nodes
 from groupwise.services.environment import actor_environment
 from groupwise.services.journal import Journal
-from groupwise.services.layout import CPU_SHARE
+from groupwise.services.layout import CPU_SHARE, ROLE_RESOURCES, Hardware
+from groupwise.services.paths import actor_paths
 from groupwise.services.waiting import Changes
-from groupwise.services.worker import Role, Worker, WorkerLostError
+from groupwise.services.worker import Role, UnplacedError, Worker, WorkerLostError
+
+_MARK = 0.001  # of a role's resource, so that a node which declares 1 has room for any number of workers
 
 
 class CapacityError(RunError):
     pass
 
 
+class UnsharedPathError(CapacityError, InputError):
+    """A node is of no use, since it does not see the run's files."""
+
+
 class Hiring:
     """Makes workers, and keeps the restart budget that they all draw on."""
 
-    def __init__(self, config: Config, journal: Journal, cluster_env: dict[str, str]) -> None:
+    def __init__(self, config: Config, journal: Journal, hardware: Hardware, cluster_env: dict[str, str]) -> None:
         self.config = config
         self.journal = journal
         self.changes = Changes()
         self.workers: dict[str, Worker] = {}
-        self.awaiting_capacity = 0
+        self.awaiting_capacity: set[str] = set()
         self.restarts = 0
+        self._hardware = hardware
         self._cluster_env = cluster_env
-        self._cpus = int(
-            min(node["Resources"]["CPU"] for node in ray.nodes() if node["Resources"].get("CPU"))
-            if ray.cluster_resources().get("CPU")
-            else 1
-        )
+        self._sharing = {nodes.own_id()}  # the nodes known to see the run's files
+        self._watchers: set[asyncio.Task[None]] = set()
         self._losses: dict[str, list[WorkerLostError]] = defaultdict(list)
         self._furthest_step = 0
 
     @contextlib.contextmanager
-    def reservation(self, workers: int, gpus: float) -> Iterator[PlacementGroup]:
+    def reservation(self, role: Role, workers: int, gpus: float) -> Iterator[PlacementGroup]:
         """Held while its workers are replaced, so that no other job takes their GPUs in between."""
         bundle = {"CPU": CPU_SHARE} | ({"GPU": gpus} if gpus else {})
+        bundle |= {ROLE_RESOURCES[role]: _MARK} if self._hardware.reserves_for(role) else {}
         group = placement_group([dict(bundle) for _ in range(workers)], strategy="PACK")
         try:
             yield group
@@ -56,16 +63,15 @@ class Hiring:
     async def await_capacity(self, group: PlacementGroup, what: str) -> None:
         started = time.monotonic()
         need = ", ".join(
-            f"{sum(b.get(kind, 0) for b in group.bundle_specs):g} {kind}" for kind in group.bundle_specs[0]
+            f"{sum(each[kind] for each in group.bundle_specs):g} {kind}" if kind in ("CPU", "GPU") else f"on {kind}"
+            for kind in sorted(group.bundle_specs[0])
         )
-        with contextlib.ExitStack() as waiting:
-            announced = False
-            while not await asyncio.to_thread(group.wait, 0.2):
+        try:
+            while not await self._placed(group):
                 waited = time.monotonic() - started
-                if waited > 3 and not announced:
-                    announced = True
-                    self.awaiting_capacity += 1
-                    waiting.callback(lambda: setattr(self, "awaiting_capacity", self.awaiting_capacity - 1))
+                if waited > 3 and what not in self.awaiting_capacity:
+                    self.awaiting_capacity.add(what)
+                    self.changes.announce()
                     self.journal.event(
                         "waiting_for_capacity", f"Waiting for the cluster to have room for {what} ({need})."
                     )
@@ -73,24 +79,58 @@ class Hiring:
                     raise CapacityError(
                         f"waited {waited:.0f} s for the cluster to have room for {what} ({need}) (timeouts.capacity)"
                     )
-                await asyncio.sleep(0.3)
+                await asyncio.sleep(0.05 if waited < 1 else 0.5)
+        finally:
+            self.awaiting_capacity.discard(what)
+
+    async def _placed(self, group: PlacementGroup) -> bool:
+        """Whether the group has nodes. Raises if one of them does not see the run's files."""
+        holding = await asyncio.to_thread(nodes.holding, group)
+        if new := holding - self._sharing:
+            with self.journal.directory.marker() as marker:
+                paths = [str(marker), *actor_paths(self.config)]
+                try:
+                    unseen = await asyncio.to_thread(nodes.unseen, new, paths, self.config.timeouts.startup)
+                except ray.exceptions.RayError as error:  # most likely the node has just gone
+                    self.journal.notice(f"A node could not be asked about output_dir: {type(error).__name__}.")
+                    return False
+            if unseen:
+                node, path = unseen
+                what = f"output_dir, {self.config.output_dir}" if path == str(marker) else path
+                raise UnsharedPathError(
+                    f"the node {node} does not share {what}; put it on storage that every node mounts at that path"
+                )
+            self._sharing |= new
+        return bool(holding)
 
     def hire(
         self, role: Role, name: str, kind: type, args: tuple[Any, ...], group: PlacementGroup, bundle: int = 0
     ) -> Worker:
+        cpus = min((int(node.cpus) for node in self._hardware.open_to(role).nodes if node.cpus >= 1), default=1)
         actor: Any = (
             ray.remote(kind)
             .options(
                 num_cpus=CPU_SHARE,
                 num_gpus=group.bundle_specs[bundle].get("GPU", 0),
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
-                runtime_env={"env_vars": self._cluster_env | actor_environment(self.config, role, self._cpus)},
+                runtime_env={"env_vars": self._cluster_env | actor_environment(self.config, role, cpus)},
                 max_concurrency=2**20,  # a call waits for each group in flight, and must not crowd out the pulse
             )
             .remote(self.journal.directory.logs_dir / f"{name}.log", *args)
         )
         self.workers[name] = Worker(role, name, actor, self.config.timeouts, self.changes.announce)
+        watcher = asyncio.create_task(self._unless_unplaced(self.workers[name], group))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
         return self.workers[name]
+
+    @staticmethod
+    async def _unless_unplaced(worker: Worker, group: PlacementGroup) -> None:
+        """Ray learns of a node's death later than of its actors', and would leave their replacements pending."""
+        while not worker.has_answered and worker.state != "dead":
+            if not await asyncio.to_thread(nodes.holding, group):
+                worker.remove(UnplacedError(f"{worker.name} has no node to start on"))
+            await asyncio.sleep(1)
 
     def note_step(self, step: int) -> None:
         """Only a step that the run has never reached before refills the budget."""
@@ -100,6 +140,8 @@ class Hiring:
 
     def charge(self, name: str, loss: WorkerLostError) -> None:
         """Counts a restart of one place, or fails the run with the error that began its trouble."""
+        if isinstance(loss, UnplacedError):  # timeouts.capacity bounds these
+            return
         losses = self._losses[name]
         losses.append(loss)
         if len(losses) > self.config.recovery.max_restarts:

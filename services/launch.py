@@ -6,7 +6,6 @@ import errno
 import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from groupwise.config.loading import load_config
@@ -15,7 +14,7 @@ from groupwise.data.task import Task
 from groupwise.errors import GroupwiseError, InputError, RunError
 from groupwise.records import RunResult
 from groupwise.rundir.writer import RunWriter
-from groupwise.services import layout, preflight, resuming
+from groupwise.services import layout, paths, preflight, resuming
 from groupwise.services.control import Signals
 from groupwise.services.display import Display, explain_loss
 from groupwise.services.journal import Journal
@@ -41,11 +40,8 @@ def train(
     `allow_changes` resumes although the config changes what is learned. Raises `InputError` if the
     run cannot start as described, and `RunError` if it fails later.
     """
-    config = preflight.with_absolute_paths(config if isinstance(config, Config) else load_config(config))
-    if Path(config.model.name).is_relative_to(config.output_dir):
-        raise InputError(
-            f"model.name lies inside output_dir, {config.output_dir}, where a run replaces it; choose another"
-        )
+    config = paths.with_absolute_paths(config if isinstance(config, Config) else load_config(config))
+    paths.check_output_dir(config)
     with own_output() as stream:
         display = Display(stream)
         with display.live(), chatter_to(None):
@@ -78,13 +74,13 @@ def _has_finished(directory: RunWriter, config: Config, start: resuming.Start) -
 def _run(
     config: Config, task: Task, directory: RunWriter, display: Display, start: resuming.Start, identity: dict[str, str]
 ) -> RunResult:
-    from groupwise.services import cluster
+    from groupwise.services import cluster, nodes
     from groupwise.services.supervisor import Supervisor
 
     display.activity("starting Ray")
     signals = Signals()
     with cluster.connect() as cluster_env:
-        hardware = cluster.hardware()
+        hardware = nodes.hardware()
         config, notices = layout.resolve(config, hardware)
         notices += _make_room(directory, config, start)
         directory.begin(config, identity | {"run_id": start.run_id})
@@ -98,10 +94,12 @@ def _run(
             supervisor = Supervisor(config, task, journal, hardware, cluster_env, signals)
             directory.report_status_from(supervisor.status)
             journal.event("start", f"Training {config.model.name} in {directory.path}\n{layout.describe(config)}")
-            for notice in (*task.notices, *notices):
+            for notice in (*task.notices, *notices, *cluster.job_notices()):
                 journal.notice(notice)
             display.say(explain_loss(config.objective))
             _supervise(supervisor, journal)
+    if supervisor.state == "stopped" and supervisor.eviction:  # a failure is what makes a RayJob try again
+        raise RunError(f"{supervisor.eviction} Run the same command again to go on from step {journal.step}")
     if supervisor.state == "finished":
         return RunResult("finished", journal.step, directory.path, directory.model_dir, directory.evals())
     return RunResult("stopped", journal.step, directory.path, None, directory.evals())

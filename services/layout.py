@@ -10,6 +10,8 @@ from groupwise.rewards.functions import arguments
 
 GIB = 2**30
 CPU_SHARE = 0.25  # what any worker reserves; small, so that a whole run fits on two cores
+# Once any node has a role's resource, that role runs only on such nodes.
+ROLE_RESOURCES = {role: f"groupwise_{role}" for role in ("learner", "rollout", "reward")}
 _ASSUMED_GPU_MEMORY = 40 * GIB  # while an autoscaling cluster has no GPU node to ask
 _USABLE = 0.9
 
@@ -19,6 +21,7 @@ class Node:
     cpus: float
     gpus: int
     count: int = 1
+    roles: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,18 @@ class Hardware:
     @property
     def gpus(self) -> int:
         return sum(node.gpus * node.count for node in self.nodes)
+
+    def reserves_for(self, role: str) -> bool:
+        return any(role in node.roles for node in self.nodes)
+
+    def open_to(self, *roles: str) -> "Hardware":
+        """The nodes on which any of these roles may run."""
+        anywhere = not all(map(self.reserves_for, roles))
+        return Hardware(tuple(node for node in self.nodes if anywhere or node.roles & {*roles}), self.gpu_memory)
+
+    def places(self, gpus: int) -> int:
+        """For workers that each need so many GPUs on one node."""
+        return sum(node.gpus // gpus * node.count for node in self.nodes)
 
 
 @dataclass(frozen=True)
@@ -153,14 +168,16 @@ def _reward_gpus(config: Config) -> float:
 
 
 def _share_gpus(config: Config, hardware: Hardware, size: ModelSize, lowest: int, notices: list[str]) -> Config:
-    """Half of the GPUs learn, or more if memory needs it, with the cheapest settings that fit."""
+    """Half of the GPUs learn, or those reserved for it, or more if memory needs it, with the cheapest settings."""
     memory = hardware.gpu_memory or _ASSUMED_GPU_MEMORY
     parallel = config.rollout.tensor_parallel
     if hardware.gpus > 10**5 and "auto" in (config.learner.workers, config.rollout.workers):
         raise InputError("the cluster may grow without limit; set learner.workers and rollout.workers")
-    free = int(hardware.gpus - _reward_gpus(config))
-    most = max(free - parallel * (1 if config.rollout.workers == "auto" else config.rollout.workers), 1)
-    fewest = min(max(free // 2, 1), most) if config.rollout.workers == "auto" else most
+    free = min(int(hardware.gpus - _reward_gpus(config)), hardware.open_to("learner", "rollout").gpus)
+    learning, sampling = hardware.open_to("learner").gpus, hardware.open_to("rollout").places(parallel)
+    most = max(min(free - parallel * (1 if config.rollout.workers == "auto" else config.rollout.workers), learning), 1)
+    half = learning if hardware.reserves_for("learner") and learning < free else free // 2
+    fewest = min(max(half, 1), most) if config.rollout.workers == "auto" else most
     options = [
         _fill(
             config, {"learner.workers": ranks, "learner.zero_stage": stage, "learner.gradient_checkpointing": recompute}
@@ -183,9 +200,10 @@ def _share_gpus(config: Config, hardware: Hardware, size: ModelSize, lowest: int
             f"The sampler's weights take {sampler_memory(chosen, size) / GIB:.0f} of a GPU's {memory / GIB:.0f} GiB, "
             "which leaves too little for the KV cache; raise rollout.tensor_parallel."
         )
-    chosen = _fill(chosen, {"rollout.workers": max((free - int(chosen.learner.workers)) // parallel, 1)})
+    chosen = _fill(chosen, {"rollout.workers": max(min((free - int(chosen.learner.workers)) // parallel, sampling), 1)})
     left = free - int(chosen.rollout.workers) * parallel  # GPUs too few for another sampler go to the learner
-    return chosen.with_values({"learner.workers": max(left, 1)}) if config.learner.workers == "auto" else chosen
+    ranks = max(min(left, learning), 1)
+    return chosen.with_values({"learner.workers": ranks}) if config.learner.workers == "auto" else chosen
 
 
 def check_fits(config: Config, hardware: Hardware) -> None:
@@ -206,13 +224,23 @@ def check_fits(config: Config, hardware: Hardware) -> None:
         raise InputError(
             f"this run needs {gpus:g} GPUs ({', '.join(parts)}), and the cluster has at most {hardware.gpus}; {advice}"
         )
-    if on_gpus and samplers > (places := sum(node.gpus // parallel * node.count for node in hardware.nodes)):
+    if on_gpus and samplers > (places := hardware.open_to("rollout").places(parallel)):
         raise InputError(
             f"each rollout worker needs {parallel} GPUs on one node; the cluster has room for {places}, not {samplers}"
         )
-    workers = (
-        learners + samplers + config.scoring.workers + sum(reward.name == "reward_model" for reward in config.rewards)
-    )
+    scorers = config.scoring.workers + sum(reward.name == "reward_model" for reward in config.rewards)
+    for role, count, needed in (
+        ("learner", learners, learners * on_gpus),
+        ("rollout", samplers, samplers * parallel * on_gpus),
+        ("reward", scorers, _reward_gpus(config)),
+    ):
+        reserved = hardware.open_to(role)
+        if hardware.reserves_for(role) and (needed > reserved.gpus or count * CPU_SHARE > reserved.cpus):
+            raise InputError(
+                f"the {role} workers need {needed:g} GPUs and {count * CPU_SHARE:g} CPUs, and the nodes with the "
+                f"resource {ROLE_RESOURCES[role]} have {reserved.gpus} and {reserved.cpus:g}; ask for fewer, or add some"
+            )
+    workers = learners + samplers + scorers
     if workers * CPU_SHARE > hardware.cpus:
         raise InputError(
             f"this run needs {workers * CPU_SHARE:g} CPUs ({CPU_SHARE} for each of {workers} workers), "

@@ -11,6 +11,7 @@ from groupwise.config.secrets import FREE_FORM, redacted
 from groupwise.errors import InputError
 from groupwise.rundir.directory import Checkpoint, RunDirectory
 from groupwise.rundir.files import encode
+from groupwise.services.paths import relative_to_job, with_paths
 
 # These may change freely. Paths are among them: what they point to is compared by its content.
 _FREE_SECTIONS = ("rollout", "learner", "scoring", "eval", "checkpoint", "logging", "timeouts", "recovery", "doctor")
@@ -31,10 +32,10 @@ class Start:
 
 def flatten(config: Config) -> dict[str, Any]:
     flat: dict[str, Any] = {}
-    for name, value in json.loads(encode(config.model_dump())).items():
+    for name, value in json.loads(encode(with_paths(config, relative_to_job).model_dump())).items():
         flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
     for index, reward in enumerate(flat.pop("rewards")):
-        # A job's working directory is another on each submission, so a reward's file counts by its name alone.
+        # Each submission over HTTP has a folder of its own, so a reward's file counts by its name alone.
         reward["name"] = reward["name"].rpartition("/")[2]
         flat |= {f"rewards.{index}.{key}": item for key, item in reward.items()}
     return flat

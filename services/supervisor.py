@@ -1,5 +1,6 @@
 """Starts the workers, runs the training loop, and runs it again from the last checkpoint if a learner is lost."""
 
+import asyncio
 import math
 import time
 
@@ -9,7 +10,7 @@ from groupwise.config.schema import Config
 from groupwise.data.task import Task
 from groupwise.errors import RunError
 from groupwise.rundir.directory import RunState, Status
-from groupwise.services import checkpoints
+from groupwise.services import checkpoints, nodes
 from groupwise.services.control import Control, Signals, StopRequestedError
 from groupwise.services.doctor.watch import Watch
 from groupwise.services.fleet import Fleet
@@ -45,7 +46,7 @@ class Supervisor:
     ) -> None:
         self._config, self._task, self._journal, self._hardware = config, task, journal, hardware
         self._limits, self._steps = queue_limits(config, task)
-        self._hiring = Hiring(config, journal, cluster_env)
+        self._hiring = Hiring(config, journal, hardware, cluster_env)
         self._fleet = Fleet(self._hiring)
         self._guards = Guards(config, journal, self._steps * config.train.prompts_per_step)
         self._control = Control(journal, self._hiring.changes, signals, self._scale)
@@ -53,6 +54,7 @@ class Supervisor:
         self._lost_at: float | None = None
         self.state: RunState = "starting"
         self.error: str | None = None
+        self.eviction: str | None = None  # why the cluster made the run stop
         journal.display.steps = self._steps
 
     def status(self) -> Status:
@@ -87,10 +89,22 @@ class Supervisor:
         self.state = "finished" if finished else "stopped"
 
     async def _with_workers(self) -> bool:
-        with self._hiring.reservation(int(self._config.learner.workers), int(self._config.device == "cuda")) as group:
-            # The learners choose first: they gain most from being on few nodes.
-            await beside(self._hiring.await_capacity(group, "the learners"), self._control.until_stopped())
-            return await beside(self._recovering(group), self._fleet.supervise())
+        ranks, gpus = int(self._config.learner.workers), int(self._config.device == "cuda")
+        with self._hiring.reservation("learner", ranks, gpus) as group:
+            return await beside(self._learners_first(group), self._stop_before_eviction(group))
+
+    async def _learners_first(self, group: PlacementGroup) -> bool:
+        """They gain most from being on few nodes."""
+        await beside(self._hiring.await_capacity(group, "the learners"), self._control.until_stopped())
+        return await beside(self._recovering(group), self._fleet.supervise())
+
+    async def _stop_before_eviction(self, learners: PlacementGroup) -> None:
+        """Runs until cancelled. An eviction signals `ray start`, which drains its node; the driver hears nothing."""
+        while True:
+            if not self._control.stopping and (node := await asyncio.to_thread(nodes.vital_node_draining, learners)):
+                self.eviction = f"Stopping because {node} is shutting down."
+                self._control.stop(self.eviction)
+            await asyncio.sleep(1)
 
     async def _recovering(self, group: PlacementGroup) -> bool:
         while True:

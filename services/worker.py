@@ -29,6 +29,10 @@ class WorkerLostError(GroupwiseError):
         self.raised = raised
 
 
+class UnplacedError(WorkerLostError):
+    """The node went away before the worker could be created on it."""
+
+
 class Worker:
     def __init__(self, role: Role, name: str, actor: Any, timeouts: Timeouts, on_change: Callable[[], None]) -> None:
         self.role, self.name, self.actor = role, name, actor
@@ -44,6 +48,10 @@ class Worker:
         self._node: str | None = None
         self._progress = 0
         self._monitor = asyncio.ensure_future(self._watch())
+
+    @property
+    def has_answered(self) -> bool:
+        return self._pid is not None
 
     def status(self) -> WorkerStatus:
         return WorkerStatus(role=self.role, name=self.name, pid=self._pid, node=self._node, state=self.state)
@@ -101,7 +109,7 @@ class Worker:
         finally:
             result.add_done_callback(lambda future: future.cancelled() or future.exception())  # marks it as seen
         loss = self.loss.result()
-        raise WorkerLostError(str(loss), raised=loss.raised)
+        raise type(loss)(str(loss), raised=loss.raised)
 
     def set_state(self, state: Literal["ready", "draining"]) -> None:
         if self.state != "dead":

@@ -136,6 +136,12 @@ class RunWriter(RunDirectory):
             path.unlink()
             yield path.stem, command
 
+    @contextlib.contextmanager
+    def marker(self) -> Iterator[Path]:
+        """A file of a new name, which another machine sees only if it shares this directory."""
+        with tempfile.NamedTemporaryFile(prefix=".marker-", dir=self.path) as file:
+            yield Path(file.name)
+
     def discard_drafts(self) -> None:
         for folder in (self.path, self.checkpoints_dir):
             for draft in folder.glob(".*.draft"):

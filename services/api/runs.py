@@ -50,9 +50,14 @@ def _latest(series: Series) -> Row:
     return {name: None if np.isnan(value) else value for name, value in values.items()} | {"step": series.step(-1)}
 
 
+def _is_run(path: Path) -> bool:
+    return os.path.exists(RunDirectory(path).status_file) or os.path.isdir(path / "submitted")
+
+
 class RunsFolder:
     def __init__(self, path: Path, jobs: Jobs | None = None) -> None:
         self.path = path.resolve()
+        self._folders = (self.path, self.path / "runs")  # where `output_dir: runs/x` lands under GROUPWISE_RUNS_DIR
         self.jobs = jobs
         self._digests: dict[Path, Digest] = {}
         self._reader = functools.lru_cache(_HISTORIES_HELD)(
@@ -63,20 +68,21 @@ class RunsFolder:
     def place(self, name: str) -> Path:
         """Where a run of this id is or would be, which is never outside the folder, even through a link."""
         with contextlib.suppress(OSError, ValueError, RuntimeError):
-            if "/" not in name and name.isprintable() and (self.path / name).resolve().parent == self.path:
-                return self.path / name
+            path = next((each / name for each in self._folders if _is_run(each / name)), self.path / name)
+            if "/" not in name and name.isprintable() and path.resolve().parent == path.parent:
+                return path
         raise UnknownRunError(f"there is no run {name!r:.120}")
 
     def find(self, name: str) -> RunDirectory:
         directory = RunDirectory(self.place(name))
-        if not (os.path.exists(directory.status_file) or os.path.isdir(directory.path / "submitted")):
+        if not _is_run(directory.path):
             raise UnknownRunError(f"there is no run {name!r:.120}")
         return directory
 
     def all(self) -> list[Run]:
         """The most recently active first."""
         directories = []
-        for name in os.listdir(self.path):
+        for name in {name for each in self._folders if each.is_dir() for name in os.listdir(each)}:
             with contextlib.suppress(UnknownRunError):
                 directories.append(self.find(name))
         for gone in self._digests.keys() - {each.path for each in directories}:

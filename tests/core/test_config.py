@@ -7,7 +7,7 @@ from groupwise import Config, InputError, load_config
 from groupwise.config.objective import Objective
 from groupwise.config.section import Section
 from groupwise.config.task import Reward, Source
-from groupwise.services.preflight import with_absolute_paths
+from groupwise.services.paths import with_absolute_paths
 
 ROOT = Path(__file__).parents[2]
 MINIMAL = "model: {name: org/model}\ndata: {train: rows.jsonl}\nrewards: [accuracy, 'mine.py:f']\n"

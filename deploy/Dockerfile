@@ -1,0 +1,26 @@
+# docker build --file deploy/Dockerfile --tag REGISTRY/groupwise:0.1.0 .
+# Every Python version comes from pyproject.toml. vLLM and DeepSpeed compile kernels at run time, hence `devel`.
+FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
+
+# KubeRay's health probes may call wget. The last two are for RDMA.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends python3-dev python3-venv wget ibverbs-providers libibverbs1 \
+    && rm -rf /var/lib/apt/lists/*
+
+ENV VIRTUAL_ENV=/opt/groupwise PATH=/opt/groupwise/bin:$PATH UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1
+RUN python3 -m venv $VIRTUAL_ENV && pip install --no-cache-dir uv
+
+WORKDIR /src
+COPY pyproject.toml ./
+RUN uv pip install --no-config --requirements pyproject.toml --extra vllm --extra tensorboard --extra wandb
+COPY . .
+RUN uv pip install --no-config --no-deps .
+
+# The base image's own user, whose id the chart names.
+USER 1000:1000
+ENV HOME=/home/ubuntu
+WORKDIR $HOME
+# Without this file in its HOME, a Ray head asks cloud metadata addresses where it runs.
+RUN echo '{}' > ray_bootstrap_config.yaml
+ENTRYPOINT []
+CMD ["groupwise", "--help"]

@@ -1,0 +1,13 @@
+# A standing cluster on one node with 4 GPUs of 48 GB or more, 32 CPUs and 224 GiB. Train one-node.config.yaml on it.
+storage:
+  accessMode: ReadWriteOnce
+  size: 200Gi
+head:
+  cpus: 2
+  nodeSelector: &node {nvidia.com/gpu.present: "true"}
+  tolerations: &gpu
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+learner: {replicas: 1, gpus: 2, cpus: 10, memoryGiB: 80, nodeSelector: *node, tolerations: *gpu}
+rollout: {replicas: 1, gpus: 2, cpus: 10, memoryGiB: 64, nodeSelector: *node, tolerations: *gpu}
+reward: {replicas: 1, cpus: 4, nodeSelector: *node, tolerations: *gpu}
+service: {nodeSelector: *node, tolerations: *gpu}

@@ -1,0 +1,52 @@
+{{/* Not empty if any group may grow. */}}
+{{- define "groupwise.autoscales" -}}
+{{- range list .Values.learner .Values.rollout .Values.reward -}}
+{{- if gt (int .maxReplicas) (int .replicas) }}yes{{ end -}}
+{{- end -}}
+{{- end -}}
+
+{{- define "groupwise.objectStore" -}}
+object-store-memory: {{ mul .shmGiB 536870912 | quote }}
+{{- end -}}
+
+{{/* The spec of a RayCluster, standing or a RayJob's. */}}
+{{- define "groupwise.cluster" -}}
+rayVersion: {{ .Values.rayVersion | quote }}
+authOptions:
+  mode: token
+  secretName: {{ include "groupwise.secretName" . | quote }}
+{{- if include "groupwise.autoscales" . }}
+enableInTreeAutoscaling: true
+autoscalerOptions:
+  version: v2
+  idleTimeoutSeconds: 300
+  securityContext: {{ include "groupwise.unprivileged" . }}
+{{- end }}
+headGroupSpec:
+  rayStartParams:
+    num-cpus: "0"
+    num-gpus: "0"
+    dashboard-host: 0.0.0.0
+    {{ include "groupwise.objectStore" .Values.head }}
+  template:
+    {{- include "groupwise.rayPod" (list . "head") | nindent 4 }}
+workerGroupSpecs:
+  {{- range $role := list "learner" "rollout" "reward" }}
+  {{- $group := get $.Values $role }}
+  {{- $most := hasKey $group "maxReplicas" | ternary $group.maxReplicas $group.replicas | int }}
+  {{- if or (lt $most (int $group.replicas)) (eq $most 0) }}
+  {{- fail (printf "%s needs replicas above 0, or maxReplicas above replicas" $role) }}
+  {{- end }}
+  - groupName: {{ $role }}
+    replicas: {{ int $group.replicas }}
+    minReplicas: {{ int $group.replicas }}
+    maxReplicas: {{ $most }}
+    rayStartParams:
+      num-cpus: {{ int $group.cpus | quote }}
+      num-gpus: {{ int $group.gpus | quote }}
+      resources: '"{\"groupwise_{{ $role }}\": 1}"'
+      {{ include "groupwise.objectStore" $group }}
+    template:
+      {{- include "groupwise.rayPod" (list $ $role) | nindent 6 }}
+  {{- end }}
+{{- end -}}

@@ -1,0 +1,69 @@
+"""The paths in a config, as the driver and as the actors on other nodes see them."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from groupwise.config.schema import Config
+from groupwise.errors import InputError
+
+# The working directory of `ray job submit`: a temporary copy, made anew on each node.
+_JOB_FOLDER = re.compile(r"/.*?/runtime_resources/working_dir_files/[^/]+(/|$)")
+
+
+def relative_to_job(path: str) -> str:
+    """Every actor of a job starts in its own node's copy of the working directory."""
+    match = _JOB_FOLDER.match(path)
+    return f"./{path[match.end() :]}" if match else path
+
+
+def with_paths(config: Config, change: Callable[[str], str]) -> Config:
+    """Applies a function to each setting that may name a file or folder that an actor reads."""
+    rewards = []
+    for reward in config.rewards:
+        file, _, name = reward.name.rpartition(":")
+        if file.endswith(".py"):
+            reward = reward.model_copy(update={"name": f"{change(file)}:{name}"})
+        elif reward.name == "reward_model" and reward.args and "model" in reward.args:
+            reward = reward.model_copy(update={"args": reward.args | {"model": change(str(reward.args["model"]))}})
+        rewards.append(reward)
+    template = config.model.chat_template
+    return config.with_values(
+        {
+            "rewards": tuple(rewards),
+            "model.name": change(config.model.name),
+            "model.chat_template": change(template) if template and "{" not in template else template,
+        }
+    )
+
+
+def with_absolute_paths(config: Config) -> Config:
+    """Actors do not share the driver's working directory. Paths from a config file are absolute already."""
+    config = with_paths(config, lambda path: os.path.abspath(path) if os.path.exists(path) else path)
+    output_dir = Path(os.environ.get("GROUPWISE_RUNS_DIR", "")) / config.output_dir.expanduser()
+    return config.with_values({"output_dir": Path(os.path.abspath(output_dir))})
+
+
+def actor_paths(config: Config) -> list[str]:
+    """The files and folders that every node has to have, apart from those that Ray copies there with a job."""
+    found: list[str] = []
+
+    def note(path: str) -> str:
+        found.append(relative_to_job(path))
+        return path
+
+    with_paths(config, note)
+    return [path for path in found if os.path.isabs(path)]
+
+
+def check_output_dir(config: Config) -> None:
+    if _JOB_FOLDER.match(os.path.realpath(config.output_dir)):
+        raise InputError(
+            f"output_dir: {relative_to_job(str(config.output_dir))} lies in the job's working directory, a copy that "
+            "Ray deletes when the job ends; give an absolute path that all nodes share, or set GROUPWISE_RUNS_DIR"
+        )
+    if Path(config.model.name).is_relative_to(config.output_dir):
+        raise InputError(
+            f"model.name lies inside output_dir, {config.output_dir}, where a run replaces it; choose another"
+        )

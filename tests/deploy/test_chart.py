@@ -1,0 +1,195 @@
+"""The Helm chart, rendered, and installed on a real kube-apiserver. No operator runs, so no pod starts."""
+
+import json
+import os
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+
+from groupwise import load_config
+from groupwise.services import layout, nodes
+from groupwise.services.api.prometheus import _GAUGES
+from groupwise.services.layout import GIB, Hardware, ModelSize
+from tests.support.chart import CHART, ROOT, api_server, only, pod_templates, ray_groups, render, tool
+from tests.support.needs import require
+
+pytestmark = pytest.mark.slow
+
+EXAMPLES = CHART / "examples"
+ARGUMENTS = {
+    "defaults": [],
+    "one-node": ["--values", EXAMPLES / "one-node.values.yaml"],
+    "four-nodes": [
+        *("--values", EXAMPLES / "four-nodes.values.yaml"),
+        *("--set-file", f"job.config={EXAMPLES / 'four-nodes.config.yaml'}"),
+    ],
+    "everything": ["--values", Path(__file__).with_name("everything.values.yaml")],
+}
+
+
+@pytest.fixture(scope="module")
+def kubernetes(tmp_path_factory):
+    crds = Path(os.environ.get("KUBERAY_CRDS_DIR") or ROOT.parent / "shared" / "data" / "kuberay-crds")
+    require(crds, "set KUBERAY_CRDS_DIR")
+    folder = tmp_path_factory.mktemp("kubernetes")
+    with api_server(folder) as kubeconfig:
+
+        def call(name, *arguments, text=None):
+            cache = ["--cache-dir", folder / "cache"] if name == "kubectl" else []
+            return tool(name, *arguments, *cache, kubeconfig=kubeconfig, text=text)
+
+        call("kubectl", "apply", "--server-side", "--filename", crds)
+        call("kubectl", "wait", "--for=condition=Established", "crd", "--all")
+        call("kubectl", "create", "serviceaccount", "default")
+        runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "nvidia"}}
+        call("kubectl", "create", "--filename", "-", text=json.dumps(runtime | {"handler": "nvidia"}))
+        yield call
+
+
+def validate(kubernetes, objects):
+    strictly = ["apply", "--server-side", "--dry-run=server", "--validate=strict", "--warnings-as-errors"]
+    kubernetes("kubectl", *strictly, "--filename", "-", text=yaml.safe_dump_all(objects))
+
+
+def as_pods(objects):
+    return [
+        {"apiVersion": "v1", "kind": "Pod", "metadata": each["metadata"] | {"name": name}, "spec": each["spec"]}
+        for name, each in pod_templates(objects).items()
+    ]
+
+
+@pytest.mark.parametrize("example", ARGUMENTS)
+def test_example_passes_strict_validation_and_its_templates_pass_as_pods(kubernetes, example):
+    objects = render(*ARGUMENTS[example])
+    validate(kubernetes, [each for each in objects if each["kind"] != "ServiceMonitor"])  # its CRD is not at hand
+    level = "privileged" if example in ("four-nodes", "everything") else "restricted"  # RDMA needs IPC_LOCK
+    kubernetes("kubectl", "label", "--overwrite", "namespace", "default", f"pod-security.kubernetes.io/enforce={level}")
+    validate(kubernetes, as_pods(objects))
+
+
+def test_validation_catches_a_misspelt_field_and_an_undeclared_volume(kubernetes):
+    objects = render()
+    ray_groups(objects)["rollout"]["replica"] = 2
+    with pytest.raises(AssertionError, match="replica"):
+        validate(kubernetes, [only(objects, "RayCluster")])
+    with pytest.raises(AssertionError, match='Not found: "data"'):
+        validate(kubernetes, as_pods(render(values={"volumeMounts": [{"name": "data", "mountPath": "/data"}]})))
+
+
+def test_upgrades_keep_the_tokens_and_an_uninstall_keeps_the_volume(kubernetes):
+    def names(kinds):
+        return set(kubernetes("kubectl", "get", kinds, "--selector", "app.kubernetes.io/instance=life", "-o=name").split())
+
+    def tokens():
+        return [json.loads(kubernetes("kubectl", "get", "secret", f"life-{n}", "-o=json"))["data"] for n in ("tokens", "hub")]
+
+    notes = kubernetes("helm", "install", "life", CHART, *ARGUMENTS["one-node"], "--set", "secrets.huggingFace.token=hf_x")
+    assert "port-forward service/life-head-svc 8265" in notes
+    before = tokens()
+    assert (len({*before[0].values()}), before[1]) == (2, {"token": "aGZfeA=="})
+
+    kubernetes("helm", "upgrade", "life", CHART, *ARGUMENTS["one-node"], "--set", "rollout.maxReplicas=3")
+    cluster = json.loads(kubernetes("kubectl", "get", "raycluster", "life", "-o=json"))
+    assert (ray_groups([cluster])["rollout"]["maxReplicas"], cluster["spec"]["enableInTreeAutoscaling"]) == (3, True)
+
+    jobs = []
+    for seed in (1, 1, 2):
+        job = ["--set", f"mode=job,job.config.seed={seed}"]
+        kubernetes("helm", "upgrade", "life", CHART, *ARGUMENTS["one-node"], *job)
+        [name] = names("rayclusters,rayjobs")
+        jobs.append(name)
+    assert jobs[0] == jobs[1] != jobs[2], "only another config makes another job"
+    assert tokens() == before
+
+    kubernetes("helm", "uninstall", "life")
+    kinds = "rayclusters,rayjobs,deployments,services,secrets,configmaps,networkpolicies,pvc"
+    assert names(kinds) == {"persistentvolumeclaim/life-shared"}
+    kubernetes("helm", "install", "life", CHART, *ARGUMENTS["one-node"])
+
+
+@pytest.mark.parametrize("example", ARGUMENTS)
+def test_every_ray_pod_has_shared_memory_and_time_to_drain(example):
+    for group in ray_groups(render(*ARGUMENTS[example])).values():
+        spec = group["template"]["spec"]
+        [container] = spec["containers"]
+        [mount] = (each["name"] for each in container["volumeMounts"] if each["mountPath"] == "/dev/shm")
+        [shm] = (each["emptyDir"] for each in spec["volumes"] if each["name"] == mount)
+        env = {each["name"]: each.get("value") for each in container["env"]}
+        assert (shm["medium"], spec["enableServiceLinks"], len(env)) == ("Memory", False, len(container["env"]))
+        assert int(shm["sizeLimit"].removesuffix("Gi")) * GIB > int(group["rayStartParams"]["object-store-memory"])
+        assert 0 < int(env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"]) < spec["terminationGracePeriodSeconds"]
+
+
+def test_network_policies_and_the_monitor_select_what_they_should():
+    objects = render(*ARGUMENTS["everything"], release="a-release-name-of-the-full-53-characters-helm-allowed")
+    labels = {name: each["metadata"]["labels"] for name, each in pod_templates(objects).items()}
+
+    def selected(selector):
+        barred = [value for each in selector.get("matchExpressions", ()) for value in each["values"]]
+        return {name for name in labels if selector["matchLabels"].items() <= labels[name].items()} - {*barred}
+
+    ray, service = sorted((each["spec"] for each in objects if each["kind"] == "NetworkPolicy"), key=lambda s: -len(s["ingress"]))
+    assert (selected(ray["podSelector"]), selected(service["podSelector"])) == (labels.keys() - {"service"}, {"service"})
+    assert selected(ray["ingress"][0]["from"][0]["podSelector"]) == labels.keys()
+    monitored = only(objects, "ServiceMonitor")["spec"]["selector"]["matchLabels"]
+    assert monitored.items() <= only(objects, "Service")["metadata"]["labels"].items()
+    job = only(objects, "RayJob")["metadata"]
+    assert (len(job["name"]) <= 47, job["labels"]["kueue.x-k8s.io/queue-name"]) == (True, "research")
+
+
+@pytest.mark.parametrize(
+    ("example", "size", "gpu_memory", "workers"),
+    [
+        ("one-node", ModelSize(1_540_000_000, 1536, 28, 151936), 48, 2),
+        ("four-nodes", ModelSize(7_600_000_000, 3584, 28, 152064), 80, 16),
+    ],
+)
+def test_example_config_fills_the_cluster_that_rays_autoscaler_reads_from_its_values(example, size, gpu_memory, workers):
+    [ray] = (each for each in render(*ARGUMENTS[example]) if each["kind"] in ("RayCluster", "RayJob"))
+    resource = {"metadata": {"name": "demo", "namespace": "default"}, "spec": ray["spec"].get("rayClusterSpec", ray["spec"])}
+    types = _derive_autoscaling_config_from_ray_cr(resource)["available_node_types"].values()
+    hardware = Hardware(tuple(nodes.node_with(each["resources"], each["max_workers"]) for each in types), gpu_memory * GIB)
+    for overrides in ([], ["learner.workers=auto", "rollout.workers=auto"]):
+        config = load_config(EXAMPLES / f"{example}.config.yaml", overrides)
+        config, notices = layout.choose(config, hardware, size, planning=True)
+        layout.check_fits(config, hardware)
+        assert (config.learner.workers, config.rollout.workers, hardware.gpus, notices) == (workers, workers, 2 * workers, [])
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"rollout": {"replica": 2}}, "'replica' not allowed"),
+        ({"learner": {"gpus": 0.5}}, "/learner/gpus"),
+        ({"rollout": {"replicas": 3, "maxReplicas": 2}}, "maxReplicas above replicas"),
+        ({"head": {"shmGiB": 16}}, "head.memoryGiB includes head.shmGiB"),
+        ({"mode": "job"}, "needs a training config"),
+        ({"job": {"config": {"seed": 1}}}, "only with mode: job"),
+        ({"mode": "job", "job": {"config": "config.yaml"}}, "use --set-file"),
+        ({"mode": "job", "job": {"config": {"output_dir": "/tmp/run"}}}, "not on the shared volume"),
+        ({"service": {"ingress": {"enabled": True}}}, "service.ingress.host is required"),
+    ],
+)
+def test_mistake_in_the_values_is_named(values, message):
+    with pytest.raises(AssertionError, match=message):
+        render(values=values)
+
+
+def test_versions_come_from_pyproject():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert f"ray[default]=={only(render(), 'RayCluster')['spec']['rayVersion']}" in project["dependencies"]
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == project["version"]
+    dockerfile = (ROOT / "deploy" / "Dockerfile").read_text()
+    assert ("==" in dockerfile, {*re.findall(r"--extra (\w+)", dockerfile)}) == (False, {*project["optional-dependencies"]})
+
+
+def test_dashboard_asks_only_for_gauges_and_labels_that_are_served():
+    [text] = (each["data"]["groupwise.json"] for each in render("--set", "service.grafanaDashboard=true") if each["kind"] == "ConfigMap")
+    for expression in (target["expr"] for panel in json.loads(text)["panels"] for target in panel["targets"]):
+        kept = {*re.search(r"by \((.*?)\)", expression)[1].split(", ")}
+        for gauge in re.findall(r"groupwise_run_(\w+)", expression):
+            assert kept == {"run", *_GAUGES[gauge][1]}, expression

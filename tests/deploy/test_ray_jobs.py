@@ -1,0 +1,119 @@
+"""Training through `ray job submit` and over HTTP, on a real cluster of two nodes."""
+
+import json
+import os
+import subprocess
+
+import httpx
+import pytest
+import yaml
+
+from benchmarks.harness import GROUPWISE, audit, serving, write_task
+from groupwise.rundir.directory import RunDirectory
+from tests.support.nodes import Cluster, until
+
+pytestmark = pytest.mark.slow
+
+ROLLOUT_NODE = {"num-cpus": 2, "resources": '{"groupwise_rollout": 1}'}
+PATIENT = json.dumps({"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "120"}})
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster() as cluster:
+        cluster.start("head", {"num-cpus": 2, "resources": '{"groupwise_learner": 1, "groupwise_reward": 1}'})
+        cluster.start("rollout", ROLLOUT_NODE)
+        yield cluster
+
+
+def submit(cluster, folder, *options, overrides=()):
+    command = ["groupwise", "train", "config.yaml", *overrides]
+    return cluster.job("submit", "--working-dir", ".", *options, "--", *command, cwd=folder)
+
+
+def test_job_outlives_its_rollout_node_is_stopped_with_a_checkpoint_and_resumes(cluster, tmp_path, models):
+    run, folder = RunDirectory(tmp_path / "run"), tmp_path / "project"
+    write_task(folder, models(), output_dir=str(run.path), train={"steps": 60}, recovery={"max_restarts": 1})
+    (folder / "pace").write_text("0.5")
+    assert httpx.get(f"{cluster.dashboard}/api/jobs/").status_code == 401
+    assert submit(cluster, folder, "--no-wait", "--submission-id=first", "--runtime-env-json", PATIENT)[0] == 0
+    cluster.follow("first", lambda: len(run.metrics()) >= 2, "step 2")
+
+    on_second_node = {process.pid for process in cluster.processes("rollout")}
+    assert [each.role for each in run.status().workers if each.pid in on_second_node] == ["rollout"]
+    assert cluster.addresses() <= {"127.0.0.1", "::1"}
+    cluster.kill("rollout")
+    cluster.follow("first", lambda: run.status().state == "waiting_for_capacity", "the wait for a node")
+    stalled = len(run.metrics())
+    cluster.start("rollout", ROLLOUT_NODE)
+    cluster.follow("first", lambda: len(run.metrics()) >= stalled + 4, "training to go on")
+
+    assert cluster.job("stop", "first")[0] == 0
+    assert (cluster.job_status("first"), run.status().state) == ("STOPPED", "stopped")
+    assert run.checkpoint().step == len(run.metrics()) < 60
+    log = cluster.job("logs", "first")[1]
+    assert "step 2/60  reward" in log
+    assert "Waiting for the cluster to have room for rollout-0" in log
+
+    (folder / "pace").unlink()  # so that Ray gives the job another folder
+    code, log = submit(cluster, folder, "--submission-id=second")
+    assert (code, cluster.job_status("second"), run.status().state) == (0, "SUCCEEDED", "finished"), log
+    assert "with these changes" not in log
+    assert "RAY_JOB_STOP_WAIT_TIME_S=600" in log
+    audit(run, 60, max_staleness=1)
+
+
+def test_output_dir_in_the_jobs_own_folder_is_refused(cluster, tmp_path, models):
+    write_task(tmp_path, models(), output_dir="runs/lost")
+    code, log = submit(cluster, tmp_path)
+    assert code == 1
+    assert "output_dir: ./runs/lost lies in the job's working directory" in log
+
+
+def test_output_dir_that_a_node_does_not_share_is_refused(cluster, tmp_path, models):
+    """The path leads elsewhere in each process, as a local disk's does on each machine."""
+    config = write_task(tmp_path, models(), output_dir="/proc/self/cwd/run")
+    env = cluster.env | {"RAY_ADDRESS": f"127.0.0.1:{cluster.port}"}
+    done = subprocess.run([GROUPWISE, "train", config], env=env, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "does not share output_dir, /proc/self/cwd/run" in done.stderr) == (2, True), done.stderr
+    assert RunDirectory(tmp_path / "run").metrics() == []
+
+
+def test_run_is_submitted_followed_scaled_and_stopped_over_http(cluster, tmp_path, models):
+    config = yaml.safe_load(write_task(tmp_path / "task", models(), train={"steps": 600}).read_text())
+    files = {name: (tmp_path / "task" / name).read_text() for name in ("train.jsonl", "test.jsonl", "rewards.py")}
+    (tmp_path / "runs").mkdir()
+    ray_token = {"RAY_AUTH_TOKEN": cluster.env["RAY_AUTH_TOKEN"]}
+    with (
+        serving(tmp_path / "runs", "--ray", cluster.dashboard, token="sesame", **ray_token) as url,
+        httpx.Client(base_url=f"{url}/v1/runs", headers={"Authorization": "Bearer sesame"}, timeout=240) as client,
+    ):
+
+        def command(*arguments):
+            env = os.environ | {"GROUPWISE_API_URL": url, "GROUPWISE_API_TOKEN": "sesame"}
+            done = subprocess.run([GROUPWISE, *arguments], env=env, capture_output=True, text=True)
+            return done.returncode, done.stdout + done.stderr
+
+        def status(name="web"):
+            return client.get(f"/{name}").json()
+
+        assert client.post(f"{url}/v1/runs", json={"id": "no-files", "config": config}).status_code == 201
+        until(lambda: status("no-files")["state"] == "failed", "the job without its files to fail")
+        assert "there is no file" in status("no-files")["error"]
+
+        submission = {"id": "web", "config": config, "files": files | {"pace": "0.3"}}
+        assert client.post(f"{url}/v1/runs", json=submission).json()["state"] == "starting"
+        assert client.post(f"{url}/v1/runs", json=submission).status_code == 409
+        with client.stream("GET", "/web/events", params={"follow": True}) as stream:
+            events = (json.loads(line[6:]) for line in stream.iter_lines() if line.startswith("data: "))
+            assert any(event["kind"] == "worker_serving" for event in events)
+            code, refusal = command("scale", "web", "99")
+            assert (code, "groupwise_rollout" in refusal) == (2, True)
+            assert command("scale", "web", "2") == (0, "web is going to 2 rollout workers.\n")
+            until(lambda: status()["metrics"].get("rollout/workers") == 2, "a step with two samplers")
+            assert "rollout-1: ready" in command("status", "web")[1]
+            assert command("stop", "web") == (0, "web is stopping.\n")
+            assert [event["kind"] for event in events][-2:] == ["checkpoint", "stopped"]
+        assert (status()["state"], status()["checkpoints"][-1]) == ("stopped", status()["step"])
+        assert len(client.get("/web/metrics", params={"limit": 1000}).json()["items"]) == status()["step"]
+        assert command("status")[1].split()[:2] == ["web", "stopped"]

@@ -1,0 +1,110 @@
+"""The commands, environment and config that the chart renders, run on this machine with a process for each pod."""
+
+import base64
+import contextlib
+import shlex
+import subprocess
+
+import httpx
+import pytest
+import yaml
+
+from benchmarks.harness import audit, write_task
+from groupwise.rundir.directory import RunDirectory
+from tests.support.chart import only, pod_templates, ray_groups, render, start_parameters
+from tests.support.nodes import Cluster, answers, free_port, until
+
+pytestmark = pytest.mark.slow
+
+SMALL = {"cpus": 2, "shmGiB": 1}
+
+
+class Release:
+    def __init__(self, volume, **values):
+        groups = {"head": SMALL} | dict.fromkeys(("learner", "rollout", "reward"), SMALL | {"gpus": 0})
+        self.port = free_port()
+        service = {"host": "127.0.0.1", "port": self.port}
+        self.objects = render(values=groups | {"storage": {"mountPath": str(volume)}, "service": service} | values)
+        self.secret = {k: base64.b64decode(v).decode() for k, v in only(self.objects, "Secret")["data"].items()}
+
+    def container(self, name):
+        return pod_templates(self.objects)[name]["spec"]["containers"][0]
+
+    def env(self, name):
+        return {
+            each["name"]: each.get("value") or self.secret[each["valueFrom"]["secretKeyRef"]["key"]]
+            for each in self.container(name)["env"]
+            if each["name"] != "HF_TOKEN"
+        }
+
+    def start(self, cluster, *names):
+        for name in names or ray_groups(self.objects):
+            cluster.start(name, start_parameters(ray_groups(self.objects)[name]), self.env(name))
+
+    @contextlib.contextmanager
+    def service(self, cluster):
+        head = "http://demo-head-svc:8265"
+        env = {name: value.replace(head, cluster.dashboard) for name, value in self.env("service").items()}
+        container, url = self.container("service"), f"http://127.0.0.1:{self.port}"
+        with subprocess.Popen(container["command"], env={"PATH": cluster.env["PATH"]} | env) as process:
+            try:
+                until(lambda: answers(url + container["readinessProbe"]["httpGet"]["path"]), "the service")
+                yield httpx.Client(base_url=url, headers={"Authorization": f"Bearer {self.secret['api_token']}"})
+            finally:
+                process.kill()
+
+
+def test_ray_job_checkpoints_when_a_learner_or_the_head_is_evicted_and_its_retries_finish(tmp_path, models):
+    volume, mounted = tmp_path / "shared", tmp_path / "etc"
+    config = yaml.safe_load(write_task(tmp_path, models(), train={"steps": 48}, seed=12345678).read_text())
+    config |= {"output_dir": "runs/job", "optimizer": {"lr": 3e-5}, "checkpoint": {"every": 1000}}
+    files = {name: (tmp_path / name).read_text() for name in ("train.jsonl", "test.jsonl", "rewards.py")}
+    release = Release(volume, mode="job", job={"config": config, "files": files | {"pace": "0.5"}})
+    volume.mkdir()
+    mounted.mkdir()
+    for name, text in only(release.objects, "ConfigMap")["data"].items():
+        (mounted / name).write_text(text)
+    entrypoint = shlex.split(only(release.objects, "RayJob")["spec"]["entrypoint"].replace("/etc/groupwise", str(mounted)))
+    run = RunDirectory(volume / "runs" / "job")
+
+    def evict(cluster, node):
+        before = len(run.metrics())
+        assert cluster.job("submit", "--no-wait", f"--submission-id={node}", "--", *entrypoint)[0] == 0
+        cluster.follow(node, lambda: len(run.metrics()) >= before + 2, "two more steps")
+        on_node = {pod: {process.pid for process in cluster.processes(pod)} for pod in cluster.nodes}
+        assert all(worker.pid in on_node[worker.role] for worker in run.status().workers)
+        cluster.nodes[node].terminate()  # all that a kubelet does
+        until(lambda: run.status().state != "running", "the run to stop")
+        assert (run.status().state, run.checkpoint().step) == ("stopped", len(run.metrics()))
+        assert node in run.status().error
+
+    with Cluster(release.secret["auth_token"]) as cluster:
+        release.start(cluster)
+        evict(cluster, "learner")
+        until(lambda: cluster.job_status("learner") == "FAILED", "the job to fail, so that it is retried")
+        assert "Run the same command again" in cluster.job("logs", "learner")[1]
+        cluster.kill("learner")
+        release.start(cluster, "learner")
+        evict(cluster, "head")
+
+    (mounted / "pace").unlink()
+    with Cluster(release.secret["auth_token"]) as cluster:
+        release.start(cluster)
+        code, log = cluster.job("submit", "--", *entrypoint)
+        assert code == 0, log
+        audit(run, 48, max_staleness=1)
+        with release.service(cluster) as client:
+            assert [(each["id"], each["state"]) for each in client.get("/v1/runs").json()["runs"]] == [("job", "finished")]
+            assert 'groupwise_run_step{run="job"} 48' in client.get("/metrics").text
+
+
+def test_service_of_a_standing_cluster_submits_to_its_head(tmp_path):
+    release = Release(tmp_path)
+    config = {"model": {"name": "m"}, "data": {"train": "absent.jsonl"}, "rewards": ["accuracy"]}
+    with Cluster(release.secret["auth_token"]) as cluster:
+        release.start(cluster, "head")
+        with release.service(cluster) as client:
+            assert httpx.get(client.base_url.join("/v1/runs")).status_code == 401
+            assert client.post("/v1/runs", json={"id": "probe", "config": config}).status_code == 201
+            error = until(lambda: client.get("/v1/runs/probe").json()["error"], "the trainer's answer")
+    assert "absent.jsonl" in error

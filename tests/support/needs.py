@@ -1,0 +1,12 @@
+"""Data and tools that a checkout may lack."""
+
+import os
+
+import pytest
+
+
+def require(path, remedy):
+    """Skips the test if the path is missing; in CI, fails it."""
+    if not path.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is missing; {remedy}")
+    return path
