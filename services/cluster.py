@@ -67,7 +67,7 @@ def _private_cluster() -> Iterator[Path]:
         ["sh", "-c", _REAPER, home], stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, start_new_session=True
     ) as reaper:
 
-        def detached(*args: Any, **kwargs: Any) -> "subprocess.Popen[bytes]":
+        def detached(*args: Any, **kwargs: Any) -> "subprocess.Popen[Any]":
             """In a session of its own, Ray outlives a signal to our group for long enough to save a checkpoint."""
             process = subprocess.Popen(*args, **kwargs, start_new_session=True)
             print(process.pid, file=reaper.stdin, flush=True)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from groupwise.config.loading import load_config
 from groupwise.config.schema import Config
 from groupwise.data.task import Task
-from groupwise.errors import GroupwiseError, InputError, RunError
+from groupwise.errors import GroupwiseError, RunError
 from groupwise.records import RunResult
 from groupwise.rundir.writer import RunWriter
 from groupwise.services import layout, paths, preflight, resuming

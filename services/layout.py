@@ -238,7 +238,7 @@ def check_fits(config: Config, hardware: Hardware) -> None:
         if hardware.reserves_for(role) and (needed > reserved.gpus or count * CPU_SHARE > reserved.cpus):
             raise InputError(
                 f"the {role} workers need {needed:g} GPUs and {count * CPU_SHARE:g} CPUs, and the nodes with the "
-                f"resource {ROLE_RESOURCES[role]} have {reserved.gpus} and {reserved.cpus:g}; ask for fewer, or add some"
+                f"resource {ROLE_RESOURCES[role]} have {reserved.gpus} and {reserved.cpus:g}; ask for fewer"
             )
     workers = learners + samplers + scorers
     if workers * CPU_SHARE > hardware.cpus:

@@ -34,8 +34,10 @@ def flatten(config: Config) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in json.loads(encode(with_paths(config, relative_to_job).model_dump())).items():
         flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+    # Each submission over HTTP has a folder of its own, so a template's or a reward's file counts by its name alone.
+    if (template := flat["model.chat_template"]) and "{" not in template:
+        flat["model.chat_template"] = template.rpartition("/")[2]
     for index, reward in enumerate(flat.pop("rewards")):
-        # Each submission over HTTP has a folder of its own, so a reward's file counts by its name alone.
         reward["name"] = reward["name"].rpartition("/")[2]
         flat |= {f"rewards.{index}.{key}": item for key, item in reward.items()}
     return flat

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support import ranks, tiny
-from tests.support.needs import require
+from tests.support.needs import SHARED, require
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", DS_ACCELERATOR="cpu")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
@@ -38,5 +38,5 @@ def two_ranks(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def gsm8k():
-    folder = Path(os.environ.get("GSM8K_DIR") or Path(__file__).parents[2] / "shared" / "data" / "gsm8k")
+    folder = Path(os.environ.get("GSM8K_DIR") or SHARED / "data" / "gsm8k")
     return require(folder, "set GSM8K_DIR")

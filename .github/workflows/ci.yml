@@ -12,6 +12,7 @@ jobs:
     env:
       GSM8K_DIR: ${{ github.workspace }}/gsm8k/grade_school_math/data
       KUBERAY_CRDS_DIR: ${{ github.workspace }}/crds
+      PYTEST_ADDOPTS: --deselect tests/services/doctor/test_logs.py::test_real_open_r1_log  # its log is not public
     steps:
       - name: Make room for torch and its CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet

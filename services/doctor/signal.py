@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from groupwise.rundir.series import Series
 from groupwise.services.doctor.evidence import Spell, mean, spell, unlikely_streak
 from groupwise.services.doctor.findings import during
-from groupwise.services.doctor.history import Finding, History
+from groupwise.services.doctor.history import Finding, History, Severity
 
 _PENALTY = re.compile("penalty|overlong|punish", re.IGNORECASE)
 
@@ -122,7 +122,7 @@ def identical_completions(history: History) -> Iterator[Finding]:
         advice = "Sampling is almost greedy. Set sampling.temperature near 1, and switch off sampling.top_k and top-p."
     else:
         advice = "The policy has collapsed. Lower optimizer.lr, or raise objective.kl_coef or sampling.temperature."
-    severity = "info" if finished else "error" if _without_signal(metrics) else "warning"
+    severity: Severity = "info" if finished else "error" if _without_signal(metrics) else "warning"
     yield during(history, found, "identical_completions", severity, evidence, advice, harm=not finished)
 
 

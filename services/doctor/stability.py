@@ -99,7 +99,8 @@ def _stale_gap(metrics: Series) -> Column:
     )
     early = np.flatnonzero((lag[1:] > 0) & (metrics["grad_norm"][:-1] > 0))[:2] + 1
     scaled = 3 * mean(gap[early] / lag[early]) * lag * np.fmax(rate / mean(rate[early - 1]), 1)
-    return np.nan_to_num(scaled, nan=0.4).clip(0.05, 0.4)
+    bounded: Column = np.nan_to_num(scaled, nan=0.4).clip(0.05, 0.4)
+    return bounded
 
 
 def sampler_mismatch(history: History) -> Iterator[Finding]:

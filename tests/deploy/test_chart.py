@@ -15,7 +15,8 @@ from groupwise.services import layout, nodes
 from groupwise.services.api.prometheus import _GAUGES
 from groupwise.services.layout import GIB, Hardware, ModelSize
 from tests.support.chart import CHART, ROOT, api_server, only, pod_templates, ray_groups, render, tool
-from tests.support.needs import require
+from tests.support.needs import SHARED, require
+from tests.support.nodes import until
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +34,7 @@ ARGUMENTS = {
 
 @pytest.fixture(scope="module")
 def kubernetes(tmp_path_factory):
-    crds = Path(os.environ.get("KUBERAY_CRDS_DIR") or ROOT.parent / "shared" / "data" / "kuberay-crds")
+    crds = Path(os.environ.get("KUBERAY_CRDS_DIR") or SHARED / "data" / "kuberay-crds")
     require(crds, "set KUBERAY_CRDS_DIR")
     folder = tmp_path_factory.mktemp("kubernetes")
     with api_server(folder) as kubeconfig:
@@ -43,7 +44,7 @@ def kubernetes(tmp_path_factory):
             return tool(name, *arguments, *cache, kubeconfig=kubeconfig, text=text)
 
         call("kubectl", "apply", "--server-side", "--filename", crds)
-        call("kubectl", "wait", "--for=condition=Established", "crd", "--all")
+        until(lambda: call("kubectl", "api-resources", "-o=name").count(".ray.io") == 2, "the CRDs")
         call("kubectl", "create", "serviceaccount", "default")
         runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "nvidia"}}
         call("kubectl", "create", "--filename", "-", text=json.dumps(runtime | {"handler": "nvidia"}))
@@ -82,12 +83,19 @@ def test_validation_catches_a_misspelt_field_and_an_undeclared_volume(kubernetes
 
 def test_upgrades_keep_the_tokens_and_an_uninstall_keeps_the_volume(kubernetes):
     def names(kinds):
-        return set(kubernetes("kubectl", "get", kinds, "--selector", "app.kubernetes.io/instance=life", "-o=name").split())
+        return set(
+            kubernetes("kubectl", "get", kinds, "--selector", "app.kubernetes.io/instance=life", "-o=name").split()
+        )
 
     def tokens():
-        return [json.loads(kubernetes("kubectl", "get", "secret", f"life-{n}", "-o=json"))["data"] for n in ("tokens", "hub")]
+        return [
+            json.loads(kubernetes("kubectl", "get", "secret", f"life-{n}", "-o=json"))["data"]
+            for n in ("tokens", "hub")
+        ]
 
-    notes = kubernetes("helm", "install", "life", CHART, *ARGUMENTS["one-node"], "--set", "secrets.huggingFace.token=hf_x")
+    notes = kubernetes(
+        "helm", "install", "life", CHART, *ARGUMENTS["one-node"], "--set", "secrets.huggingFace.token=hf_x"
+    )
     assert "port-forward service/life-head-svc 8265" in notes
     before = tokens()
     assert (len({*before[0].values()}), before[1]) == (2, {"token": "aGZfeA=="})
@@ -132,8 +140,13 @@ def test_network_policies_and_the_monitor_select_what_they_should():
         barred = [value for each in selector.get("matchExpressions", ()) for value in each["values"]]
         return {name for name in labels if selector["matchLabels"].items() <= labels[name].items()} - {*barred}
 
-    ray, service = sorted((each["spec"] for each in objects if each["kind"] == "NetworkPolicy"), key=lambda s: -len(s["ingress"]))
-    assert (selected(ray["podSelector"]), selected(service["podSelector"])) == (labels.keys() - {"service"}, {"service"})
+    ray, service = sorted(
+        (each["spec"] for each in objects if each["kind"] == "NetworkPolicy"), key=lambda s: -len(s["ingress"])
+    )
+    assert (selected(ray["podSelector"]), selected(service["podSelector"])) == (
+        labels.keys() - {"service"},
+        {"service"},
+    )
     assert selected(ray["ingress"][0]["from"][0]["podSelector"]) == labels.keys()
     monitored = only(objects, "ServiceMonitor")["spec"]["selector"]["matchLabels"]
     assert monitored.items() <= only(objects, "Service")["metadata"]["labels"].items()
@@ -148,16 +161,28 @@ def test_network_policies_and_the_monitor_select_what_they_should():
         ("four-nodes", ModelSize(7_600_000_000, 3584, 28, 152064), 80, 16),
     ],
 )
-def test_example_config_fills_the_cluster_that_rays_autoscaler_reads_from_its_values(example, size, gpu_memory, workers):
+def test_example_config_fills_the_cluster_that_rays_autoscaler_reads_from_its_values(
+    example, size, gpu_memory, workers
+):
     [ray] = (each for each in render(*ARGUMENTS[example]) if each["kind"] in ("RayCluster", "RayJob"))
-    resource = {"metadata": {"name": "demo", "namespace": "default"}, "spec": ray["spec"].get("rayClusterSpec", ray["spec"])}
+    resource = {
+        "metadata": {"name": "demo", "namespace": "default"},
+        "spec": ray["spec"].get("rayClusterSpec", ray["spec"]),
+    }
     types = _derive_autoscaling_config_from_ray_cr(resource)["available_node_types"].values()
-    hardware = Hardware(tuple(nodes.node_with(each["resources"], each["max_workers"]) for each in types), gpu_memory * GIB)
+    hardware = Hardware(
+        tuple(nodes.node_with(each["resources"], each["max_workers"]) for each in types), gpu_memory * GIB
+    )
     for overrides in ([], ["learner.workers=auto", "rollout.workers=auto"]):
         config = load_config(EXAMPLES / f"{example}.config.yaml", overrides)
         config, notices = layout.choose(config, hardware, size, planning=True)
         layout.check_fits(config, hardware)
-        assert (config.learner.workers, config.rollout.workers, hardware.gpus, notices) == (workers, workers, 2 * workers, [])
+        assert (config.learner.workers, config.rollout.workers, hardware.gpus, notices) == (
+            workers,
+            workers,
+            2 * workers,
+            [],
+        )
 
 
 @pytest.mark.parametrize(
@@ -184,11 +209,18 @@ def test_versions_come_from_pyproject():
     assert f"ray[default]=={only(render(), 'RayCluster')['spec']['rayVersion']}" in project["dependencies"]
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == project["version"]
     dockerfile = (ROOT / "deploy" / "Dockerfile").read_text()
-    assert ("==" in dockerfile, {*re.findall(r"--extra (\w+)", dockerfile)}) == (False, {*project["optional-dependencies"]})
+    assert ("==" in dockerfile, {*re.findall(r"--extra (\w+)", dockerfile)}) == (
+        False,
+        {*project["optional-dependencies"]},
+    )
 
 
 def test_dashboard_asks_only_for_gauges_and_labels_that_are_served():
-    [text] = (each["data"]["groupwise.json"] for each in render("--set", "service.grafanaDashboard=true") if each["kind"] == "ConfigMap")
+    [text] = (
+        each["data"]["groupwise.json"]
+        for each in render("--set", "service.grafanaDashboard=true")
+        if each["kind"] == "ConfigMap"
+    )
     for expression in (target["expr"] for panel in json.loads(text)["panels"] for target in panel["targets"]):
         kept = {*re.search(r"by \((.*?)\)", expression)[1].split(", ")}
         for gauge in re.findall(r"groupwise_run_(\w+)", expression):

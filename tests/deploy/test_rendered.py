@@ -64,7 +64,9 @@ def test_ray_job_checkpoints_when_a_learner_or_the_head_is_evicted_and_its_retri
     mounted.mkdir()
     for name, text in only(release.objects, "ConfigMap")["data"].items():
         (mounted / name).write_text(text)
-    entrypoint = shlex.split(only(release.objects, "RayJob")["spec"]["entrypoint"].replace("/etc/groupwise", str(mounted)))
+    entrypoint = shlex.split(
+        only(release.objects, "RayJob")["spec"]["entrypoint"].replace("/etc/groupwise", str(mounted))
+    )
     run = RunDirectory(volume / "runs" / "job")
 
     def evict(cluster, node):
@@ -94,7 +96,9 @@ def test_ray_job_checkpoints_when_a_learner_or_the_head_is_evicted_and_its_retri
         assert code == 0, log
         audit(run, 48, max_staleness=1)
         with release.service(cluster) as client:
-            assert [(each["id"], each["state"]) for each in client.get("/v1/runs").json()["runs"]] == [("job", "finished")]
+            assert [(each["id"], each["state"]) for each in client.get("/v1/runs").json()["runs"]] == [
+                ("job", "finished")
+            ]
             assert 'groupwise_run_step{run="job"} 48' in client.get("/metrics").text
 
 

@@ -1,8 +1,11 @@
 """Data and tools that a checkout may lack."""
 
 import os
+from pathlib import Path
 
 import pytest
+
+SHARED = Path(__file__).parents[3] / "shared"
 
 
 def require(path, remedy):

@@ -10,6 +10,7 @@ from groupwise import InputError
 from groupwise.services.doctor.diagnosis import diagnose
 from groupwise.services.doctor.logs import MAX_LOG_BYTES, read_log
 from groupwise.services.doctor.sources import read_history
+from tests.support.needs import SHARED, require
 
 ROWS = [
     {
@@ -65,8 +66,9 @@ def test_five_rows_give_one_diagnosis_in_every_form(form):
     assert result == found(FORMS["bare"])
 
 
-def test_real_open_r1_log(gsm8k):
-    result = diagnose(read_history(gsm8k.parents[1] / "cases" / "logs" / "zero-loss.log")).findings
+def test_real_open_r1_log():
+    log = require(SHARED / "cases" / "logs" / "zero-loss.log", "it is not public")
+    result = diagnose(read_history(log)).findings
     assert [(each.code, each.subject) for each in result] == [
         ("reward_never_fires", "format_reward"),
         ("loss_near_zero_is_normal", None),
