@@ -20,6 +20,7 @@ class Invitation:
     manifest: tuple[TensorSpec, ...]
     bucket_bytes: int
     timeout: float
+    through_host: bool = False  # gloo although on a GPU, since NCCL refuses two ranks on one
 
 
 class BroadcastError(GroupwiseError):

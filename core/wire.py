@@ -94,7 +94,8 @@ class Channel:
     def __init__(self, invitation: Invitation, rank: int, device: torch.device, store: TCPStore | None = None):
         self._timeout = invitation.timeout
         self._buckets = plan_buckets(invitation.manifest, invitation.bucket_bytes)
-        self._device = device
+        self._destination = device
+        self._device = torch.device("cpu") if invitation.through_host else device
         self._rank = rank
         self._group: Any = None
         self._work: Any = None
@@ -153,6 +154,7 @@ class Channel:
                 bucket = torch.empty(size, dtype=torch.uint8, device=self._device)
                 self._start(bucket)
                 self._finish()
+                bucket = bucket.to(self._destination)
                 for spec, offset in slots:
                     yield spec.name, _view(bucket, spec, offset)
 

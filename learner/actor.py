@@ -42,9 +42,17 @@ class LearnerActor(Actor):
     def _progress(self) -> int | None:
         return None if self._busy_elsewhere else self._learner.progress
 
+    def _tidily(self, work: Callable[..., T], args: tuple[Any, ...]) -> T:
+        result = work(*args)
+        if self._config.rollout.colocate is True and self._config.device == "cuda":
+            import torch
+
+            torch.cuda.empty_cache()  # the sampler wakes into this memory
+        return result
+
     async def _run(self, work: Callable[..., T], *args: Any) -> T:
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
+            return await asyncio.get_running_loop().run_in_executor(self._thread, self._tidily, work, args)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):  # a restart would meet the same disk
                 raise RunError(f"the learner cannot write: {error.strerror}") from error
@@ -120,6 +128,6 @@ class LearnerActor(Actor):
 
         self._busy_elsewhere = True
         try:
-            await self._run(export, self._config.model, checkpoint, target)
+            await self._run(export, self._config, checkpoint, target)
         finally:
             self._busy_elsewhere = False

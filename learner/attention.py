@@ -1,10 +1,12 @@
 """Attention for a packed row in which completions share their prompt.
 
-Each segment attends to its prefix and, causally, to itself. Short segments of like size are
-batched into one padded block; a long one is a block of its own and needs no mask. The cost so
-follows the real sequences, never the square of the row.
+Each segment attends to its prefix and, causally, to itself. On a GPU that is one call of the variable-length flash
+kernel. Elsewhere, short segments of like size are batched into one padded block; a long one is a block of its own.
+Either way the cost follows the real sequences, never the square of the row.
 """
 
+import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,10 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-NAME = "groupwise_shared_prompt"
+IN_BLOCKS, FUSED = "groupwise_blocks", "groupwise_fused"
+_SHARES_KEYS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # older torch lacks it
 _ALONE_ABOVE = 2**16  # query-key pairs
 _SMALLEST_BLOCK = 32  # tokens; below it a further block costs more than the padding it saves
 
@@ -56,7 +60,7 @@ class _Block:
         return self._biases[key]
 
 
-class Layout:
+class _Blocks:
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         alike: dict[object, list[Segment]] = defaultdict(list)
         for segment in segments:
@@ -71,6 +75,35 @@ class Layout:
         self.keys = torch.cat([block.keys.flatten() for block in self.blocks])
         real = torch.from_numpy(np.flatnonzero(np.concatenate([block.real for block in self.blocks]))).to(device)
         self.outputs = real[self.queries[real].argsort()]  # where each token of the row is among the blocks' outputs
+
+
+class _Ragged:
+    """The row's own order as queries, and for each segment its prefix and itself as keys."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        ordered = sorted((each for each in segments if each.own), key=lambda each: each.own.start)
+        parts = [np.arange(part.start, part.stop) for each in ordered for part in (each.prefix, each.own)]
+        self.keys = torch.from_numpy(np.concatenate(parts)).to(device)
+        sizes = np.array([(len(each.own), len(each.prefix) + len(each.own)) for each in ordered]).T
+        starts = np.pad(sizes.cumsum(1), ((0, 0), (1, 0)))
+        self.query_starts, self.key_starts = (torch.tensor(each, dtype=torch.int32, device=device) for each in starts)
+        self.most_queries, self.most_keys = sizes.max(1).tolist()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A row's segments. Each kernel's indices are made once, for all layers."""
+
+    segments: Sequence[Segment]
+    device: torch.device
+
+    @functools.cached_property
+    def in_blocks(self) -> _Blocks:
+        return _Blocks(self.segments, self.device)
+
+    @functools.cached_property
+    def ragged(self) -> _Ragged:
+        return _Ragged(self.segments, self.device)
 
 
 def _attend(
@@ -103,11 +136,12 @@ def _window(module: Any, kwargs: dict[str, Any]) -> int | None:
     return None if kinds and kinds[module.layer_idx] != "sliding_attention" else window
 
 
-def shared_prompt_attention(
+def attention_in_blocks(
     module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, shared_layout: Layout, **kwargs: Any
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, d] and returns [1, tokens, heads, d], as transformers expects."""
-    blocks, dtype = shared_layout.blocks, query.dtype
+    layout = shared_layout.in_blocks
+    blocks, dtype = layout.blocks, query.dtype
     if not query.is_cuda:  # the CPU kernel's backward pass is several times slower in bfloat16
         query, key, value = query.float(), key.float(), value.float()
 
@@ -116,15 +150,39 @@ def shared_prompt_attention(
         parts = states[0].transpose(0, 1).index_select(0, index).split([shape.numel() for shape in shapes])
         return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]
 
-    queries = gather(query, shared_layout.queries, [block.queries.shape for block in blocks])
-    keys = gather(key, shared_layout.keys, [block.keys.shape for block in blocks])
-    values = gather(value, shared_layout.keys, [block.keys.shape for block in blocks])
+    queries = gather(query, layout.queries, [block.queries.shape for block in blocks])
+    keys = gather(key, layout.keys, [block.keys.shape for block in blocks])
+    values = gather(value, layout.keys, [block.keys.shape for block in blocks])
     settings = (kwargs.get("scaling") or query.shape[-1] ** -0.5, _window(module, kwargs), kwargs.get("softcap"))
     outputs = [
         _attend(*inputs, *settings).transpose(1, 2).flatten(0, 1)
         for inputs in zip(blocks, queries, keys, values, strict=True)
     ]
-    return torch.cat(outputs).index_select(0, shared_layout.outputs)[None].to(dtype), None
+    return torch.cat(outputs).index_select(0, layout.outputs)[None].to(dtype), None
 
 
-AttentionInterface.register(NAME, shared_prompt_attention)
+def fused_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, shared_layout: Layout, **kwargs: Any
+) -> tuple[Tensor, None]:
+    """The same, with no mask or padding. The kernel lines a segment's last query up with its last key."""
+    layout = shared_layout.ragged
+    query = query[0].transpose(0, 1)
+    key, value = (each[0].transpose(0, 1).index_select(0, layout.keys) for each in (key, value))
+    options: dict[str, Any] = {"enable_gqa": True} if _SHARES_KEYS else {}
+    if not _SHARES_KEYS:
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
+    options |= {"scale": kwargs.get("scaling"), "window_size": ((_window(module, kwargs) or 0) - 1, 0)}
+    output: Any = varlen_attn(
+        query, key, value, layout.query_starts, layout.key_starts, layout.most_queries, layout.most_keys, **options
+    )
+    return output[None], None
+
+
+def can_fuse(model: Any) -> bool:
+    """The flash kernel needs a GPU and half precision, and has no soft cap."""
+    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    return bool(model.device.type == "cuda" and model.dtype == torch.bfloat16 and not capped)
+
+
+AttentionInterface.register(IN_BLOCKS, attention_in_blocks)
+AttentionInterface.register(FUSED, fused_attention)

@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from groupwise.advantages import batch_factor
 from groupwise.config.schema import Config
 from groupwise.errors import InputError, RunError
-from groupwise.learner import snapshots, zero
+from groupwise.learner import adapter, snapshots, zero
 from groupwise.learner.objectives import Tokens, Totals, loss_parts, micro_batch_loss
 from groupwise.learner.packing import MicroBatch, Piece, filler, lay_out, plan
-from groupwise.learner.policy import Policy, experts_per_token, share_prompts
+from groupwise.learner.policy import Policy, experts_per_token
+from groupwise.learner.reference import FrozenCopy, WithoutAdapter
 from groupwise.learner.schedules import learning_rate, next_kl_coef
 from groupwise.learner.selfcheck import choose_paths
 from groupwise.models import load_model
@@ -78,29 +79,24 @@ class Learner:
         if config.learner.zero_stage != 3:
             self.model.to(self.device)
         self.paths = choose_paths(self.model, config)
+        if config.lora.rank:
+            adapter.add(self.model, config)
         if checkpoint:
             snapshots.load_weights(self.model, checkpoint, "weights")
         if config.learner.gradient_checkpointing is True:
             _recompute_layers(self.model)
-        self.engine = zero.Engine(self._policy(self.model, balance=config.objective.aux_coef > 0), config, self.device)
-        self.reference_model: nn.Module | None = None
-        self._reference: nn.Module | None = None
-        if self.state.kl_coef:
-            self.reference_model, self._reference = self._load_reference(checkpoint)
+        balance = config.objective.aux_coef > 0
+        policy = Policy(self.model, config.sampling.temperature, chunked=self.paths.chunked, balance=balance)
+        self.engine = zero.Engine(policy, config, self.device)
+        self.reference: WithoutAdapter | FrozenCopy | None = None
+        if self.state.kl_coef and config.lora.rank:
+            self.reference = WithoutAdapter(self.model, self.engine)
+        elif self.state.kl_coef:
+            moved = checkpoint if self.state.reference_step else None
+            self.reference = FrozenCopy(config, self.paths, self.device, moved)
         if checkpoint and saved:
             self._idle_update()
             snapshots.load_optimizer(self.model, self.engine, checkpoint, saved["updates"])
-
-    def _policy(self, model: Any, *, balance: bool = False) -> Policy:
-        return Policy(model, self.config.sampling.temperature, chunked=self.paths.chunked, balance=balance)
-
-    def _load_reference(self, checkpoint: Path | None) -> tuple[nn.Module, nn.Module]:
-        model = load_model(self.config.model)
-        if self.paths.shared:
-            share_prompts(model)
-        if checkpoint and self.state.reference_step:
-            snapshots.load_weights(model, checkpoint, "reference")
-        return model, zero.frozen(self._policy(model), self.config, self.device)
 
     def _idle_update(self) -> None:
         """Changes no weight, and makes AdamW create the state that a checkpoint is then loaded into."""
@@ -146,11 +142,12 @@ class Learner:
         metrics["frac_groups_skipped"] = sum(each.groups_skipped for each in minibatches) / len(groups)
         metrics["updates_skipped"] = state.updates_skipped
         state.step += 1
-        if self.reference_model is not None:
+        if self.reference is not None:
             metrics["kl_coef"] = state.kl_coef
             state.kl_coef = next_kl_coef(state.kl_coef, metrics["kl"], objective)
             if objective.reference_reset_every and state.step % objective.reference_reset_every == 0:
-                zero.copy_weights(self.model, self.reference_model)
+                assert isinstance(self.reference, FrozenCopy)
+                zero.copy_weights(self.model, self.reference.model)
                 state.reference_step = state.step
         return metrics
 
@@ -199,12 +196,13 @@ class Learner:
 
     @torch.no_grad()
     def _score_before_updates(self, minibatches: list[_MiniBatch]) -> None:
-        for index, minibatch in enumerate(minibatches):
+        if self.reference is not None and (passes := [each for part in minibatches for each in part.passes]):
+            for each, logprobs in zip(passes, self.reference.logprobs([each.batch for each in passes]), strict=True):
+                each.reference_logprobs = logprobs
+                self.progress += 1
+        for minibatch in minibatches[1:]:  # the first update's own forward pass gives the first mini-batch's
             for each in minibatch.passes:
-                if self._reference is not None:
-                    each.reference_logprobs = self._reference(each.batch)[0]
-                if index > 0:  # the first update's own forward pass gives the first mini-batch's
-                    each.old_logprobs = self.engine(each.batch)[0]
+                each.old_logprobs = self.engine(each.batch)[0]
                 self.progress += 1
 
     def _update(self, minibatch: _MiniBatch, rate: float, timings: Tally) -> Metrics:
@@ -257,19 +255,21 @@ class Learner:
 
     def manifest(self) -> tuple[TensorSpec, ...]:
         return tuple(
-            TensorSpec(name, zero.full_shape(parameter), str(parameter.dtype).removeprefix("torch."))
-            for name, parameter in self.model.named_parameters()
+            TensorSpec(each.name, zero.full_shape(each.parameter), str(each.parameter.dtype).removeprefix("torch."))
+            for each in adapter.sampler_weights(self.model)
         )
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """The current version, in the manifest's order. Under ZeRO-3 every rank must run this to its end."""
-        for named in zero.gathered(self.model):
-            self.progress += 1
-            yield named
+        for weight in adapter.sampler_weights(self.model):
+            with zero.whole(weight.sources):
+                self.progress += 1
+                yield weight.name, weight.value()
 
     def save(self, folder: Path) -> None:
         """Every rank must call this."""
-        reference = zero.gathered(self.reference_model) if self.reference_model and self.state.reference_step else ()
+        copy = self.reference
+        reference = zero.gathered(copy.model) if isinstance(copy, FrozenCopy) and self.state.reference_step else ()
         state = {"learner": asdict(self.state), "updates": self.engine.updates}
         for _ in snapshots.save(folder, self.model, self.engine, reference, state):
             self.progress += 1

@@ -48,9 +48,9 @@ class Policy(nn.Module):
         return logprobs, entropy, load_balance(output.router_logits, top_k, batch.segments) if top_k else None
 
 
-def share_prompts(model: Any) -> None:
+def share_prompts(model: Any, *, fused: bool = False) -> None:
     """From here on the model takes shared-prompt micro-batches only."""
-    model.set_attn_implementation(attention.NAME)
+    model.set_attn_implementation(attention.FUSED if fused else attention.IN_BLOCKS)
 
 
 def load_balance(router_logits: Sequence[Tensor], top_k: int, segments: Sequence[Segment]) -> Tensor:

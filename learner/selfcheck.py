@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from groupwise.config.schema import Config
+from groupwise.learner import attention
 from groupwise.learner.packing import Piece, lay_out
 from groupwise.learner.policy import Policy, share_prompts
 from groupwise.records import Completion
@@ -22,6 +23,7 @@ _TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.15}
 @dataclass(frozen=True)
 class Paths:
     shared: bool
+    fused: bool  # whether attention over shared prompts runs on the flash kernel
     chunked: bool
     notices: tuple[str, ...]
 
@@ -48,10 +50,10 @@ def choose_paths(model: Any, config: Config) -> Paths:
 
     expected = logprobs(shared=False, chunked=False)
 
-    def fault(*, shared: bool, chunked: bool) -> str | None:
+    def fault(*, shared: bool, chunked: bool, fused: bool = False) -> str | None:
         try:
             if shared:
-                share_prompts(model)
+                share_prompts(model, fused=fused)
             gap = (logprobs(shared=shared, chunked=chunked) - expected).abs().mean().item()
         except Exception as error:  # whatever an unusual architecture raises, the plain path is the answer
             logger.exception("a fast path failed its self-check")
@@ -69,8 +71,12 @@ def choose_paths(model: Any, config: Config) -> Paths:
     # The probe is too short to show attention that is cut into long chunks, so those are known by name.
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     unusual = ", ".join(sorted(kinds - {"full_attention", "sliding_attention"}))
+    if shared and not unusual and attention.can_fuse(model):
+        if not (reason := fault(shared=True, chunked=chunked, fused=True)):
+            return Paths(True, True, chunked, tuple(notices))
+        notices.append(f"The fused attention kernel cannot be used ({reason}); the learner uses a slower one.")
     if shared and (reason := f"it has {unusual} layers" if unusual else fault(shared=True, chunked=chunked)):
         shared = False
         model.set_attn_implementation(own_attention)
         notices.append(f"This model cannot share a prompt between completions ({reason}); the learner pads instead.")
-    return Paths(shared, chunked, tuple(notices))
+    return Paths(shared, False, chunked, tuple(notices))

@@ -26,9 +26,8 @@ class Sender:
         config = self._learner.config
         self._store, port = open_store(self._host, config.timeouts.broadcast)
         bucket_bytes = int(config.learner.bucket_mb * 2**20)
-        return Invitation(
-            self._host, port, receivers + 1, self._learner.manifest(), bucket_bytes, config.timeouts.broadcast
-        )
+        manifest, colocated = self._learner.manifest(), config.rollout.colocate is True
+        return Invitation(self._host, port, receivers + 1, manifest, bucket_bytes, config.timeouts.broadcast, colocated)
 
     def connect(self, invitation: Invitation) -> None:
         self._channel = Channel(invitation, 0, self._learner.device, self._store)

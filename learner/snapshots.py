@@ -15,13 +15,18 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from groupwise.config.schema import Model
+from groupwise.config.schema import Config
 from groupwise.errors import InputError, RunError
+from groupwise.learner import adapter
 from groupwise.models import load_model, load_tokenizer
 
 _FILE_BYTES = 2**30
 _STATE = "learner.json"
 _OPTIMIZER_STATES = ("weights", "exp_avg", "exp_avg_sq")
+
+
+def _trained(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: each for name, each in model.named_parameters() if each.requires_grad}
 
 
 def _write(folder: Path, kind: str, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[None]:
@@ -51,8 +56,9 @@ def save(
     folder: Path, model: nn.Module, engine: Any, reference: Iterable[tuple[str, Tensor]], state: dict[str, Any]
 ) -> Iterator[None]:
     """Yields after each tensor, as a sign of progress."""
+    trained = _trained(model)
     for kind in _OPTIMIZER_STATES if state["updates"] else ("weights",):
-        yield from _write(folder, kind, ((name, engine.read(each, kind)) for name, each in model.named_parameters()))
+        yield from _write(folder, kind, ((name, engine.read(each, kind)) for name, each in trained.items()))
     yield from _write(folder, "reference", reference)
     if dist.get_rank() == 0:
         (folder / _STATE).write_text(json.dumps(state))
@@ -64,7 +70,7 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 
 def _read(folder: Path, kind: str, model: nn.Module) -> Iterator[tuple[nn.Parameter, Tensor]]:
-    parameters = dict(model.named_parameters())
+    parameters = _trained(model)
     for path in sorted(folder.glob(f"{kind}-*.safetensors")):
         try:
             with safe_open(path, "pt") as file:
@@ -89,15 +95,19 @@ def load_optimizer(model: nn.Module, engine: Any, folder: Path, updates: int) ->
     engine.updates = updates
 
 
-def export(settings: Model, checkpoint: Path, target: Path) -> None:
+def export(config: Config, checkpoint: Path, target: Path, *, merged: bool = True) -> None:
     """Writes a checkpoint as a folder that `from_pretrained` loads, in the dtype that was sampled from."""
-    model = load_model(settings)
+    model = load_model(config.model)
+    wrapper = adapter.add(model, config) if config.lora.rank else None
     load_weights(model, checkpoint, "weights")
     # Some published generation configs fail the check that saving makes, so save that file without it.
     generation, model.generation_config = model.generation_config, type(model.generation_config)()
     try:
-        model.save_pretrained(target)
+        if wrapper and not merged:
+            wrapper.save_pretrained(target, save_embedding_layers=False)
+        else:
+            (wrapper.merge_and_unload() if wrapper else model).save_pretrained(target)
+            generation.to_json_file(target / "generation_config.json")
     except SafetensorError as error:
         raise RunError(f"cannot write the model in {target}: {error}") from None
-    generation.to_json_file(target / "generation_config.json")
-    load_tokenizer(settings).save_pretrained(target)
+    load_tokenizer(config.model).save_pretrained(target)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import deepspeed
@@ -54,21 +55,30 @@ def _settings(config: Config) -> dict[str, Any]:
     return settings
 
 
-def _partition(module: nn.Module, config: Config, device: torch.device) -> None:
-    """Shards tensor by tensor, so that the model never has to fit on one device."""
-    deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
-    deepspeed.zero.Init(module=module, config_dict_or_path=_settings(config), dtype=next(module.parameters()).dtype)
+def _move_buffers(module: nn.Module, device: torch.device) -> None:
     for buffer in module.buffers():
         buffer.data = buffer.data.to(device)
+
+
+def _partition(module: nn.Module, settings: dict[str, Any], device: torch.device) -> None:
+    """Shards tensor by tensor, so that the model never has to fit on one device."""
+    deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
+    deepspeed.zero.Init(module=module, config_dict_or_path=settings, dtype=next(module.parameters()).dtype)
+    _move_buffers(module, device)
 
 
 def frozen(module: nn.Module, config: Config, device: torch.device) -> nn.Module:
     """A model for forward passes only, sharded when the trained one is."""
     module.requires_grad_(False)
+    offload = config.learner.offload_reference
     if config.learner.zero_stage != 3:
-        return module.to(device)
-    _partition(module, config, device)
-    engine: nn.Module = deepspeed.initialize(model=module, config=_settings(config), dist_init_required=False)[0]
+        _move_buffers(module, device)
+        return module if offload else module.to(device)
+    settings = _settings(config)
+    if offload:
+        settings["zero_optimization"]["offload_param"] = {"device": "cpu", "pin_memory": config.device == "cuda"}
+    _partition(module, settings, device)
+    engine: nn.Module = deepspeed.initialize(model=module, config=settings, dist_init_required=False)[0]
     return engine
 
 
@@ -76,10 +86,16 @@ def full_shape(parameter: Tensor) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
+def whole(parameters: list[nn.Parameter]) -> AbstractContextManager[None]:
+    """Gathers them for a while, if they are sharded. Every rank must then enter it."""
+    context: AbstractContextManager[None] = deepspeed.zero.GatheredParameters(parameters)
+    return context
+
+
 def gathered(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Each weight, whole, valid until the next. Under ZeRO-3 every rank must run this to its end."""
     for name, parameter in model.named_parameters():
-        with deepspeed.zero.GatheredParameters(parameter, enabled=hasattr(parameter, "ds_id")):
+        with whole([parameter]):
             yield name, parameter.data
 
 
@@ -97,11 +113,12 @@ class Engine:
     def __init__(self, module: nn.Module, config: Config, device: torch.device) -> None:
         self._stage = config.learner.zero_stage
         settings = config.optimizer
-        matrices = [parameter for parameter in module.parameters() if parameter.ndim > 1]
-        vectors = [parameter for parameter in module.parameters() if parameter.ndim <= 1]
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        matrices = [parameter for parameter in trained if parameter.ndim > 1]
+        vectors = [parameter for parameter in trained if parameter.ndim <= 1]
         groups = [{"params": matrices, "weight_decay": settings.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
         if self._stage == 3:
-            _partition(module, config, device)
+            _partition(module, _settings(config), device)
         else:
             module.to(device)
         kind = torch.optim.AdamW if self._stage else _GuardedAdamW

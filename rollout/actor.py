@@ -54,7 +54,13 @@ class RolloutActor(Actor):
     async def start(self) -> None:
         with with_root_cause(self._log):
             self._engine = await asyncio.to_thread(self._create_engine)
+            if self._config.rollout.colocate is True:
+                await self._engine.sleep()
         self._started = True
+
+    async def sleep(self) -> None:
+        async with self._transferring:
+            await self._engine.sleep()
 
     async def submit(self, requests: dict[int, Request]) -> None:
         self._results.update(zip(requests, self._engine.generate(list(requests.values())), strict=True))

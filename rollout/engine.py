@@ -26,6 +26,9 @@ class Engine(Protocol):
     async def join(self, invitation: Invitation, first_rank: int) -> None:
         """Enters a broadcast group with one rank for each of the engine's devices, leaving any other."""
 
+    async def sleep(self) -> None:
+        """Gives up its weights and cache, so that the learner has the device. `receive` wakes it."""
+
     async def receive(self, version: int) -> None:
         """Pauses at a token boundary, takes new weights and resumes. After a failure it stays paused."""
 

@@ -115,6 +115,7 @@ class TransformersEngine:
         self._device = torch.device("cuda", 0) if config.device == "cuda" else torch.device("cpu")
         self._model = load_model(config.model).to(self._device)
         self._model.generation_config = transformers.GenerationConfig()  # the checkpoint's must have no say
+        self._shapes = {name: each.shape for name, each in self._model.named_parameters()}
         self._channel: Channel | None = None
         self._version = self._waves = self._progress = 0
         self._failure: BaseException | None = None
@@ -141,7 +142,7 @@ class TransformersEngine:
 
     def _next_jobs(self) -> list[_Job]:
         # A synchronous run never mixes waves, so its batches, and with them its rounding, do not depend on timing.
-        mix = self._config.train.max_staleness > 0
+        mix = self._config.staleness_bound > 0
         with self._arrival:
             self._arrival.wait_for(lambda: self._waiting or self._closed)
             if self._closed:
@@ -230,8 +231,18 @@ class TransformersEngine:
         if self._channel is not None:
             self._channel.close()
             self._channel = None
-        check_manifest(invitation.manifest, {name: each.shape for name, each in self._model.named_parameters()})
+        check_manifest(invitation.manifest, self._shapes)
         self._channel = await asyncio.to_thread(Channel, invitation, first_rank, self._device)
+
+    async def sleep(self) -> None:
+        await asyncio.to_thread(self._sleep)
+
+    def _sleep(self) -> None:
+        self._whole.clear()
+        with self._model_lock:
+            for parameter in self._model.parameters():
+                parameter.data = parameter.new_empty(0)
+        torch.cuda.empty_cache()
 
     async def receive(self, version: int) -> None:
         await asyncio.to_thread(self._receive, version)
@@ -243,6 +254,8 @@ class TransformersEngine:
         with self._model_lock:
             parameters = dict(self._model.named_parameters())
             for name, tensor in self._channel.receive():
+                if parameters[name].shape != tensor.shape:  # asleep
+                    parameters[name].data = parameters[name].new_empty(tensor.shape)
                 parameters[name].data.copy_(tensor)
                 self._progress += 1
             self._version = version

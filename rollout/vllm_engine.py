@@ -45,6 +45,7 @@ def engine_arguments(config: Config) -> dict[str, Any]:
         "distributed_executor_backend": "mp" if config.rollout.tensor_parallel > 1 else "uni",
         "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
         "generation_config": "vllm",
+        "enable_sleep_mode": config.rollout.colocate is True and config.device == "cuda",
         "worker_extension_cls": "groupwise.rollout.vllm_worker.WeightReceiver",
     }
     for key in config.rollout.vllm_args:
@@ -86,6 +87,7 @@ class VllmEngine:
         self._request_ids = itertools.count()
         self._updates = 0
         self._version = 0
+        self._asleep = False
         self._whole = asyncio.Event()  # clear from the start of an update until one has arrived whole
         self._whole.set()
 
@@ -134,6 +136,8 @@ class VllmEngine:
         version = self._version  # even if it waits past an update, it may read this version's cache
         [result] = [each async for each in self._llm.generate(prompt, parameters, str(next(self._request_ids)))]
         output = result.outputs[0]
+        if output.finish_reason not in ("stop", "length"):
+            raise SamplingError(f"vLLM ended the request early: {output.finish_reason}")
         logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs or (), strict=False)]
         return self._decoder.completion(list(output.token_ids), logprobs), version
 
@@ -146,8 +150,17 @@ class VllmEngine:
     async def join(self, invitation: Invitation, first_rank: int) -> None:
         await self._on_workers("groupwise_join", cloudpickle.dumps((invitation, self._config.model)), first_rank)
 
+    async def sleep(self) -> None:
+        self._whole.clear()
+        if not self._asleep:
+            await self._llm.sleep(level=2)  # which drops the weights, where 1 would copy them to the host
+            self._asleep = True
+
     async def receive(self, version: int) -> None:
         self._whole.clear()
+        if self._asleep:
+            await self._llm.wake_up()
+            self._asleep = False
         await self._llm.pause_generation(mode="keep", clear_cache=False)
         await self._on_workers("groupwise_receive")
         self._updates += 1

@@ -121,7 +121,7 @@ class Checkpoints:
             "queue": ledger,
             "config": flatten(self._config),
         }
-        async with self._learners.turn:
+        async with self._learners.lock:
             with directory.new_checkpoint(step, state, map(group_to_json, groups)) as draft:
                 await self._learners.save(draft)
         self.last_step, self._last_time = step, time.monotonic()

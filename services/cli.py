@@ -139,11 +139,12 @@ def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run directory.")],
     target: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     step: Annotated[int | None, typer.Option(metavar="N", help="The checkpoint's step; by default the latest.")] = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write a LoRA run's adapter alone, unmerged.")] = False,
 ) -> None:
     """Write a checkpoint as a model folder."""
     from groupwise.services.commands.export import export_checkpoint
 
-    typer.echo(f"Wrote step {export_checkpoint(run, target, step)} to {target}")
+    typer.echo(f"Wrote step {export_checkpoint(run, target, step, adapter=adapter)} to {target}")
 
 
 @app.command()

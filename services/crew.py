@@ -1,6 +1,7 @@
 """Interchangeable workers of one kind, kept at a number: the dead are replaced, and the surplus drain."""
 
 import asyncio
+import contextlib
 import time
 from typing import Any
 
@@ -104,7 +105,8 @@ class Crew:
     async def _start(self, worker: Worker, lost_at: float | None) -> None:
         started = time.monotonic()
         try:
-            await worker.wait(worker.actor.start.remote(), "its start", "startup")
+            async with self._hiring.turns.alone() if self._role == "rollout" else contextlib.nullcontext():
+                await worker.wait(worker.actor.start.remote(), "its start", "startup")
         except WorkerLostError as loss:
             if loss.raised and not self._has_started:  # nothing says that a second try would go better
                 raise RunError(str(loss)) from None

@@ -16,6 +16,7 @@ from groupwise.rewards.model import RewardModelArgs
 from groupwise.rollout.actor import RolloutActor
 from groupwise.services.crew import Crew
 from groupwise.services.hiring import Hiring
+from groupwise.services.layout import gpus_each
 from groupwise.services.paths import relative_to_job, with_paths
 from groupwise.services.waiting import together
 from groupwise.services.worker import Worker, WorkerLostError
@@ -54,7 +55,6 @@ class Fleet:
         self._keys = itertools.count()
         self._idle = self._elapsed = 0.0  # worker-seconds since `usage` was last asked
         self._accounted_at = time.monotonic()
-        gpus = config.rollout.tensor_parallel if config.device == "cuda" else 0
         self.samplers = Crew(
             hiring,
             "rollout",
@@ -62,7 +62,7 @@ class Fleet:
             RolloutActor,
             (for_actors(config),),
             size=int(config.rollout.workers),
-            gpus=gpus,
+            gpus=gpus_each(config, "rollout"),
         )
         self._scorers = Crew(
             hiring,

@@ -18,6 +18,7 @@ from groupwise.services.environment import actor_environment
 from groupwise.services.journal import Journal
 from groupwise.services.layout import CPU_SHARE, ROLE_RESOURCES, Hardware
 from groupwise.services.paths import actor_paths
+from groupwise.services.turns import Turns
 from groupwise.services.waiting import Changes
 from groupwise.services.worker import Role, UnplacedError, Worker, WorkerLostError
 
@@ -40,6 +41,7 @@ class Hiring:
         self.journal = journal
         self.changes = Changes()
         self.workers: dict[str, Worker] = {}
+        self.turns = Turns(self.workers, colocated=config.rollout.colocate is True)
         self.awaiting_capacity: set[str] = set()
         self.restarts = 0
         self._hardware = hardware

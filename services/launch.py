@@ -50,6 +50,7 @@ def train(
             from groupwise.models import model_identity
 
             identity = {"model": model_identity(config.model), "seed": str(config.seed)} | task.identity()
+            identity |= {"lora": str(config.lora)} if config.lora.rank else {}
             with contextlib.closing(RunWriter(config.output_dir)) as directory:
                 start = resuming.find_start(
                     directory, config, identity, fresh=fresh, from_step=from_step, allow_changes=allow_changes

@@ -33,8 +33,9 @@ class Learners:
         ]
         for rank in self.ranks:
             rank.team = self.ranks
+        self._turns = hiring.turns
         # Held for every collective, and from a step until its weights are published under their version.
-        self.turn = asyncio.Lock()
+        self.lock = asyncio.Lock()
 
     async def watch(self) -> None:
         """Raises as soon as any rank is lost."""
@@ -54,15 +55,17 @@ class Learners:
 
     async def start(self, horizon: int, checkpoint: Path | None) -> Sequence[str]:
         rendezvous = await self.call(self.ranks[0], "open_rendezvous", what="its start", timeout="startup")
-        notices: Sequence[str] = await self._all(
-            "start", rendezvous, horizon, checkpoint, what="its start", timeout="startup"
-        )
+        async with self._turns.alone():
+            notices: Sequence[str] = await self._all(
+                "start", rendezvous, horizon, checkpoint, what="its start", timeout="startup"
+            )
         for rank in self.ranks:
             rank.set_state("ready")
         return notices
 
     async def step(self, groups: list[Any]) -> Metrics:
-        metrics: Metrics = await self._all("step", groups, what="a training step")
+        async with self._turns.alone():
+            metrics: Metrics = await self._all("step", groups, what="a training step")
         return metrics
 
     async def save(self, folder: Path) -> None:

@@ -54,7 +54,7 @@ class Loop:
     async def run(self) -> bool:
         """True if the run finished, False if it was stopped. Either way its last step has a checkpoint."""
         evaluated = {row["step"] for row in self.journal.directory.evals()}
-        async with self.learners.turn:
+        async with self.learners.lock:
             await self._publish(self.journal.step)
         self.fleet.usage()  # the start-up is not the first step's idle time
         try:
@@ -80,7 +80,7 @@ class Loop:
     async def _train(self, batch: StepBatch, waited: float) -> None:
         self.guards.assembled([each.scores for each in (*batch.trained, *batch.filtered)])
         started = time.monotonic()
-        async with self.learners.turn:
+        async with self.learners.lock:
             metrics = await self.learners.step([group.reference for group in batch.trained])
             trained = time.monotonic()
             await self._publish(batch.step)

@@ -49,7 +49,11 @@ def prepare(config: Config, *, training: bool = True) -> Task:
     _check_best_metric(config)
     train, evaluation = read_examples(config, needs_answer=needs_answer(config))
 
-    from groupwise.models import context_length, load_tokenizer  # slow to import
+    from groupwise.models import context_length, load_skeleton, load_tokenizer  # slow to import
 
+    if config.lora.targets:
+        from groupwise.learner import adapter
+
+        adapter.targets(load_skeleton(config.model), config)
     context = context_length(config.model)
     return Task(config, train, evaluation, Prompter(config, load_tokenizer(config.model), context))

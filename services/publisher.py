@@ -27,7 +27,7 @@ class Publisher:
         return self._version is not None and any(worker.version != self._version for worker in self._samplers.started())
 
     async def publish(self, version: int) -> None:
-        """Returns when every started sampler has the version. The caller holds the learners' turn."""
+        """Returns when every started sampler has the version. The caller holds the learners' lock."""
         self._version = version
         failures = 0
         while self._behind():
@@ -51,7 +51,7 @@ class Publisher:
         """Runs until cancelled, so that a new sampler need not wait for the next step's weights."""
         while True:
             await self._hiring.changes.until(self._behind)
-            async with self._learners.turn:
+            async with self._learners.lock:
                 assert self._version is not None
                 await self.publish(self._version)
 

@@ -34,7 +34,9 @@ def flatten(config: Config) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in json.loads(encode(with_paths(config, relative_to_job).model_dump())).items():
         flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
-    # Each submission over HTTP has a folder of its own, so a template's or a reward's file counts by its name alone.
+    # Each job and each submission over HTTP has a folder of its own, so files count by their names alone.
+    for source in (*flat["data.train"], *flat["data.eval"]):
+        source["path"] = source["path"].rpartition("/")[2]
     if (template := flat["model.chat_template"]) and "{" not in template:
         flat["model.chat_template"] = template.rpartition("/")[2]
     for index, reward in enumerate(flat.pop("rewards")):

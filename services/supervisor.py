@@ -17,7 +17,7 @@ from groupwise.services.fleet import Fleet
 from groupwise.services.guards import Guards
 from groupwise.services.hiring import Hiring
 from groupwise.services.journal import Journal
-from groupwise.services.layout import Hardware, check_fits
+from groupwise.services.layout import Hardware, check_fits, gpus_each
 from groupwise.services.learners import LearnerLostError, Learners
 from groupwise.services.loop import Loop
 from groupwise.services.pipeline import Pipeline
@@ -30,7 +30,8 @@ def queue_limits(config: Config, task: Task) -> tuple[Limits, int]:
     """The queue's limits, and how many steps they come to if no group is filtered out."""
     train = config.train
     draws = max(round(train.epochs * task.order.epoch_size), 1) if train.epochs else None
-    limits = Limits(train.prompts_per_step, train.max_staleness, train.steps, draws, config.objective.dynamic_sampling)
+    replaceable = config.objective.dynamic_sampling
+    limits = Limits(train.prompts_per_step, config.staleness_bound, train.steps, draws, replaceable)
     return limits, train.steps or math.ceil((draws or 0) / train.prompts_per_step)
 
 
@@ -89,7 +90,7 @@ class Supervisor:
         self.state = "finished" if finished else "stopped"
 
     async def _with_workers(self) -> bool:
-        ranks, gpus = int(self._config.learner.workers), int(self._config.device == "cuda")
+        ranks, gpus = int(self._config.learner.workers), gpus_each(self._config, "learner")
         with self._hiring.reservation("learner", ranks, gpus) as group:
             return await beside(self._learners_first(group), self._stop_before_eviction(group))
 

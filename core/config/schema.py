@@ -38,6 +38,18 @@ class Model(Section):
         return str(value) if isinstance(value, Path) else value
 
 
+class Lora(Section):
+    rank: PositiveInt | None = None  # without one, all weights train
+    alpha: PositiveFloat = 32.0
+    targets: tuple[str, ...] = ()
+
+    @model_validator(mode="after")
+    def _needs_rank(self) -> Self:
+        if self.rank is None and (self.targets or self.alpha != type(self).model_fields["alpha"].default):
+            raise ValueError("these settings have no effect without a rank; set lora.rank, for instance to 16")
+        return self
+
+
 class Sampling(Section):
     group_size: int = 8
     max_new_tokens: PositiveInt = 256
@@ -105,6 +117,7 @@ class Rollout(Section):
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     workers: PositiveInt | Auto = "auto"
     tensor_parallel: PositiveInt = 1
+    colocate: bool | Auto = "auto"
     max_sequences: PositiveInt = 256
     vllm_args: dict[str, Any] = Field(default_factory=dict)
 
@@ -117,6 +130,7 @@ class Learner(Section):
     head: Literal["auto", "plain"] = "auto"
     gradient_checkpointing: bool | Auto = "auto"
     offload_optimizer: bool = False
+    offload_reference: bool = False
     skip_equal_groups: bool = True
     bucket_mb: PositiveFloat = 64.0
 
@@ -198,6 +212,7 @@ class Config(Section):
     seed: NonNegativeInt = Field(default=0, lt=2**63)
     device: Literal["auto", "cpu", "cuda"] = "auto"
     model: Model
+    lora: Lora = Lora()
     data: Data
     rewards: tuple[Reward, ...] = Field(min_length=1)
     scoring: Scoring = Scoring()
@@ -232,7 +247,14 @@ class Config(Section):
             raise ValueError("rollout.tensor_parallel: only the vllm engine splits a model over GPUs")
         if self.eval.best_metric and not (self.data.eval or self.data.eval_fraction):
             raise ValueError("eval.best_metric: there is nothing to evaluate on; set data.eval or data.eval_fraction")
+        if self.lora.rank and self.objective.reference_reset_every:
+            raise ValueError("objective.reference_reset_every: with lora, the reference is always the base model")
         return self
+
+    @property
+    def staleness_bound(self) -> int:
+        """Roles that take turns cannot overlap, so sampling ahead would only make the groups stale."""
+        return 0 if self.rollout.colocate is True else self.train.max_staleness
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
         """A copy with `key` or `section.key` set to values that are known to be valid."""

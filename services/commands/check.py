@@ -15,8 +15,9 @@ from groupwise.services.commands.local import LocalSampler, LocalScorer, this_ma
 from groupwise.services.commands.problems import reward_problems
 from groupwise.services.commands.score import written_completion
 from groupwise.services.display import number
-from groupwise.services.layout import GIB, Hardware, Node
+from groupwise.services.layout import Hardware, Node
 from groupwise.services.measures import group_metrics, reward_metrics
+from groupwise.services.memory import GIB, ModelSize, learner_memory, sampler_memory
 from groupwise.services.waiting import together
 
 _MEASURED_ROWS = 2000
@@ -159,7 +160,7 @@ def _layout(config: Config, hardware: Hardware | None, say: Say, warnings: list[
     else:
         config = config.with_values({"device": "cuda"})
         say(f"\nLayout on {hardware.gpus} × {(hardware.gpu_memory or 0) // GIB} GB")
-    size = layout.ModelSize.of(config)
+    size = ModelSize.of(config)
     config, notices = layout.choose(config, hardware, size, planning=planning)
     warnings += notices
     say(f"  {layout.describe(config)}")
@@ -168,6 +169,6 @@ def _layout(config: Config, hardware: Hardware | None, say: Say, warnings: list[
         f"gradient checkpointing {'on' if config.learner.gradient_checkpointing else 'off'}"
     )
     unit = "GPU" if config.device == "cuda" else "process"
-    say(f"  each learner {unit}: about {layout.learner_memory(config, size) / GIB:.1f} GiB")
-    say(f"  each rollout {unit}: {layout.sampler_memory(config, size) / GIB:.1f} GiB of weights, and the KV cache")
+    say(f"  each learner {unit}: about {learner_memory(config, size) / GIB:.1f} GiB")
+    say(f"  each rollout {unit}: {sampler_memory(config, size) / GIB:.1f} GiB of weights, and the KV cache")
     layout.check_fits(config, hardware)

@@ -97,6 +97,7 @@ class _Conversion:
             self.put(path, self.number(key) if isinstance(DEFAULTS[key], float) else self[key])
         for convert_part in (
             self._model_and_data,
+            self._lora,
             self._rewards,
             self._objective,
             self._batches,
@@ -120,6 +121,20 @@ class _Conversion:
             self.notes.append("TRL has no limit on prompts; data.max_prompt_tokens sets one.")
         self.notes.append("A prompt over data.max_prompt_tokens is left out and reported, never cut.")
         self.put("sampling.top_k", max(int(self.number("top_k")), 0))
+
+    def _lora(self) -> None:
+        rank, alpha, dropout = self.count("lora_r"), self.number("lora_alpha"), self.number("lora_dropout")
+        targets, stabilised = self["lora_target_modules"], self["use_rslora"]
+        if not self["use_peft"]:
+            return
+        self.put("lora.rank", rank)
+        self.put("lora.alpha", alpha * rank**0.5 if stabilised else alpha)
+        if targets is None:
+            self.notes.append("Every linear layer is adapted; for most models PEFT's default is q_proj and v_proj.")
+        elif targets not in ("all-linear", ["all-linear"]):
+            self.put("lora.targets", [targets] if isinstance(targets, str) else targets)
+        if dropout:
+            self.notes.append("lora_dropout is left out: dropout makes the learner disagree with the sampler.")
 
     def _rewards(self) -> None:
         names, weights = self["reward_funcs"], self["reward_weights"]

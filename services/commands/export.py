@@ -9,19 +9,21 @@ from groupwise.services.output import chatter_to
 from groupwise.services.resuming import saved_config
 
 
-def export_checkpoint(run: Path, target: Path, step: int | None) -> int:
+def export_checkpoint(run: Path, target: Path, step: int | None, *, adapter: bool = False) -> int:
     directory = RunDirectory(run)
     directory.status()  # refuses what is no run, or of a later format
     checkpoint = directory.checkpoint(step)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} is not empty; name a new folder")
     config = saved_config(directory)
+    if adapter and not config.lora.rank:
+        raise InputError(f"--adapter: {run} trained all weights, and has no adapter")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with chatter_to(None), tempfile.TemporaryDirectory(dir=target.parent) as scratch:
             from groupwise.learner.snapshots import export
 
-            export(config.model, checkpoint.path, Path(scratch, "model"))
+            export(config, checkpoint.path, Path(scratch, "model"), merged=not adapter)
             Path(scratch, "model").replace(target)
     except OSError as error:
         raise RunError(f"cannot write {target}: {error.strerror}") from None

@@ -57,6 +57,12 @@ DEFAULTS: dict[str, Any] = {
     "mask_truncated_completions": False,
     "entropy_coef": 0.0,
     "router_aux_loss_coef": None,
+    "use_peft": False,
+    "use_rslora": False,
+    "lora_r": 16,
+    "lora_alpha": 32,
+    "lora_dropout": 0.05,
+    "lora_target_modules": None,
     "use_vllm": False,
     "vllm_tensor_parallel_size": 1,
     "vllm_importance_sampling_correction": True,
@@ -95,7 +101,9 @@ _OFF: tuple[Any, ...] = (False, [], {})
 _QUANTISED = (_OFF, "quantised training is not supported")
 # Keys that would change what is learned, and have no counterpart: the values that are harmless, and the objection.
 REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "use_peft": (_OFF, "groupwise trains all weights; LoRA is not supported"),
+    "use_dora": (_OFF, "of PEFT's methods, only plain LoRA is supported"),
+    "lora_modules_to_save": (_OFF, "with LoRA, only the adapter trains"),
+    "lora_target_parameters": (_OFF, "only linear layers can be adapted"),
     "load_in_4bit": _QUANTISED,
     "load_in_8bit": _QUANTISED,
     "fp16": (_OFF, "float16 is not supported; use bf16"),
@@ -144,7 +152,7 @@ NOT_NEEDED = {
     "prompts are read directly, in an order set by the seed": """
         dataloader_* data_seed remove_unused_columns dataset_num_proc""",
     "it belongs to a feature that is switched off": """
-        lora_* use_rslora use_dora bnb_* use_bnb_nested_quant ref_model_* entropy_coef_* entropy_target code_*
+        lora_task_type bnb_* use_bnb_nested_quant ref_model_* entropy_coef_* entropy_target code_*
         parallel_code_exec_per_proc e2b_* morph_* ioi_provider max_completion_len env""",
 }
 

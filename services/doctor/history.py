@@ -23,6 +23,7 @@ class History:
     float32: bool = False
     reshaped_sampling: bool = False  # top-p and the like, which set the sampler's log-probs apart from the learner's
     max_staleness: int = 0
+    colocated: bool = False
     ignored: tuple[str, ...] = ()
 
 

@@ -25,13 +25,15 @@ class RunHistory:
 
     def current(self, settings: dict[str, Any]) -> History:
         plain = {"sampling.top_p": 1.0, "sampling.top_k": 0, "sampling.repetition_penalty": 1.0}
+        colocated = setting(settings, "rollout.colocate", False)
         return History(
             self._metrics.current(),
             self._evals.current(),
             checkpoints=tuple(each.step for each in self._directory.checkpoints()),
             float32=setting(settings, "model.dtype", "") == "float32",
             reshaped_sampling=any(setting(settings, path, value) != value for path, value in plain.items()),
-            max_staleness=max(setting(settings, "train.max_staleness", 0), 0),
+            max_staleness=0 if colocated else max(setting(settings, "train.max_staleness", 0), 0),
+            colocated=colocated,
             ignored=tuple(setting(settings, "doctor.ignore", [])),
         )
 

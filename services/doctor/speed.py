@@ -19,6 +19,8 @@ def learner_starved(history: History) -> Iterator[Finding]:
     sampling, scoring = (mean(found.of(metrics[f"time/{phase}"])) for phase in ("sampling", "scoring"))
     if scoring > sampling:
         advice = "The rewards are the slow part. Make them faster, or raise scoring.workers or scoring.processes."
+    elif history.colocated:
+        return
     elif history.max_staleness == 0:
         advice = "Sampling and training take turns. Set train.max_staleness to 1 to overlap them."
     else:
@@ -38,6 +40,8 @@ def learner_starved(history: History) -> Iterator[Finding]:
 
 
 def rollout_idle(history: History) -> Iterator[Finding]:
+    if history.colocated:
+        return
     metrics = history.metrics
     idle = metrics["time/frac_rollout_idle"]
     if found := spell((idle > 0.7) & (metrics["time/wait"] < 0.3 * metrics["step_time"]), 7, 9):

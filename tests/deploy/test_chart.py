@@ -13,7 +13,8 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 from groupwise import load_config
 from groupwise.services import layout, nodes
 from groupwise.services.api.prometheus import _GAUGES
-from groupwise.services.layout import GIB, Hardware, ModelSize
+from groupwise.services.layout import Hardware
+from groupwise.services.memory import GIB, ModelSize
 from tests.support.chart import CHART, ROOT, api_server, only, pod_templates, ray_groups, render, tool
 from tests.support.needs import SHARED, require
 from tests.support.nodes import until

@@ -111,7 +111,7 @@ def test_run_is_submitted_followed_scaled_and_stopped_over_http(cluster, tmp_pat
             assert (code, "groupwise_rollout" in refusal) == (2, True)
             assert command("scale", "web", "2") == (0, "web is going to 2 rollout workers.\n")
             until(lambda: status()["metrics"].get("rollout/workers") == 2, "a step with two samplers")
-            assert "rollout-1: ready" in command("status", "web")[1]
+            until(lambda: "rollout-1: ready" in command("status", "web")[1], "the next status", 20)
             assert command("stop", "web") == (0, "web is stopping.\n")
             assert [event["kind"] for event in events][-2:] == ["checkpoint", "stopped"]
         assert (status()["state"], status()["checkpoints"][-1]) == ("stopped", status()["step"])

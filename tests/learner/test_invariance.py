@@ -105,6 +105,17 @@ def test_offloaded_optimizer_changes_nothing(models, two_ranks, stage):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("stage", [1, 3])
+def test_offloaded_reference_changes_nothing_and_can_be_reset(models, two_ranks, stage):
+    def config(**learner):
+        return probe_config(models(), objective={"kl_coef": 0.5, "reference_reset_every": 2}, learner=learner)
+
+    batches = [make_batch(config())] * 4
+    outcome = two_ranks.run(train, config(zero_stage=stage, offload_reference=True), batches)[0]
+    assert_same(outcome, train(config(), batches))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", OBJECTIVES)
 def test_bfloat16_agrees_with_float32_at_its_own_tolerance(models, two_ranks, kind):
     def config(dtype, **learner):

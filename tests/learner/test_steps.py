@@ -136,7 +136,7 @@ def test_reference_is_reset_to_the_policy(models, stage):
 def test_no_reference_model_is_loaded_without_kl(models):
     from groupwise.learner.learner import Learner
 
-    assert Learner(make_config(models()), horizon=1).reference_model is None
+    assert Learner(make_config(models()), horizon=1).reference is None
 
 
 def resumable(folder, stage, dtype="float32", reset=None):
@@ -172,7 +172,7 @@ def test_checkpoint_moves_between_rank_counts_and_stages(tmp_path, two_ranks, tw
     moved = two_ranks.run(train, pair, batches[3:], tmp_path / "b", tmp_path / "c")[0]
     reference.assert_same_tensors(moved.weights, train(single, batches).weights, 1e-6)
 
-    export(single.model, tmp_path / "c", tmp_path / "model")
+    export(single, tmp_path / "c", tmp_path / "model")
     torch.testing.assert_close(
         dict(reference.load(tmp_path / "model").named_parameters()), moved.weights, atol=0, rtol=0
     )

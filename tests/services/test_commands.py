@@ -76,6 +76,15 @@ def test_check_shows_prompt_lengths_overlap_rewards_and_layout(config):
     assert "1 × learner (ZeRO-0)" in output
 
 
+def test_starter_passes_its_check_and_is_never_overwritten(tmp_path, models):
+    assert "groupwise train" in invoke("init", tmp_path / "my task")
+    output = invoke("check", tmp_path / "my task" / "config.yaml", f"model.name={models()}")
+    assert re.search(r"number_only +1\.000 +0\.000", output)
+    assert "0 of 200 evaluation prompts" in output
+    with pytest.raises(InputError, match=r"already has config\.yaml, rewards\.py"):
+        invoke("init", tmp_path / "my task")
+
+
 def test_check_fails_on_a_reward_that_always_raises(config):
     config.with_name("rewards.py").write_text("def letters(solution, **kwargs): ...")
     with pytest.raises(InputError, match="missing 1 required positional argument: 'solution'"):

@@ -20,6 +20,13 @@ def converted(tmp_path):
     return run
 
 
+def test_peft_settings_become_an_adapter_of_the_same_scale(converted):
+    assert converted(lora_r=8)[0].lora.rank is None
+    config, text = converted(use_peft=True, lora_r=4, lora_alpha=6, use_rslora=True, lora_target_modules="q_proj")
+    assert (config.lora.alpha / config.lora.rank, config.lora.targets) == (6 / 2, ("q_proj",))
+    assert "lora_dropout is left out" in text
+
+
 def test_open_r1_recipe_keeps_its_meaning(converted):
     config, text = converted(
         gpus=7,
@@ -118,9 +125,9 @@ def test_objectives_are_translated(converted):
 
 def test_every_problem_is_refused_at_once_with_its_reason(converted):
     with pytest.raises(InputError) as caught:
-        converted(use_peft=True, loss_type="luspo", lerning_rate=1, reward_funcs=["code"], num_generations=3)
+        converted(use_dora=True, loss_type="luspo", lerning_rate=1, reward_funcs=["code"], num_generations=3)
     for reason in (
-        "LoRA is not supported",
+        "only plain LoRA",
         "'luspo' has no counterpart",
         "did you mean 'learning_rate'",
         "'code' is not built in",

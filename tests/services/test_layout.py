@@ -6,7 +6,8 @@ from groupwise import Config, InputError
 from groupwise.services import layout
 from groupwise.services.commands.check import described_hardware
 from groupwise.services.environment import actor_environment
-from groupwise.services.layout import GIB, ModelSize
+from groupwise.services.layout import Hardware, Node
+from groupwise.services.memory import GIB, ModelSize, learner_memory
 
 SMALL, MEDIUM, LARGE = (
     ModelSize(1_540_000_000, 1536, 28, 151936),
@@ -18,7 +19,7 @@ SMALL, MEDIUM, LARGE = (
 def plan(gpus, size, **sections):
     hardware = described_hardware(gpus)
     config, notices = layout.choose(
-        Config(model={"name": "m"}, data={}, rewards=["accuracy"], **sections), hardware, size, planning=True
+        Config(model={"name": "m"}, data={}, **{"rewards": ["accuracy"]} | sections), hardware, size, planning=True
     )
     return config, notices, hardware
 
@@ -37,7 +38,7 @@ def test_auto_picks_a_layout_that_fits(gpus, size, parallel, expected):
     learner = config.learner
     assert (learner.workers, learner.zero_stage, learner.gradient_checkpointing, config.rollout.workers) == expected
     assert (config.device, config.model.dtype, config.rollout.engine, notices) == ("cuda", "bfloat16", "vllm", [])
-    assert 18 * size.parameters / learner.workers < layout.learner_memory(config, size) < hardware.gpu_memory
+    assert 18 * size.parameters / learner.workers < learner_memory(config, size) < hardware.gpu_memory
 
 
 def test_model_that_does_not_fit_is_pointed_to_offload_which_makes_it_fit():
@@ -45,14 +46,40 @@ def test_model_that_does_not_fit_is_pointed_to_offload_which_makes_it_fit():
     assert "offload_optimizer" in notice
     assert "LoRA" in notice
     config, notices, _ = plan("4x48", MEDIUM, learner={"offload_optimizer": True})
-    assert (notices, layout.learner_memory(config, MEDIUM) < 48 * GIB) == ([], True)
+    assert (notices, learner_memory(config, MEDIUM) < 48 * GIB) == ([], True)
 
 
-def test_one_gpu_is_refused_since_nccl_cannot_share_it():
-    config, notices, hardware = plan("1x24", SMALL)
-    assert "will not fit" in notices[0]
-    with pytest.raises(InputError, match=r"needs 2 GPUs .* at most 1; .* NCCL refuses two ranks on a GPU"):
-        layout.check_fits(config, hardware)
+@pytest.mark.parametrize("remedy", [{"lora": {"rank": 16}}, {"learner": {"offload_optimizer": True}}], ids=str)
+def test_one_gpu_is_shared_and_each_remedy_that_is_named_makes_the_model_fit(remedy):
+    synchronous = {"train": {"max_staleness": 0}}
+    [notice] = plan("1x24", SMALL, **synchronous)[1]
+    assert all(words in notice for words in ("will not fit", "lora.rank", "learner.offload_optimizer"))
+    config, notices, hardware = plan("1x24", SMALL, **synchronous, **remedy)
+    layout.check_fits(config, hardware)
+    assert (notices, config.rollout.colocate, config.learner.workers, config.rollout.workers) == ([], True, 1, 1)
+    assert [layout.gpus_each(config, role) for role in ("learner", "rollout")] == [0.5, 0.5]
+    for_sampler = config.rollout.vllm_args["gpu_memory_utilization"] * 24 * GIB
+    assert 4 * SMALL.parameters < for_sampler < 24 * GIB - 2 * SMALL.parameters
+
+
+def test_one_gpu_is_synchronous_holds_a_reward_model_too_and_refuses_more_workers():
+    judge = {"name": "reward_model", "args": {"model": "m", "gpus": 0.25}}
+    config, [notice], hardware = plan("1x80", SMALL, rewards=[judge])
+    layout.check_fits(config, hardware)
+    assert (config.train.max_staleness, config.staleness_bound, "acts as 0" in notice) == (1, 0, True)
+    assert layout.gpus_each(config, "learner") == 0.37
+    with pytest.raises(InputError, match="2 × rollout need 3 GPUs"):
+        layout.check_fits(config.with_values({"rollout.workers": 2}), hardware)
+    assert "sampler will not fit beside" in plan("1x24", MEDIUM, lora={"rank": 8})[1][-1]
+
+
+def test_roles_fill_the_nodes_that_are_reserved_for_them_and_no_others():
+    hardware = Hardware((Node(64, 8, 1, frozenset({"learner"})), Node(64, 8, 3, frozenset({"rollout"}))), 80 * GIB)
+    config = Config(model={"name": "m"}, data={}, rewards=["accuracy"])
+    config, _ = layout.choose(config, hardware, SMALL, planning=True)
+    assert (config.learner.workers, config.rollout.workers) == (8, 24)
+    with pytest.raises(InputError, match="groupwise_learner have 8"):
+        layout.check_fits(config.with_values({"learner.workers": 9, "rollout.workers": 1}), hardware)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +87,7 @@ def test_one_gpu_is_refused_since_nccl_cannot_share_it():
     [
         (
             {"learner": {"workers": 12}, "rollout": {"workers": 3, "tensor_parallel": 2}},
-            r"needs 18 GPUs \(12 for .*, 3 × 2 for .* at most 16",
+            r"needs 18 GPUs \(12 for .*, 6 for .* at most 16",
         ),
         ({"learner": {"workers": 1}, "rollout": {"workers": 1, "tensor_parallel": 12}}, "needs 12 GPUs on one node"),
     ],

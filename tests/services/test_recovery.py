@@ -172,3 +172,28 @@ def test_run_directory_of_format_1_opens_and_resumes_on_two_ranks(tmp_path, monk
     assert trained == [each["token_ids"] for each in queued[0]["completions"]], (
         "the saved queue was trained, not sampled again"
     )
+
+
+def test_lora_run_on_one_device_is_stopped_resumed_and_exported_as_an_adapter(tmp_path, models):
+    sections = {"lora": {"rank": 4}, "rollout": {"colocate": True}, "objective": {"kl_coef": 0.01}}
+    config = write_task(tmp_path, models(), **sections)
+    config.with_name("pace").write_text("0.3")
+    with Trainer(config) as stopped:
+        stopped.reach(3)
+        stopped.signal_group(signal.SIGTERM)
+        assert stopped.wait() == 0, stopped.output
+    config.with_name("pace").unlink()
+    with Trainer(config, "--allow-changes", "lora.rank=8") as refused:
+        assert (refused.wait(), "rank=4" in refused.output) == (2, True)
+    with Trainer(config) as resumed:
+        assert (resumed.wait(), "Resuming from step" in resumed.output) == (0, True), resumed.output
+    run = resumed.run
+    audit(run, 12, max_staleness=0)
+    assert all(row["sampling/sampling_logp_difference/max"] < 1e-4 for row in run.metrics())
+    assert (run.metrics()[0]["kl"], run.metrics()[-1]["kl"] > 0.05) == (0, True)
+
+    subprocess.run([GROUPWISE, "export", run.path, tmp_path / "adapter", "--adapter"], check=True)
+    adapter, name = load_file(tmp_path / "adapter" / "adapter_model.safetensors"), "model.layers.1.mlp.up_proj"
+    change = adapter[f"base_model.model.{name}.lora_B.weight"] @ adapter[f"base_model.model.{name}.lora_A.weight"]
+    merged, base = (weights(Path(each))[f"{name}.weight"] for each in (run.model_dir, models()))
+    torch.testing.assert_close(merged, base + 32 / 4 * change)

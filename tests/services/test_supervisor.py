@@ -1,6 +1,7 @@
 """The real supervisor, queue and reward workers on a real Ray, with faults injected through doubles."""
 
 import json
+import re
 import threading
 import time
 
@@ -100,6 +101,14 @@ def test_dead_learner_goes_back_to_the_start_or_the_last_whole_checkpoint(scenar
         for step in range(1, 13)
         for row in scenario.run.samples(step)
     )
+
+
+def test_colocated_roles_never_hold_the_device_together_even_when_either_is_lost(scenario):
+    scenario.train({"crash-13": 1, "die-9": 1}, rollout={"colocate": True}, checkpoint={"every": 4}, eval={"every": 5})
+    audit(scenario.run, 12, max_staleness=0)
+    trace = (scenario.folder / "trace").read_text()
+    assert re.fullmatch(r"((load |(wake )+(sample )*)?(sleep )+|learn )+wake (sample )+", trace), trace
+    assert (trace.count("load"), trace.count("learn")) == (2, 2 + 13)
 
 
 def test_error_finding_stops_the_run_and_its_last_good_checkpoint_is_kept(scenario):

@@ -22,8 +22,14 @@ def strikes(config, fault):
     return left > 0
 
 
+def trace(config, what):
+    with (config.output_dir.parent / "trace").open("a") as file:
+        file.write(f"{what} ")
+
+
 class FakeEngine:
     def __init__(self, config):
+        trace(config, "load")
         self._config, self._version, self._progress = config, None, 0
 
     def progress(self):
@@ -34,6 +40,7 @@ class FakeEngine:
 
     async def _sample(self, request):
         version = self._version
+        trace(self._config, "sample")
         if strikes(self._config, f"nan-{request.prompt.row}"):
             raise SamplingError("its log-probs are not finite")
         if strikes(self._config, f"lose-{request.group_id}"):
@@ -41,6 +48,9 @@ class FakeEngine:
         for _ in range(12 * strikes(self._config, f"slow-{request.group_id}")):
             await asyncio.sleep(0.4)
             self._progress += 1
+        if strikes(self._config, f"crash-{request.group_id}"):
+            trace(self._config, "sleep")  # death frees the device too
+            os._exit(1)
         self._progress += 1
         completions = [
             make_completion([random.Random(seed).randrange(100), 2], f"version {version}") for seed in request.seeds
@@ -50,7 +60,12 @@ class FakeEngine:
     async def join(self, invitation, first_rank):
         pass
 
+    async def sleep(self):
+        await asyncio.sleep(0.1)
+        trace(self._config, "sleep")
+
     async def receive(self, version):
+        trace(self._config, "wake")
         self._version = version
 
 
@@ -74,6 +89,7 @@ class FakeLearnerActor(LearnerActor):
         return "", 0
 
     async def start(self, rendezvous, horizon, checkpoint):
+        trace(self._config, "learn")
         self._steps = int((checkpoint / "steps").read_text()) if checkpoint else 0
         return ()
 
@@ -83,6 +99,7 @@ class FakeLearnerActor(LearnerActor):
         return await self._run(self._step)
 
     def _step(self):
+        trace(self._config, "learn")
         if strikes(self._config, f"raise-{self._steps}"):
             raise ValueError("the first real error")
         if strikes(self._config, f"die-{self._steps}"):

@@ -66,7 +66,9 @@ def loss_and_gradient(model, groups, config, old_model=None, reference_model=Non
     }[objective.normalizer] - objective.entropy_coef * sum(entropies) / sum(lengths)
     model.zero_grad()
     loss.backward()
-    return loss.item(), {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
+    return loss.item(), {
+        name: parameter.grad.clone() for name, parameter in model.named_parameters() if parameter.requires_grad
+    }
 
 
 def assert_same_tensors(actual, expected, tolerance=1e-5):

@@ -110,7 +110,7 @@ def make_config(name="unused", **sections):
         "data": {},
         "rewards": ["made_up:score"],
         "sampling": {"group_size": 4, "max_new_tokens": 24, "temperature": 0.7},
-        "rollout": {"engine": "transformers", "workers": 1},
+        "rollout": {"engine": "transformers", "workers": 1, "colocate": False},
         "learner": {"workers": 1, "zero_stage": 0, "gradient_checkpointing": False},
     }
     return Config(**merged(base, sections))

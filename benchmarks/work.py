@@ -1,0 +1,116 @@
+"""Made-up work for the real learner, and its arithmetic. Nothing here needs Ray, vLLM or a download."""
+
+import contextlib
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from groupwise import Config
+from groupwise.records import Group
+from tests.support.tiny import make_completion, make_config, make_group, merged
+
+SHAPES: dict[str, tuple[str, dict[str, int]]] = {
+    "SmolLM2-135M": ("llama", {"hidden": 576, "mlp": 1536, "layers": 30, "heads": 9, "kv": 3, "vocabulary": 49152}),
+    "Qwen2-1.5B": ("qwen2", {"hidden": 1536, "mlp": 8960, "layers": 28, "heads": 12, "kv": 2, "vocabulary": 151936}),
+    "tiny": ("qwen2", {"hidden": 64, "mlp": 96, "layers": 2, "heads": 2, "kv": 1, "vocabulary": 264}),
+}
+PADDED = {"packing": "plain", "head": "plain"}
+
+
+def write_model(folder: Path, shape: str, device: str = "cpu") -> str:
+    """Random weights, with a tied head."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    kind, sizes = SHAPES[shape]
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    settings = dict(zip((*names, "vocab_size"), sizes.values(), strict=True))
+    torch.manual_seed(0)
+    with torch.device(device):
+        architecture = AutoConfig.for_model(kind, tie_word_embeddings=True, **settings)
+        AutoModelForCausalLM.from_config(architecture, dtype=torch.bfloat16).save_pretrained(folder)
+    return str(folder)
+
+
+def configure(model: str, device: str, **sections: Any) -> Config:
+    base = {"model": {"dtype": "bfloat16"}, "sampling": {"temperature": 1.0}, "objective": {"correction": "none"}}
+    return make_config(model, device=device, **merged(base | {"learner": {"zero_stage": 1}}, sections))
+
+
+@dataclass(frozen=True)
+class Work:
+    shape: str
+    groups: int
+    prompt: int
+    length: int
+    size: int = 8
+
+    def __str__(self) -> str:
+        return f"{self.groups} × (prompt {self.prompt}, {self.size} × {self.length})"
+
+    @property
+    def tokens(self) -> int:
+        """Of completions."""
+        return self.groups * self.size * self.length
+
+    @property
+    def flops(self) -> float:
+        """What a forward and a backward pass cannot do without: each prompt once, and the head on completions only."""
+        hidden, mlp, layers, heads, kv, vocabulary = SHAPES[self.shape][1].values()
+        own = self.length - 1
+        weights = layers * hidden * (2 * hidden * (1 + kv / heads) + 3 * mlp)
+        pairs = self.prompt**2 / 2 + self.size * own * (self.prompt + own / 2)
+        per_group = weights * (self.prompt + self.size * own) + 2 * layers * hidden * pairs
+        return 6 * (self.groups * per_group + self.tokens * hidden * vocabulary)
+
+    def batch(self, config: Config) -> list[Group]:
+        generator, vocabulary = np.random.default_rng(0), SHAPES[self.shape][1]["vocabulary"]
+        return [
+            make_group(
+                config,
+                generator.integers(vocabulary, size=self.prompt),
+                [make_completion(generator.integers(vocabulary, size=self.length)) for _ in range(self.size)],
+                range(self.size),
+            )
+            for _ in range(self.groups)
+        ]
+
+
+@contextlib.contextmanager
+def one_rank(device: str) -> Iterator[None]:
+    os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", DS_ACCELERATOR=device)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    with tempfile.TemporaryDirectory() as scratch:
+        store = dist.FileStore(f"{scratch}/store", 1)
+        dist.init_process_group("nccl" if device == "cuda" else "gloo", store=store, rank=0, world_size=1)
+        yield
+        dist.destroy_process_group()
+
+
+def seconds(work: Callable[[], object]) -> float:
+    def now() -> float:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    started = now()
+    work()
+    return now() - started
+
+
+def matrix_rate(device: str, size: int) -> float:
+    """The best FLOP/s of a square product in bfloat16."""
+    matrix = torch.randn(size, size, dtype=torch.bfloat16, device=device)
+    return 2 * size**3 / min(seconds(lambda: matrix @ matrix) for _ in range(12))
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"

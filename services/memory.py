@@ -1,0 +1,60 @@
+"""Estimates of what a model takes on a GPU, in bytes."""
+
+from dataclasses import dataclass
+
+from groupwise.config.schema import Config
+
+GIB = 2**30
+_CONTEXTS = 2 * GIB  # CUDA's own, in two processes, and what a checkpoint gathers
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    parameters: int
+    hidden: int
+    layers: int
+    vocabulary: int
+
+    @classmethod
+    def of(cls, config: Config) -> "ModelSize":
+        from groupwise.models import load_skeleton
+
+        model = load_skeleton(config.model)
+        text = model.config.get_text_config()
+        return cls(model.num_parameters(), text.hidden_size, text.num_hidden_layers, text.vocab_size)
+
+
+def _width(config: Config) -> int:
+    return 2 if config.model.dtype == "bfloat16" else 4
+
+
+def _learner_state(config: Config, size: ModelSize) -> float:
+    """What stays between steps."""
+    learner, rank = config.learner, config.lora.rank
+    ranks, stage = int(learner.workers), int(learner.zero_stage)
+    copies = 2 if config.objective.kl_coef and not (rank or learner.offload_reference) else 1
+    weights = _width(config) * copies / (ranks if stage == 3 else 1)
+    gradients = 4 / (ranks if stage >= 2 else 1)
+    optimizer = 0 if learner.offload_optimizer else 12 / ranks if stage else 8
+    # The inputs and outputs of a layer's seven matrices come to about 22 times the hidden size.
+    trained = 22 * rank * size.hidden * size.layers if rank else size.parameters
+    return size.parameters * weights + trained * (gradients + optimizer)
+
+
+def learner_memory(config: Config, size: ModelSize) -> int:
+    """On each learner GPU, during a step."""
+    # A layer keeps about 20 values per token and hidden unit; with recomputation, only its input.
+    kept = size.layers + 20 if config.learner.gradient_checkpointing is True else 20 * size.layers
+    activations = _width(config) * config.learner.micro_batch_tokens * size.hidden * kept
+    head = (0 if config.lora.rank else 6 * size.vocabulary * size.hidden) + 2 * GIB
+    return int(_learner_state(config, size) + activations + head)
+
+
+def sampler_memory(config: Config, size: ModelSize) -> int:
+    """The weights on each rollout GPU; the rest of it holds the KV cache."""
+    return size.parameters * _width(config) // config.rollout.tensor_parallel
+
+
+def beside_learner(config: Config, size: ModelSize, total: float) -> float:
+    """What a GPU has left for the sampler while the learner waits on it."""
+    return total - _learner_state(config, size) - _CONTEXTS
