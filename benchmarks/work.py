@@ -1,11 +1,8 @@
 """Made-up work for the real learner, and its arithmetic. Nothing here needs Ray, vLLM or a download."""
 
-import contextlib
 import os
-import statistics
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +13,7 @@ import torch.distributed as dist
 
 from groupwise import Config
 from groupwise.records import Group
-from tests.support.tiny import make_completion, make_config, make_group, merged
+from tests.support.tiny import make_completion, make_config, make_group, make_tokenizer, merged
 
 SHAPES: dict[str, tuple[str, dict[str, int]]] = {
     "SmolLM2-135M": ("llama", {"hidden": 576, "mlp": 1536, "layers": 30, "heads": 9, "kv": 3, "vocabulary": 49152}),
@@ -37,6 +34,7 @@ def write_model(folder: Path, shape: str, device: str = "cpu") -> str:
     with torch.device(device):
         architecture = AutoConfig.for_model(kind, tie_word_embeddings=True, **settings)
         AutoModelForCausalLM.from_config(architecture, dtype=torch.bfloat16).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
@@ -84,15 +82,20 @@ class Work:
         ]
 
 
-@contextlib.contextmanager
-def one_rank(device: str) -> Iterator[None]:
+def join_one_rank(device: str) -> None:
     os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", DS_ACCELERATOR=device)
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    with tempfile.TemporaryDirectory() as scratch:
-        store = dist.FileStore(f"{scratch}/store", 1)
-        dist.init_process_group("nccl" if device == "cuda" else "gloo", store=store, rank=0, world_size=1)
-        yield
-        dist.destroy_process_group()
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+
+def peak_memory(device: str) -> int:
+    """Bytes, since the last call."""
+    if device == "cuda":
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return peak
+    peak = 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -110,7 +113,3 @@ def matrix_rate(device: str, size: int) -> float:
     """The best FLOP/s of a square product in bfloat16."""
     matrix = torch.randn(size, size, dtype=torch.bfloat16, device=device)
     return 2 * size**3 / min(seconds(lambda: matrix @ matrix) for _ in range(12))
-
-
-def spread(values: Sequence[float]) -> str:
-    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"

@@ -20,6 +20,8 @@ _NUMBER = re.compile(
 _STATED = rf"{_NUMBER.pattern}(?![\d,.]?\d|\s*[-+×x/=]\s*[\d$(]|\s*\*\s*\d|\s*(?:\^|\\[a-z]))"
 _LEADING_NUMBER = re.compile(_STATED)
 _ANSWER_PHRASE = re.compile(rf"(?i:answer is)[\s:*]*{_STATED}")
+_FORMULA = re.compile(r"\^|\\(?!(?:times|cdot|div)\b)")
+_OPERATION = re.compile(r"\d\s*(?:[+×*÷]|\\times|\\cdot|\\div)\s*$")
 _LATEX_DELIMITERS = ("$", "\\(", "\\[", "\\boxed")
 
 
@@ -104,6 +106,12 @@ def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
     return next(reversed([*pattern.finditer(text)]), None)
 
 
+def _last_stated(text: str) -> re.Match[str] | None:
+    """Nothing is worked out: "32 + 72" states neither 104 nor 72."""
+    number = _last(_NUMBER, text)
+    return None if number and _OPERATION.search(text[: number.start()][-40:].rpartition("\n")[2]) else number
+
+
 def is_correct(text: str, answer: Any) -> bool:
     gold = check_gold(answer)
     guess = final_part(text).replace("\\$", "")
@@ -113,8 +121,8 @@ def is_correct(text: str, answer: Any) -> bool:
             guess = "".join(lines[-1]).strip(" *\r")
             stated = _LEADING_NUMBER.match(guess) if "=" not in guess else None
         stated = stated or _last(_ANSWER_PHRASE, guess)
-    if (number := _plain_number(gold)) is not None and (stated or not ("\\" in guess or "^" in guess)):
-        stated = stated or _last(_NUMBER, guess)  # nothing is worked out: "32 + 72 =" does not state 104
+    if (number := _plain_number(gold)) is not None and (stated or not _FORMULA.search(guess)):
+        stated = stated or _last_stated(guess)
         return stated is not None and _equals(stated, number)
 
     from math_verify import verify

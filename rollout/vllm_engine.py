@@ -115,7 +115,7 @@ class VllmEngine:
     async def _completion(self, request: Request, seed: int) -> tuple[Completion, int]:
         sampling = self._config.sampling
         parameters = SamplingParams(
-            seed=seed,
+            seed=seed ^ (seed >> 32),  # on a CPU only the low half counts
             temperature=request.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,

@@ -10,7 +10,7 @@ from pathlib import Path
 from groupwise.errors import InputError
 
 _CONFIG = """\
-# Teaches a small model two-digit sums, on a CPU or on two GPUs or more. Paths are relative to this file.
+# Teaches a small model two-digit sums, on a CPU or on GPUs. Paths are relative to this file.
 output_dir: runs/starter
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,11 +1,12 @@
-"""What is handed to the GPU's attention kernel. A double stands in for it; `benchmarks.gpu` runs the real one."""
+"""What is handed to the GPU's kernels. Doubles stand in for them; `benchmarks.gpu` runs the real ones."""
 
+import functools
 import itertools
 
 import pytest
 import torch
 
-from groupwise.learner import attention
+from groupwise.learner import attention, head
 from groupwise.learner.learner import Learner
 from tests.support import reference
 from tests.support.ranks import probe_config, read_all
@@ -29,8 +30,8 @@ def kernel(query, key, value, query_starts, key_starts, most_queries, most_keys,
     return torch.cat(outputs)
 
 
-def check_gradient(folder):
-    config = probe_config(folder)
+def check_gradient(folder, **sections):
+    config = probe_config(folder, **sections)
     learner = Learner(config, horizon=1)
     learner.step(make_batch(config))
     expected = reference.loss_and_gradient(reference.load(folder), make_batch(config), config)[1]
@@ -54,3 +55,12 @@ def test_kernel_that_fails_gives_way_to_blocks_with_a_notice(models, monkeypatch
         False,
         True,
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "entropy"), [("llama", 0.0), ("gemma2", 0.1)])
+def test_head_is_traced_whole_and_gives_the_plain_gradient(models, monkeypatch, name, entropy):
+    monkeypatch.setattr(head, "_FUSED_ON", ("cpu",))
+    whole = functools.partial(torch.compile, dynamic=True, fullgraph=True, backend="aot_eager")
+    monkeypatch.setattr(head, "_fused", functools.cache(whole))
+    assert check_gradient(models(name), objective={"entropy_coef": entropy}).chunked

@@ -137,6 +137,7 @@ def test_chunks_of_the_head_change_nothing(models, monkeypatch):
 
     batches, expected = baseline(models("gemma2"), "grpo")
     monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 7 * 264)
+    monkeypatch.setitem(head._SOFTMAX_LOGITS, "cpu", 3 * 264)
     assert_same(train(configured(models("gemma2"), "grpo", {}), batches), expected)
 
 

@@ -11,7 +11,7 @@ from tests.support import reference
 from tests.support.ranks import probe_config, read_all, train
 from tests.support.tiny import make_batch
 
-pytestmark = pytest.mark.usefixtures("one_rank")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_rank")]
 
 LORA = {"lora": {"rank": 4}, "objective": {"kl_coef": 0.5}}
 

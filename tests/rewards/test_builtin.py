@@ -41,6 +41,8 @@ def score(*args, **kwargs):
         (18, "9*2=18\n\n**Final Answer:**\n18", "18\n**Answer:**\n\nShe makes $9."),
         (18, "#### 1. Count\n#### 2. Sell\nThe answer is 18.", "#### 18. Sell\nThe answer is 2."),
         (18, r"The answer is \$18, since 3^2 = 9", r"The answer is 18 \times 2"),
+        (2, r"1 \times 2 = 2", r"The answer is 18 \times 2"),
+        (72, "Items: 3\n* 72", "32 + 72"),
         (72, "Answer: 72 clips in 2 months", "Answer: 72 clips + 2 = 74"),
         (25, "It rose by 25%.", "It rose by 2.5%."),
         (3, "pages 1-3", "It is -3"),

@@ -26,22 +26,10 @@ def test_no_observation_is_none_and_not_zero():
     ] * 4
 
 
-def shown(*steps):
-    stream = io.StringIO()
-    display = Display(stream)
-    for step, (groups, learned) in enumerate(steps, 1):
-        display.step(
-            step, reward_metrics(groups) | group_metrics(groups) | {"step_time": 1, "tokens_per_second": 1} | learned
-        )
-    return stream.getvalue()
-
-
-def test_cut_off_completions_with_equal_rewards_are_warned_of_once_and_a_zero_loss_is_not():
-    dead = ([scores(0, 0, reason="length")], {"loss": 0.0, "grad_norm": 0.0})
-    metrics = reward_metrics(dead[0]) | group_metrics(dead[0])
+def test_cut_off_completions_with_equal_rewards_show_in_the_metrics():
+    dead = [scores(0, 0, reason="length")]
+    metrics = reward_metrics(dead) | group_metrics(dead)
     assert (metrics["completions/clipped_ratio"], metrics["frac_reward_zero_std"]) == (1, 1)
-    assert shown(dead, dead, dead, dead).count("sampling.max_new_tokens") == 1
-    assert "arning" not in shown(*[([scores(0, 1)], {"loss": 0.0, "grad_norm": 1.0})] * 4)
 
 
 def test_pass_at_k_and_intervals_match_textbook_values():

@@ -112,14 +112,15 @@ def test_colocated_roles_never_hold_the_device_together_even_when_either_is_lost
 
 
 def test_error_finding_stops_the_run_and_its_last_good_checkpoint_is_kept(scenario):
-    sections = {"checkpoint": {"every": 2, "keep": 1}, "doctor": {"stop_on_error": True}}
+    sections = {"checkpoint": {"every": 2, "keep": 3}, "doctor": {"stop_on_error": True}}
     result = scenario.train(reward="dies_at_9", train={"steps": 40, "max_staleness": 0}, **sections)
     [finding] = (
         each["finding"] for each in scenario.run.events() if each.get("finding", {}).get("code") == "no_learning_signal"
     )
     assert (result.state, finding["step"], finding["last_good_checkpoint"]) == ("stopped", 9, 6)
     assert result.step < 19
-    assert {6, result.step} <= set(scenario.kept())
+    assert 6 in scenario.kept()[:-3]
+    assert scenario.kept()[-1] == result.step
     assert "doctor.stop_on_error" in scenario.run.status().error
 
 

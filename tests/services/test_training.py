@@ -142,7 +142,8 @@ def test_output_is_plain_lines_without_library_chatter(finished):
         "The best",
         "Finished at",
     )
-    assert [line for line in finished.output.splitlines() if not line.startswith(starts)] == []
+    findings = "\n".join(event["message"] for event in finished.run.events() if event["kind"] == "finding").splitlines()
+    assert [line for line in finished.output.splitlines() if not line.startswith(starts)] == findings
     assert "\x1b" not in finished.output
     assert str(finished.run.model_dir) in finished.output
 

@@ -1,0 +1,136 @@
+"""Runs groupwise and TRL's `GRPOTrainer` in turn on a CPU, on the same work, with the same allocator and threads.
+
+python -m benchmarks.against_trl
+"""
+
+import argparse
+import itertools
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.figures import draw, ratio, spread
+from benchmarks.harness import GROUPWISE
+from groupwise.rundir.directory import RunDirectory
+from groupwise.services.environment import CPU_ALLOCATOR_ENV
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+TARGET = 0.6
+# Synchronous, as TRL is: with nothing sampled ahead, each step's time is that of its own work.
+COMMON = "device=cpu model.dtype=bfloat16 train.max_staleness=0 rollout.workers=1 learner.workers=1 eval.greedy=false"
+TASKS = {"quickstart": "train.steps=6", "gsm8k": "train.steps=4 sampling.max_new_tokens=96"}
+
+
+@dataclass(frozen=True)
+class Run:
+    directory: RunDirectory
+    started: float
+
+    @property
+    def step_times(self) -> list[float]:
+        return [row["step_time"] for row in self.directory.metrics()[1:]]
+
+    def curve(self) -> list[tuple[int, float, float]]:
+        """Each evaluation's step, the seconds since the command without those of evaluations, and its accuracy."""
+        metrics, evals = self.directory.metrics(), self.directory.evals()
+        # We sample the next step's groups during an evaluation, so that step is charged the usual wait for them.
+        after = {row["step"] + 1 for row in evals}
+        wait = statistics.median(row.get("time/wait", 0) for row in metrics if row["step"] not in after)
+        points, excused = [], 0.0
+        for row in evals:
+            following = metrics[min(row["step"], len(metrics) - 1)]
+            if row["step"]:
+                ended = metrics[row["step"] - 1]["time/unix"]
+            else:
+                ended = following["time/unix"] - following["step_time"] - row["time/evaluation"]
+            points.append((row["step"], ended - self.started - excused, row["reward"]))
+            excused += row["time/evaluation"] - max(wait - following.get("time/wait", 0), 0)
+        return points
+
+    def seconds_to_target(self) -> float:
+        """Interpolated between two evaluations."""
+        for (_, then, low), (_, now, high) in itertools.pairwise(self.curve()):
+            if high >= TARGET:
+                return then + (now - then) * (TARGET - low) / (high - low)
+        return math.inf
+
+
+def train(root: Path, task: str, side: str, settings: str) -> Run:
+    """`side` is one of our engines, or the dtype of TRL's weights."""
+    folder = root / "-".join([task, side, *settings.split()])
+    config, stamp = str(EXAMPLES / f"{task}.yaml"), folder / "started"
+    if not stamp.exists():
+        ours = side in ("vllm", "transformers")
+        command = (
+            [GROUPWISE, "train", config, "--fresh", f"rollout.engine={side}"]
+            if ours
+            else [sys.executable, "-m", "benchmarks.trl_side", config, side]
+        )
+        env = os.environ | CPU_ALLOCATOR_ENV | {"OMP_NUM_THREADS": str(os.cpu_count())}
+        started = time.time()
+        with (root / "output.txt").open("a") as log:
+            arguments = [*COMMON.split(), *settings.split(), f"output_dir={folder}"]
+            subprocess.run([*command, *arguments], env=env, stdout=log, stderr=log, check=True)
+        stamp.write_text(str(started))
+    return Run(RunDirectory(folder), float(stamp.read_text()))
+
+
+def steps(root: Path) -> None:
+    for task, settings in TASKS.items():
+        theirs = train(root, task, "bfloat16", f"{settings} data.eval=null").step_times
+        print(f"Seconds a step on {task}, after the first\n  {'TRL':32} {spread(theirs)}", flush=True)
+        for engine, skip in (("vllm", False), ("transformers", False), ("vllm", True)):
+            run = train(root, task, engine, f"{settings} data.eval=null learner.skip_equal_groups={skip}")
+            first = run.directory.metrics()[0]
+            print(
+                f"  {engine + ', skipping equal groups' * skip:32} {spread(run.step_times)}: "
+                f"{ratio(theirs, run.step_times)}; the first step began after "
+                f"{first['time/unix'] - first['step_time'] - run.started:.0f} s and took {first['step_time']:.0f} s",
+                flush=True,
+            )
+
+
+def learning(root: Path, seeds: int, weights: str, picture: Path | None) -> None:
+    runs: dict[str, list[Run]] = {"groupwise": [], "TRL": []}
+    for seed in range(seeds):
+        for name, side in zip(runs, ("vllm", weights), strict=True):
+            runs[name].append(train(root, "quickstart", side, f"seed={seed} eval.every=4"))
+    times = {name: [run.seconds_to_target() for run in each] for name, each in runs.items()}
+    for name, each in runs.items():
+        points = zip(*(run.curve() for run in each), strict=True)
+        means = ", ".join(f"{statistics.fmean(p[2] for p in row):.2f} at step {row[0][0]}" for row in points)
+        print(f"{name}: {spread(times[name])} s to {TARGET}; mean accuracy {means}")
+    print(f"groupwise gets there {ratio(times['TRL'], times['groupwise'])} sooner")
+    if picture:
+        panels = {
+            unit: {name: [[(p[axis], p[2]) for p in run.curve()] for run in each] for name, each in runs.items()}
+            for axis, unit in enumerate(("step", "seconds since the command"))
+        }
+        draw(picture, "held-out accuracy, sampled", panels)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["steps", "learning"])
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--weights", choices=["float32", "bfloat16"], default="float32", help="TRL's, when learning")
+    parser.add_argument("--picture", type=Path, help="where to draw the learning curves")
+    parser.add_argument("--keep", type=Path, help="a folder for the runs; those already in it are not run again")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        root = (arguments.keep or Path(scratch)).absolute()
+        root.mkdir(exist_ok=True)
+        if arguments.only != "learning":
+            steps(root)
+        if arguments.only != "steps":
+            learning(root, arguments.seeds, arguments.weights, arguments.picture)
+
+
+if __name__ == "__main__":
+    main()

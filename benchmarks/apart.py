@@ -1,0 +1,145 @@
+"""A learner or an engine in a process of its own, with the environment that its actor would have."""
+
+import asyncio
+import gc
+import multiprocessing
+import os
+from concurrent.futures import Future, ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from benchmarks.work import Work, join_one_rank, peak_memory, seconds
+from groupwise import Config
+from groupwise.actor import send_output_to
+from groupwise.services.environment import LOOPBACK_ENV, actor_environment
+from groupwise.transfer import Invitation
+from groupwise.wire import Channel
+
+_held: list[Any] = []
+
+
+def _create(kind: type, config: Config) -> None:
+    send_output_to(Path(config.model.name, "log"))
+    _held.append(kind(config))
+
+
+def _call(method: str, *args: Any) -> Any:
+    return getattr(_held[0], method)(*args)
+
+
+class Apart:
+    def __init__(self, kind: type["Side"], config: Config, **env: str) -> None:
+        env = LOOPBACK_ENV | actor_environment(config, "learner", os.cpu_count()) | env
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        with mock.patch.dict(os.environ, env):
+            self._pool.submit(_create, kind, config).result()
+
+    def __enter__(self) -> "Apart":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self("close")
+        self._pool.shutdown()
+
+    def start(self, method: str, *args: Any) -> Future[Any]:
+        return self._pool.submit(_call, method, *args)
+
+    def __call__(self, method: str, *args: Any) -> Any:
+        return self.start(method, *args).result()
+
+
+class Side:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+
+    def peak_memory(self) -> int:
+        return peak_memory(self._config.device)
+
+    def join_bare(self, invitation: Invitation, rank: int) -> None:
+        self._bare = Channel(invitation, rank, torch.device(self._config.device, 0))
+        size = sum(size for size, _ in self._bare._buckets)
+        self._flat = torch.ones(size, dtype=torch.uint8, device=self._bare._device)
+
+    def bare(self) -> None:
+        """One broadcast of as many bytes as the weights have, between buffers that already exist."""
+        self._bare._start(self._flat)
+        self._bare._finish()
+
+    def close(self) -> None:
+        pass
+
+
+class LearnerSide(Side):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        join_one_rank(config.device)
+        from groupwise.learner.learner import Learner
+        from groupwise.learner.sender import Sender
+
+        gc.freeze()
+        self._learner = Learner(config, horizon=100)
+        sender = Sender(self._learner, 0, "127.0.0.1")
+        self.invite, self.connect, self.send = sender.invite, sender.connect, sender.send
+
+    def notices(self) -> tuple[str, ...]:
+        return self._learner.paths.notices
+
+    def step(self, work: Work) -> dict[str, float]:
+        batch, metrics = work.batch(self._config), {}
+        whole = seconds(lambda: metrics.update(self._learner.step(batch)))
+        return metrics | {"seconds": whole}
+
+    def first_moments(self) -> NDArray[np.float32]:
+        """Up to 4,096 evenly spaced values of each tensor's."""
+        engine, trained = self._learner.engine, self._learner.model.parameters()
+        moments = (engine.read(each, "exp_avg").flatten() for each in trained if each.requires_grad)
+        return torch.cat([each[:: len(each) // 4096 | 1].float().cpu() for each in moments]).numpy()
+
+    def checksum(self) -> float:
+        return sum(weight.double().sum().item() for _, weight in self._learner.weights())
+
+    def close(self) -> None:
+        torch.distributed.destroy_process_group()
+
+
+class EngineSide(Side):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        from groupwise.rollout.engine import create_engine
+
+        async def create() -> Any:
+            return create_engine(config)
+
+        self._run = asyncio.Runner().run
+        self._engine = self._run(create())
+
+    def join(self, invitation: Invitation) -> None:
+        self._run(self._engine.join(invitation, 1))
+
+    def sleep(self) -> None:
+        self._run(self._engine.sleep())
+
+    def receive(self) -> None:
+        self._run(self._engine.receive(1))
+
+    def checksum(self) -> float:
+        return sum(weight.double().sum().item() for weight in self._engine._model.parameters())
+
+    def close(self) -> None:
+        self._engine.close()
+
+
+def connect(learner: Apart, engine: Apart) -> None:
+    invitation = learner("invite", 1)
+    for call in (learner.start("connect", invitation), engine.start("join", invitation)):
+        call.result()
+
+
+def update(learner: Apart, engine: Apart) -> None:
+    for call in (learner.start("send"), engine.start("receive")):
+        call.result()

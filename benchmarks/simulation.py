@@ -1,0 +1,114 @@
+"""A simulation: the real supervisor, queue, reward workers and Ray, round an engine and a learner that only sleep.
+
+python -m benchmarks.simulation
+"""
+
+import argparse
+import asyncio
+import contextlib
+import io
+import itertools
+import os
+import random
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import groupwise
+from benchmarks.figures import ratio, spread
+from groupwise.records import Request, Rollout
+from groupwise.rollout.actor import RolloutActor
+from groupwise.rundir.directory import RunDirectory
+from tests.support.doubles import FakeEngine, FakeLearnerActor
+from tests.support.tiny import make_completion, make_model
+
+MEDIAN_TOKENS, SIGMA, CAP = 250, 0.8, 4096  # completions' lengths are log-normal
+SAMPLING = 0.0006  # seconds for a completion's next token, however many run at once
+LEARNING = 0.000012  # seconds per token
+TRANSFER = 0.02  # seconds
+
+
+class SleepingEngine(FakeEngine):
+    async def _sample(self, request: Request) -> Rollout:
+        version = self._version
+        lengths = [min(1 + int(MEDIAN_TOKENS * random.Random(s).lognormvariate(0, SIGMA)), CAP) for s in request.seeds]
+        await asyncio.sleep(SAMPLING * max(lengths))
+        self._progress += 1
+        return Rollout(request, tuple(make_completion(bytearray(length)) for length in lengths), version)
+
+    async def receive(self, version: int) -> None:
+        await asyncio.sleep(TRANSFER)
+        self._version = version
+
+
+class SleepingSampler(RolloutActor):
+    def _create_engine(self) -> SleepingEngine:
+        return SleepingEngine(self._config)
+
+
+class SleepingLearner(FakeLearnerActor):
+    per_token = LEARNING
+
+    async def step(self, references: list[Any]) -> dict[str, float]:
+        busy = self.per_token * sum(sum(group.scores.lengths) for group in await asyncio.gather(*references))
+        await asyncio.sleep(busy)
+        self._steps += 1
+        return {"grad_norm": 1.0, "updates_skipped": 0, "busy": busy}
+
+
+class InstantLearner(SleepingLearner):
+    per_token = 0.0
+
+
+def run(folder: Path, learner: type, workers: int, **train: int) -> tuple[list[float], float]:
+    """Seconds from each step to the next, once the queue has filled, and the learner's busy share of them."""
+    from benchmarks.simulation import SleepingSampler  # under the name by which the actors can import it
+    from groupwise.services import fleet, learners
+
+    config = groupwise.Config(
+        output_dir=tempfile.mkdtemp(dir=folder),
+        device="cpu",
+        model={"name": folder / "model"},
+        data={"train": [{"prompt": f"Row {index}"} for index in range(1000)]},
+        rewards=[{"name": "soft_overlong", "args": {"buffer_tokens": CAP}}],
+        sampling={"max_new_tokens": CAP},
+        rollout={"engine": "transformers", "workers": workers},
+        checkpoint={"every": None},
+        train=train,
+    )
+    with (
+        mock.patch.object(fleet, "RolloutActor", SleepingSampler),
+        mock.patch.object(learners, "LearnerActor", learner),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        rows = RunDirectory(groupwise.train(config).output_dir).metrics()[4 : -train["max_staleness"] or None]
+    times = [later["time/unix"] - earlier["time/unix"] for earlier, later in itertools.pairwise(rows)]
+    return times, sum(row["busy"] for row in rows[1:]) / sum(times)
+
+
+def main() -> None:
+    from benchmarks.simulation import InstantLearner, SleepingLearner
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["staleness", "control"])
+    only = parser.parse_args().only
+    os.environ["RAY_OVERRIDE_RESOURCES"] = '{"CPU": 16}'  # workers that sleep need no real share of a core
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, synchronous = Path(scratch), None
+        make_model(folder / "model", max_position_embeddings=2 * CAP)
+        for staleness in (0, 1, 2, 4) if only != "control" else ():
+            times, busy = run(
+                folder, SleepingLearner, 4, steps=25 + staleness, prompts_per_step=32, max_staleness=staleness
+            )
+            synchronous = synchronous or times
+            gain = ratio([statistics.fmean(synchronous)], [statistics.fmean(times)])
+            print(f"max_staleness {staleness}: {spread(times)} s a step, {gain} in all, learner busy {busy:.0%}")
+        if only != "staleness":
+            times, _ = run(folder, InstantLearner, 32, steps=25, prompts_per_step=256, max_staleness=4)
+            print(f"32 samplers and a learner that takes no time: {256 / statistics.fmean(times):.0f} groups a second")
+
+
+if __name__ == "__main__":
+    main()
