@@ -38,7 +38,7 @@ def write_model(folder: Path, shape: str, device: str = "cpu") -> str:
     return str(folder)
 
 
-def configure(model: str, device: str, **sections: Any) -> Config:
+def configure(model: str, device: str, /, **sections: Any) -> Config:
     base = {"model": {"dtype": "bfloat16"}, "sampling": {"temperature": 1.0}, "objective": {"correction": "none"}}
     return make_config(model, device=device, **merged(base | {"learner": {"zero_stage": 1}}, sections))
 

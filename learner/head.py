@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -74,11 +74,12 @@ def _gradient(
 @functools.cache
 def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
     """One kernel, so that float32 logits never reach memory. Where it cannot be built, the function runs as it is."""
-    return torch._dynamo.config.patch(suppress_errors=True)(torch.compile(function, dynamic=True))
+    compiled = torch.compile(function, dynamic=True)
+    return cast(Callable[..., Any], torch._dynamo.config.patch(suppress_errors=True)(compiled))
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """The backward pass computes each chunk's logits again in place of keeping them."""
+    """The backward pass computes the logits again in place of keeping them, except for the chunk that it starts with."""
 
     @staticmethod
     def forward(
@@ -86,12 +87,12 @@ class _ChunkedLogprobs(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         chosen, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
         statistics = _fused(_statistics) if hidden.device.type in _FUSED_ON else _statistics
-        for chunk in _chunks(hidden, weight, _CHUNK_LOGITS):
+        for chunk in reversed(_chunks(hidden, weight, _CHUNK_LOGITS)):
             raw = nn.functional.linear(hidden[chunk], weight, bias)
             for rows in _chunks(raw, weight, _SOFTMAX_LOGITS):
                 chosen[chunk][rows], entropy[chunk][rows] = statistics(raw[rows], targets[chunk][rows], transform)
         ctx.save_for_backward(hidden, weight, bias, targets, entropy)
-        ctx.transform = transform
+        ctx.transform, ctx.kept = transform, [raw]
         ctx.set_materialize_grads(False)
         return chosen, entropy
 
@@ -99,12 +100,13 @@ class _ChunkedLogprobs(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, entropy = ctx.saved_tensors
         pull, entropy_pull = torch.zeros_like(entropy) if grads[0] is None else grads[0], grads[1]
-        gradient = _fused(_gradient) if hidden.device.type in _FUSED_ON else _gradient
+        gradient: Any = _fused(_gradient) if hidden.device.type in _FUSED_ON else _gradient
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for chunk in _chunks(hidden, weight, _CHUNK_LOGITS):
-            grad = nn.functional.linear(hidden[chunk], weight, bias)  # the logits, until their gradient replaces them
+            # The logits, until their gradient replaces them.
+            grad = ctx.kept.pop() if ctx.kept else nn.functional.linear(hidden[chunk], weight, bias)
             for rows in _chunks(grad, weight, _SOFTMAX_LOGITS):
                 per_row = (
                     each if each is None else each[chunk][rows] for each in (targets, pull, entropy, entropy_pull)

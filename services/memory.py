@@ -14,6 +14,7 @@ class ModelSize:
     hidden: int
     layers: int
     vocabulary: int
+    mlp: int  # the width that one token passes through
 
     @classmethod
     def of(cls, config: Config) -> "ModelSize":
@@ -21,7 +22,11 @@ class ModelSize:
 
         model = load_skeleton(config.model)
         text = model.config.get_text_config()
-        return cls(model.num_parameters(), text.hidden_size, text.num_hidden_layers, text.vocab_size)
+        mlp = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
+        if experts := getattr(text, "num_experts_per_tok", None):
+            mlp = experts * getattr(text, "moe_intermediate_size", mlp)
+            mlp += getattr(text, "shared_expert_intermediate_size", 0)
+        return cls(model.num_parameters(), text.hidden_size, text.num_hidden_layers, text.vocab_size, mlp)
 
 
 def _width(config: Config) -> int:
@@ -43,9 +48,10 @@ def _learner_state(config: Config, size: ModelSize) -> float:
 
 def learner_memory(config: Config, size: ModelSize) -> int:
     """On each learner GPU, during a step."""
-    # A layer keeps about 20 values per token and hidden unit; with recomputation, only its input.
-    kept = size.layers + 20 if config.learner.gradient_checkpointing is True else 20 * size.layers
-    activations = _width(config) * config.learner.micro_batch_tokens * size.hidden * kept
+    layer = 12 * size.hidden + 4 * size.mlp  # values kept per token; with recomputation, only its input stays
+    recomputed = config.learner.gradient_checkpointing is True
+    kept = size.layers * size.hidden + layer if recomputed else size.layers * layer
+    activations = _width(config) * config.learner.micro_batch_tokens * kept
     head = (0 if config.lora.rank else 6 * size.vocabulary * size.hidden) + 2 * GIB
     return int(_learner_state(config, size) + activations + head)
 

@@ -158,8 +158,8 @@ def test_network_policies_and_the_monitor_select_what_they_should():
 @pytest.mark.parametrize(
     ("example", "size", "gpu_memory", "workers"),
     [
-        ("one-node", ModelSize(1_540_000_000, 1536, 28, 151936), 48, 2),
-        ("four-nodes", ModelSize(7_600_000_000, 3584, 28, 152064), 80, 16),
+        ("one-node", ModelSize(1_540_000_000, 1536, 28, 151936, 8960), 48, 2),
+        ("four-nodes", ModelSize(7_600_000_000, 3584, 28, 152064, 18944), 80, 16),
     ],
 )
 def test_example_config_fills_the_cluster_that_rays_autoscaler_reads_from_its_values(

@@ -79,7 +79,7 @@ def test_attention_cost_follows_the_sequences_not_the_row():
                 Segment(range(0), prompt),
                 *(Segment(prompt, range(at, at + 50)) for at in range(start + 100, start + 500, 50)),
             ]
-        return sum(block.queries.numel() * block.keys.shape[1] for block in Layout(segments, CPU).blocks)
+        return sum(block.queries.numel() * block.keys.shape[1] for block in Layout(segments, CPU).in_blocks.blocks)
 
     assert pairs(10) == 10 * pairs(1) == 10 * (100 * 100 + 8 * 50 * 150)
 

@@ -10,9 +10,9 @@ from groupwise.services.layout import Hardware, Node
 from groupwise.services.memory import GIB, ModelSize, learner_memory
 
 SMALL, MEDIUM, LARGE = (
-    ModelSize(1_540_000_000, 1536, 28, 151936),
-    ModelSize(7_600_000_000, 3584, 28, 152064),
-    ModelSize(72_700_000_000, 8192, 80, 152064),
+    ModelSize(1_540_000_000, 1536, 28, 151936, 8960),
+    ModelSize(7_600_000_000, 3584, 28, 152064, 18944),
+    ModelSize(72_700_000_000, 8192, 80, 152064, 29568),
 )
 
 
@@ -28,7 +28,7 @@ def plan(gpus, size, **sections):
     ("gpus", "size", "parallel", "expected"),
     [
         ("4x48", SMALL, 1, (2, 1, False, 2)),
-        ("32x80", MEDIUM, 1, (16, 1, False, 16)),
+        ("32x80", MEDIUM, 1, (16, 2, False, 16)),
         ("32x80", LARGE, 4, (24, 3, True, 2)),
     ],
 )
