@@ -32,7 +32,7 @@ test: install browser $(if $(shell command -v micromamba),kubernetes)
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 quick: install
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m "not slow" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -103,7 +103,7 @@ def learning(root: Path, seeds: int, weights: str, picture: Path | None) -> None
             runs[name].append(train(root, "quickstart", side, f"seed={seed} eval.every=4"))
     times = {name: [run.seconds_to_target() for run in each] for name, each in runs.items()}
     for name, each in runs.items():
-        points = zip(*(run.curve() for run in each), strict=True)
+        points = zip(*(run.curve() for run in each), strict=False)  # TRL stops at the target
         means = ", ".join(f"{statistics.fmean(p[2] for p in row):.2f} at step {row[0][0]}" for row in points)
         print(f"{name}: {spread(times[name])} s to {TARGET}; mean accuracy {means}")
     print(f"groupwise gets there {ratio(times['TRL'], times['groupwise'])} sooner")

@@ -87,7 +87,10 @@ class LearnerSide(Side):
         self.invite, self.connect, self.send = sender.invite, sender.connect, sender.send
 
     def notices(self) -> tuple[str, ...]:
-        return self._learner.paths.notices
+        """After a step. A head that does not compile only gets slower, so that is asked here."""
+        paths, compiled = self._learner.paths, torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        unfused = self._config.device == "cuda" and paths.chunked and (compiled < 2 or not paths.fused)
+        return (*paths.notices, *[f"Fused attention: {paths.fused}; compiled graphs: {compiled} of 2."] * unfused)
 
     def step(self, work: Work) -> dict[str, float]:
         batch, metrics = work.batch(self._config), {}

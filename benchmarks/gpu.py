@@ -34,8 +34,8 @@ def gradients(model: str, device: str, work: Work) -> bool:
 
     def gradient(**sections: Any) -> torch.Tensor:
         with Apart(LearnerSide, configure(model, device, **GRADIENT_PROBE, **sections)) as learner:
-            notices.extend(learner("notices"))
             learner("step", work)
+            notices.extend(learner("notices"))
             return torch.from_numpy(learner("first_moments"))
 
     notices: list[str] = []
@@ -105,8 +105,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model, small = write_model(Path(scratch), shape, device), Work(shape, 2, 200, 50)
         torch.cuda.empty_cache()
-        speed(model, device, Work(shape, 8, 512, 512), arguments.budget, arguments.peak)
-        passed = [gradients(model, device, small), weights(model, device, small)]
+        try:
+            passed = [gradients(model, device, small), weights(model, device, small)]
+            speed(model, device, Work(shape, 8, 512, 512), arguments.budget, arguments.peak)
+        except Exception:
+            print(Path(model, "log").read_text()[-6000:], file=sys.stderr)
+            raise
     sys.exit(not all(passed))
 
 

@@ -13,6 +13,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from benchmarks.against_trl import TARGET
 from groupwise import Config, load_config
 from groupwise.rewards.answers import is_correct
 
@@ -46,16 +47,16 @@ class Clock(TrainerCallback):
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._began = time.time()
 
-    def on_step_end(self, _args: Any, state: Any, _control: Any, **parts: Any) -> None:
+    def on_step_end(self, _args: Any, state: Any, control: Any, **parts: Any) -> None:
         step = state.global_step
         self._log("metrics.jsonl", {"step": step, "step_time": time.time() - self._began, "time/unix": time.time()})
-        self._evaluate(step, parts["model"], parts["processing_class"])
+        control.should_training_stop |= self._evaluate(step, parts["model"], parts["processing_class"]) >= TARGET
 
     @torch.no_grad()
-    def _evaluate(self, step: int, model: Any, tokenizer: Any) -> None:
+    def _evaluate(self, step: int, model: Any, tokenizer: Any) -> float:
         config, started = self._config, time.time()
         if not config.data.eval or step % config.eval.every:
-            return
+            return 0.0
         rows = read(config, config.data.eval[0].path)
         prompts = tokenizer.apply_chat_template(
             [row["prompt"] for row in rows], add_generation_prompt=True, padding=True, return_tensors="pt"
@@ -67,6 +68,7 @@ class Clock(TrainerCallback):
         texts = tokenizer.batch_decode(tokens[:, prompts["input_ids"].shape[1] :], skip_special_tokens=True)
         mean = sum(is_correct(text, row["answer"]) for text, row in zip(texts, rows, strict=True)) / len(rows)
         self._log("evals.jsonl", {"step": step, "reward": mean, "time/evaluation": time.time() - started})
+        return mean
 
 
 def main(path: str, weights: str, *overrides: str) -> None:

@@ -192,6 +192,11 @@ class Channel:
                 raise BroadcastError(f"the weight broadcast failed: {error}") from error
             raise
 
+    def interrupt(self) -> None:
+        """From another thread. Ends a NCCL operation that a gather is waiting behind, where no deadline reaches."""
+        if (group := self._group) is not None and self._device.type == "cuda":
+            group.abort()
+
     def close(self, reason: str = "the broadcast group was closed") -> None:
         """Leaves the group without blocking, and tells whoever is still waiting in it why."""
         if self._store is not None:

@@ -165,9 +165,10 @@ def fused_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, shared_layout: Layout, **kwargs: Any
 ) -> tuple[Tensor, None]:
     """The same, with no mask or padding. The kernel lines a segment's last query up with its last key."""
-    layout = shared_layout.ragged
-    query = query[0].transpose(0, 1)
-    key, value = (each[0].transpose(0, 1).index_select(0, layout.keys) for each in (key, value))
+    layout, home = shared_layout.ragged, query.device
+    # In the self-check, a model that has yet to be sharded is still on the CPU.
+    query, key, value = (each[0].transpose(0, 1).to(shared_layout.device) for each in (query, key, value))
+    key, value = (each.index_select(0, layout.keys) for each in (key, value))
     options: dict[str, Any] = {"enable_gqa": True} if _SHARES_KEYS else {}
     if not _SHARES_KEYS:
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
@@ -175,13 +176,13 @@ def fused_attention(
     output: Any = varlen_attn(
         query, key, value, layout.query_starts, layout.key_starts, layout.most_queries, layout.most_keys, **options
     )
-    return output[None], None
+    return output[None].to(home), None
 
 
-def can_fuse(model: Any) -> bool:
+def can_fuse(model: Any, device: torch.device) -> bool:
     """The flash kernel needs a GPU and half precision, and has no soft cap."""
     capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    return bool(model.device.type == "cuda" and model.dtype == torch.bfloat16 and not capped)
+    return bool(device.type == "cuda" and model.dtype == torch.bfloat16 and not capped)
 
 
 AttentionInterface.register(IN_BLOCKS, attention_in_blocks)

@@ -79,7 +79,7 @@ def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """The backward pass computes the logits again in place of keeping them, except for the chunk that it starts with."""
+    """The backward pass computes the logits again, except for the chunk that it starts with."""
 
     @staticmethod
     def forward(

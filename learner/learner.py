@@ -25,6 +25,7 @@ from groupwise.models import load_model
 from groupwise.records import Group, Metrics
 from groupwise.tally import Tally
 from groupwise.transfer import TensorSpec
+from groupwise.wire import plan_buckets
 
 _GAP_METRICS = ("sampling/sampling_logp_difference/mean", "sampling/sampling_logp_difference/max")
 
@@ -64,6 +65,7 @@ class Learner:
         )
         self.state = LearnerState(config.objective.kl_coef)
         self.progress = 0
+        self.bucket_bytes = int(config.learner.bucket_mb * 2**20)
         self._horizon = horizon
         saved = snapshots.read_state(checkpoint) if checkpoint else None
         if saved:
@@ -78,7 +80,7 @@ class Learner:
             raise InputError(f"objective.aux_coef: {config.model.name} is no mixture of experts; set it to 0")
         if config.learner.zero_stage != 3:
             self.model.to(self.device)
-        self.paths = choose_paths(self.model, config)
+        self.paths = choose_paths(self.model, config, self.device)
         if config.lora.rank:
             adapter.add(self.model, config)
         if checkpoint:
@@ -261,10 +263,14 @@ class Learner:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """The current version, in the manifest's order. Under ZeRO-3 every rank must run this to its end."""
-        for weight in adapter.sampler_weights(self.model):
-            with zero.whole(weight.sources):
-                self.progress += 1
-                yield weight.name, weight.value()
+        weights = {weight.name: weight for weight in adapter.sampler_weights(self.model)}
+        # A bucket at a time: a gather waits for the whole GPU, so only one overlaps with the last broadcast.
+        for _, slots in plan_buckets(self.manifest(), self.bucket_bytes):
+            members = [weights[spec.name] for spec, _ in slots]
+            with zero.whole([source for weight in members for source in weight.sources]):
+                for weight in members:
+                    self.progress += 1
+                    yield weight.name, weight.value()
 
     def save(self, folder: Path) -> None:
         """Every rank must call this."""

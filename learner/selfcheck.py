@@ -1,7 +1,7 @@
 """Decides, by comparing with the model's own forward pass, which fast paths a model may take."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -38,13 +38,15 @@ def _probe(vocabulary: int) -> Piece:
 
 
 @torch.no_grad()
-def choose_paths(model: Any, config: Config) -> Paths:
-    """Leaves the model set up for the packing that it returns."""
+def choose_paths(model: Any, config: Config, device: torch.device) -> Paths:
+    """Leaves the model set up for the packing that it returns. `device` is where it will train."""
     probe = _probe(model.get_input_embeddings().num_embeddings)
     rows = [probe.select([index]) for index in range(len(probe.completions))]
 
-    def logprobs(*, shared: bool, chunked: bool) -> Tensor:
+    def logprobs(*, shared: bool, chunked: bool, fused: bool = False) -> Tensor:
         batch = lay_out([probe] if shared else rows, model.device, shared=shared)
+        if fused and batch.layout:
+            batch = replace(batch, layout=replace(batch.layout, device=device))
         result: Tensor = Policy(model, 1.0, chunked=chunked)(batch)[0]
         return result
 
@@ -54,7 +56,7 @@ def choose_paths(model: Any, config: Config) -> Paths:
         try:
             if shared:
                 share_prompts(model, fused=fused)
-            gap = (logprobs(shared=shared, chunked=chunked) - expected).abs().mean().item()
+            gap = (logprobs(shared=shared, chunked=chunked, fused=fused) - expected).abs().mean().item()
         except Exception as error:  # whatever an unusual architecture raises, the plain path is the answer
             logger.exception("a fast path failed its self-check")
             return f"{type(error).__name__}: {error}"[:200]
@@ -71,7 +73,7 @@ def choose_paths(model: Any, config: Config) -> Paths:
     # The probe is too short to show attention that is cut into long chunks, so those are known by name.
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     unusual = ", ".join(sorted(kinds - {"full_attention", "sliding_attention"}))
-    if shared and not unusual and attention.can_fuse(model):
+    if shared and not unusual and attention.can_fuse(model, device):
         if not (reason := fault(shared=True, chunked=chunked, fused=True)):
             return Paths(True, True, chunked, tuple(notices))
         notices.append(f"The fused attention kernel cannot be used ({reason}); the learner uses a slower one.")

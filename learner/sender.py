@@ -25,7 +25,7 @@ class Sender:
             self._channel = None
         config = self._learner.config
         self._store, port = open_store(self._host, config.timeouts.broadcast)
-        bucket_bytes = int(config.learner.bucket_mb * 2**20)
+        bucket_bytes = self._learner.bucket_bytes
         manifest, colocated = self._learner.manifest(), config.rollout.colocate is True
         return Invitation(self._host, port, receivers + 1, manifest, bucket_bytes, config.timeouts.broadcast, colocated)
 
@@ -46,3 +46,5 @@ class Sender:
         """May be called from another thread, while `connect` or `send` is waiting."""
         if self._store is not None:
             abort(self._store, reason)
+        if (channel := self._channel) is not None:
+            channel.interrupt()

@@ -15,6 +15,14 @@ CPU_SHARE = 0.25  # what any worker reserves; small, so that a whole run fits on
 ROLE_RESOURCES = {role: f"groupwise_{role}" for role in ("learner", "rollout", "reward")}
 _ASSUMED_GPU_MEMORY = 40 * GIB  # while an autoscaling cluster has no GPU node to ask
 _USABLE = 0.9
+MAX_NODES = "GROUPWISE_MAX_NODES"
+_IF_AUTOSCALING = f"If it autoscales, give its limits in {MAX_NODES}"
+
+
+@dataclass(frozen=True, order=True)
+class Gpu:
+    memory: int
+    bfloat16: bool = True
 
 
 @dataclass(frozen=True)
@@ -23,12 +31,16 @@ class Node:
     gpus: int
     count: int = 1
     roles: frozenset[str] = frozenset()
+    gpu: Gpu | None = None  # its smallest, if it is known
 
 
 @dataclass(frozen=True)
 class Hardware:
     nodes: tuple[Node, ...]
-    gpu_memory: int | None = None
+
+    @property
+    def gpu_memory(self) -> int:
+        return min((node.gpu.memory for node in self.nodes if node.gpu), default=_ASSUMED_GPU_MEMORY)
 
     @property
     def cpus(self) -> float:
@@ -44,7 +56,7 @@ class Hardware:
     def open_to(self, *roles: str) -> "Hardware":
         """The nodes on which any of these roles may run."""
         anywhere = not all(map(self.reserves_for, roles))
-        return Hardware(tuple(node for node in self.nodes if anywhere or node.roles & {*roles}), self.gpu_memory)
+        return Hardware(tuple(node for node in self.nodes if anywhere or node.roles & {*roles}))
 
     def places(self, gpus: int) -> int:
         """For workers that each need so many GPUs on one node."""
@@ -63,7 +75,9 @@ def _engine_for(device: str) -> str:
     return "transformers"
 
 
-def _cpu_has_bfloat16() -> bool:
+def _has_bfloat16(device: str, hardware: Hardware) -> bool:
+    if device == "cuda":
+        return all(node.gpu.bfloat16 for node in hardware.open_to("learner", "rollout").nodes if node.gpu)
     import torch
 
     features = torch.cpu.get_capabilities()
@@ -83,11 +97,14 @@ def resolve_sampler(config: Config, hardware: Hardware, *, planning: bool = Fals
     """The device, dtype and engine. With `planning`, the hardware is another machine's, and vLLM is assumed."""
     config = _fill(config, {"device": "cuda" if hardware.gpus else "cpu"})
     available = "vllm" if planning else _engine_for(config.device)
-    bfloat16 = config.model.dtype == "auto" and (config.device == "cuda" or _cpu_has_bfloat16())
+    bfloat16 = config.model.dtype == "auto" and _has_bfloat16(config.device, hardware)
     config = _fill(config, {"model.dtype": "bfloat16" if bfloat16 else "float32", "rollout.engine": available})
     parallel = config.rollout.tensor_parallel
     if config.device == "cuda" and not hardware.gpus:
-        raise InputError("device: cuda needs a GPU, and the cluster has 0; use a GPU cluster, or set device to cpu")
+        raise InputError(
+            "device: cuda needs a GPU, and the cluster has 0; use a GPU cluster, or set device to cpu. "
+            + _IF_AUTOSCALING
+        )
     if parallel > 1 and config.device == "cpu":
         raise InputError(
             f"rollout.tensor_parallel: {parallel} needs {parallel} GPUs for each rollout worker, and this run has 0"
@@ -156,7 +173,7 @@ def _too_large(config: Config, size: ModelSize, memory: float) -> str:
 
 
 def _one_gpu(config: Config, hardware: Hardware, size: ModelSize, lowest: int, notices: list[str]) -> Config:
-    whole = hardware.gpu_memory or _ASSUMED_GPU_MEMORY
+    whole = hardware.gpu_memory
     memory = whole * (1 - _reward_gpus(config) % 1)
     config = _fill(config, {"learner.zero_stage": lowest})
     fits = learner_memory(config, size) <= _USABLE * memory
@@ -179,10 +196,8 @@ def _reward_gpus(config: Config) -> float:
 
 def _share_gpus(config: Config, hardware: Hardware, size: ModelSize, lowest: int, notices: list[str]) -> Config:
     """Half of the GPUs learn, or those reserved for it, or more if memory needs it, with the cheapest settings."""
-    memory = hardware.gpu_memory or _ASSUMED_GPU_MEMORY
+    memory, card = (hardware.open_to(role).gpu_memory for role in ("learner", "rollout"))
     parallel = config.rollout.tensor_parallel
-    if hardware.gpus > 10**5 and "auto" in (config.learner.workers, config.rollout.workers):
-        raise InputError("the cluster may grow without limit; set learner.workers and rollout.workers")
     free = min(int(hardware.gpus - _reward_gpus(config)), hardware.open_to("learner", "rollout").gpus)
     learning, sampling = hardware.open_to("learner").gpus, hardware.open_to("rollout").places(parallel)
     most = max(min(free - parallel * (1 if config.rollout.workers == "auto" else config.rollout.workers), learning), 1)
@@ -200,9 +215,9 @@ def _share_gpus(config: Config, hardware: Hardware, size: ModelSize, lowest: int
     if chosen is None:
         chosen = options[-1]
         notices.append(_too_large(chosen, size, memory))
-    if sampler_memory(chosen, size) > 0.7 * memory:
+    if sampler_memory(chosen, size) > 0.7 * card:
         notices.append(
-            f"The sampler's weights take {sampler_memory(chosen, size) / GIB:.0f} of a GPU's {memory / GIB:.0f} GiB, "
+            f"The sampler's weights take {sampler_memory(chosen, size) / GIB:.0f} of a GPU's {card / GIB:.0f} GiB, "
             "which leaves too little for the KV cache; raise rollout.tensor_parallel."
         )
     chosen = _fill(chosen, {"rollout.workers": max(min((free - int(chosen.learner.workers)) // parallel, sampling), 1)})
@@ -232,7 +247,7 @@ def check_fits(config: Config, hardware: Hardware) -> None:
         parts += [f"{_reward_gpus(config):g} for reward models"] if _reward_gpus(config) else []
         raise InputError(
             f"this run needs {gpus:g} GPUs ({', '.join(parts)}), and the cluster has at most {hardware.gpus}; "
-            "lower these, or add GPUs"
+            f"lower these, or add GPUs. {_IF_AUTOSCALING}"
         )
     if on_gpus and samplers > (places := hardware.open_to("rollout").places(parallel)):
         raise InputError(

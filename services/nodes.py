@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, TypeAdapter, ValidationError
 from ray._private.state import state
 from ray.util.placement_group import PlacementGroup, placement_group_table
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from groupwise.services.layout import ROLE_RESOURCES, Hardware, Node
+from groupwise.errors import InputError
+from groupwise.services.layout import MAX_NODES, ROLE_RESOURCES, Gpu, Hardware, Node
 
 
 def _on(node_id: str, function: Any, *args: Any) -> Any:
@@ -18,36 +20,56 @@ def _on(node_id: str, function: Any, *args: Any) -> Any:
     return ray.remote(function).options(num_cpus=0, max_retries=0, scheduling_strategy=strategy).remote(*args)
 
 
-def gpu_memory() -> int:
-    """Bytes on this machine's smallest GPU."""
+class _NodeKind(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    count: NonNegativeInt
+    resources: dict[str, NonNegativeFloat]
+
+
+def smallest_gpu() -> Gpu | None:
+    """Of those that this machine shows to Ray."""
     from ray._private.thirdparty import pynvml
 
     pynvml.nvmlInit()
-    handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-    return min(int(pynvml.nvmlDeviceGetMemoryInfo(handle).total) for handle in handles)
+    handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    gpus = (
+        Gpu(int(pynvml.nvmlDeviceGetMemoryInfo(each).total), pynvml.nvmlDeviceGetCudaComputeCapability(each)[0] >= 8)
+        for each in [each for index, each in enumerate(handles) if str(index) in visible] or handles
+    )
+    return min(gpus, default=None)
 
 
-def node_with(resources: Mapping[str, float], count: int) -> Node:
+def node_with(resources: Mapping[str, float], count: int, gpu: Gpu | None = None) -> Node:
     roles = frozenset(role for role, name in ROLE_RESOURCES.items() if resources.get(name))
-    return Node(resources.get("CPU", 0), int(resources.get("GPU", 0)), count, roles)
+    return Node(resources.get("CPU", 0), int(resources.get("GPU", 0)), count, roles, gpu)
+
+
+def declared(text: str) -> list[Node]:
+    """What an autoscaler may grow the cluster to. Ray does not tell a driver, so the user has to."""
+    try:
+        kinds = TypeAdapter(list[_NodeKind]).validate_json(text)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(
+            f"{MAX_NODES}{''.join(f'.{part}' for part in first['loc'])}: {first['msg']}; write JSON such as "
+            '[{"count": 4, "resources": {"CPU": 64, "GPU": 8}}]'
+        ) from None
+    return [node_with(each.resources, each.count) for each in kinds if each.count]
 
 
 def hardware() -> Hardware:
-    """The most that the cluster can ever have: with an autoscaler, what it may grow to."""
-    alive = [each for each in ray.nodes() if each["Alive"]]
-    nodes = [node_with(each["Resources"], 1) for each in alive]
-    scaling = state.get_cluster_config()
-    if scaling is not None and scaling.node_group_configs:
-        nodes = [
-            node_with(group.resources, group.max_count if group.max_count >= 0 else 10**6)
-            for group in scaling.node_group_configs
-            if group.max_count
-        ]
-    probes = [_on(each["NodeID"], gpu_memory) for each in alive if each["Resources"].get("GPU")]
-    memory = None
+    """The most that the cluster can ever have."""
+    limits = declared(os.environ.get(MAX_NODES) or "[]")
+    alive = {each["NodeID"]: each["Resources"] for each in ray.nodes() if each["Alive"]}
+    probes = {name: _on(name, smallest_gpu) for name, resources in alive.items() if resources.get("GPU")}
+    gpus = {}
     with contextlib.suppress(ray.exceptions.RayError):  # it only guides `auto`
-        memory = min(ray.get(probes, timeout=60), default=None)
-    return Hardware(tuple(nodes), memory)
+        gpus = dict(zip(probes, ray.get(list(probes.values()), timeout=60), strict=True))
+    # Nodes that are there are among the declared ones, and then only say what their GPUs are.
+    present = [node_with(resources, 0 if limits else 1, gpus.get(name)) for name, resources in alive.items()]
+    return Hardware((*limits, *present))
 
 
 def own_id() -> str:

@@ -15,7 +15,7 @@ from groupwise.services.commands.local import LocalSampler, LocalScorer, this_ma
 from groupwise.services.commands.problems import reward_problems
 from groupwise.services.commands.score import written_completion
 from groupwise.services.display import number
-from groupwise.services.layout import Hardware, Node
+from groupwise.services.layout import Gpu, Hardware, Node
 from groupwise.services.measures import group_metrics, reward_metrics
 from groupwise.services.memory import GIB, ModelSize, learner_memory, sampler_memory
 from groupwise.services.waiting import together
@@ -33,7 +33,7 @@ def described_hardware(text: str) -> Hardware:
     if not match:
         raise InputError(f"--gpus {text}: write the number of GPUs and the memory of each in GB, such as 8x80")
     full, rest = divmod(int(match[1]), _GPUS_PER_NODE)
-    return Hardware((Node(64, _GPUS_PER_NODE, full), Node(64, rest)), int(match[2]) * GIB)
+    return Hardware((Node(64, _GPUS_PER_NODE, full), Node(64, rest, gpu=Gpu(int(match[2]) * GIB))))
 
 
 async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | None) -> None:
@@ -159,7 +159,7 @@ def _layout(config: Config, hardware: Hardware | None, say: Say, warnings: list[
         say("\nLayout on this machine (for another, give --gpus 8x80)")
     else:
         config = config.with_values({"device": "cuda"})
-        say(f"\nLayout on {hardware.gpus} × {(hardware.gpu_memory or 0) // GIB} GB")
+        say(f"\nLayout on {hardware.gpus} × {hardware.gpu_memory // GIB} GB")
     size = ModelSize.of(config)
     config, notices = layout.choose(config, hardware, size, planning=planning)
     warnings += notices

@@ -10,8 +10,8 @@ from pathlib import Path
 from groupwise.errors import InputError
 
 _CONFIG = """\
-# Teaches a small model two-digit sums, on a CPU or on GPUs. Paths are relative to this file.
-output_dir: runs/starter
+# Teaches a small model two-digit sums, on a CPU or on GPUs.
+output_dir: {output_dir}  # under the working directory; other paths are relative to this file
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -60,7 +60,8 @@ def split(rows: list[dict[str, str]], held_out: int) -> dict[str, str]:
 
 def write_starter(folder: Path) -> str:
     """Returns what to do next."""
-    texts = {"config.yaml": _CONFIG, "rewards.py": _REWARDS}
+    output_dir = json.dumps(f"runs/{folder.resolve().name}", ensure_ascii=False)
+    texts = {"config.yaml": _CONFIG.format(output_dir=output_dir), "rewards.py": _REWARDS}
     texts |= {f"data/{part}.jsonl": text for part, text in split(sums(), held_out=200).items()}
     if taken := [name for name in texts if os.path.lexists(folder / name)]:
         raise InputError(f"{folder.absolute()} already has {', '.join(taken)}; name a new folder")

@@ -15,17 +15,16 @@ from groupwise.rewards.model import RewardModel, RewardModelArgs
 from groupwise.rewards.scorer import Scorer
 from groupwise.rollout.engine import Engine, create_engine
 from groupwise.services.environment import LOOPBACK_ENV
-from groupwise.services.layout import Hardware, Node
+from groupwise.services.layout import Gpu, Hardware, Node
 from groupwise.services.waiting import beside, together
 
 
 def this_machine() -> Hardware:
     import torch
 
-    gpus = torch.cuda.device_count()
-    return Hardware(
-        (Node(os.cpu_count() or 1, gpus),), torch.cuda.get_device_properties(0).total_memory if gpus else None
-    )
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    gpus = [Gpu(each.total_memory, each.major >= 8) for each in cards]
+    return Hardware((Node(os.cpu_count() or 1, len(gpus), gpu=min(gpus, default=None)),))
 
 
 class LocalScorer:

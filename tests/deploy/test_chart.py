@@ -1,5 +1,6 @@
 """The Helm chart, rendered, and installed on a real kube-apiserver. No operator runs, so no pod starts."""
 
+import dataclasses
 import json
 import os
 import re
@@ -13,7 +14,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 from groupwise import load_config
 from groupwise.services import layout, nodes
 from groupwise.services.api.prometheus import _GAUGES
-from groupwise.services.layout import Hardware
+from groupwise.services.layout import Gpu, Hardware
 from groupwise.services.memory import GIB, ModelSize
 from tests.support.chart import CHART, ROOT, api_server, only, pod_templates, ray_groups, render, tool
 from tests.support.needs import SHARED, require
@@ -68,8 +69,9 @@ def as_pods(objects):
 def test_example_passes_strict_validation_and_its_templates_pass_as_pods(kubernetes, example):
     objects = render(*ARGUMENTS[example])
     validate(kubernetes, [each for each in objects if each["kind"] != "ServiceMonitor"])  # its CRD is not at hand
-    level = "privileged" if example in ("four-nodes", "everything") else "restricted"  # RDMA needs IPC_LOCK
-    kubernetes("kubectl", "label", "--overwrite", "namespace", "default", f"pod-security.kubernetes.io/enforce={level}")
+    kubernetes(
+        "kubectl", "label", "--overwrite", "namespace", "default", "pod-security.kubernetes.io/enforce=restricted"
+    )
     validate(kubernetes, as_pods(objects))
 
 
@@ -133,6 +135,12 @@ def test_every_ray_pod_has_shared_memory_and_time_to_drain(example):
         assert 0 < int(env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"]) < spec["terminationGracePeriodSeconds"]
 
 
+def test_rdma_pods_that_run_as_root_may_lock_memory():
+    values = {"rdma": {"enabled": True}, "podSecurityContext": {"runAsUser": 0, "runAsNonRoot": False}}
+    pods = pod_templates(render(values=values))
+    assert {name for name, pod in pods.items() if "IPC_LOCK" in json.dumps(pod)} == {"learner", "rollout"}
+
+
 def test_network_policies_and_the_monitor_select_what_they_should():
     objects = render(*ARGUMENTS["everything"], release="a-release-name-of-the-full-53-characters-helm-allowed")
     labels = {name: each["metadata"]["labels"] for name, each in pod_templates(objects).items()}
@@ -171,9 +179,11 @@ def test_example_config_fills_the_cluster_that_rays_autoscaler_reads_from_its_va
         "spec": ray["spec"].get("rayClusterSpec", ray["spec"]),
     }
     types = _derive_autoscaling_config_from_ray_cr(resource)["available_node_types"].values()
-    hardware = Hardware(
-        tuple(nodes.node_with(each["resources"], each["max_workers"]) for each in types), gpu_memory * GIB
-    )
+    limits = [nodes.node_with(each["resources"], each["max_workers"]) for each in types if each["max_workers"]]
+    env = pod_templates([ray])["head"]["spec"]["containers"][0]["env"]
+    told = [nodes.declared(each["value"]) for each in env if each["name"] == layout.MAX_NODES]
+    assert told == ([limits] if resource["spec"].get("enableInTreeAutoscaling") else [])
+    hardware = Hardware(tuple(dataclasses.replace(each, gpu=Gpu(gpu_memory * GIB)) for each in limits))
     for overrides in ([], ["learner.workers=auto", "rollout.workers=auto"]):
         config = load_config(EXAMPLES / f"{example}.config.yaml", overrides)
         config, notices = layout.choose(config, hardware, size, planning=True)

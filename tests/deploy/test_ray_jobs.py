@@ -56,8 +56,15 @@ def test_job_outlives_its_rollout_node_is_stopped_with_a_checkpoint_and_resumes(
     assert "Waiting for the cluster to have room for rollout-0" in log
 
     (folder / "pace").unlink()  # so that Ray gives the job another folder
-    code, log = submit(cluster, folder, "--submission-id=second")
-    assert (code, cluster.job_status("second"), run.status().state) == (0, "SUCCEEDED", "finished"), log
+    cluster.kill("rollout")  # as an autoscaler that has gone down to 0
+    kinds = [{"count": 1, "resources": {"CPU": 2, f"groupwise_{role}": 1}} for role in ("learner", "rollout", "reward")]
+    limits = json.dumps({"env_vars": {"GROUPWISE_MAX_NODES": json.dumps(kinds)}})
+    until(lambda: cluster.node_count() == 1, "Ray to notice")
+    assert submit(cluster, folder, "--no-wait", "--submission-id=second", "--runtime-env-json", limits)[0] == 0
+    cluster.follow("second", lambda: run.status().state == "waiting_for_capacity", "the wait for a first node")
+    cluster.start("rollout", ROLLOUT_NODE)
+    log = cluster.job("logs", "--follow", "second")[1]
+    assert (cluster.job_status("second"), run.status().state) == ("SUCCEEDED", "finished"), log
     assert "with these changes" not in log
     assert "RAY_JOB_STOP_WAIT_TIME_S=600" in log
     audit(run, 60, max_staleness=1)

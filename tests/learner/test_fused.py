@@ -41,14 +41,14 @@ def check_gradient(folder, **sections):
 
 @pytest.mark.parametrize(("name", "shares_keys"), [("llama", True), ("qwen2", False), ("granite", True)])
 def test_ragged_layout_gives_the_plain_gradient(models, monkeypatch, name, shares_keys):
-    monkeypatch.setattr(attention, "can_fuse", lambda model: True)
+    monkeypatch.setattr(attention, "can_fuse", lambda *_: True)
     monkeypatch.setattr(attention, "varlen_attn", kernel)
     monkeypatch.setattr(attention, "_SHARES_KEYS", shares_keys)
     assert check_gradient(models(name)).fused
 
 
 def test_kernel_that_fails_gives_way_to_blocks_with_a_notice(models, monkeypatch):
-    monkeypatch.setattr(attention, "can_fuse", lambda model: True)  # the real kernel has no CPU build
+    monkeypatch.setattr(attention, "can_fuse", lambda *_: True)  # the real kernel has no CPU build
     paths = check_gradient(models())
     assert (paths.shared, paths.fused, "fused attention kernel cannot be used" in paths.notices[0]) == (
         True,

@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from benchmarks.harness import GROUPWISE, write_task
-from groupwise import InputError
+from groupwise import InputError, load_config
 from groupwise.services.cli import app
 from tests.support.tiny import make_model
 
@@ -79,6 +79,7 @@ def test_check_shows_prompt_lengths_overlap_rewards_and_layout(config):
 def test_starter_passes_its_check_and_is_never_overwritten(tmp_path, models):
     assert "groupwise train" in invoke("init", tmp_path / "my task")
     output = invoke("check", tmp_path / "my task" / "config.yaml", f"model.name={models()}")
+    assert load_config(tmp_path / "my task" / "config.yaml").output_dir.name == "my task"
     assert re.search(r"number_only +1\.000 +0\.000", output)
     assert "0 of 200 evaluation prompts" in output
     with pytest.raises(InputError, match=r"already has config\.yaml, rewards\.py"):

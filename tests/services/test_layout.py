@@ -3,10 +3,10 @@
 import pytest
 
 from groupwise import Config, InputError
-from groupwise.services import layout
+from groupwise.services import layout, nodes
 from groupwise.services.commands.check import described_hardware
 from groupwise.services.environment import actor_environment
-from groupwise.services.layout import Hardware, Node
+from groupwise.services.layout import Gpu, Hardware, Node
 from groupwise.services.memory import GIB, ModelSize, learner_memory
 
 SMALL, MEDIUM, LARGE = (
@@ -74,10 +74,12 @@ def test_one_gpu_is_synchronous_holds_a_reward_model_too_and_refuses_more_worker
 
 
 def test_roles_fill_the_nodes_that_are_reserved_for_them_and_no_others():
-    hardware = Hardware((Node(64, 8, 1, frozenset({"learner"})), Node(64, 8, 3, frozenset({"rollout"}))), 80 * GIB)
+    learning = Node(64, 8, 1, frozenset({"learner"}), Gpu(80 * GIB))
+    hardware = Hardware((learning, Node(64, 8, 3, frozenset({"rollout"}), Gpu(16 * GIB))))
     config = Config(model={"name": "m"}, data={}, rewards=["accuracy"])
     config, _ = layout.choose(config, hardware, SMALL, planning=True)
     assert (config.learner.workers, config.rollout.workers) == (8, 24)
+    assert (config.learner.zero_stage, config.learner.gradient_checkpointing) == (1, False), "planned for its own GPUs"
     with pytest.raises(InputError, match="groupwise_learner have 8"):
         layout.check_fits(config.with_values({"learner.workers": 9, "rollout.workers": 1}), hardware)
 
@@ -96,6 +98,20 @@ def test_more_gpus_than_the_cluster_has_are_refused(sections, message):
     config, _, hardware = plan("16x80", SMALL, **sections)
     with pytest.raises(InputError, match=message):
         layout.check_fits(config, hardware)
+
+
+def test_gpu_without_bfloat16_gets_float32():
+    hardware = Hardware((Node(8, 1, gpu=Gpu(15 * GIB, bfloat16=False)),))
+    config = Config(model={"name": "m"}, data={}, rewards=["accuracy"])
+    assert layout.resolve_sampler(config, hardware, planning=True).model.dtype == "float32"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("8 GPUs", "Invalid JSON"), ('[{"count": -1, "resources": {}}]', r"NODES\.0\.count: ")]
+)
+def test_mistake_in_the_autoscalers_limits_is_named(text, message):
+    with pytest.raises(InputError, match=message):
+        nodes.declared(text)
 
 
 def test_bfloat16_at_stage_0_runs_as_stage_1_with_a_notice():

@@ -105,6 +105,10 @@ class Cluster:
         done = subprocess.run(command, env=self.env, cwd=cwd, capture_output=True, text=True, timeout=400)
         return done.returncode, done.stdout + done.stderr
 
+    def node_count(self):
+        answer = httpx.get(f"{self.dashboard}/api/v0/nodes", headers=self.headers, trust_env=False).json()
+        return sum(each["state"] == "ALIVE" for each in answer["data"]["result"]["result"])
+
     def job_status(self, name):
         return httpx.get(f"{self.dashboard}/api/jobs/{name}", headers=self.headers, trust_env=False).json()["status"]
 

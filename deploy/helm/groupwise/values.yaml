@@ -69,7 +69,7 @@ nccl:
   env:
     NCCL_DEBUG: WARN
 rdma:
-  enabled: false  # for learner and rollout pods
+  enabled: false  # for learner and rollout pods, which must be allowed to lock memory: see docs/deploy.md
   resource: rdma/ib
   count: 1
 

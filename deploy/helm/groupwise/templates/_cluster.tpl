@@ -5,6 +5,17 @@
 {{- end -}}
 {{- end -}}
 
+{{/* The autoscaler's limits, which Ray does not pass on to a job. */}}
+{{- define "groupwise.maxNodes" -}}
+{{- $kinds := list -}}
+{{- range $role := list "learner" "rollout" "reward" -}}
+{{- $group := get $.Values $role -}}
+{{- $resources := dict "CPU" (int $group.cpus) "GPU" (int $group.gpus) (printf "groupwise_%s" $role) 1 -}}
+{{- $kinds = append $kinds (dict "count" (max $group.replicas ($group.maxReplicas | default 0)) "resources" $resources) -}}
+{{- end -}}
+{{ toJson $kinds }}
+{{- end -}}
+
 {{- define "groupwise.objectStore" -}}
 object-store-memory: {{ mul .shmGiB 536870912 | quote }}
 {{- end -}}

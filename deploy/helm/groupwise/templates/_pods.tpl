@@ -54,7 +54,8 @@ spec:
   containers:
     - name: ray
       {{- include "groupwise.containerBasics" $root | nindent 6 }}
-      {{- if $rdma }}
+      {{- /* Kubernetes gives an added capability to root alone. */}}
+      {{- if and $rdma (eq (toString $values.podSecurityContext.runAsUser) "0") }}
       securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL], add: [IPC_LOCK]}}
       {{- else }}
       securityContext: {{ include "groupwise.unprivileged" . }}
@@ -81,6 +82,9 @@ spec:
       }}
       {{- /* A CUDA image otherwise shows a pod that asked for no GPU all of its node's. */}}
       {{- if not $group.gpus }}{{ $_ := set $env "NVIDIA_VISIBLE_DEVICES" "void" }}{{ end }}
+      {{- if and (eq $role "head") (include "groupwise.autoscales" $root) }}
+      {{- $_ := set $env "GROUPWISE_MAX_NODES" (include "groupwise.maxNodes" $root) }}
+      {{- end }}
       {{- range $name, $value := $values.nccl.env }}{{ $_ := set $env $name $value }}{{ end }}
       {{- $entries := dict "HF_TOKEN" (dict "name" "HF_TOKEN" "valueFrom" (dict "secretKeyRef" (dict
         "name" ($hub.existingSecret | default (printf "%s-hub" (include "groupwise.name" $root)))
