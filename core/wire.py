@@ -5,6 +5,7 @@ DeepSpeed's groups nor vLLM's, and can be dropped and rebuilt when its members c
 """
 
 import contextlib
+import ctypes
 import math
 import socket
 import threading
@@ -26,23 +27,45 @@ _ABORT_KEY = "abort"
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 
+@contextlib.contextmanager
+def _without_dns(host: str) -> Iterator[None]:
+    """For its log, torch asks the name server what `::ffff:127.0.0.1` is called, and has no switch against that.
+
+    Meanwhile glibc's resolver makes no attempts on this thread: `_res.retry`, its second field, is 0.
+    """
+    if host != "127.0.0.1":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.__res_init()
+    libc.__res_state.restype = ctypes.POINTER(ctypes.c_int)
+    resolver = libc.__res_state()
+    attempts, resolver[1] = resolver[1], 0
+    try:
+        yield
+    finally:
+        resolver[1] = attempts
+
+
 def open_store(host: str, timeout: float) -> tuple[TCPStore, int]:
     """A store on a free port of `host` alone; torch by itself would listen on every interface."""
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
-    store = TCPStore(
-        host,
-        port,
-        is_master=True,
-        timeout=timedelta(seconds=timeout),
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
+    with _without_dns(host):
+        store = TCPStore(
+            host,
+            port,
+            is_master=True,
+            timeout=timedelta(seconds=timeout),
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
     return store, port
 
 
 def connect_store(host: str, port: int, timeout: float) -> TCPStore:
-    return TCPStore(host, port, is_master=False, timeout=timedelta(seconds=timeout))
+    with _without_dns(host):
+        return TCPStore(host, port, is_master=False, timeout=timedelta(seconds=timeout))
 
 
 def check_manifest(manifest: Sequence[TensorSpec], expected: Mapping[str, Sequence[int]]) -> None:

@@ -16,6 +16,8 @@ import torch
 
 from benchmarks.harness import GROUPWISE, Trainer, audit, write_task
 from groupwise import load_config
+from groupwise.services.doctor.diagnosis import diagnose
+from groupwise.services.doctor.sources import read_history
 from tests.support import reference
 from tests.support.tiny import make_model, make_tokenizer
 
@@ -143,7 +145,9 @@ def test_output_is_plain_lines_without_library_chatter(finished):
         "Finished at",
     )
     findings = "\n".join(event["message"] for event in finished.run.events() if event["kind"] == "finding").splitlines()
-    assert [line for line in finished.output.splitlines() if not line.startswith(starts)] == findings
+    verdict = diagnose(read_history(finished.run.path)).verdict
+    others = [line for line in finished.output.splitlines() if not line.startswith(starts)]
+    assert others == [*findings, f"{verdict.health}: {verdict.summary}"]
     assert "\x1b" not in finished.output
     assert str(finished.run.model_dir) in finished.output
 
