@@ -85,6 +85,7 @@ class LearnerSide(Side):
         self._learner = Learner(config, horizon=100)
         sender = Sender(self._learner, 0, "127.0.0.1")
         self.invite, self.connect, self.send = sender.invite, sender.connect, sender.send
+        self.invite_bare = Sender(self._learner, 0, "127.0.0.1").invite  # a sender keeps only its last group's store
 
     def notices(self) -> tuple[str, ...]:
         """After a step. A head that does not compile only gets slower, so that is asked here."""

@@ -23,7 +23,7 @@ def timing(model: str, name: str) -> None:
             for call in (learner.start("bare"), engine.start("bare")):
                 call.result()
 
-        invitation = learner("invite", 1)
+        invitation = learner("invite_bare", 1)
         for call in (learner.start("join_bare", invitation, 0), engine.start("join_bare", invitation, 1)):
             call.result()
         connect(learner, engine)
