@@ -55,7 +55,7 @@ class SleepingLearner(FakeLearnerActor):
         busy = self.per_token * sum(sum(group.scores.lengths) for group in await asyncio.gather(*references))
         await asyncio.sleep(busy)
         self._steps += 1
-        return {"grad_norm": 1.0, "updates_skipped": 0, "busy": busy}
+        return {"loss": 0.0, "grad_norm": 1.0, "updates_skipped": 0, "busy": busy}
 
 
 class InstantLearner(SleepingLearner):
