@@ -117,6 +117,7 @@ class Hiring:
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
                 runtime_env={"env_vars": self._cluster_env | actor_environment(self.config, role, cpus)},
                 max_concurrency=2**20,  # a call waits for each group in flight, and must not crowd out the pulse
+                enable_task_events=False,  # or Ray's head keeps a record of every pulse and group
             )
             .remote(self.journal.directory.logs_dir / f"{name}.log", *args)
         )
