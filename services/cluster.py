@@ -21,6 +21,7 @@ os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
 os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # results of abandoned calls
 
 import ray
+from ray._raylet import AuthenticationTokenLoader
 
 
 @contextlib.contextmanager
@@ -74,6 +75,8 @@ def _private_cluster() -> Iterator[Path]:
             ours.append(psutil.Process(process.pid))
             return process
 
+        # Ray remembers the first token that a process reads, and each private cluster has its own.
+        AuthenticationTokenLoader.instance().reset_cache()
         try:
             with (
                 mock.patch.dict(os.environ, PRIVATE_RAY_ENV | {"HOME": str(home)}),
@@ -90,6 +93,7 @@ def _private_cluster() -> Iterator[Path]:
             yield home / ".ray" / "auth_token"
         finally:
             _shut_down(ours)
+            AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _shut_down(roots: list[psutil.Process]) -> None:

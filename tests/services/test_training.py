@@ -237,7 +237,7 @@ def test_terminal_shows_a_live_line_and_ctrl_c_checkpoints_and_stops(tmp_path, m
     assert all(word in screen for word in (b"\x1b[2K", b"/100000", b"reward", b"kl", b"left", b"Stopped at step"))
 
 
-def test_script_trains_with_a_callable_and_rows_in_memory(tmp_path, models):
+def test_script_trains_twice_with_a_callable_and_rows_in_memory(tmp_path, models):
     script = tmp_path / "script.py"
     script.write_text(f"""
 import groupwise
@@ -248,16 +248,17 @@ async def weighted(completion_ids, weight, trainer_state, log_metric, **kwargs):
     log_metric("seen_max_steps", trainer_state.max_steps)
     return [bonus * w + ids[0] % 2 for w, ids in zip(weight, completion_ids)]
 
-result = groupwise.train(groupwise.Config(
-    output_dir="run", device="cpu", model={{"name": {models()!r}}}, rewards=[weighted],
+settings = dict(
+    device="cpu", model={{"name": {models()!r}}}, rewards=[weighted],
     data={{"train": [{{"prompt": f"p{{i}}", "weight": i}} for i in range(5)]}},
     sampling={{"group_size": 2, "max_new_tokens": 3}}, train={{"epochs": 1, "prompts_per_step": 2}},
     rollout={{"engine": "transformers"}}, logging={{"samples": "all"}},
-))
-print(result.state, result.step, result.model_dir.is_dir())
+)
+results = [groupwise.train(groupwise.Config(output_dir=name, **settings)) for name in ("first", "run")]
+print([(result.state, result.step, result.model_dir.is_dir()) for result in results])
 """)
     done = subprocess.run([Path(GROUPWISE).with_name("python"), script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout.splitlines()[-1:] == ["finished 3 True"], done.stderr
+    assert done.stdout.splitlines()[-1:] == [str([("finished", 3, True)] * 2)], done.stderr
     from groupwise.rundir.directory import RunDirectory
 
     run = RunDirectory(tmp_path / "run")
