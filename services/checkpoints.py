@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import asdict, dataclass
+from fnmatch import fnmatchcase
 
 from groupwise.config.schema import Config
 from groupwise.data.task import Task
@@ -16,10 +17,13 @@ from groupwise.services.journal import Journal
 from groupwise.services.learners import Learners
 from groupwise.services.pipeline import QueueSnapshot
 from groupwise.services.replay import Limits, ReplayQueue
-from groupwise.services.resuming import flatten, learning_changes
+from groupwise.services.resuming import differences, flatten, learning_changes
 
 # After a change to one of these, evaluations cannot be compared with earlier ones.
-_RANKING_KEYS = tuple(f"eval.{key}" for key in ("best_metric", "best_is", "temperature", "completions", "max_prompts"))
+_RANKING_KEYS = (
+    *(f"eval.{key}" for key in ("best_metric", "best_is", "temperature", "completions", "max_prompts")),
+    *("rewards.", "sampling.max_new_tokens", "data.system_prompt", "model.chat_template"),
+)
 
 
 @dataclass
@@ -31,6 +35,7 @@ class Standing:
     best_step: int | None = None
     best_value: float | None = None
     evaluations_since_best: int = 0
+    evaluated_step: int = 0  # evaluations up to this step are counted above, or cannot be compared
     healthy_step: int | None = None  # the latest checkpoint that followed sound steps
 
 
@@ -42,18 +47,21 @@ def restore(
         return Standing(steps, evaluation_data), ReplayQueue(limits), []
     state = checkpoint.state()
     now = flatten(config)
+    # A key that a later version added has its default. A reward that was added is a change.
+    then = {key: value for key, value in now.items() if not fnmatchcase(key, "rewards.*.name")} | state["config"]
     standing = Standing(**state["standing"])
     # After going back, the checkpoint that was the best at the time may have been pruned since.
     best_is_gone = standing.best_step not in (None, 0, *(each.step for each in journal.directory.checkpoints()))
     if (
         best_is_gone
         or standing.evaluation_data != evaluation_data
-        or any(state["config"].get(key) != now[key] for key in _RANKING_KEYS)
+        or any(key.startswith(_RANKING_KEYS) and not key.endswith(".timeout") for key in differences(then, now))
     ):
-        standing = Standing(standing.horizon, evaluation_data, healthy_step=standing.healthy_step)
-    # Groups that were sampled and scored under other settings are sampled again. A key added since has its default.
-    same = not learning_changes(now | state["config"], now) and len(now) >= len(state["config"])
-    queue = ReplayQueue.restore(limits, state["queue"], keep_groups=same)
+        standing = Standing(
+            standing.horizon, evaluation_data, evaluated_step=checkpoint.step, healthy_step=standing.healthy_step
+        )
+    # Groups that were sampled and scored under other settings are sampled again.
+    queue = ReplayQueue.restore(limits, state["queue"], keep_groups=not learning_changes(then, now))
     return standing, queue, [group_from_json(row) for row in journal.directory.queued_groups(checkpoint)]
 
 
@@ -76,6 +84,7 @@ class Checkpoints:
 
     def note_evaluation(self, step: int, metrics: Metrics) -> None:
         settings, standing = self._config.eval, self.standing
+        standing.evaluated_step = step
         if settings.best_metric is None:
             return
         if settings.best_metric not in metrics:
@@ -89,6 +98,12 @@ class Checkpoints:
             standing.best_step, standing.best_value, standing.evaluations_since_best = step, value, 0
         else:
             standing.evaluations_since_best += 1
+
+    def note_late_evaluation(self) -> None:
+        """A step is evaluated after its checkpoint was taken if, for instance, a stop cut the first attempt short."""
+        for row in self._journal.directory.evals():
+            if row["step"] == self.last_step > self.standing.evaluated_step:
+                self.note_evaluation(self.last_step, row)
 
     @property
     def out_of_patience(self) -> bool:

@@ -54,6 +54,7 @@ class Loop:
     async def run(self) -> bool:
         """True if the run finished, False if it was stopped. Either way its last step has a checkpoint."""
         evaluated = {row["step"] for row in self.journal.directory.evals()}
+        self.checkpoints.note_late_evaluation()
         async with self.learners.lock:
             await self._publish(self.journal.step)
         self.fleet.usage()  # the start-up is not the first step's idle time
@@ -62,11 +63,11 @@ class Loop:
                 step = self.journal.step
                 if self._evaluation_due(step) and step not in evaluated:
                     await self._interruptible(self._evaluate(step))
+                    evaluated.add(step)
                 if self.pipeline.queue.done or self.checkpoints.out_of_patience:
                     break
                 if self.checkpoints.due(step):
                     await self.checkpoints.save(self.pipeline.snapshot())
-                evaluated = {step} if self._evaluation_due(step) else set()
 
                 waiting = time.monotonic()
                 if batch := await self._next_batch():

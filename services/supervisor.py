@@ -83,8 +83,9 @@ class Supervisor:
         """Leaves `state` finished or stopped, or raises."""
         try:
             finished = await beside(self._with_workers(), self._control.listen())
-        except StopRequestedError:
+        except StopRequestedError:  # without a checkpoint, so the run stands at its last one
             finished = False
+            self._journal.step = max((each.step for each in self._journal.directory.checkpoints()), default=0)
         finally:
             self._hiring.dismiss_all()
         self.state = "finished" if finished else "stopped"

@@ -1,5 +1,6 @@
 """The real supervisor, queue and reward workers on a real Ray, with faults injected through doubles."""
 
+import asyncio
 import json
 import re
 import threading
@@ -11,7 +12,8 @@ import groupwise
 from benchmarks.harness import audit, write_task
 from groupwise import InputError, RunError
 from groupwise.rundir.directory import Command, RunDirectory
-from groupwise.services import cluster, fleet, learners
+from groupwise.services import cluster, fleet, learners, preflight
+from groupwise.services.checkpoints import Checkpoints
 from tests.support.doubles import FakeLearnerActor, FakeRolloutActor
 
 pytestmark = pytest.mark.slow
@@ -271,3 +273,47 @@ def test_commands_are_acknowledged_and_a_removed_sampler_drains(scenario):
     assert scenario.kept() == [2, 12]
     assert events("worker_removed")[0]["time"] > events("command")[2]["time"] + 2
     assert scenario.run.status().ledger["resampled"] == 0
+
+
+def test_stop_whose_checkpoint_is_lost_reports_the_step_that_was_saved(scenario):
+    faults = {f"die-saving-{step}": 1 for step in range(9, 16)}
+    sections = {"checkpoint": {"every": 8}, "doctor": {"stop_on_error": True}}
+    result = scenario.train(faults, "dies_at_9", train={"steps": 40, "max_staleness": 0}, **sections)
+    assert (result.state, result.step, scenario.run.status().step, scenario.kept()) == ("stopped", 8, 8, [8])
+    assert len(scenario.run.metrics()) > 8
+
+
+def test_best_model_counts_an_evaluation_made_after_its_checkpoint_and_none_under_other_rewards(scenario):
+    def best():
+        return (scenario.run.best_dir / "steps").read_text()
+
+    sections = {"reward": "peaks_at_4", "train": {"steps": 6}, "checkpoint": {"every": 2}}
+    scenario.train(eval={"every": None, "best_metric": "reward"}, **sections)
+    assert best() == "6"
+    sections["eval"] = {"every": 2, "best_metric": "reward"}
+    scenario.train({"die-5": 1}, options={"from_step": 4}, **sections)
+    assert best() == "4"
+    rewards = ["doubled.py:peaks_at_4", "doubled.py:constant"]
+    scenario.train(options={"allow_changes": True}, **sections | {"rewards": rewards, "train": {"steps": 10}})
+    assert best() == "8"
+
+
+def test_run_whose_last_prompts_fail_during_a_checkpoint_still_gets_its_final_evaluation(scenario, monkeypatch):
+    task = preflight.prepare(groupwise.load_config(write_task(scenario.folder, scenario.model)))
+    save = Checkpoints.save
+
+    async def slow_save(self, queue):
+        if queue.ledger["step"] == 0:  # the first evaluation, whose rows have the same numbers, is over
+            for draw in range(20, 24):
+                (scenario.folder / "faults" / f"nan-{task.request(draw).prompt.row}").write_text("3")
+        while queue.ledger["step"] == 5 and len(scenario.messages("prompt_failed")) < 4:
+            await asyncio.sleep(0.05)
+        await save(self, queue)
+
+    monkeypatch.setattr(Checkpoints, "save", slow_save)
+    result = scenario.train(
+        train={"steps": None, "epochs": 1, "max_staleness": 0},
+        checkpoint={"every": 5},
+        logging={"samples": 0},
+    )
+    assert [row["step"] for row in result.evals] == [0, 5]
