@@ -29,16 +29,23 @@ def _trained(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: each for name, each in model.named_parameters() if each.requires_grad}
 
 
+def _share(path: Path) -> None:
+    """safetensors lets only the owner read a file, whatever the umask. Whoever may read the folder may read this."""
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
 def _write(folder: Path, kind: str, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[None]:
     held: dict[str, Tensor] = {}
     number = size = 0
 
     def flush() -> None:
         if held:
+            path = folder / f"{kind}-{number:05d}.safetensors"
             try:
-                save_file(held, folder / f"{kind}-{number:05d}.safetensors")
+                save_file(held, path)
             except SafetensorError as error:
                 raise RunError(f"cannot write the checkpoint in {folder}: {error}") from None
+            _share(path)
             held.clear()
 
     for name, tensor in tensors:
@@ -110,4 +117,6 @@ def export(config: Config, checkpoint: Path, target: Path, *, merged: bool = Tru
             generation.to_json_file(target / "generation_config.json")
     except SafetensorError as error:
         raise RunError(f"cannot write the model in {target}: {error}") from None
+    for path in target.glob("*.safetensors"):
+        _share(path)
     load_tokenizer(config.model).save_pretrained(target)

@@ -176,6 +176,8 @@ def test_checkpoint_moves_between_rank_counts_and_stages(tmp_path, two_ranks, tw
     torch.testing.assert_close(
         dict(reference.load(tmp_path / "model").named_parameters()), moved.weights, atol=0, rtol=0
     )
+    modes = {path.stat().st_mode for name in ("c", "model") for path in (tmp_path / name).iterdir()}
+    assert len(modes) == 1, "whoever may read the other files may read the weights"
 
 
 def test_damaged_checkpoint_is_named(models, tmp_path):
