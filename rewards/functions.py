@@ -131,6 +131,11 @@ class _UserFunction:
         parameters = inspect.signature(function).parameters
         takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         self._wanted = None if takes_all else set(parameters)
+        self._needed = [
+            name
+            for name, each in inspect.signature(function, follow_wrapped=False).parameters.items()
+            if each.default is each.empty and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+        ]
         self._runner = asyncio.Runner()  # one loop for all calls: a client that the function keeps is bound to it
 
     def __call__(self, sample: Sample) -> Verdict:
@@ -146,6 +151,8 @@ class _UserFunction:
             "log_metric": lambda name, value: logged.append((str(name), float(value))),
             "log_extra": lambda column, values: extras.update({str(column): [_plain(value) for value in values]}),
         }
+        if missing := next((name for name in self._needed if name not in keywords), None):
+            raise TypeError(f"the row has no column for the argument '{missing}'; {suggest(missing, list(keywords))}")
         returned = self._function(**{k: v for k, v in keywords.items() if self._wanted is None or k in self._wanted})
         if inspect.iscoroutine(returned):
             returned = self._runner.run(returned)

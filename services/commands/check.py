@@ -124,6 +124,9 @@ def _rewards(groups: list[Group], say: Say) -> list[str]:
         failed = [failure for each in scores for failure in each.failures if failure.label == label]
         if sum(failure.completions for failure in failed) == sum(len(each.totals) for each in scores):
             raise InputError(f"reward {label} failed on every completion that was tried:\n{failed[0].message}")
+    for label in scores[0].rewards:
+        if len({value for each in scores for value in each.rewards[label]}) == 1:
+            say(f"  {label} gave every trial the same score; --sample shows whether it tells real completions apart.")
     return problems
 
 

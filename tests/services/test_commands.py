@@ -88,8 +88,14 @@ def test_starter_passes_its_check_and_is_never_overwritten(tmp_path, models):
 
 def test_check_fails_on_a_reward_that_always_raises(config):
     config.with_name("rewards.py").write_text("def letters(solution, **kwargs): ...")
-    with pytest.raises(InputError, match="missing 1 required positional argument: 'solution'"):
+    with pytest.raises(InputError, match=r"no column for the argument 'solution'; .*completions"):
         invoke("check", config)
+
+
+def test_check_points_out_a_reward_that_tells_no_trial_apart(config):
+    assert "the same score" not in invoke("check", config)
+    config.with_name("rewards.py").write_text("def letters(completions): return [c == '56' for c in completions]")
+    assert "letters gave every trial the same score; --sample" in invoke("check", config)
 
 
 def test_check_with_samples_reports_silent_rewards_identical_completions_and_truncation(tmp_path):
