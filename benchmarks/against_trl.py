@@ -23,7 +23,8 @@ from groupwise.services.environment import CPU_ALLOCATOR_ENV
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TARGET = 0.6
 # Synchronous, as TRL is: with nothing sampled ahead, each step's time is that of its own work.
-COMMON = "device=cpu model.dtype=bfloat16 train.max_staleness=0 rollout.workers=1 learner.workers=1 eval.greedy=false"
+COMMON = "device=cpu model.dtype=bfloat16 train.max_staleness=0 rollout.workers=1 learner.workers=1"
+COMMON += " eval.also_greedy=false"
 TASKS = {"quickstart": "train.steps=6", "gsm8k": "train.steps=4 sampling.max_new_tokens=96"}
 
 

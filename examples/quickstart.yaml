@@ -23,4 +23,4 @@ rollout:
   engine: transformers
 eval:
   temperature: 1.0
-  greedy: true
+  also_greedy: true

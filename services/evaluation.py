@@ -21,7 +21,7 @@ async def evaluate(task: Task, settings: Eval, produce: Producer, report: Callab
     metrics = evaluation_metrics(
         await produce(task.evaluation_requests(settings.temperature, settings.completions, report))
     )
-    if settings.greedy and settings.temperature:
+    if settings.also_greedy and settings.temperature:
         greedy = evaluation_metrics(await produce(task.evaluation_requests(0.0, 1, report)))
         metrics |= {f"greedy/{name}": value for name, value in greedy.items()}
     return metrics

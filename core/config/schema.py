@@ -139,7 +139,7 @@ class Eval(Section):
     every: PositiveInt | None = 25
     temperature: float = Field(default=0.0, ge=0, le=MAX_TEMPERATURE)
     completions: PositiveInt = 1
-    greedy: bool = False
+    also_greedy: bool = False
     max_prompts: PositiveInt | None = None
     best_metric: str | None = None
     best_is: Literal["highest", "lowest"] = "highest"

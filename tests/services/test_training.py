@@ -55,7 +55,7 @@ def finished(tmp_path_factory, models):
         train={"steps": STEPS, "max_staleness": 2},
         objective={"kl_coef": 0.01},
         learner={"micro_batch_tokens": 1},  # slow enough for whole groups to be sampled during a step
-        eval={"every": 15, "temperature": 0.7, "completions": 4, "greedy": True, "best_metric": "reward"},
+        eval={"every": 15, "temperature": 0.7, "completions": 4, "also_greedy": True, "best_metric": "reward"},
         logging={"tensorboard": True, "wandb_project": "test"},
     )
     with Trainer(config) as trainer:
