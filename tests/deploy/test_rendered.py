@@ -54,6 +54,7 @@ class Release:
                 process.kill()
 
 
+@pytest.mark.timeout(1200)  # three starts of a run, each on several nodes; every wait has its own deadline
 def test_ray_job_checkpoints_when_a_learner_or_the_head_is_evicted_and_its_retries_finish(tmp_path, models):
     volume, mounted = tmp_path / "shared", tmp_path / "etc"
     config = yaml.safe_load(write_task(tmp_path, models(), train={"steps": 48}, seed=12345678).read_text())
