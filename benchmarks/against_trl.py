@@ -23,8 +23,8 @@ from groupwise.services.environment import CPU_ALLOCATOR_ENV
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TARGET = 0.6
 # Synchronous, as TRL is: with nothing sampled ahead, each step's time is that of its own work.
-COMMON = "device=cpu model.dtype=bfloat16 train.max_staleness=0 rollout.workers=1 learner.workers=1"
-COMMON += " eval.also_greedy=false"
+COMMON = "device=cpu train.max_staleness=0 rollout.workers=1 learner.workers=1 eval.also_greedy=false"
+ENGINES = ("vllm", "transformers")
 TASKS = {"quickstart": "train.steps=6", "gsm8k": "train.steps=4 sampling.max_new_tokens=96"}
 
 
@@ -67,7 +67,7 @@ def train(root: Path, task: str, side: str, settings: str) -> Run:
     folder = root / "-".join([task, side, *settings.split()])
     config, stamp = str(EXAMPLES / f"{task}.yaml"), folder / "started"
     if not stamp.exists():
-        ours = side in ("vllm", "transformers")
+        ours = side in ENGINES
         command = (
             [GROUPWISE, "train", config, "--fresh", f"rollout.engine={side}"]
             if ours
@@ -82,12 +82,13 @@ def train(root: Path, task: str, side: str, settings: str) -> Run:
     return Run(RunDirectory(folder), float(stamp.read_text()))
 
 
-def steps(root: Path) -> None:
-    for task, settings in TASKS.items():
-        theirs = train(root, task, "bfloat16", f"{settings} data.eval=null").step_times
+def steps(root: Path, dtype: str, tasks: list[str], engines: list[str]) -> None:
+    for task in tasks:
+        settings = f"{TASKS[task]} model.dtype={dtype} data.eval=null"
+        theirs = train(root, task, dtype, settings).step_times
         print(f"Seconds a step on {task}, after the first\n  {'TRL':32} {spread(theirs)}", flush=True)
-        for engine, skip in (("vllm", False), ("transformers", False), ("vllm", True)):
-            run = train(root, task, engine, f"{settings} data.eval=null learner.skip_equal_groups={skip}")
+        for engine, skip in (*((engine, False) for engine in engines), (engines[0], True)):
+            run = train(root, task, engine, f"{settings} learner.skip_equal_groups={skip}")
             first = run.directory.metrics()[0]
             print(
                 f"  {engine + ', skipping equal groups' * skip:32} {spread(run.step_times)}: "
@@ -97,11 +98,12 @@ def steps(root: Path) -> None:
             )
 
 
-def learning(root: Path, seeds: int, weights: str, picture: Path | None) -> None:
+def learning(root: Path, dtype: str, engine: str, seeds: int, picture: Path | None) -> None:
     runs: dict[str, list[Run]] = {"groupwise": [], "TRL": []}
     for seed in range(seeds):
-        for name, side in zip(runs, ("vllm", weights), strict=True):
-            runs[name].append(train(root, "quickstart", side, f"seed={seed} eval.every=4"))
+        # bfloat16 weights would round TRL's updates away, so it keeps float32 ones, under autocast.
+        for name, side in zip(runs, (engine, "float32"), strict=True):
+            runs[name].append(train(root, "quickstart", side, f"seed={seed} eval.every=4 model.dtype={dtype}"))
     times = {name: [run.seconds_to_target() for run in each] for name, each in runs.items()}
     for name, each in runs.items():
         points = zip(*(run.curve() for run in each), strict=False)  # TRL stops at the target
@@ -120,7 +122,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["steps", "learning"])
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--weights", choices=["float32", "bfloat16"], default="float32", help="TRL's, when learning")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="what both compute in")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS), help="for step times")
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="the first also learns")
     parser.add_argument("--picture", type=Path, help="where to draw the learning curves")
     parser.add_argument("--keep", type=Path, help="a folder for the runs; those already in it are not run again")
     arguments = parser.parse_args()
@@ -128,9 +132,9 @@ def main() -> None:
         root = (arguments.keep or Path(scratch)).absolute()
         root.mkdir(exist_ok=True)
         if arguments.only != "learning":
-            steps(root)
+            steps(root, arguments.dtype, arguments.tasks, arguments.engines)
         if arguments.only != "steps":
-            learning(root, arguments.seeds, arguments.weights, arguments.picture)
+            learning(root, arguments.dtype, arguments.engines[0], arguments.seeds, arguments.picture)
 
 
 if __name__ == "__main__":

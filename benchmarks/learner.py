@@ -1,4 +1,4 @@
-"""Times the real DeepSpeed learner on a CPU, in bfloat16, on a random model of SmolLM2-135M's shape.
+"""Times the real DeepSpeed learner on a CPU, on a random model of SmolLM2-135M's shape.
 
 python -m benchmarks.learner
 """
@@ -6,19 +6,23 @@ python -m benchmarks.learner
 import argparse
 import statistics
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from benchmarks.apart import Apart, LearnerSide
 from benchmarks.figures import ratio, spread
 from benchmarks.work import PADDED, SHAPES, Work, configure, matrix_rate, write_model
+from groupwise import Config
 
+Setup = Callable[..., Config]
 _PARTS = {"forward and backward": "time/forward_backward", "with the optimizer": "seconds"}
 
 
-def against_padded(model: str, work: Work, rounds: int) -> None:
+def against_padded(setup: Setup, work: Work, rounds: int) -> None:
     with (
-        Apart(LearnerSide, configure(model, "cpu")) as ours,
-        Apart(LearnerSide, configure(model, "cpu", learner=PADDED)) as padded,
+        Apart(LearnerSide, setup()) as ours,
+        Apart(LearnerSide, setup(learner=PADDED)) as padded,
     ):
         steps = [(ours("step", work), padded("step", work)) for _ in range(rounds + 1)][1:]
     print(f"Seconds for {work}")
@@ -27,19 +31,20 @@ def against_padded(model: str, work: Work, rounds: int) -> None:
         print(f"  {part:21} ours {spread(fast)}, padded with full logits {spread(slow)}: {ratio(slow, fast)}")
 
 
-def utilisation(model: str, work: Work, rounds: int) -> None:
-    with Apart(LearnerSide, configure(model, "cpu")) as learner:
-        steps, rates = zip(*[(learner("step", work), matrix_rate("cpu", 2048)) for _ in range(rounds + 1)], strict=True)
+def utilisation(setup: Setup, work: Work, rounds: int) -> None:
+    rate = partial(matrix_rate, "cpu", 2048, setup().model.dtype)
+    with Apart(LearnerSide, setup()) as learner:
+        steps, rates = zip(*[(learner("step", work), rate()) for _ in range(rounds + 1)], strict=True)
     print(f"Useful GFLOP/s for {work}, where a matrix product reaches {max(rates) / 1e9:.0f}")
     for part, key in _PARTS.items():
         useful = [work.flops / step[key] / 1e9 for step in steps[1:]]
         print(f"  {part:21} {spread(useful)}: {statistics.median(useful) * 1e9 / max(rates):.0%}")
 
 
-def scaling(model: str, shape: str, rounds: int) -> None:
+def scaling(setup: Setup, shape: str, rounds: int) -> None:
     print("Forward and backward with a budget of 1,024 tokens")
     base, works = None, [Work(shape, 3, 96, 31), Work(shape, 30, 96, 31), Work(shape, 3, 96, 310)]
-    with Apart(LearnerSide, configure(model, "cpu", learner={"micro_batch_tokens": 1024})) as learner:
+    with Apart(LearnerSide, setup(learner={"micro_batch_tokens": 1024})) as learner:
         learner("step", works[0])
         for work in works:
             learner("peak_memory")
@@ -54,13 +59,14 @@ def scaling(model: str, shape: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="SmolLM2-135M")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        model = write_model(Path(scratch), arguments.shape)
-        against_padded(model, Work(arguments.shape, 2, 512, 64), arguments.rounds)
-        utilisation(model, Work(arguments.shape, 8, 96, 48), arguments.rounds)
-        scaling(model, arguments.shape, arguments.rounds)
+        setup = partial(configure, write_model(Path(scratch), arguments.shape), "cpu", model={"dtype": arguments.dtype})
+        against_padded(setup, Work(arguments.shape, 2, 512, 64), arguments.rounds)
+        utilisation(setup, Work(arguments.shape, 8, 96, 48), arguments.rounds)
+        scaling(setup, arguments.shape, arguments.rounds)
 
 
 if __name__ == "__main__":

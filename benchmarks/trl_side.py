@@ -61,7 +61,7 @@ class Clock(TrainerCallback):
         prompts = tokenizer.apply_chat_template(
             [row["prompt"] for row in rows], add_generation_prompt=True, padding=True, return_tensors="pt"
         )
-        with torch.random.fork_rng(), torch.autocast("cpu"):
+        with torch.random.fork_rng(), torch.autocast("cpu", enabled=config.model.dtype == "bfloat16"):
             tokens = model.generate(
                 **prompts, do_sample=True, top_k=0, max_new_tokens=config.sampling.max_new_tokens, use_cache=True
             )
@@ -80,7 +80,7 @@ def main(path: str, weights: str, *overrides: str) -> None:
         seed=config.seed,
         use_cpu=True,
         model_init_kwargs={"dtype": weights},
-        bf16=weights == "float32",  # autocast
+        bf16=weights != config.model.dtype,  # autocast
         gradient_checkpointing=False,
         per_device_train_batch_size=MICRO_BATCH,
         gradient_accumulation_steps=config.train.prompts_per_step * sampling.group_size // MICRO_BATCH,

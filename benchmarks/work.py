@@ -109,7 +109,7 @@ def seconds(work: Callable[[], object]) -> float:
     return now() - started
 
 
-def matrix_rate(device: str, size: int) -> float:
-    """The best FLOP/s of a square product in bfloat16."""
-    matrix = torch.randn(size, size, dtype=torch.bfloat16, device=device)
+def matrix_rate(device: str, size: int, dtype: str = "bfloat16") -> float:
+    """The best FLOP/s of a square product."""
+    matrix = torch.randn(size, size, dtype=getattr(torch, dtype), device=device)
     return 2 * size**3 / min(seconds(lambda: matrix @ matrix) for _ in range(12))
