@@ -62,8 +62,13 @@ class Run:
         return math.inf
 
 
-def train(root: Path, task: str, side: str, settings: str) -> Run:
-    """`side` is one of our engines, or the dtype of TRL's weights."""
+def _far_enough(run: RunDirectory, least_steps: float) -> bool:
+    evals = run.evals()
+    return any(row["step"] >= least_steps for row in evals) and any(row["reward"] >= TARGET for row in evals)
+
+
+def train(root: Path, task: str, side: str, settings: str, least_steps: float = math.inf) -> Run:
+    """`side` is one of our engines, or the dtype of TRL's weights. From `least_steps` on, it stops at the target."""
     folder = root / "-".join([task, side, *settings.split()])
     config, stamp = str(EXAMPLES / f"{task}.yaml"), folder / "started"
     if not stamp.exists():
@@ -77,7 +82,12 @@ def train(root: Path, task: str, side: str, settings: str) -> Run:
         started = time.time()
         with (root / "output.txt").open("a") as log:
             arguments = [*COMMON.split(), *settings.split(), f"output_dir={folder}"]
-            subprocess.run([*command, *arguments], env=env, stdout=log, stderr=log, check=True)
+            process = subprocess.Popen([*command, *arguments], env=env, stdout=log, stderr=log)
+        while process.poll() is None and not _far_enough(RunDirectory(folder), least_steps):
+            time.sleep(1)
+        process.terminate()
+        if process.wait():
+            raise subprocess.CalledProcessError(process.returncode, command)
         stamp.write_text(str(started))
     return Run(RunDirectory(folder), float(stamp.read_text()))
 
@@ -102,11 +112,12 @@ def learning(root: Path, dtype: str, engine: str, seeds: int, picture: Path | No
     runs: dict[str, list[Run]] = {"groupwise": [], "TRL": []}
     for seed in range(seeds):
         # bfloat16 weights would round TRL's updates away, so it keeps float32 ones, under autocast.
-        for name, side in zip(runs, (engine, "float32"), strict=True):
-            runs[name].append(train(root, "quickstart", side, f"seed={seed} eval.every=4 model.dtype={dtype}"))
+        settings = f"seed={seed} eval.every=4 model.dtype={dtype}"
+        runs["TRL"].append(theirs := train(root, "quickstart", "float32", settings))
+        runs["groupwise"].append(train(root, "quickstart", engine, settings, len(theirs.directory.metrics())))
     times = {name: [run.seconds_to_target() for run in each] for name, each in runs.items()}
     for name, each in runs.items():
-        points = zip(*(run.curve() for run in each), strict=False)  # TRL stops at the target
+        points = zip(*(run.curve() for run in each), strict=False)  # runs stop at the target
         means = ", ".join(f"{statistics.fmean(p[2] for p in row):.2f} at step {row[0][0]}" for row in points)
         print(f"{name}: {spread(times[name])} s to {TARGET}; mean accuracy {means}")
     print(f"groupwise gets there {ratio(times['TRL'], times['groupwise'])} sooner")
