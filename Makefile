@@ -3,7 +3,7 @@ UV := .tools/bin/uv
 BIN := .venv/bin
 KUBERNETES := .tools/kubernetes/bin/helm
 
-.PHONY: install browser kubernetes demo test quick lint
+.PHONY: install browser sandbox kubernetes demo test quick lint
 
 $(UV):
 	python3 -m venv .tools
@@ -18,6 +18,10 @@ browser: install
 	command -v chromium >/dev/null || { apt-get update -qq && apt-get install -qq --yes chromium; } >/dev/null 2>&1 \
 		|| $(BIN)/playwright install chromium-headless-shell
 
+# For the unit_tests reward's tests, some of which are skipped without it.
+sandbox:
+	command -v bwrap >/dev/null || { apt-get update -qq && apt-get install -qq --yes bubblewrap; } >/dev/null 2>&1 || true
+
 # For the chart's tests, which are skipped without it. It needs micromamba.
 kubernetes: $(KUBERNETES)
 $(KUBERNETES): | $(UV)
@@ -28,7 +32,7 @@ $(KUBERNETES): | $(UV)
 demo: install
 	$(BIN)/groupwise train examples/quickstart.yaml --fresh $(ARGS)
 
-test: install browser $(if $(shell command -v micromamba),kubernetes)
+test: install browser sandbox $(if $(shell command -v micromamba),kubernetes)
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 quick: install

@@ -21,7 +21,7 @@ from benchmarks.figures import ratio, spread
 from groupwise.records import Request, Rollout
 from groupwise.rollout.actor import RolloutActor
 from groupwise.rundir.directory import RunDirectory
-from tests.support.doubles import FakeEngine, FakeLearnerActor
+from tests.support.doubles import FakeLearnerActor, FakeSampler
 from tests.support.tiny import make_completion, make_model
 
 MEDIAN_TOKENS, SIGMA, CAP = 250, 0.8, 4096  # completions' lengths are log-normal
@@ -30,7 +30,7 @@ LEARNING = 0.000012  # seconds per token
 TRANSFER = 0.02  # seconds
 
 
-class SleepingEngine(FakeEngine):
+class SleepingSampler(FakeSampler):
     async def _sample(self, request: Request) -> Rollout:
         version = self._version
         lengths = [min(1 + int(MEDIAN_TOKENS * random.Random(s).lognormvariate(0, SIGMA)), CAP) for s in request.seeds]
@@ -43,9 +43,9 @@ class SleepingEngine(FakeEngine):
         self._version = version
 
 
-class SleepingSampler(RolloutActor):
-    def _create_engine(self) -> SleepingEngine:
-        return SleepingEngine(self._config)
+class SleepingRolloutActor(RolloutActor):
+    def _create_sampler(self) -> SleepingSampler:
+        return SleepingSampler(self._config)
 
 
 class SleepingLearner(FakeLearnerActor):
@@ -64,7 +64,7 @@ class InstantLearner(SleepingLearner):
 
 def run(folder: Path, learner: type, workers: int, **train: int) -> tuple[list[float], float]:
     """Seconds from each step to the next, once the queue has filled, and the learner's busy share of them."""
-    from benchmarks.simulation import SleepingSampler  # under the name by which the actors can import it
+    from benchmarks.simulation import SleepingRolloutActor  # under the name by which the actors can import it
     from groupwise.services import fleet, learners
 
     config = groupwise.Config(
@@ -79,7 +79,7 @@ def run(folder: Path, learner: type, workers: int, **train: int) -> tuple[list[f
         train=train,
     )
     with (
-        mock.patch.object(fleet, "RolloutActor", SleepingSampler),
+        mock.patch.object(fleet, "RolloutActor", SleepingRolloutActor),
         mock.patch.object(learners, "LearnerActor", learner),
         contextlib.redirect_stdout(io.StringIO()),
     ):

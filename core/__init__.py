@@ -11,9 +11,10 @@ from groupwise.errors import GroupwiseError, InputError, RunError
 from groupwise.records import RunResult
 
 if TYPE_CHECKING:
+    from groupwise.rollout.episode import Episode, Turn
     from groupwise.services.launch import train
 
-__all__ = ["Config", "GroupwiseError", "InputError", "RunError", "RunResult", "load_config", "train"]
+__all__ = ["Config", "Episode", "GroupwiseError", "InputError", "RunError", "RunResult", "Turn", "load_config", "train"]
 
 
 def __getattr__(name: str) -> Any:
@@ -21,4 +22,8 @@ def __getattr__(name: str) -> Any:
         from groupwise.services.launch import train
 
         return train
+    if name in ("Episode", "Turn"):
+        from groupwise.rollout import episode
+
+        return getattr(episode, name)
     raise AttributeError(f"module 'groupwise' has no attribute {name!r}")

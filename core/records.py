@@ -12,6 +12,7 @@ TokenIds = NDArray[np.int32]
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float | None]
 FinishReason = Literal["stop", "length"]
+Ending = Literal["done", "turns", "tokens", "time", "error"]
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,42 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Transcript:
+    """How an episode with tools or an episode function went."""
+
+    messages: Messages  # those after the prompt
+    ending: Ending
+    tool_calls: int = 0
+    tool_failures: int = 0
+    reward: float | None = None  # what the episode function returned
+    error: str | None = None  # or why it returned nothing
+
+
+@dataclass(frozen=True)
 class Completion:
     token_ids: TokenIds  # with the stop token, if one ended it
     logprobs: NDArray[np.float32]  # the sampler's, at the sampling temperature
-    loss_mask: NDArray[np.bool_]
+    loss_mask: NDArray[np.bool_]  # false for what was not sampled: observations, and the template round them
     finish_reason: FinishReason
-    text: str
+    text: str  # of the last turn
+    transcript: Transcript | None = None
+
+    @property
+    def sampled_ids(self) -> TokenIds:
+        return self.token_ids[self.loss_mask]
+
+
+@dataclass(frozen=True)
+class EpisodeCounts:
+    turns: int
+    tool_calls: int
+    tool_failures: int
+    ending: Ending
+
+    @classmethod
+    def of(cls, transcript: Transcript) -> "EpisodeCounts":
+        turns = sum(message["role"] == "assistant" for message in transcript.messages)
+        return cls(turns, transcript.tool_calls, transcript.tool_failures, transcript.ending)
 
 
 @dataclass(frozen=True)
@@ -50,6 +81,15 @@ class Rollout:
     request: Request
     completions: tuple[Completion, ...]
     version: int  # the oldest weights that sampled any of its tokens
+
+
+def as_reward(value: Any) -> float | None:
+    """None for what is no finite number. Advantages end up in float32, so anything past its range is not."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return None
+    return number if abs(number) < 1e38 and not isinstance(value, str | bytes) else None
 
 
 @dataclass(frozen=True)
@@ -79,13 +119,15 @@ class Scores:
     failures: tuple[RewardFailure, ...] = ()
     logged: tuple[tuple[str, float], ...] = ()
     unusable_gold: str | None = None
+    episodes: tuple[EpisodeCounts, ...] = ()
 
     @classmethod
     def of(cls, completions: Sequence[Completion], **rewards: Any) -> "Scores":
         return cls(
-            lengths=tuple(len(completion.token_ids) for completion in completions),
+            lengths=tuple(len(completion.sampled_ids) for completion in completions),
             truncated=tuple(completion.finish_reason == "length" for completion in completions),
-            distinct=len({completion.token_ids.tobytes() for completion in completions}),
+            distinct=len({completion.sampled_ids.tobytes() for completion in completions}),
+            episodes=tuple(EpisodeCounts.of(each.transcript) for each in completions if each.transcript),
             **rewards,
         )
 

@@ -4,7 +4,8 @@ FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 
 # KubeRay's health probes may call wget. The last two are for RDMA.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends python3-dev python3-venv wget ibverbs-providers libibverbs1 \
+    && apt-get install --yes --no-install-recommends python3-dev python3-venv bubblewrap wget \
+        ibverbs-providers libibverbs1 \
     && rm -rf /var/lib/apt/lists/*
 
 ENV VIRTUAL_ENV=/opt/groupwise PATH=/opt/groupwise/bin:$PATH UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1

@@ -1,6 +1,7 @@
 """Writes the examples' datasets into examples/data."""
 
 import itertools
+import random
 from pathlib import Path
 
 from groupwise.services.commands.init import split, sums
@@ -22,6 +23,41 @@ def review_openings() -> list[dict[str, str]]:
     return [{"prompt": text[0].upper() + text[1:]} for text in texts]
 
 
+def priced_goods() -> list[dict[str, str]]:
+    kinds = ["red", "blue", "green", "old", "new", "small", "large", "wooden", "plain", "striped", "heavy", "cheap"]
+    goods = [
+        "hat",
+        "lamp",
+        "chair",
+        "book",
+        "bag",
+        "clock",
+        "mug",
+        "rug",
+        "coat",
+        "kite",
+        "drum",
+        "vase",
+        "bowl",
+        "scarf",
+        "stool",
+        "box",
+        "pan",
+        "belt",
+        "map",
+        "bell",
+    ]
+    prices = random.Random(0)
+    return [
+        {
+            "prompt": f"Guess the price of the {kind} {good}. Reply with a number only.",
+            "answer": str(prices.randrange(10, 100)),
+        }
+        for kind, good in itertools.product(kinds, goods)
+    ]
+
+
 if __name__ == "__main__":
     write("sums", sums(), held_out=200)
     write("reviews", review_openings(), held_out=96)
+    write("prices", priced_goods(), held_out=100)

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
+from groupwise.config.episode import EPISODE_REWARD
 from groupwise.rewards.answers import final_part, gold_text, is_correct
 from groupwise.rewards.inputs import Sample
 
@@ -83,13 +84,14 @@ def repetition_penalty(
         grams = [tuple(tokens[start : start + ngram]) for start in range(len(tokens) - ngram + 1)]
         return 1 - len(set(grams)) / len(grams) if grams else 0.0
 
-    return [0.0 + max_penalty * repeated_share(completion.token_ids.tolist()) for completion in sample.completions]
+    return [0.0 + max_penalty * repeated_share(completion.sampled_ids.tolist()) for completion in sample.completions]
 
 
 def soft_overlong(sample: Sample, *, buffer_tokens: PositiveInt | None = None) -> list[float]:
     """DAPO's: 0 until the last `buffer_tokens` before the sampling cap, then falling to -1 at the cap."""
     buffer = min(buffer_tokens or max(sample.max_new_tokens // 5, 1), sample.max_new_tokens)
-    return [max(min((sample.max_new_tokens - buffer - tokens) / buffer, 0.0), -1.0) for tokens in sample.lengths]
+    used = (len(completion.token_ids) for completion in sample.completions)  # observations count against the cap
+    return [max(min((sample.max_new_tokens - buffer - tokens) / buffer, 0.0), -1.0) for tokens in used]
 
 
 BUILTIN: dict[str, Callable[..., list[float]]] = {
@@ -106,5 +108,5 @@ BUILTIN: dict[str, Callable[..., list[float]]] = {
 }
 NEEDS_MATH = frozenset({"accuracy", "cosine", "length"})
 NEEDS_ANSWER = NEEDS_MATH | {"exact_match"}
-# A completion such as 9^9^9^9 can hang the checker. It must lose, not drop out of its group.
-DEFAULT_ON_ERROR = {"accuracy": 0.0}
+# A completion such as 9^9^9^9 can hang the checker, or break an episode. It must lose, not drop out of its group.
+DEFAULT_ON_ERROR = {"accuracy": 0.0, EPISODE_REWARD: 0.0}

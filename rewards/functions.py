@@ -3,32 +3,36 @@
 import asyncio
 import copy
 import functools
-import hashlib
-import importlib
-import importlib.util
 import inspect
-import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from pydantic import ValidationError, create_model
 
+from groupwise.config.episode import EPISODE_REWARD
 from groupwise.config.loading import describe
 from groupwise.config.section import Section, suggest
 from groupwise.config.task import Reward
 from groupwise.errors import InputError
+from groupwise.records import Completion, Messages
 from groupwise.rewards.answers import UnusableGoldError, is_correct
 from groupwise.rewards.builtin import BUILTIN, NEEDS_MATH
 from groupwise.rewards.http import HttpArgs
 from groupwise.rewards.inputs import Sample, Verdict
 from groupwise.rewards.model import RewardModelArgs
+from groupwise.rewards.unit_tests import UnitTestArgs
+from groupwise.usercode import load_function
 
 RewardFunction = Callable[[Sample], Verdict]
-SERVICES: dict[str, type[Section]] = {"http": HttpArgs, "reward_model": RewardModelArgs}
+# The built-ins that do not run in the pool.
+SERVICES: dict[str, type[Section]] = {
+    "http": HttpArgs,
+    "reward_model": RewardModelArgs,
+    "unit_tests": UnitTestArgs,
+    EPISODE_REWARD: Section,
+}
 
 
 def arguments(reward: Reward) -> dict[str, Any]:
@@ -69,26 +73,7 @@ def load(reward: Reward) -> RewardFunction:
         if reward.name in NEEDS_MATH:
             is_correct("$\\frac{1}{2}$", "0.5")  # math-verify's slow first call must not count against a timeout
         return functools.partial(_call_builtin, functools.partial(BUILTIN[reward.name], **arguments(reward)))
-    origin, _, name = reward.name.rpartition(":")
-    try:
-        function = reward.function or _attribute(_import(origin), name, reward)
-        if reward.args is not None:
-            function = function(**reward.args)
-    except InputError:
-        raise
-    except (Exception, SystemExit):
-        raise InputError(f"reward {reward.label}: loading {reward.name} failed:\n{user_traceback()}") from None
-    if not callable(function):
-        raise InputError(f"reward {reward.label}: {reward.name} gives {function!r:.60}, which cannot be called")
-    return _UserFunction(function)
-
-
-def user_traceback() -> str:
-    """The exception being handled, without groupwise's and the import system's own frames."""
-    error = traceback.TracebackException.from_exception(sys.exception() or Exception())
-    ours = (str(Path(__file__).parent), "<frozen", str(Path(asyncio.__file__).parent))
-    error.stack[:] = [frame for frame in error.stack if not frame.filename.startswith(ours)]
-    return "".join(error.format()).strip()[-4000:]
+    return _UserFunction(load_function(reward.name, reward.function, f"reward {reward.label}", reward.args))
 
 
 def _call_builtin(function: Callable[[Sample], list[float]], sample: Sample) -> Verdict:
@@ -96,31 +81,6 @@ def _call_builtin(function: Callable[[Sample], list[float]], sample: Sample) -> 
         return Verdict(list(function(sample)))
     except UnusableGoldError as error:
         return Verdict([None] * len(sample.completions), unusable_gold=str(error))
-
-
-@functools.cache
-def _import(origin: str) -> ModuleType:
-    if not origin.endswith(".py"):
-        sys.path.append(str(Path.cwd()))
-        return importlib.import_module(origin)
-    path = Path(origin).resolve()
-    sys.path.insert(0, str(path.parent))  # for its imports of files beside it
-    taken = path.stem in sys.modules or "." in path.stem
-    name = f"reward_{hashlib.sha1(bytes(path)).hexdigest()[:8]}" if taken else path.stem
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _attribute(module: ModuleType, name: str, reward: Reward) -> Any:
-    if hasattr(module, name):
-        return getattr(module, name)
-    defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-    hint = f"; {suggest(name, defined)}" if defined else ""
-    raise InputError(f"reward {reward.label}: {reward.name.rpartition(':')[0]} has no '{name}'{hint}")
 
 
 class _UserFunction:
@@ -145,8 +105,8 @@ class _UserFunction:
         chat = not isinstance(prompt.content, str)
         keywords: dict[str, Any] = {name: [value] * count for name, value in prompt.columns.items()} | {
             "prompts": [copy.deepcopy(prompt.content) for _ in range(count)],
-            "completions": [[{"role": "assistant", "content": text}] if chat else text for text in sample.texts],
-            "completion_ids": [completion.token_ids.tolist() for completion in sample.completions],
+            "completions": [_messages(each) if chat else each.text for each in sample.completions],
+            "completion_ids": [completion.sampled_ids.tolist() for completion in sample.completions],
             "trainer_state": sample.state,
             "log_metric": lambda name, value: logged.append((str(name), float(value))),
             "log_extra": lambda column, values: extras.update({str(column): [_plain(value) for value in values]}),
@@ -158,6 +118,12 @@ class _UserFunction:
             returned = self._runner.run(returned)
         extras = {column: values for column, values in extras.items() if len(values) == count}
         return replace(Verdict.of(returned, count), logged=logged, extras=extras)
+
+
+def _messages(completion: Completion) -> Messages:
+    return (
+        completion.transcript.messages if completion.transcript else [{"role": "assistant", "content": completion.text}]
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from groupwise.records import Completion, Prompt
+from groupwise.records import Completion, Prompt, as_reward
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Sample:
 
     @property
     def lengths(self) -> list[int]:
-        return [len(completion.token_ids) for completion in self.completions]
+        return [len(completion.sampled_ids) for completion in self.completions]
 
     @property
     def tagged_texts(self) -> list[str]:
@@ -64,19 +64,10 @@ class Verdict:
         if not isinstance(values, list | tuple) or len(values) != count:
             got = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.80}"
             return cls.failed(count, f"returned {got} for {count} completions; return a list with one value each")
-        numbers = [None if value is None else _finite(value) for value in values]
+        numbers = [None if value is None else as_reward(value) for value in values]
         errors = {
             index: f"returned {value!r:.80}, which is neither a finite number nor None"
             for index, value in enumerate(values)
             if value is not None and numbers[index] is None
         }
         return cls(numbers, errors)
-
-
-def _finite(value: Any) -> float | None:
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        return None
-    # Advantages end up in float32, so anything past its range is as good as infinite.
-    return number if abs(number) < 1e38 and not isinstance(value, str | bytes) else None

@@ -1,43 +1,25 @@
 """Runs reward functions in processes that can be killed, and finds the completion that breaks one."""
 
 import asyncio
-import multiprocessing
-import os
-import signal
-import subprocess
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import cloudpickle
-from pebble import ProcessExpired, ProcessPool
+from pebble import ProcessExpired
 
-from groupwise.actor import die_with_parent
 from groupwise.config.task import Reward
 from groupwise.errors import InputError
 from groupwise.rewards import functions
 from groupwise.rewards.inputs import Sample, Verdict
+from groupwise.usercode import killable_pool, user_traceback
 
 # In each process of the pool: the loaded rewards, or why one could not be loaded.
 _loaded: dict[str, functions.RewardFunction | InputError] = {}
 
 
-def _take_children_along() -> None:
-    """Leads a new process group, in which a shell waits for this process to end and then kills the group."""
-    os.setpgrp()
-    reading, writing = os.pipe()
-    subprocess.Popen(["sh", "-c", "read _; kill -s KILL 0"], stdin=reading, stdout=subprocess.DEVNULL)
-    os.close(reading)
-    held = [writing]
-    os.register_at_fork(after_in_child=lambda: os.close(held.pop()) if held else None)
-
-
-def _initialise(pickled: bytes) -> None:
-    die_with_parent()
-    _take_children_along()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # pebble's handler cannot run while C code is stuck
-    os.dup2(2, 1)  # what a reward prints must not mix with a command's results
-    for reward in cloudpickle.loads(pickled):
+def _load(rewards: Sequence[Reward]) -> None:
+    for reward in rewards:
         try:
             _loaded[reward.label] = functions.load(reward)
         except InputError as error:
@@ -57,15 +39,12 @@ def _call(label: str, sample: Sample) -> Verdict | str:
     try:
         return function(sample)
     except BaseException:
-        return functions.user_traceback()
+        return user_traceback()
 
 
 class RewardPool:
     def __init__(self, rewards: Sequence[Reward], processes: int) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pool = ProcessPool(
-            processes, initializer=_initialise, initargs=[cloudpickle.dumps(rewards)], context=context
-        )
+        self._pool = killable_pool(processes, functools.partial(_load, rewards))
         self.attempts = 0
 
     async def start(self) -> None:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping
 
 from groupwise.advantages import group_advantages, learning_signal, weighted_sum
+from groupwise.config.episode import EPISODE_REWARD
 from groupwise.config.schema import Config
 from groupwise.config.task import Reward
 from groupwise.records import Group, RewardFailure, Rollout, Scores
@@ -12,6 +13,7 @@ from groupwise.rewards.functions import SERVICES, arguments
 from groupwise.rewards.http import HttpArgs, HttpGrader
 from groupwise.rewards.inputs import Sample, TrainerState, Verdict
 from groupwise.rewards.pool import RewardPool
+from groupwise.rewards.unit_tests import UnitTestArgs, UnitTester
 
 
 class Scorer:
@@ -20,9 +22,12 @@ class Scorer:
         self._pool = RewardPool(
             [each for each in config.rewards if each.name not in SERVICES], config.scoring.processes
         )
-        self._graders = {
-            each.label: HttpGrader(HttpArgs(**arguments(each))) for each in config.rewards if each.name == "http"
-        }
+        self._graders: dict[str, HttpGrader | UnitTester] = {}
+        for each in config.rewards:
+            if each.name == "http":
+                self._graders[each.label] = HttpGrader(HttpArgs(**arguments(each)))
+            elif each.name == "unit_tests":
+                self._graders[each.label] = UnitTester(UnitTestArgs(**arguments(each)), config.scoring.processes)
 
     async def start(self) -> None:
         """Raises `InputError` if a reward cannot be loaded."""
@@ -39,6 +44,8 @@ class Scorer:
             timeout = reward.timeout or self._config.scoring.timeout
             if reward.label in modelled:
                 return modelled[reward.label]
+            if reward.name == EPISODE_REWARD:
+                return _returned_by_episodes(sample)
             if reward.label in self._graders:
                 return await self._graders[reward.label].score(sample, timeout)
             return await self._pool.score(reward.label, sample, timeout)
@@ -49,6 +56,12 @@ class Scorer:
         for grader in self._graders.values():
             await grader.close()
         self._pool.close()
+
+
+def _returned_by_episodes(sample: Sample) -> Verdict:
+    transcripts = [completion.transcript for completion in sample.completions]
+    errors = {index: each.error for index, each in enumerate(transcripts) if each and each.error}
+    return Verdict([each.reward if each else None for each in transcripts], errors)
 
 
 def combine(config: Config, rollout: Rollout, verdicts: list[Verdict]) -> Group:

@@ -1,4 +1,4 @@
-"""The Ray shell round one inference engine. Importing it does not import torch."""
+"""The Ray shell round one sampler. Importing it does not import torch."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from groupwise.actor import Actor
 from groupwise.config.schema import Config
 from groupwise.errors import RunError
 from groupwise.records import Request, Rollout
-from groupwise.rollout.engine import Engine, create_engine
+from groupwise.rollout.sampler import Sampler
 from groupwise.transfer import Invitation
 
 _FATAL = re.compile(
@@ -35,7 +35,7 @@ def with_root_cause(log: Path) -> Iterator[None]:
 
 
 class RolloutActor(Actor):
-    _engine: Engine
+    _sampler: Sampler
 
     def __init__(self, log: Path, config: Config) -> None:
         super().__init__(log)
@@ -46,24 +46,24 @@ class RolloutActor(Actor):
 
     def _progress(self) -> int | None:
         with with_root_cause(self._log):
-            return self._engine.progress() if self._started else None
+            return self._sampler.progress() if self._started else None
 
-    def _create_engine(self) -> Engine:
-        return create_engine(self._config)
+    def _create_sampler(self) -> Sampler:
+        return Sampler(self._config)
 
     async def start(self) -> None:
         with with_root_cause(self._log):
-            self._engine = await asyncio.to_thread(self._create_engine)
+            self._sampler = await asyncio.to_thread(self._create_sampler)
             if self._config.rollout.colocate is True:
-                await self._engine.sleep()
+                await self._sampler.engine.sleep()
         self._started = True
 
     async def sleep(self) -> None:
         async with self._transferring:
-            await self._engine.sleep()
+            await self._sampler.engine.sleep()
 
     async def submit(self, requests: dict[int, Request]) -> None:
-        self._results.update(zip(requests, self._engine.generate(list(requests.values())), strict=True))
+        self._results.update(zip(requests, self._sampler.generate(list(requests.values())), strict=True))
 
     async def collect(self, _submitted: None, key: int) -> tuple[int, Rollout]:
         """Two return values: the driver reads the version, and passes the rollout on by reference.
@@ -83,8 +83,8 @@ class RolloutActor(Actor):
 
     async def join(self, invitation: Invitation, first_rank: int) -> None:
         async with self._transferring:
-            await self._engine.join(invitation, first_rank)
+            await self._sampler.engine.join(invitation, first_rank)
 
     async def receive(self, version: int) -> None:
         async with self._transferring:
-            await self._engine.receive(version)
+            await self._sampler.engine.receive(version)

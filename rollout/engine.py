@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
 from groupwise.config.schema import Config
 from groupwise.errors import GroupwiseError
-from groupwise.records import Completion, FinishReason, Request, Rollout
+from groupwise.records import Completion, FinishReason, TokenIds
 from groupwise.transfer import Invitation
 
 
@@ -16,12 +17,32 @@ class SamplingError(GroupwiseError):
     """One request went wrong, and the engine is still sound."""
 
 
+@dataclass(frozen=True)
+class Query:
+    """Asks for one turn. Temperature 0 is greedy."""
+
+    token_ids: TokenIds  # the prompt, and the episode so far
+    seed: int
+    temperature: float
+    max_tokens: int
+    known: int = 0  # how many of the tokens the episode had when its last turn ended
+    may_go_on: bool = False
+
+
+@dataclass(frozen=True)
+class Reply:
+    completion: Completion
+    version: int  # the oldest weights that had a part in it
+
+
 class Engine(Protocol):
+    version: int
+
     def progress(self) -> int:
         """Rises while tokens are sampled or weights arrive. Raises if the engine has died."""
 
-    def generate(self, requests: Sequence[Request]) -> list[asyncio.Future[Rollout]]:
-        """Starts requests that belong together. Cancelling a future abandons its request."""
+    def generate(self, queries: Sequence[Query]) -> list[asyncio.Future[Reply]]:
+        """Starts queries that belong together. Cancelling a future abandons its query."""
 
     async def join(self, invitation: Invitation, first_rank: int) -> None:
         """Enters a broadcast group with one rank for each of the engine's devices, leaving any other."""
@@ -45,15 +66,21 @@ def create_engine(config: Config) -> Engine:
     return TransformersEngine(config)
 
 
+def stop_ids(config: Config, tokenizer: Any) -> frozenset[int]:
+    from groupwise.models import end_token_ids
+
+    return end_token_ids(config.model, tokenizer) | set(config.sampling.stop_token_ids)
+
+
 class Decoder:
     """Turns sampled ids into a `Completion`. The text is for rewards and people, and is never tokenised again."""
 
     def __init__(self, config: Config) -> None:
-        from groupwise.models import end_token_ids, load_tokenizer
+        from groupwise.models import load_tokenizer
 
         self._tokenizer = load_tokenizer(config.model)
         self._stop_strings = config.sampling.stop
-        self.stop_ids = end_token_ids(config.model, self._tokenizer) | set(config.sampling.stop_token_ids)
+        self.stop_ids = stop_ids(config, self._tokenizer)
         # Other special tokens stay in the text: for some models `<think>` is one.
         self._silent = self.stop_ids | {self._tokenizer.pad_token_id, self._tokenizer.bos_token_id}
 

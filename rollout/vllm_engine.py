@@ -18,8 +18,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
 from groupwise.models import context_length
-from groupwise.records import Completion, Request, Rollout
-from groupwise.rollout.engine import Decoder, SamplingError
+from groupwise.rollout.engine import Decoder, Query, Reply, SamplingError
 from groupwise.transfer import BroadcastError, Invitation, WeightMismatchError
 
 
@@ -86,7 +85,7 @@ class VllmEngine:
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(config)), stat_loggers=[_StepCounter])
         self._request_ids = itertools.count()
         self._updates = 0
-        self._version = 0
+        self.version = 0
         self._asleep = False
         self._whole = asyncio.Event()  # clear from the start of an update until one has arrived whole
         self._whole.set()
@@ -96,31 +95,18 @@ class VllmEngine:
             raise self._llm.dead_error
         return _StepCounter.steps + self._updates
 
-    def generate(self, requests: Sequence[Request]) -> list[asyncio.Future[Rollout]]:
-        return [asyncio.ensure_future(self._group(request)) for request in requests]
+    def generate(self, queries: Sequence[Query]) -> list[asyncio.Future[Reply]]:
+        return [asyncio.ensure_future(self._turn(query)) for query in queries]
 
-    async def _group(self, request: Request) -> Rollout:
-        tasks = [asyncio.ensure_future(self._completion(request, seed)) for seed in request.seeds]
-        try:
-            completions, versions = zip(*await asyncio.gather(*tasks), strict=True)
-        except Exception as error:
-            if self._llm.errored or isinstance(error, SamplingError):
-                raise
-            raise SamplingError(f"vLLM refused the request: {error.__cause__ or error!r}") from error
-        finally:
-            for task in tasks:
-                task.cancel()
-        return Rollout(request, completions, min(versions))
-
-    async def _completion(self, request: Request, seed: int) -> tuple[Completion, int]:
+    async def _turn(self, query: Query) -> Reply:
         sampling = self._config.sampling
         parameters = SamplingParams(
-            seed=seed ^ (seed >> 32),  # on a CPU only the low half counts
-            temperature=request.temperature,
+            seed=query.seed ^ (query.seed >> 32),  # on a CPU only the low half counts
+            temperature=query.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
             repetition_penalty=sampling.repetition_penalty,
-            max_tokens=sampling.max_new_tokens,
+            max_tokens=query.max_tokens,
             stop=list(sampling.stop),
             stop_token_ids=sorted(self._decoder.stop_ids),
             detokenize=bool(sampling.stop),
@@ -132,14 +118,19 @@ class VllmEngine:
         while not self._whole.is_set():
             await self._whole.wait()
         # The salt keeps a new request from the prefix cache of older weights; running ones keep their cache.
-        prompt = tokens_input(request.prompt.token_ids.tolist(), cache_salt=f"update-{self._updates}")
-        version = self._version  # even if it waits past an update, it may read this version's cache
-        [result] = [each async for each in self._llm.generate(prompt, parameters, str(next(self._request_ids)))]
+        prompt = tokens_input(query.token_ids.tolist(), cache_salt=f"update-{self._updates}")
+        version = self.version  # even if it waits past an update, it may read this version's cache
+        try:
+            [result] = [each async for each in self._llm.generate(prompt, parameters, str(next(self._request_ids)))]
+        except Exception as error:
+            if self._llm.errored:
+                raise
+            raise SamplingError(f"vLLM refused the request: {error.__cause__ or error!r}") from error
         output = result.outputs[0]
         if output.finish_reason not in ("stop", "length"):
             raise SamplingError(f"vLLM ended the request early: {output.finish_reason}")
         logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs or (), strict=False)]
-        return self._decoder.completion(list(output.token_ids), logprobs), version
+        return Reply(self._decoder.completion(list(output.token_ids), logprobs), version)
 
     async def _on_workers(self, method: str, *args: Any) -> None:
         for failure in await self._llm.collective_rpc(method, args=args):
@@ -164,7 +155,7 @@ class VllmEngine:
         await self._llm.pause_generation(mode="keep", clear_cache=False)
         await self._on_workers("groupwise_receive")
         self._updates += 1
-        self._version = version
+        self.version = version
         await self._llm.resume_generation()
         self._whole.set()
 

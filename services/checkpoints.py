@@ -23,6 +23,7 @@ from groupwise.services.resuming import differences, flatten, learning_changes
 _RANKING_KEYS = (
     *(f"eval.{key}" for key in ("best_metric", "best_is", "temperature", "completions", "max_prompts")),
     *("rewards.", "sampling.max_new_tokens", "data.system_prompt", "model.chat_template"),
+    *("tools", "episode.function", "episode.max_"),
 )
 
 

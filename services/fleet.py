@@ -13,6 +13,7 @@ from groupwise.rewards.actor import RewardActor, RewardModelActor
 from groupwise.rewards.functions import arguments
 from groupwise.rewards.inputs import TrainerState
 from groupwise.rewards.model import RewardModelArgs
+from groupwise.rewards.unit_tests import insisting
 from groupwise.rollout.actor import RolloutActor
 from groupwise.services.crew import Crew
 from groupwise.services.hiring import Hiring
@@ -39,12 +40,16 @@ async def fetch(references: Sequence[Any], timeout: float) -> list[Group]:
     return [each for each in results if isinstance(each, Group)]
 
 
-def for_actors(config: Config, *, with_rewards: bool = False) -> Config:
+def for_actors(config: Config, *, with_rewards: bool = False, with_episodes: bool = False) -> Config:
     """Without in-memory data, nor the user's callables where they are not needed."""
     config = with_paths(config, relative_to_job)
     rewards = (
-        config.rewards if with_rewards else tuple(each.model_copy(update={"function": None}) for each in config.rewards)
+        tuple(map(insisting, config.rewards))
+        if with_rewards
+        else tuple(each.model_copy(update={"function": None}) for each in config.rewards)
     )
+    if not with_episodes:
+        config = config.with_values({"tools": (), "episode.function": None})
     return config.with_values({"data.train": (), "data.eval": (), "rewards": rewards})
 
 
@@ -60,7 +65,7 @@ class Fleet:
             "rollout",
             "rollout",
             RolloutActor,
-            (for_actors(config),),
+            (for_actors(config, with_episodes=True),),
             size=int(config.rollout.workers),
             gpus=gpus_each(config, "rollout"),
         )

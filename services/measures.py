@@ -3,9 +3,10 @@
 import math
 import statistics
 from collections.abc import Sequence
+from typing import get_args
 
 from groupwise.advantages import Values, standardise
-from groupwise.records import Metrics, Scores
+from groupwise.records import Ending, Metrics, Scores
 from groupwise.tally import Tally
 
 _Z_95 = statistics.NormalDist().inv_cdf(0.975)
@@ -31,6 +32,12 @@ def reward_metrics(groups: Sequence[Scores]) -> Metrics:
         tally.peak("completions/max_length", max(scores.lengths))
         tally.observe("completions/clipped_ratio", scores.truncated)
         tally.observe("completions/frac_unusable", (total is None for total in scores.totals))
+        for episode in scores.episodes:
+            tally.add("episodes/mean_turns", episode.turns)
+            tally.add("tools/call_frequency", episode.tool_calls)
+            tally.add("tools/failure_frequency", episode.tool_failures, episode.tool_calls)
+            for ending in get_args(Ending):
+                tally.add(f"episodes/frac_ended/{ending}", episode.ending == ending)
         for failure in scores.failures:
             errors[failure.label] += failure.completions
         for name, value in scores.logged:

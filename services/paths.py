@@ -4,9 +4,14 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
+from groupwise.config.episode import Function
 from groupwise.config.schema import Config
+from groupwise.config.task import Reward
 from groupwise.errors import InputError
+
+Code = TypeVar("Code", Reward, Function)
 
 # The working directory of `ray job submit`: a temporary copy, made anew on each node.
 _JOB_FOLDER = re.compile(r"/.*?/runtime_resources/working_dir_files/[^/]+(/|$)")
@@ -20,18 +25,22 @@ def relative_to_job(path: str) -> str:
 
 def with_paths(config: Config, change: Callable[[str], str]) -> Config:
     """Applies a function to each setting that may name a file or folder that an actor reads."""
+
+    def changed(code: Code) -> Code:
+        file, _, name = code.name.rpartition(":")
+        return code.model_copy(update={"name": f"{change(file)}:{name}"}) if file.endswith(".py") else code
+
     rewards = []
-    for reward in config.rewards:
-        file, _, name = reward.name.rpartition(":")
-        if file.endswith(".py"):
-            reward = reward.model_copy(update={"name": f"{change(file)}:{name}"})
-        elif reward.name == "reward_model" and reward.args and "model" in reward.args:
+    for reward in map(changed, config.rewards):
+        if reward.name == "reward_model" and reward.args and "model" in reward.args:
             reward = reward.model_copy(update={"args": reward.args | {"model": change(str(reward.args["model"]))}})
         rewards.append(reward)
     template = config.model.chat_template
     return config.with_values(
         {
             "rewards": tuple(rewards),
+            "tools": tuple(map(changed, config.tools)),
+            "episode.function": config.episode.function and changed(config.episode.function),
             "model.name": change(config.model.name),
             "model.chat_template": change(template) if template and "{" not in template else template,
         }

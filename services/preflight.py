@@ -1,14 +1,21 @@
 """Everything that can be checked and prepared before a cluster is touched, the quickest checks first."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from groupwise.config.schema import Config
+from groupwise.config.section import suggest
+from groupwise.conversation.tools import load_tools
+from groupwise.data.examples import Examples
 from groupwise.data.prompting import Prompter
+from groupwise.data.tables import column_key
 from groupwise.data.task import Task, read_examples
 from groupwise.errors import InputError
-from groupwise.records import Scores
+from groupwise.records import EpisodeCounts, Scores
 from groupwise.rewards.builtin import NEEDS_ANSWER
-from groupwise.rewards.functions import check_reward
+from groupwise.rewards.functions import arguments, check_reward
+from groupwise.rewards.unit_tests import WITHOUT_BUBBLEWRAP, UnitTestArgs, bubblewrap
+from groupwise.rollout.sampler import load_dialogue, load_episode_function
 from groupwise.services.measures import evaluation_metrics
 from groupwise.services.trackers import check_installed
 
@@ -31,6 +38,7 @@ def _check_best_metric(config: Config) -> None:
     ones = (1.0,) * config.eval.completions
     labels = [reward.label for reward in config.rewards]
     sample = Scores(dict.fromkeys(labels, ones), ones, ones, ones, (1,), (False,), 1)
+    sample = replace(sample, episodes=(EpisodeCounts(1, 0, 0, "done"),) * config.has_episodes)
     known = list(evaluation_metrics([sample]))
     may_be_logged = any(":" in reward.name for reward in config.rewards) and not name.startswith(
         ("rewards/", "greedy/")
@@ -39,15 +47,31 @@ def _check_best_metric(config: Config) -> None:
         raise InputError(f"eval.best_metric: an evaluation has no '{name}'; choose from {', '.join(known)}")
 
 
+def check_unit_tests(config: Config, sources: list[Examples]) -> list[str]:
+    """Returns notices."""
+    notices = []
+    for args in (UnitTestArgs(**arguments(each)) for each in config.rewards if each.name == "unit_tests"):
+        columns = sorted({name for examples in sources for name in examples.column_names})
+        if sources and column_key(args.column) not in map(column_key, columns):
+            raise InputError(
+                f"unit_tests: the data has no column '{args.column}' (args.column); {suggest(args.column, columns)}"
+            )
+        notices += [] if bubblewrap(args) else [WITHOUT_BUBBLEWRAP]
+    return notices
+
+
 def prepare(config: Config, *, training: bool = True) -> Task:
     if training and not config.data.train:
         raise InputError("data.train is required: a file, a saved dataset or a hub id")
     for reward in config.rewards:
         check_reward(reward)
+    load_episode_function(config)
+    load_tools(config.tools)
     check_installed(config)
     _check_model_folder(config)
     _check_best_metric(config)
     train, evaluation = read_examples(config, needs_answer=needs_answer(config))
+    notices = check_unit_tests(config, [*train, *evaluation])
 
     from groupwise.models import context_length, load_skeleton, load_tokenizer  # slow to import
 
@@ -55,5 +79,9 @@ def prepare(config: Config, *, training: bool = True) -> Task:
         from groupwise.learner import adapter
 
         adapter.targets(load_skeleton(config.model), config)
-    context = context_length(config.model)
-    return Task(config, train, evaluation, Prompter(config, load_tokenizer(config.model), context))
+    if config.has_episodes:
+        load_dialogue(config)
+    prompter = Prompter(config, load_tokenizer(config.model), context_length(config.model))
+    task = Task(config, train, evaluation, prompter)
+    task.notices += notices
+    return task

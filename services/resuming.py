@@ -20,6 +20,7 @@ _FREE = (
     *(f"model.{key}" for key in ("name", "revision", "dtype", "trust_remote_code")),
     *(f"data.{key}" for key in ("train", "eval", "prompt_column", "answer_column", "max_prompt_tokens")),
     *("output_dir", "device", "train.steps", "train.epochs", "optimizer.max_skipped_updates"),
+    *("episode.tool_timeout", "episode.processes"),
 )
 
 
@@ -39,6 +40,8 @@ def flatten(config: Config) -> dict[str, Any]:
         source["path"] = source["path"].rpartition("/")[2]
     if (template := flat["model.chat_template"]) and "{" not in template:
         flat["model.chat_template"] = template.rpartition("/")[2]
+    flat["tools"] = [name.rpartition("/")[2] for name in flat["tools"]]
+    flat["episode.function"] = flat["episode.function"] and flat["episode.function"].rpartition("/")[2]
     for index, reward in enumerate(flat.pop("rewards")):
         reward["name"] = reward["name"].rpartition("/")[2]
         flat |= {f"rewards.{index}.{key}": item for key, item in reward.items()}

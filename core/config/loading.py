@@ -157,7 +157,7 @@ def _anchor(value: Any, keys: tuple[str, ...], base: Path) -> Any:
             return absolute(value) if is_path or os.path.exists(absolute(value)) else value
         case ("model", "chat_template") if "{" not in value:
             return absolute(value)
-        case ("rewards",) | ("rewards", "name") if ".py:" in value:
+        case ("rewards",) | ("rewards", "name") | ("tools",) | ("episode", "function") if ".py:" in value:
             file, _, name = value.rpartition(":")
             return f"{absolute(file)}:{name}"
     return value

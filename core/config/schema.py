@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from groupwise.config.episode import EPISODE_REWARD, EpisodeSettings, Function
 from groupwise.config.objective import Objective
 from groupwise.config.section import Section
 from groupwise.config.task import Data, Reward, Scoring
@@ -189,6 +190,7 @@ FindingCode = Literal[
     "identical_completions",
     "reward_never_fires",
     "reward_errors",
+    "tools_failing",
     "mostly_truncated",
     "kl_spike",
     "kl_up_reward_down",
@@ -215,6 +217,8 @@ class Config(Section):
     lora: Lora = Lora()
     data: Data
     rewards: tuple[Reward, ...] = Field(min_length=1)
+    tools: tuple[Function, ...] = ()
+    episode: EpisodeSettings = EpisodeSettings()
     scoring: Scoring = Scoring()
     sampling: Sampling = Sampling()
     objective: Objective = Objective()
@@ -228,6 +232,28 @@ class Config(Section):
     timeouts: Timeouts = Timeouts()
     recovery: Recovery = Recovery()
     doctor: Doctor = Doctor()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_the_episodes_reward(cls, values: Any) -> Any:
+        episode = values.get("episode") if isinstance(values, dict) else None
+        if not (episode.get("function") if isinstance(episode, dict) else getattr(episode, "function", None)):
+            return values
+        if not isinstance(rewards := values.get("rewards") or [], list | tuple):
+            return values
+        names = [each.get("name") if isinstance(each, dict) else getattr(each, "name", each) for each in rewards]
+        return values if EPISODE_REWARD in names else values | {"rewards": [*rewards, EPISODE_REWARD]}
+
+    @model_validator(mode="after")
+    def _check_episodes(self) -> Self:
+        names = [tool.label for tool in self.tools]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"tools: two are called '{twice}'; rename one of the functions")
+        if not self.episode.function and any(reward.name == EPISODE_REWARD for reward in self.rewards):
+            raise ValueError("rewards: episode is what episode.function returns, and there is none; remove it")
+        if not self.has_episodes and self.episode != EpisodeSettings():
+            raise ValueError("episode: these settings have no effect on a single turn; give tools or episode.function")
+        return self
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
@@ -250,6 +276,11 @@ class Config(Section):
         if self.lora.rank and self.objective.reference_reset_every:
             raise ValueError("objective.reference_reset_every: with lora, the reference is always the base model")
         return self
+
+    @property
+    def has_episodes(self) -> bool:
+        """Whether a completion may be more than one turn."""
+        return bool(self.tools or self.episode.function)
 
     @property
     def staleness_bound(self) -> int:

@@ -12,6 +12,11 @@ from groupwise.config.section import Section
 IN_MEMORY = "<memory>"
 
 
+def name_in_memory(function: Callable[..., Any]) -> str:
+    named = getattr(function, "func", function)  # looks through functools.partial
+    return f"{IN_MEMORY}:{getattr(named, '__name__', type(named).__name__).strip('<>')}"
+
+
 class Source(Section):
     """One file, saved dataset or hub dataset. Its columns and template default to those of `data`."""
 
@@ -88,9 +93,7 @@ class Reward(Section):
         if not isinstance(value, dict):
             return value
         if callable(function := value.get("name")):
-            named = getattr(function, "func", function)  # looks through functools.partial
-            name = getattr(named, "__name__", type(named).__name__).strip("<>")
-            value = value | {"name": f"{IN_MEMORY}:{name}", "function": function}
+            value = value | {"name": name_in_memory(function), "function": function}
         return value | {"label": value.get("label") or str(value.get("name") or "reward").rpartition(":")[2]}
 
 

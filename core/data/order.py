@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # Keep the random streams for different purposes apart.
-_EPOCH, _LAP, _TRAINING, _EVALUATION, _HOLD_OUT = range(5)
+_EPOCH, _LAP, _TRAINING, _EVALUATION, _HOLD_OUT, _TURN = range(6)
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,10 @@ def training_seeds(seed: int, draw: Draw, row: int, count: int) -> tuple[int, ..
 def evaluation_seeds(seed: int, source: int, row: int, count: int) -> tuple[int, ...]:
     """The same at every evaluation, so that two differ by their weights alone."""
     return _seeds(count, _EVALUATION, source, row, seed)
+
+
+def turn_seed(seed: int, turn: int) -> int:
+    return _seeds(1, _TURN, turn, seed)[0] if turn else seed
 
 
 def held_out(seed: int, source: int, size: int, fraction: float) -> NDArray[np.int64]:

@@ -6,6 +6,7 @@ import numpy as np
 from jinja2 import TemplateError
 
 from groupwise.config.schema import Config
+from groupwise.conversation.tools import load_tools
 from groupwise.errors import InputError
 from groupwise.records import Messages, TokenIds
 
@@ -15,9 +16,10 @@ class Prompter:
         self._tokenizer = tokenizer
         self._system = config.data.system_prompt
         self._template_kwargs = config.model.chat_template_kwargs
-        self._chat = bool(tokenizer.chat_template) if config.data.chat == "auto" else config.data.chat
-        if self._chat and not tokenizer.chat_template:
+        self.chat = bool(tokenizer.chat_template) if config.data.chat == "auto" else config.data.chat
+        if self.chat and not tokenizer.chat_template:
             raise InputError(f"data.chat: {config.model.name} has no chat template; set model.chat_template")
+        self.tools = [tool.schema() for tool in load_tools(config.tools).values()]
         self.limit = config.data.max_prompt_tokens
         self.limit_name = "data.max_prompt_tokens"
         new = config.sampling.max_new_tokens
@@ -31,7 +33,7 @@ class Prompter:
 
     def render(self, question: str | Messages) -> tuple[str | Messages, str]:
         """The prompt as reward functions see it, and its text."""
-        if not self._chat:
+        if not self.chat:
             if not isinstance(question, str):
                 raise InputError(
                     "the prompt is a list of messages, which needs a chat template; "
@@ -43,13 +45,15 @@ class Prompter:
         if self._system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system}, *messages]
         prefilled = messages[-1]["role"] == "assistant"
+        return messages, self.template(messages, add_generation_prompt=not prefilled, continue_final_message=prefilled)
+
+    def template(self, messages: Messages, **options: bool) -> str:
+        settings: dict[str, Any] = {"add_generation_prompt": True} | ({"tools": self.tools} if self.tools else {})
         try:
-            return messages, self._tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=not prefilled,
-                continue_final_message=prefilled,
-                **self._template_kwargs,
+            return str(
+                self._tokenizer.apply_chat_template(
+                    messages, tokenize=False, **settings | options | self._template_kwargs
+                )
             )
         except (TemplateError, ValueError, TypeError) as error:
             raise InputError(f"the chat template refuses this prompt: {error}") from None

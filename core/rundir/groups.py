@@ -1,18 +1,19 @@
 """Groups as JSON: rows of `samples/` for people, and whole groups for a checkpoint's queue."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from groupwise.records import Completion, Group, Prompt, Request, RewardFailure, Rollout, Scores
+from groupwise.records import Completion, Group, Prompt, Request, RewardFailure, Rollout, Scores, Transcript
 
 
 def sample_rows(group: Group, step: int, advantage_factor: float) -> Iterator[dict[str, Any]]:
     request, scores = group.rollout.request, group.scores
     for index, completion in enumerate(group.rollout.completions):
         extras = {column: values[index] for column, values in group.extras.items()}
-        yield {
+        row = {
             "step": step,
             "epoch": request.epoch,
             "group_id": request.group_id,
@@ -29,6 +30,10 @@ def sample_rows(group: Group, step: int, advantage_factor: float) -> Iterator[di
             "advantage": scores.advantages[index] * advantage_factor,
             "staleness": step - 1 - group.rollout.version,
         } | ({"extras": extras} if extras else {})
+        if transcript := completion.transcript:
+            row |= {"loss_mask": completion.loss_mask, "messages": transcript.messages, "ending": transcript.ending}
+            row |= {"error": transcript.error} if transcript.error else {}
+        yield row
 
 
 def group_to_json(group: Group) -> dict[str, Any]:
@@ -49,6 +54,7 @@ def group_to_json(group: Group) -> dict[str, Any]:
                 "loss_mask": each.loss_mask,
                 "finish_reason": each.finish_reason,
                 "text": each.text,
+                "transcript": each.transcript and asdict(each.transcript),
             }
             for each in group.rollout.completions
         ],
@@ -72,6 +78,7 @@ def group_from_json(row: dict[str, Any]) -> Group:
             np.array(each["loss_mask"], np.bool_),
             each["finish_reason"],
             each["text"],
+            Transcript(**each["transcript"]) if each.get("transcript") else None,
         )
         for each in row["completions"]
     )

@@ -30,7 +30,7 @@ from groupwise.services.api.runs import RunsFolder
 from groupwise.services.doctor.history import Diagnosis
 
 _EVENT_STREAM = "text/event-stream"
-_TOKEN_COLUMNS = ("prompt_token_ids", "token_ids", "sampler_logprobs")
+_TOKEN_COLUMNS = ("prompt_token_ids", "token_ids", "sampler_logprobs", "loss_mask")
 _LARGEST = 2**53
 
 router = APIRouter(

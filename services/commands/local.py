@@ -13,7 +13,7 @@ from groupwise.rewards.functions import arguments
 from groupwise.rewards.inputs import TrainerState
 from groupwise.rewards.model import RewardModel, RewardModelArgs
 from groupwise.rewards.scorer import Scorer
-from groupwise.rollout.engine import Engine, create_engine
+from groupwise.rollout.sampler import Sampler
 from groupwise.services.environment import LOOPBACK_ENV
 from groupwise.services.layout import Gpu, Hardware, Node
 from groupwise.services.waiting import beside, together
@@ -58,8 +58,8 @@ class LocalScorer:
 
 
 class LocalSampler:
-    def __init__(self, config: Config, engine: Engine, scorer: LocalScorer) -> None:
-        self._patience, self._engine, self._scorer = config.timeouts.rollout, engine, scorer
+    def __init__(self, config: Config, sampler: Sampler, scorer: LocalScorer) -> None:
+        self._patience, self._sampler, self._scorer = config.timeouts.rollout, sampler, scorer
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -68,16 +68,16 @@ class LocalSampler:
         for key, value in LOOPBACK_ENV.items():
             os.environ.setdefault(key, value)
         try:
-            engine = create_engine(config)
+            sampler = Sampler(config)
         except RuntimeError as error:
             raise RunError(f"the {config.rollout.engine} engine did not start: {error}") from error
         try:
-            yield cls(config, engine, scorer)
+            yield cls(config, sampler, scorer)
         finally:
-            engine.close()
+            sampler.close()
 
     async def groups(self, requests: Sequence[Request]) -> list[Group]:
-        rollouts = self._engine.generate(requests)
+        rollouts = self._sampler.generate(requests)
 
         async def scored(rollout: asyncio.Future[Rollout]) -> Group:
             return await self._scorer.score(await rollout)
@@ -86,7 +86,7 @@ class LocalSampler:
             progress, since = None, time.monotonic()
             while time.monotonic() - since < self._patience:
                 await asyncio.sleep(0.5)
-                if (now := self._engine.progress()) != progress or all(each.done() for each in rollouts):
+                if (now := self._sampler.progress()) != progress or all(each.done() for each in rollouts):
                     progress, since = now, time.monotonic()
             raise RunError(
                 f"the engine made no progress for {self._patience:g} s while completions were awaited "

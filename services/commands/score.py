@@ -18,7 +18,7 @@ from groupwise.records import Completion, Prompt, Request, Rollout, Scores
 from groupwise.rewards.functions import check_reward
 from groupwise.services.commands.local import LocalScorer
 from groupwise.services.commands.problems import reward_problems
-from groupwise.services.preflight import needs_answer
+from groupwise.services.preflight import check_unit_tests, needs_answer
 from groupwise.services.waiting import together
 
 _GROUPS_AT_ONCE = 256
@@ -76,6 +76,7 @@ async def score_file(config: Config, file: Path, emit: Callable[[dict[str, Any]]
     for _ in _completion_texts(table):  # a bad row stops the command before any output
         pass
     examples = Examples(table, source, config.data, needs_answer=needs_answer(config), needs_prompt=False)
+    notices = check_unit_tests(config, [examples])
     rollouts = _rollouts(config, examples)
     seen: list[Scores] = []
     async with LocalScorer.open(config) as scorer:
@@ -86,4 +87,4 @@ async def score_file(config: Config, file: Path, emit: Callable[[dict[str, Any]]
                     emit(
                         {"rewards": {label: values[index] for label, values in scores.rewards.items()}, "reward": total}
                     )
-    return reward_problems(seen)
+    return notices + reward_problems(seen)

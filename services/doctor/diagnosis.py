@@ -15,6 +15,7 @@ RULES: tuple[Callable[[History], Iterable[Finding]], ...] = (
     stability.sampler_mismatch,
     stability.reward_falling,
     signal.reward_errors,
+    signal.tools_failing,
     signal.identical_completions,
     signal.no_learning_signal,
     signal.mostly_truncated,

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from groupwise.config.episode import EPISODE_REWARD
 from groupwise.rundir.series import Series
 from groupwise.services.doctor.evidence import Spell, mean, spell, unlikely_streak
 from groupwise.services.doctor.findings import during
@@ -137,7 +138,7 @@ def reward_never_fires(history: History) -> Iterator[Finding]:
         value = metrics[f"rewards/{name}/mean"]
         absent = np.isnan(value) & (metrics[f"rewards/{name}/errors"] == 0)
         silent = unlikely_streak(absent | ((value == 0) & ~(metrics[f"rewards/{name}/std"] > 0)))
-        if silent is None:
+        if silent is None or (name == EPISODE_REWARD and absent.all()):  # an episode need not return a reward
             continue
         # A penalty that is no longer earned has done its job.
         penalty = bool(_PENALTY.search(name) or (value < 0).any() > (value > 0).any())
@@ -176,6 +177,20 @@ def reward_errors(history: History) -> Iterator[Finding]:
                 "raise scoring.timeout. If a bad completion is what breaks it, give the reward an on_error score.",
                 subject=name,
             )
+
+
+def tools_failing(history: History) -> Iterator[Finding]:
+    share = history.metrics["tools/failure_frequency"]
+    if found := spell(share > 0.5, 4, 5):
+        yield during(
+            history,
+            found,
+            "tools_failing",
+            "warning",
+            f"{mean(found.of(share)):.0%} of the tool calls failed.",
+            "The samples show each error as the model saw it. If the calls are sound, fix the tool or raise its "
+            "time limit; if they are not, say in the tool's docstring how to call it.",
+        )
 
 
 def mostly_truncated(history: History) -> Iterator[Finding]:

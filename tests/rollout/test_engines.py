@@ -1,16 +1,23 @@
 """Both engines against the learner. vLLM is the real one."""
 
 import asyncio
+import contextlib
 import dataclasses
+import itertools
+from unittest import mock
 
 import pytest
 import torch
 
+from groupwise.config.episode import EpisodeSettings
 from groupwise.rollout.actor import with_root_cause
 from groupwise.rollout.engine import Decoder, SamplingError, create_engine
+from groupwise.rollout.sampler import Sampler
 from groupwise.transfer import BroadcastError, WeightMismatchError
+from tests.support import reference
+from tests.support.ranks import probe_config, train
 from tests.support.sync import PROMPTS, Pair
-from tests.support.tiny import EOS, make_config, make_model, make_tokenizer
+from tests.support.tiny import EOS, make_config, make_group, make_model, make_tokenizer
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
@@ -90,6 +97,78 @@ def test_change_to_the_embedding_alone_reaches_the_head(rig):
     pair.learner.model.get_input_embeddings().weight.data.mul_(-0.9)
     run(pair.publish())
     assert pair.gaps(run(pair.sample())).max() < 1e-4
+
+
+async def three_turns(episode):
+    for _ in range(3):
+        turn = await episode.turn()
+        episode.observe("You said so much. " * (1 + episode.seed % 3) + turn.text[:3])
+
+
+def play(pair, function, **kwargs):
+    episode = EpisodeSettings(function=function, max_turn_tokens=6)
+    config = pair.config.with_values({"episode": episode, "sampling.max_new_tokens": 300})
+
+    async def playing():
+        with contextlib.closing(Sampler(config, mock.Mock(wraps=pair.engine, version=0, close=list))) as sampler:
+            return await asyncio.gather(*pair.start(sampler=sampler, **kwargs))
+
+    return playing()
+
+
+def test_three_turn_episodes_agree_with_the_learner_and_give_the_masked_references_gradient(rig):
+    pair, run = rig
+    pair.train(run(play(pair, three_turns)))
+    run(pair.publish())
+    rollouts = run(play(pair, three_turns))
+    assert pair.gaps(rollouts).max() < 1e-4
+    for completion in (each for rollout in rollouts for each in rollout.completions):
+        assert [sampled for sampled, _ in itertools.groupby(completion.loss_mask)] == [True, False, True, False, True]
+        assert make_tokenizer().decode(completion.token_ids[~completion.loss_mask]).count("[u]You said") == 2
+
+    config = probe_config(pair.config.model.name)
+    groups = [make_group(config, each.request.prompt.token_ids, each.completions, range(4)) for each in rollouts]
+    expected = reference.loss_and_gradient(reference.load(config.model.name), groups, config)[1]
+    reference.assert_same_tensors(train(config, [groups]).gradient, expected)
+
+
+def test_later_turn_reuses_the_cache_unless_the_weights_have_changed(rig, monkeypatch):
+    pair, run = rig
+    computed = []
+    if pair.config.rollout.engine == "vllm":
+        generate = pair.engine._llm.generate
+
+        async def counting(*args):
+            async for result in generate(*args):
+                computed.append(len(result.prompt_token_ids) - result.num_cached_tokens)
+                yield result
+
+        monkeypatch.setattr(pair.engine._llm, "generate", counting)
+    elif pair.engine._prefiller._gaps:
+        embedding = pair.engine._model.get_input_embeddings()
+        forward = embedding.forward
+        monkeypatch.setattr(embedding, "forward", lambda ids: computed.append(ids.numel()) or forward(ids))
+
+    async def scenario(update):
+        loop = asyncio.get_running_loop()
+
+        async def two_turns(episode):
+            await episode.turn()
+            if update:
+                pair.learner.model.get_input_embeddings().weight.data.mul_(-1)
+                await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(pair.publish(), loop))
+            computed.clear()
+            episode.observe("?")
+            await episode.turn()
+
+        return await play(pair, two_turns, prompts=PROMPTS[:1], seeds=(1,))
+
+    run(scenario(update=False))
+    assert sum(computed) < 50 < len(PROMPTS[0])
+    [rollout] = run(scenario(update=True))
+    assert not computed or sum(computed) > len(PROMPTS[0])
+    gaps = pair.gaps([rollout])
+    assert (rollout.version, gaps[0] > 1e-3, gaps[-1] < 1e-4) == (pair.version - 1, True, True)
 
 
 def test_withheld_tensor_is_refused_by_name(rig):

@@ -27,10 +27,11 @@ def trace(config, what):
         file.write(f"{what} ")
 
 
-class FakeEngine:
+class FakeSampler:
     def __init__(self, config):
         trace(config, "load")
         self._config, self._version, self._progress = config, None, 0
+        self.engine = self
 
     def progress(self):
         return self._progress
@@ -75,8 +76,8 @@ class FakeRolloutActor(RolloutActor):
         if strikes(config, "constructor"):
             raise ValueError("no such device")
 
-    def _create_engine(self):
-        return FakeEngine(self._config)
+    def _create_sampler(self):
+        return FakeSampler(self._config)
 
 
 class FakeLearnerActor(LearnerActor):

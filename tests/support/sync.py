@@ -8,6 +8,7 @@ from groupwise.learner.learner import Learner
 from groupwise.learner.packing import Piece, lay_out
 from groupwise.learner.sender import Sender
 from groupwise.records import Request
+from groupwise.rollout.sampler import Sampler
 from tests.support.tiny import make_group, make_prompt
 
 PROMPTS = [list(range(3, 80)), [1], [1, 9, 8, 7, 6]]  # the first fills two blocks of vLLM's prefix cache
@@ -16,6 +17,7 @@ PROMPTS = [list(range(3, 80)), [1], [1, 9, 8, 7, 6]]  # the first fills two bloc
 class Pair:
     def __init__(self, config, engine):
         self.config, self.engine = config, engine
+        self.sampler = Sampler(config, engine)
         self.learner = Learner(config, horizon=10)
         self.sender = Sender(self.learner, 0, "127.0.0.1")
         self.version = 0
@@ -38,9 +40,11 @@ class Pair:
             raise
         await sending
 
-    def start(self, prompts=PROMPTS, seeds=(1, 2, 3, 4), temperature=None):
+    def start(self, prompts=PROMPTS, seeds=(1, 2, 3, 4), temperature=None, sampler=None):
         temperature = self.config.sampling.temperature if temperature is None else temperature
-        return self.engine.generate([Request(make_prompt(ids), tuple(seeds), temperature) for ids in prompts])
+        return (sampler or self.sampler).generate(
+            [Request(make_prompt(ids), tuple(seeds), temperature) for ids in prompts]
+        )
 
     async def sample(self, *args, **kwargs):
         return await asyncio.gather(*self.start(*args, **kwargs))

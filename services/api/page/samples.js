@@ -5,13 +5,19 @@ import { el, number, show } from "./dom.js";
 
 const signed = (value) => (value > 0 ? "+" : "") + number(value);
 
-function completion({ completion: text, reward, rewards, advantage, finish_reason }) {
+const ENDINGS = { turns: "out of turns", tokens: "cut off", time: "out of time", error: "ended by an error" };
+
+function message({ role, name, content }) {
+  return el(`div.message.${role === "assistant" ? "said" : "observed"}`, el("small", name ?? role), el("pre", content));
+}
+
+function completion({ completion: text, messages, ending, reward, rewards, advantage, finish_reason }) {
   const parts = Object.entries(rewards ?? {}).map(([name, value]) => `${name} ${number(value)}`);
   const head = el("div.beside", el("b", `reward ${number(reward)}`), el("span.advantage", `advantage ${signed(advantage)}`));
   return el(
     `article.card.completion.${advantage > 0 ? "up" : advantage < 0 ? "down" : "level"}`,
-    [head, el("pre", text)],
-    el("small", [...parts, finish_reason === "length" && "cut off"].filter(Boolean).join(" · ")),
+    [head, ...(messages?.map(message) ?? [el("pre", text)])],
+    el("small", [...parts, ENDINGS[finish_reason === "length" ? "tokens" : ending]].filter(Boolean).join(" · ")),
   );
 }
 

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 TOKEN = "open-sesame"
 HOSTILE = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'>"
 ODD_NAME = "a <b> #1 & 100%"
+CONVERSATION = [{"role": "assistant", "content": "Call."}, {"role": "tool", "name": "search", "content": HOSTILE}]
 expect.set_options(timeout=20_000)
 
 
@@ -27,6 +28,7 @@ def samples(step):
             "rewards": {HOSTILE: at % 2},
             "advantage": 0.707 if at % 2 else -0.707,
         }
+        | ({"messages": CONVERSATION, "ending": "turns"} if step == 39 else {})
         for at in range(4)
     ]
 
@@ -99,6 +101,9 @@ def test_completions_stand_side_by_side_as_text(page):
     page.get_by_label("Step").fill("39")
     page.keyboard.press("Enter")
     expect(page.locator(".prompt")).to_contain_text("Prompt 0 of step 39")
+    episode = page.locator(".completion").first
+    expect(episode.locator("pre")).to_have_text(["Call.", HOSTILE])
+    expect(episode.locator("small")).to_contain_text(["assistant", "search", "out of turns"])
     page.get_by_text("Events").click()
     expect(page.locator("td pre")).to_have_text(HOSTILE)
 

@@ -33,6 +33,7 @@ def warnings(rows, evals=(), **context):
         ({"rewards/accuracy/mean": None}, "reward_never_fires", "accuracy", "optimizer.lr"),
         ({"rewards/accuracy/errors": 4}, "reward_errors", "accuracy", "on_error"),
         ({"completions/clipped_ratio": 0.9}, "mostly_truncated", None, "sampling.max_new_tokens"),
+        ({"tools/failure_frequency": 0.9}, "tools_failing", None, "docstring"),
         ({"kl": 40}, "kl_spike", None, "optimizer.lr"),
         ({"kl": lambda n: 0.05 + 0.02 * n, "reward": 0.1}, "kl_up_reward_down", None, "objective.kl_coef"),
         ({"kl": None, "reward": 0.1}, "reward_falling", None, "optimizer.lr"),

@@ -1,0 +1,87 @@
+"""A user's function as a tool: its schema for the chat template, and its arguments from a call."""
+
+import inspect
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from groupwise.config.episode import Function
+from groupwise.config.loading import describe
+from groupwise.errors import InputError
+from groupwise.usercode import load_function
+
+SUPPLIED = ("episode_state", "episode_row")  # parameters that groupwise fills in, and the model never sees
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class Tool:
+    def __init__(self, setting: Function) -> None:
+        self.name = setting.label
+        self.function = load_function(setting.name, setting.function, f"tool {self.name}")
+        self.is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+        try:
+            parameters = inspect.signature(self.function, eval_str=True).parameters
+            self.supplied = [name for name in SUPPLIED if name in parameters]
+            self._offered = [
+                each
+                for each in parameters.values()
+                if each.name not in SUPPLIED and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+            ]
+            # By alias, since a parameter may have a name that Pydantic keeps for itself.
+            fields: Any = {
+                f"field_{each.name}": (
+                    Any if each.annotation is each.empty else each.annotation,
+                    Field(... if each.default is each.empty else each.default, alias=each.name),
+                )
+                for each in self._offered
+            }
+            rules = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+            self._arguments = create_model("Arguments", __config__=rules, **fields)
+            self._parameters = self._arguments.model_json_schema(schema_generator=_WithoutTitles)
+        except (PydanticUserError, NameError, ValueError) as error:
+            raise InputError(
+                f"tool {self.name}: its parameters need types that JSON can hold ({str(error).split('. ')[0]:.200})"
+            ) from None
+        if any(each.kind is each.POSITIONAL_ONLY for each in self._offered):
+            raise InputError(f"tool {self.name}: a model gives arguments by name; remove the / from its signature")
+
+    def schema(self) -> dict[str, Any]:
+        """Descriptions come from the docstring, and from its `Args:` if it has them."""
+        from transformers.utils.chat_template_utils import parse_google_format_docstring
+
+        summary, described, _ = parse_google_format_docstring(inspect.getdoc(self.function) or "")
+        properties = {
+            name: schema | ({"description": described[name]} if described and name in described else {})
+            for name, schema in self._parameters["properties"].items()
+        }
+        rest = {key: self._parameters[key] for key in ("required", "$defs") if key in self._parameters}
+        parameters = {"type": "object", "properties": properties} | rest
+        function = {"name": self.name, "description": summary or "", "parameters": parameters}
+        return {"type": "function", "function": function}
+
+    def keywords(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments as the types that the function asks for. A `ValueError` is worded for the model."""
+        arguments = dict(arguments)
+        for name, schema in self._parameters["properties"].items():
+            kinds = {each.get("type") for each in schema.get("anyOf", [schema])}
+            # Some templates write every value as bare text.
+            if isinstance(arguments.get(name), str) and "string" not in kinds and schema.keys() - {"default"}:
+                with suppress(ValueError, RecursionError):
+                    arguments[name] = json.loads(arguments[name])
+        try:
+            checked = self._arguments.model_validate(arguments)
+        except ValidationError as error:
+            raise ValueError(describe(error)) from None
+        return {name.removeprefix("field_"): value for name, value in checked}
+
+
+def load_tools(settings: Sequence[Function]) -> dict[str, Tool]:
+    return {tool.name: tool for tool in map(Tool, settings)}

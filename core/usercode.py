@@ -1,0 +1,102 @@
+"""Loading the user's functions, and running them in processes that can be killed."""
+
+import asyncio
+import functools
+import hashlib
+import importlib
+import importlib.util
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+from pebble import ProcessPool
+
+from groupwise.actor import die_with_parent
+from groupwise.config.section import suggest
+from groupwise.errors import InputError
+
+
+def user_traceback() -> str:
+    """The exception being handled, without groupwise's and the import system's own frames."""
+    error = traceback.TracebackException.from_exception(sys.exception() or Exception())
+    ours = (str(Path(__file__).parent) + os.sep, "<frozen", str(Path(asyncio.__file__).parent))
+    error.stack[:] = [frame for frame in error.stack if not frame.filename.startswith(ours)]
+    return "".join(error.format()).strip()[-4000:]
+
+
+@functools.cache
+def _import(origin: str) -> ModuleType:
+    if not origin.endswith(".py"):
+        sys.path.append(str(Path.cwd()))
+        return importlib.import_module(origin)
+    path = Path(origin).resolve()
+    sys.path.insert(0, str(path.parent))  # for its imports of files beside it
+    taken = path.stem in sys.modules or "." in path.stem
+    name = f"user_{hashlib.sha1(bytes(path)).hexdigest()[:8]}" if taken else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def load_function(
+    name: str, given: Callable[..., Any] | None, setting: str, factory_args: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    """What `file.py:name` or `module:name` stands for, unless it was given from Python. Errors name the setting."""
+    origin, _, attribute = name.rpartition(":")
+    if not given and origin.endswith(".py") and not Path(origin).is_file():
+        raise InputError(f"{setting}: there is no file {origin}")
+    try:
+        function = given or _attribute(origin, attribute, setting)
+        if factory_args is not None:
+            function = function(**factory_args)
+    except InputError:
+        raise
+    except (Exception, SystemExit):
+        raise InputError(f"{setting}: loading {name} failed:\n{user_traceback()}") from None
+    if not callable(function):
+        raise InputError(f"{setting}: {name} gives {function!r:.60}, which cannot be called")
+    return function
+
+
+def _attribute(origin: str, name: str, setting: str) -> Any:
+    module = _import(origin)
+    if hasattr(module, name):
+        return getattr(module, name)
+    defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+    hint = f"; {suggest(name, defined)}" if defined else ""
+    raise InputError(f"{setting}: {origin} has no '{name}'{hint}")
+
+
+def _take_children_along() -> None:
+    """Leads a new process group, in which a shell waits for this process to end and then kills the group."""
+    os.setpgrp()
+    reading, writing = os.pipe()
+    subprocess.Popen(["sh", "-c", "read _; kill -s KILL 0"], stdin=reading, stdout=subprocess.DEVNULL)
+    os.close(reading)
+    held = [writing]
+    os.register_at_fork(after_in_child=lambda: os.close(held.pop()) if held else None)
+
+
+def _initialise(pickled: bytes) -> None:
+    die_with_parent()
+    _take_children_along()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # pebble's handler cannot run while C code is stuck
+    os.dup2(2, 1)  # what the user's code prints must not mix with a command's results
+    cloudpickle.loads(pickled)()
+
+
+def killable_pool(processes: int, load: Callable[[], None]) -> ProcessPool:
+    """Each process calls `load` first. It ends with this one, and whatever it started ends with it."""
+    context = multiprocessing.get_context("spawn")
+    return ProcessPool(processes, initializer=_initialise, initargs=[cloudpickle.dumps(load)], context=context)
