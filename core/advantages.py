@@ -41,7 +41,14 @@ def learning_signal(
 
 
 def group_advantages(signal: Values, objective: Objective) -> list[float]:
+    """For a critic, the scores as they are. For pairs, 1 for the first best and -1 for the first worst."""
+    if objective.has_critic:
+        return [value or 0.0 for value in signal]
     centred = standardise(signal, scale=objective.advantage_scale == "group")
+    if objective.compares_pairs:
+        values = [value or 0.0 for value in centred]
+        best, worst = values.index(max(values)), values.index(min(values))
+        return [float((index == best) - (index == worst)) for index in range(len(values))]
     usable = sum(value is not None for value in signal)
     # R - mean(others) is G / (G - 1) times R - mean(all).
     factor = usable / (usable - 1) if objective.leave_one_out and usable > 1 else 1.0

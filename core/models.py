@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from groupwise.config.schema import Model
 from groupwise.errors import InputError
+from groupwise.vision import family_of, tower
 
 
 def _origin(model: Model) -> dict[str, Any]:
@@ -31,8 +33,32 @@ def context_length(model: Model) -> int | None:
     return getattr(load_architecture(model).get_text_config(), "max_position_embeddings", None)
 
 
+def sees_images(model: Model) -> bool:
+    try:
+        return family_of(load_architecture(model)) is not None
+    except InputError:  # a tokenizer alone is enough for some commands
+        return False
+
+
+def _model_class(model: Model) -> Any:
+    return transformers.AutoModelForImageTextToText if sees_images(model) else AutoModelForCausalLM
+
+
+def load_processor(model: Model) -> Any:
+    try:
+        processor = _load(transformers.AutoProcessor, model, **model.processor_kwargs)
+    except ImportError as error:
+        raise InputError(f"{model.name} needs groupwise's vision extra: {str(error).strip()[:200]}") from None
+    for key in model.processor_kwargs:
+        if not any(hasattr(each, key) for each in (processor, processor.image_processor)) and "_pixels" not in key:
+            raise InputError(f"model.processor_kwargs.{key} is no setting of the processor of {model.name}")
+    return processor
+
+
 def load_tokenizer(model: Model) -> Any:
     tokenizer = _load(AutoTokenizer, model)
+    if sees_images(model):
+        tokenizer.chat_template = load_processor(model).chat_template or tokenizer.chat_template
     if model.chat_template and "{" in model.chat_template:
         tokenizer.chat_template = model.chat_template
     elif model.chat_template:
@@ -49,12 +75,15 @@ def load_model(model: Model) -> Any:
     soft_cap = getattr(load_architecture(model).get_text_config(), "attn_logit_softcapping", None)
     attention = {"attn_implementation": "eager"} if soft_cap else {}
     dtype = torch.bfloat16 if model.dtype == "bfloat16" else torch.float32
-    return _load(AutoModelForCausalLM, model, dtype=dtype, **attention).eval()
+    loaded = _load(_model_class(model), model, dtype=dtype, **attention).eval()
+    for module in tower(loaded):
+        module.requires_grad_(not model.freeze_vision)
+    return loaded
 
 
 def load_skeleton(model: Model) -> Any:
     """The model's names and shapes, without weights."""
-    loader: Any = AutoModelForCausalLM
+    loader = _model_class(model)
     with torch.device("meta"):
         return loader.from_config(load_architecture(model), trust_remote_code=model.trust_remote_code)
 

@@ -16,6 +16,29 @@ Ending = Literal["done", "turns", "tokens", "time", "error"]
 
 
 @dataclass(frozen=True)
+class Picture:
+    """An image as the model takes it."""
+
+    span: range  # its tokens in the prompt
+    slots: NDArray[np.int64]  # those of them whose embedding is one of its features
+    inputs: dict[str, NDArray[Any]]  # the vision tower's arguments
+    digest: str
+    thumbnail: bytes  # a JPEG
+
+
+@dataclass(frozen=True)
+class Visuals:
+    pictures: tuple[Picture, ...] = ()
+    rotary: NDArray[np.int64] | None = None  # [3, prompt tokens], for a model whose positions have three axes
+
+    def positions(self, length: int) -> NDArray[np.int64]:
+        """[3, length] for the prompt and what follows it."""
+        known = np.zeros((3, 0), np.int64) if self.rotary is None else self.rotary
+        following = known.max(initial=-1) + 1 + np.arange(length - known.shape[1])
+        return np.concatenate([known, np.tile(following, (3, 1))], axis=1)
+
+
+@dataclass(frozen=True)
 class Prompt:
     source: str
     row: int
@@ -24,6 +47,8 @@ class Prompt:
     token_ids: TokenIds
     answer: Any = None
     columns: dict[str, Any] = field(default_factory=dict)
+    images: tuple[bytes, ...] = ()  # files, each with one placeholder token, until a sampler has made them `visuals`
+    visuals: Visuals = Visuals()
 
 
 @dataclass(frozen=True)

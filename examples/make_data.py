@@ -4,6 +4,8 @@ import itertools
 import random
 from pathlib import Path
 
+from PIL import Image, ImageDraw
+
 from groupwise.services.commands.init import split, sums
 
 FOLDER = Path(__file__).parent / "data"
@@ -57,7 +59,23 @@ def priced_goods() -> list[dict[str, str]]:
     ]
 
 
+def drawn_dots() -> list[dict[str, str]]:
+    """One to four dots, each in a cell of its own."""
+    (FOLDER / "dots").mkdir(exist_ok=True)
+    rows, generator = [], random.Random(0)
+    for index in range(240):
+        image, count = Image.new("RGB", (192, 192), "white"), 1 + index % 4
+        colour = generator.choice(["red", "blue", "green", "black"])
+        for cell in generator.sample(range(9), count):
+            centre = [64 * place + generator.randrange(24, 41) for place in divmod(cell, 3)]
+            ImageDraw.Draw(image).circle(centre, generator.randrange(14, 22), colour)
+        image.save(FOLDER / "dots" / f"{index}.png")
+        rows.append({"prompt": "How many dots are there?", "image": f"dots/{index}.png", "answer": str(count)})
+    return rows
+
+
 if __name__ == "__main__":
     write("sums", sums(), held_out=200)
     write("reviews", review_openings(), held_out=96)
     write("prices", priced_goods(), held_out=100)
+    write("dots", drawn_dots(), held_out=48)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor
 from groupwise.advantages import batch_factor
 from groupwise.config.schema import Config
 from groupwise.errors import InputError, RunError
-from groupwise.learner import adapter, snapshots, zero
+from groupwise.learner import adapter, critic, snapshots, zero
 from groupwise.learner.objectives import Tokens, Totals, loss_parts, micro_batch_loss
 from groupwise.learner.packing import MicroBatch, Piece, filler, lay_out, plan
 from groupwise.learner.policy import Policy, experts_per_token
@@ -47,6 +47,7 @@ class _Pass:
     real: bool
     old_logprobs: Tensor | None = None
     reference_logprobs: Tensor | None = None
+    targets: critic.Targets | None = None
 
 
 @dataclass(frozen=True)
@@ -83,13 +84,16 @@ class Learner:
         self.paths = choose_paths(self.model, config, self.device)
         if config.lora.rank:
             adapter.add(self.model, config)
-        if checkpoint:
-            snapshots.load_weights(self.model, checkpoint, "weights")
         if config.learner.gradient_checkpointing is True:
             _recompute_layers(self.model)
-        balance = config.objective.aux_coef > 0
-        policy = Policy(self.model, config.sampling.temperature, chunked=self.paths.chunked, balance=balance)
-        self.engine = zero.Engine(policy, config, self.device)
+        balance, has_critic = config.objective.aux_coef > 0, config.objective.has_critic
+        policy = Policy(
+            self.model, config.sampling.temperature, chunked=self.paths.chunked, balance=balance, critic=has_critic
+        )
+        self.trained = policy.trained()
+        if checkpoint:
+            snapshots.load_weights(self.trained, checkpoint, "weights")
+        self.engine = zero.Engine(policy, config, self.device, policy.value_head)
         self.reference: WithoutAdapter | FrozenCopy | None = None
         if self.state.kl_coef and config.lora.rank:
             self.reference = WithoutAdapter(self.model, self.engine)
@@ -98,12 +102,14 @@ class Learner:
             self.reference = FrozenCopy(config, self.paths, self.device, moved)
         if checkpoint and saved:
             self._idle_update()
-            snapshots.load_optimizer(self.model, self.engine, checkpoint, saved["updates"])
+            snapshots.load_optimizer(self.trained, self.engine, checkpoint, saved["updates"])
 
     def _idle_update(self) -> None:
         """Changes no weight, and makes AdamW create the state that a checkpoint is then loaded into."""
-        logprobs, _, _ = self.engine(lay_out([filler()], self.device, shared=self.paths.shared))
-        self.engine.backward(0 * logprobs.sum())
+        outputs = self.engine(lay_out([filler()], self.device, shared=self.paths.shared))
+        self.engine.backward(
+            0 * (outputs.logprobs if outputs.values is None else outputs.logprobs + outputs.values).sum()
+        )
         self.engine.step(0.0)
 
     def step(self, groups: Sequence[Group]) -> Metrics:
@@ -116,7 +122,7 @@ class Learner:
         ]
         timings = Tally()
         started = time.perf_counter()
-        self._score_before_updates(minibatches)
+        assessment = self._score_before_updates(minibatches)
         timings.add("time/old_and_reference", time.perf_counter() - started)
 
         updates = Tally()
@@ -138,10 +144,11 @@ class Learner:
                 else:
                     updates.observe(name, [value])
 
-        metrics: Metrics = dict.fromkeys(self._metric_names()) | updates.values() | timings.values()
+        metrics: Metrics = dict.fromkeys(self._metric_names()) | assessment | updates.values() | timings.values()
         if self.config.sampling.reshaped:  # the sampler's log-probs are then those of another distribution
             metrics |= dict.fromkeys(_GAP_METRICS)
-        metrics["frac_groups_skipped"] = sum(each.groups_skipped for each in minibatches) / len(groups)
+        ties = len(groups) - len(pieces) if objective.compares_pairs else 0
+        metrics["frac_groups_skipped"] = (ties + sum(each.groups_skipped for each in minibatches)) / len(groups)
         metrics["updates_skipped"] = state.updates_skipped
         state.step += 1
         if self.reference is not None:
@@ -163,7 +170,7 @@ class Learner:
         """Each group's completions that count, with their final advantages."""
         objective = self.config.objective
         factor = batch_factor((group.scores for group in groups), objective)
-        pieces = []
+        pieces, pairs = [], objective.compares_pairs
         for group in groups:
             rollout, scores = group.rollout, group.scores
             advantages = tuple(factor * advantage for advantage in scores.advantages)
@@ -173,9 +180,12 @@ class Learner:
                 if scores.totals[index] is not None
                 and completion.loss_mask.any()
                 and not (objective.mask_truncated and completion.finish_reason == "length")
+                and (advantages[index] or not pairs)
             ]
-            if counted:
-                pieces.append(Piece(rollout.request.prompt.token_ids, rollout.completions, advantages).select(counted))
+            if len(counted) > pairs:
+                prompt = rollout.request.prompt
+                whole = Piece(prompt.token_ids, rollout.completions, advantages, prompt.visuals, whole=pairs)
+                pieces.append(whole.select(counted))
         return pieces
 
     def _prepare(self, pieces: list[Piece]) -> _MiniBatch:
@@ -197,15 +207,26 @@ class Learner:
         return _MiniBatch(passes, totals, len(pieces) - len(needed))
 
     @torch.no_grad()
-    def _score_before_updates(self, minibatches: list[_MiniBatch]) -> None:
-        if self.reference is not None and (passes := [each for part in minibatches for each in part.passes]):
+    def _score_before_updates(self, minibatches: list[_MiniBatch]) -> Metrics:
+        objective, passes = self.config.objective, [each for part in minibatches for each in part.passes]
+        if self.reference is not None and passes:
             for each, logprobs in zip(passes, self.reference.logprobs([each.batch for each in passes]), strict=True):
                 each.reference_logprobs = logprobs
                 self.progress += 1
-        for minibatch in minibatches[1:]:  # the first update's own forward pass gives the first mini-batch's
-            for each in minibatch.passes:
-                each.old_logprobs = self.engine(each.batch)[0]
-                self.progress += 1
+        seen = []
+        # Without a critic, the first update's own forward pass gives all that the first mini-batch needs.
+        for each in (each for part in minibatches[not objective.has_critic :] for each in part.passes):
+            each.old_logprobs, _, _, values = outputs = self.engine(each.batch)
+            if values is not None:
+                anchor = outputs.logprobs if each.reference_logprobs is None else each.reference_logprobs
+                seen.append(critic.Seen(each.batch, values, outputs.logprobs - anchor, each.real))
+            self.progress += 1
+        if not seen:
+            return {}
+        targets, metrics = critic.assess(seen, objective, self.state.kl_coef, _over_all_ranks)
+        for each, own in zip(passes, targets, strict=True):
+            each.targets = own
+        return metrics
 
     def _update(self, minibatch: _MiniBatch, rate: float, timings: Tally) -> Metrics:
         """One optimizer update. One that is skipped observes nothing."""
@@ -213,7 +234,7 @@ class Learner:
         local = Tally()
         for each in minibatch.passes:
             batch = each.batch
-            logprobs, entropy, balance = self.engine(batch)
+            logprobs, entropy, balance, values = self.engine(batch)
             if each.old_logprobs is None:
                 each.old_logprobs = logprobs.detach()
             tokens = Tokens(
@@ -224,6 +245,8 @@ class Learner:
                 entropy,
                 batch.owners,
                 batch.advantages,
+                values,
+                each.targets,
             )
             loss, tally = micro_batch_loss(tokens, balance, minibatch.totals, self.config.objective, self.state.kl_coef)
             self.engine.backward(loss if each.real else 0 * loss)
@@ -243,8 +266,8 @@ class Learner:
         parts = loss_parts(self.config.objective)
         for name in parts:
             whole.add(name, 0.0)
-        values = whole.values()
-        return values | {"loss": math.fsum(values[name] or 0.0 for name in parts), "grad_norm": grad_norm}
+        means = whole.values()
+        return means | {"loss": math.fsum(means[name] or 0.0 for name in parts), "grad_norm": grad_norm}
 
     def _count_skip(self) -> None:
         self.state.updates_skipped += 1
@@ -275,9 +298,12 @@ class Learner:
     def save(self, folder: Path) -> None:
         """Every rank must call this."""
         copy = self.reference
-        reference = zero.gathered(copy.model) if isinstance(copy, FrozenCopy) and self.state.reference_step else ()
+        reference: Iterable[tuple[str, Tensor]] = (
+            zero.gathered(copy.model) if isinstance(copy, FrozenCopy) and self.state.reference_step else ()
+        )
+        reference = (each for each in reference if each[0] in self.trained)
         state = {"learner": asdict(self.state), "updates": self.engine.updates}
-        for _ in snapshots.save(folder, self.model, self.engine, reference, state):
+        for _ in snapshots.save(folder, self.trained, self.engine, reference, state):
             self.progress += 1
 
 
@@ -295,6 +321,7 @@ def _recompute_layers(model: Any) -> None:
     from transformers.modeling_layers import GradientCheckpointingLayer
 
     model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.disable_input_require_grads()  # or the backward pass goes through a frozen tower too
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer):
             module.training = True

@@ -6,13 +6,14 @@ Tensors are flat over the T loss tokens of a micro-batch, so there is no padding
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from groupwise.config.objective import Objective, ObjectiveType
+from groupwise.learner.critic import Targets
 from groupwise.tally import Tally
 
 MAX_LOG_RATIO = 20.0
@@ -28,10 +29,16 @@ class Tokens:
     entropy: Tensor  # [T]
     owners: Tensor  # [T] which completion the token is in
     completion_advantages: Tensor  # [S]
+    values: Tensor | None = None  # [T] the critic's, with gradient
+    targets: Targets | None = None
+
+    def sums(self, values: Tensor) -> Tensor:
+        """[S] the sum over each completion."""
+        return torch.zeros_like(self.completion_advantages).index_add(0, self.owners, values)
 
     def completion_sum(self, values: Tensor) -> Tensor:
         """For each token, the sum over its completion."""
-        return torch.zeros_like(self.completion_advantages).index_add(0, self.owners, values)[self.owners]
+        return self.sums(values)[self.owners]
 
     @cached_property
     def lengths(self) -> Tensor:
@@ -39,7 +46,7 @@ class Tokens:
 
     @cached_property
     def advantages(self) -> Tensor:
-        return self.completion_advantages[self.owners]
+        return self.targets.advantages if self.targets else self.completion_advantages[self.owners]
 
     @cached_property
     def log_ratio(self) -> Tensor:
@@ -51,6 +58,7 @@ class Term:
     loss: Tensor  # [T]
     clipped_low: Tensor | None = None  # [T] bool; None for an objective that does not clip
     clipped_high: Tensor | None = None
+    observed: dict[str, Tensor] = field(default_factory=dict)  # metrics of its own, each a mean of these values
 
 
 def _clipped(ratio: Tensor, advantages: Tensor, weight: Tensor, objective: Objective) -> Term:
@@ -105,6 +113,27 @@ def vespo(tokens: Tokens, weight: Tensor, objective: Objective) -> Term:
     return Term(-(kernel * kept) * tokens.advantages * tokens.logprobs)
 
 
+def preference(tokens: Tokens, _weight: Tensor, objective: Objective) -> Term:
+    """Completions come in pairs, with an advantage of 1 and of -1. Every token of a pair has the pair's loss."""
+    assert tokens.reference_logprobs is not None
+    chosen, beta = tokens.completion_advantages > 0, objective.kl_coef
+    logprobs, gains = tokens.sums(tokens.logprobs), tokens.sums(tokens.logprobs - tokens.reference_logprobs)
+    margin = (gains * tokens.completion_advantages).view(-1, 2).sum(1)
+    loss = (margin - 1 / (2 * beta)) ** 2 if objective.dpo_loss == "ipo" else -nn.functional.logsigmoid(beta * margin)
+    observed = {"rewards/margins": beta * margin, "rewards/accuracies": margin > 0}
+    for side, members in (("chosen", chosen), ("rejected", ~chosen)):
+        observed |= {f"logps/{side}": logprobs[members], f"rewards/{side}": beta * gains[members]}
+    return Term(loss[tokens.owners // 2], observed=observed)
+
+
+def value_term(values: Tensor, targets: Targets, objective: Objective) -> tuple[Tensor, Tensor]:
+    """Half the squared error, or that of the clipped value if it is larger; and where it is."""
+    reach = objective.value_clip or math.inf
+    bounded = values.clamp(targets.old_values - reach, targets.old_values + reach)
+    plain, clipped = ((each - targets.returns) ** 2 for each in (values, bounded))
+    return torch.maximum(plain, clipped) / 2, clipped > plain
+
+
 TERMS: dict[ObjectiveType, Callable[[Tokens, Tensor, Objective], Term]] = {
     "grpo": token_clip,
     "dapo": token_clip,
@@ -114,6 +143,8 @@ TERMS: dict[ObjectiveType, Callable[[Tokens, Tensor, Objective], Term]] = {
     "cispo": cispo,
     "sapo": sapo,
     "vespo": vespo,
+    "ppo": token_clip,
+    "online_dpo": preference,
 }
 
 
@@ -158,34 +189,43 @@ def micro_batch_loss(
     term = TERMS[objective.type](tokens, weight, objective)
     gap = (tokens.old_logprobs - tokens.sampler_logprobs).abs()
     parts = {"policy_loss": (share * term.loss).sum()}
-    per_token = {"entropy": tokens.entropy, "sampling/sampling_logp_difference/mean": gap}
+    averaged = {"entropy": tokens.entropy, "sampling/sampling_logp_difference/mean": gap} | term.observed
 
     if tokens.reference_logprobs is not None:
         kl = k3(tokens.reference_logprobs - tokens.logprobs)
-        per_token["kl"] = kl * tokens.log_ratio.exp() if objective.kl_ratio else kl
-        parts["kl_loss"] = kl_coef * (share * per_token["kl"]).sum()
+        averaged["kl"] = kl * tokens.log_ratio.exp() if objective.kl_ratio else kl
+        if objective.kl_in_loss:
+            parts["kl_loss"] = kl_coef * (share * averaged["kl"]).sum()
+    if tokens.values is not None and tokens.targets:
+        errors, averaged["value/clip_ratio"] = value_term(tokens.values, tokens.targets, objective)
+        parts["value_loss"] = objective.value_coef * (share * errors).sum()
     if objective.entropy_coef:
         parts["entropy_loss"] = -objective.entropy_coef * tokens.entropy.sum() / totals.tokens
     if balance is not None:
         parts["aux_loss"] = objective.aux_coef * balance.sum() / totals.completions
     if term.clipped_low is not None and term.clipped_high is not None:
-        per_token["clip_ratio/low_mean"] = term.clipped_low
-        per_token["clip_ratio/high_mean"] = term.clipped_high
-        per_token["clip_ratio/region_mean"] = term.clipped_low | term.clipped_high
+        averaged["clip_ratio/low_mean"] = term.clipped_low
+        averaged["clip_ratio/high_mean"] = term.clipped_high
+        averaged["clip_ratio/region_mean"] = term.clipped_low | term.clipped_high
     if objective.correction != "none":
-        per_token["sampling/frac_capped"] = capped
+        averaged["sampling/frac_capped"] = capped
 
     # One transfer from the device. A part is already a share of the whole, so it adds nothing to the count.
-    sums = torch.stack([value.detach().double().sum() for value in (*parts.values(), *per_token.values(), gap.max())])
+    sums = torch.stack([value.detach().double().sum() for value in (*parts.values(), *averaged.values(), gap.max())])
     *values, widest_gap = sums.tolist()
     tally = Tally()
-    for name, value in zip((*parts, *per_token), values, strict=True):
-        tally.add(name, value, 0 if name in parts else len(gap))
+    for name, value in zip((*parts, *averaged), values, strict=True):
+        tally.add(name, value, 0 if name in parts else len(averaged[name]))
     tally.peak("sampling/sampling_logp_difference/max", widest_gap)
     return torch.stack(list(parts.values())).sum(), tally
 
 
 def loss_parts(objective: Objective) -> list[str]:
     """The metrics that add up to `loss`."""
-    in_use = {"kl_loss": objective.kl_coef, "entropy_loss": objective.entropy_coef, "aux_loss": objective.aux_coef}
+    in_use = {
+        "kl_loss": objective.kl_coef and objective.kl_in_loss,
+        "value_loss": objective.has_critic,
+        "entropy_loss": objective.entropy_coef,
+        "aux_loss": objective.aux_coef,
+    }
     return ["policy_loss", *(name for name, coefficient in in_use.items() if coefficient)]

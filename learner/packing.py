@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from groupwise.learner.attention import Layout, Segment
-from groupwise.records import Completion, TokenIds
+from groupwise.records import Completion, Picture, TokenIds, Visuals
 
 
 @dataclass(frozen=True)
@@ -20,26 +20,38 @@ class Piece:
     prompt: TokenIds
     completions: tuple[Completion, ...]
     advantages: tuple[float, ...]
+    visuals: Visuals = field(default_factory=Visuals)
+    whole: bool = False  # never split, since its loss is no sum over its completions
 
     @property
     def tokens(self) -> int:
         # A completion's last token predicts nothing, so it is no input.
         return len(self.prompt) + sum(len(completion.token_ids) - 1 for completion in self.completions)
 
+    @property
+    def width(self) -> int:
+        """Of its longest padded row."""
+        return len(self.prompt) + max(len(completion.token_ids) - 1 for completion in self.completions)
+
+    def one_by_one(self) -> list["Piece"]:
+        return [self.select([index]) for index in range(len(self.completions))]
+
     def select(self, indices: Sequence[int]) -> "Piece":
         completions = tuple(self.completions[index] for index in indices)
-        return Piece(self.prompt, completions, tuple(self.advantages[index] for index in indices))
+        return replace(self, completions=completions, advantages=tuple(self.advantages[index] for index in indices))
 
 
 def filler() -> Piece:
     """The smallest input there is, for a rank that must keep pace with the others and has nothing to do."""
     token = np.zeros(1, np.int32)
     completion = Completion(token, np.zeros(1, np.float32), np.ones(1, np.bool_), "stop", "")
-    return Piece(np.zeros(2, np.int32), (completion,), (0.0,))
+    return Piece(np.zeros(2, np.int32), (completion,) * 2, (0.0,) * 2, whole=True)
 
 
 def _split(piece: Piece, budget: int) -> list[Piece]:
     """First fit, longest first. A completion that is over the budget with its prompt goes alone."""
+    if piece.whole:
+        return [piece]
     parts: list[list[int]] = []
     room: list[int] = []
     costs = [len(completion.token_ids) - 1 for completion in piece.completions]
@@ -58,9 +70,10 @@ def _fill(pieces: list[Piece], budget: int, *, shared: bool) -> list[list[Piece]
     batches: list[list[Piece]] = []
     used: list[int] = []
     for piece in pieces:
-        tokens = piece.tokens
+        rows = len(piece.completions)
+        tokens = piece.tokens if shared else rows * piece.width
         for slot, batch in enumerate(batches):
-            cost = tokens if shared else batch[0].tokens
+            cost = tokens if shared else rows * batch[0].width
             if used[slot] + cost <= budget:
                 batch.append(piece)
                 used[slot] += cost
@@ -81,11 +94,11 @@ def plan(groups: Sequence[Piece], budget: int, ranks: int, *, shared: bool) -> l
             limits = [budget] * len(groups)
         pieces = [part for group, limit in zip(groups, limits, strict=True) for part in _split(group, limit)]
     else:
-        pieces = [group.select([index]) for group in groups for index in range(len(group.completions))]
+        pieces = [part for group in groups for part in ([group] if group.whole else group.one_by_one())]
 
     shares: list[list[Piece]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
-    for piece in sorted(pieces, key=lambda piece: -piece.tokens):
+    for piece in sorted(pieces, key=lambda piece: -(piece.tokens if shared else piece.width)):
         load, rank = heapq.heappop(loads)
         shares[rank].append(piece)
         heapq.heappush(loads, (load + piece.tokens, rank))
@@ -101,7 +114,8 @@ class MicroBatch:
     """
 
     input_ids: Tensor  # [rows, width]
-    position_ids: Tensor  # [rows, width]
+    position_ids: Tensor  # [rows, width], or [3, rows, width] if a prompt has positions on three axes
+    pictures: tuple[tuple[Picture, int], ...]  # each with the index of its prompt's start
     layout: Layout | None  # None for plain packing
     segments: tuple[Segment, ...]  # [S] where each completion's prompt and own inputs lie
     predictors: Tensor  # [T] the input whose output predicts the token
@@ -112,26 +126,29 @@ class MicroBatch:
 
 
 def lay_out(pieces: Sequence[Piece], device: torch.device, *, shared: bool) -> MicroBatch:
+    pieces = pieces if shared else [row for piece in pieces for row in piece.one_by_one()]
     width = sum(piece.tokens for piece in pieces) if shared else max(piece.tokens for piece in pieces)
     shape = (1 if shared else len(pieces), width)
     input_ids = np.zeros(shape[0] * width, np.int64)
-    positions = np.tile(np.arange(width), shape[0])
+    positions = np.tile(np.arange(width), (3, shape[0]))
+    pictures = []
     prompts: list[Segment] = []
     segments: list[Segment] = []
     predictors: list[NDArray[np.int64]] = []
 
-    def place(ids: TokenIds, start: int, prefix: range) -> Segment:
+    def place(ids: TokenIds, start: int, prefix: range, visuals: Visuals) -> Segment:
         input_ids[start : start + len(ids)] = ids
-        positions[start : start + len(ids)] = len(prefix) + np.arange(len(ids))
+        positions[:, start : start + len(ids)] = visuals.positions(len(prefix) + len(ids))[:, len(prefix) :]
         return Segment(prefix, range(start, start + len(ids)))
 
     end = 0
     for row, piece in enumerate(pieces):
-        prompts.append(place(piece.prompt, end if shared else row * width, range(0)))
+        prompts.append(place(piece.prompt, end if shared else row * width, range(0), piece.visuals))
         prompt = prompts[-1].own
+        pictures += [(picture, prompt.start) for picture in piece.visuals.pictures]
         end = prompt.stop
         for completion in piece.completions:
-            segments.append(place(completion.token_ids[:-1], end, prompt))
+            segments.append(place(completion.token_ids[:-1], end, prompt, piece.visuals))
             own = segments[-1].own
             predictors.append(np.append(prompt[-1], np.arange(own.start, own.stop))[completion.loss_mask])
             end = own.stop
@@ -140,9 +157,11 @@ def lay_out(pieces: Sequence[Piece], device: torch.device, *, shared: bool) -> M
         return torch.from_numpy(np.concatenate(arrays)).to(device, dtype)
 
     completions = [completion for piece in pieces for completion in piece.completions]
+    axes = joined([positions], torch.long).view(3, *shape)
     return MicroBatch(
         input_ids=joined([input_ids], torch.long).view(shape),
-        position_ids=joined([positions], torch.long).view(shape),
+        position_ids=axes if any(piece.visuals.rotary is not None for piece in pieces) else axes[0],
+        pictures=tuple(pictures),
         layout=Layout(prompts + segments, device) if shared else None,
         segments=tuple(segments),
         predictors=joined(predictors, torch.long),

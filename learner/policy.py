@@ -1,15 +1,19 @@
 """A model seen as the learner needs it: a micro-batch in, the log-probs of its loss tokens out."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from groupwise import vision
 from groupwise.learner import attention
 from groupwise.learner.attention import Segment
+from groupwise.learner.critic import ValueHead
 from groupwise.learner.head import ChunkedHead, LogitTransform, logprobs_and_entropy
 from groupwise.learner.packing import MicroBatch
+
+CRITIC = "value_head"
 
 
 def experts_per_token(model: Any) -> int | None:
@@ -18,18 +22,35 @@ def experts_per_token(model: Any) -> int | None:
     return getattr(text, "num_experts_per_tok", None) if hasattr(text, "output_router_logits") else None
 
 
+class Outputs(NamedTuple):
+    logprobs: Tensor  # [T]
+    entropy: Tensor  # [T]
+    balance: Tensor | None  # [S] each completion's load-balancing loss, if asked for
+    values: Tensor | None  # [T] with a critic
+
+
 class Policy(nn.Module):
-    def __init__(self, model: Any, temperature: float, *, chunked: bool, balance: bool = False) -> None:
+    def __init__(
+        self, model: Any, temperature: float, *, chunked: bool, balance: bool = False, critic: bool = False
+    ) -> None:
         super().__init__()
         self.model = model
         transform = LogitTransform.of(model.config, temperature)
         self.head = ChunkedHead(model.get_output_embeddings(), transform) if chunked else None
+        self.value_head = ValueHead(model.get_output_embeddings().in_features, model.dtype) if critic else None
         self._temperature = temperature
         self._balance = balance
 
-    def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Log-probs [T], entropies [T] and, if asked for, each completion's load-balancing loss [S]."""
+    def trained(self) -> dict[str, nn.Parameter]:
+        """By the names that checkpoints have for them."""
+        critic = self.value_head.named_parameters(CRITIC) if self.value_head else ()
+        return {name: each for name, each in (*self.model.named_parameters(), *critic) if each.requires_grad}
+
+    def forward(self, batch: MicroBatch) -> Outputs:
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+        if vision.tower(self.model):
+            embeddings = vision.embed(self.model, inputs.pop("input_ids"), batch.pictures, in_step=True)
+            inputs |= {"inputs_embeds": embeddings, "position_ids": batch.position_ids}
         if batch.layout is not None:
             inputs |= {"position_ids": batch.position_ids, "shared_layout": batch.layout}
         if experts_per_token(self.model):
@@ -40,17 +61,24 @@ class Policy(nn.Module):
             hidden = output.last_hidden_state.flatten(0, 1).index_select(0, batch.predictors)
             logprobs, entropy = self.head(hidden, batch.targets)
         else:
-            output = self.model(**inputs)
+            output = self.model(**inputs, output_hidden_states=self.value_head is not None)
+            hidden = self.value_head and output.hidden_states[-1].flatten(0, 1).index_select(0, batch.predictors)
             logits = output.logits.flatten(0, 1).index_select(0, batch.predictors).float()
             logprobs, entropy = logprobs_and_entropy(logits / self._temperature, batch.targets)
 
         top_k = experts_per_token(self.model) if self._balance else None
-        return logprobs, entropy, load_balance(output.router_logits, top_k, batch.segments) if top_k else None
+        balance = load_balance(output.router_logits, top_k, batch.segments) if top_k else None
+        return Outputs(logprobs, entropy, balance, self.value_head(hidden) if self.value_head else None)
 
 
 def share_prompts(model: Any, *, fused: bool = False) -> None:
     """From here on the model takes shared-prompt micro-batches only."""
-    model.set_attn_implementation(attention.FUSED if fused else attention.IN_BLOCKS)
+    set_attention(model, attention.FUSED if fused else attention.IN_BLOCKS)
+
+
+def set_attention(model: Any, name: str) -> None:
+    """A vision tower keeps its own."""
+    model.set_attn_implementation({"text_config": name} if vision.tower(model) else name)
 
 
 def load_balance(router_logits: Sequence[Tensor], top_k: int, segments: Sequence[Segment]) -> Tensor:

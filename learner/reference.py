@@ -35,7 +35,7 @@ class FrozenCopy:
         if paths.shared:
             share_prompts(self.model, fused=paths.fused)
         if saved:
-            snapshots.load_weights(self.model, saved, "reference")
+            snapshots.load_weights(snapshots.trained(self.model), saved, "reference")
         self._device = device
         self._in_host_memory = config.learner.offload_reference and config.learner.zero_stage != 3
         policy = Policy(self.model, config.sampling.temperature, chunked=paths.chunked)

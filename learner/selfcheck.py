@@ -11,7 +11,7 @@ from torch import Tensor
 from groupwise.config.schema import Config
 from groupwise.learner import attention
 from groupwise.learner.packing import Piece, lay_out
-from groupwise.learner.policy import Policy, share_prompts
+from groupwise.learner.policy import Policy, set_attention, share_prompts
 from groupwise.records import Completion
 
 logger = logging.getLogger(__name__)
@@ -41,10 +41,9 @@ def _probe(vocabulary: int) -> Piece:
 def choose_paths(model: Any, config: Config, device: torch.device) -> Paths:
     """Leaves the model set up for the packing that it returns. `device` is where it will train."""
     probe = _probe(model.get_input_embeddings().num_embeddings)
-    rows = [probe.select([index]) for index in range(len(probe.completions))]
 
     def logprobs(*, shared: bool, chunked: bool, fused: bool = False) -> Tensor:
-        batch = lay_out([probe] if shared else rows, model.device, shared=shared)
+        batch = lay_out([probe], model.device, shared=shared)
         if fused and batch.layout:
             batch = replace(batch, layout=replace(batch.layout, device=device))
         result: Tensor = Policy(model, 1.0, chunked=chunked)(batch)[0]
@@ -79,6 +78,6 @@ def choose_paths(model: Any, config: Config, device: torch.device) -> Paths:
         notices.append(f"The fused attention kernel cannot be used ({reason}); the learner uses a slower one.")
     if shared and (reason := f"it has {unusual} layers" if unusual else fault(shared=True, chunked=chunked)):
         shared = False
-        model.set_attn_implementation(own_attention)
+        set_attention(model, own_attention)
         notices.append(f"This model cannot share a prompt between completions ({reason}); the learner pads instead.")
     return Paths(shared, False, chunked, tuple(notices))

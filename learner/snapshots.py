@@ -18,14 +18,18 @@ from torch import Tensor, nn
 from groupwise.config.schema import Config
 from groupwise.errors import InputError, RunError
 from groupwise.learner import adapter
-from groupwise.models import load_model, load_tokenizer
+from groupwise.learner.policy import CRITIC
+from groupwise.models import load_model, load_processor, load_tokenizer, sees_images
 
 _FILE_BYTES = 2**30
 _STATE = "learner.json"
 _OPTIMIZER_STATES = ("weights", "exp_avg", "exp_avg_sq")
 
 
-def _trained(model: nn.Module) -> dict[str, nn.Parameter]:
+Parameters = dict[str, nn.Parameter]
+
+
+def trained(model: nn.Module) -> Parameters:
     return {name: each for name, each in model.named_parameters() if each.requires_grad}
 
 
@@ -60,12 +64,11 @@ def _write(folder: Path, kind: str, tensors: Iterable[tuple[str, Tensor]]) -> It
 
 
 def save(
-    folder: Path, model: nn.Module, engine: Any, reference: Iterable[tuple[str, Tensor]], state: dict[str, Any]
+    folder: Path, parameters: Parameters, engine: Any, reference: Iterable[tuple[str, Tensor]], state: dict[str, Any]
 ) -> Iterator[None]:
     """Yields after each tensor, as a sign of progress."""
-    trained = _trained(model)
     for kind in _OPTIMIZER_STATES if state["updates"] else ("weights",):
-        yield from _write(folder, kind, ((name, engine.read(each, kind)) for name, each in trained.items()))
+        yield from _write(folder, kind, ((name, engine.read(each, kind)) for name, each in parameters.items()))
     yield from _write(folder, "reference", reference)
     if dist.get_rank() == 0:
         (folder / _STATE).write_text(json.dumps(state))
@@ -76,28 +79,30 @@ def read_state(folder: Path) -> dict[str, Any]:
     return state
 
 
-def _read(folder: Path, kind: str, model: nn.Module) -> Iterator[tuple[nn.Parameter, Tensor]]:
-    parameters = _trained(model)
+def _read(folder: Path, kind: str, wanted: Parameters) -> Iterator[tuple[nn.Parameter, Tensor]]:
+    """A critic is no part of an exported model, and a run may take one up or drop it."""
+    parameters = dict(wanted)
     for path in sorted(folder.glob(f"{kind}-*.safetensors")):
         try:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
-                    yield parameters.pop(name), file.get_tensor(name)
+                    if name in wanted or not name.startswith(CRITIC):
+                        yield parameters.pop(name), file.get_tensor(name)
         except (SafetensorError, KeyError) as error:
             raise InputError(f"{path} is damaged, or of another model ({error}); use --from-step to go back") from None
-    if parameters:
-        raise InputError(f"{folder} lacks the {kind} of {next(iter(parameters))}; use --from-step to go back")
+    if missing := [name for name in parameters if not name.startswith(CRITIC)]:
+        raise InputError(f"{folder} lacks the {kind} of {missing[0]}; use --from-step to go back")
 
 
-def load_weights(model: nn.Module, folder: Path, kind: str) -> None:
+def load_weights(parameters: Parameters, folder: Path, kind: str) -> None:
     """Into a model that is not sharded yet."""
-    for parameter, value in _read(folder, kind, model):
+    for parameter, value in _read(folder, kind, parameters):
         parameter.data.copy_(value)
 
 
-def load_optimizer(model: nn.Module, engine: Any, folder: Path, updates: int) -> None:
+def load_optimizer(parameters: Parameters, engine: Any, folder: Path, updates: int) -> None:
     for kind in _OPTIMIZER_STATES if updates else ("weights",):
-        for parameter, value in _read(folder, kind, model):
+        for parameter, value in _read(folder, kind, parameters):
             engine.write(parameter, kind, value)
     engine.updates = updates
 
@@ -106,7 +111,7 @@ def export(config: Config, checkpoint: Path, target: Path, *, merged: bool = Tru
     """Writes a checkpoint as a folder that `from_pretrained` loads, in the dtype that was sampled from."""
     model = load_model(config.model)
     wrapper = adapter.add(model, config) if config.lora.rank else None
-    load_weights(model, checkpoint, "weights")
+    load_weights(trained(model), checkpoint, "weights")
     # Some published generation configs fail the check that saving makes, so save that file without it.
     generation, model.generation_config = model.generation_config, type(model.generation_config)()
     try:
@@ -119,4 +124,6 @@ def export(config: Config, checkpoint: Path, target: Path, *, merged: bool = Tru
         raise RunError(f"cannot write the model in {target}: {error}") from None
     for path in target.glob("*.safetensors"):
         _share(path)
+    if sees_images(config.model):
+        load_processor(config.model).save_pretrained(target)
     load_tokenizer(config.model).save_pretrained(target)

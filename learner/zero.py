@@ -110,13 +110,18 @@ def copy_weights(source: nn.Module, target: nn.Module) -> None:
 class Engine:
     """Accumulates gradients over any number of micro-batches, summed over ranks, and applies AdamW."""
 
-    def __init__(self, module: nn.Module, config: Config, device: torch.device) -> None:
+    def __init__(
+        self, module: nn.Module, config: Config, device: torch.device, critic: nn.Module | None = None
+    ) -> None:
+        """`critic` is a part of the module that has a learning rate of its own."""
         self._stage = config.learner.zero_stage
         settings = config.optimizer
-        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        own = list(critic.parameters()) if critic else []
+        trained = [each for each in module.parameters() if each.requires_grad and id(each) not in map(id, own)]
         matrices = [parameter for parameter in trained if parameter.ndim > 1]
         vectors = [parameter for parameter in trained if parameter.ndim <= 1]
         groups = [{"params": matrices, "weight_decay": settings.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
+        groups.append({"params": own, "weight_decay": 0.0, "lr_ratio": config.objective.value_lr_ratio})
         if self._stage == 3:
             _partition(module, _settings(config), device)
         else:
@@ -139,7 +144,7 @@ class Engine:
     def step(self, lr: float) -> float | None:
         """The gradient's norm before clipping, or None if it was not finite and nothing was changed."""
         for group in self._adam.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group.get("lr_ratio", 1)
         first = self.updates == 0
         self._engine.step()
         if first and self._stage in (1, 2):

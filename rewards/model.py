@@ -62,6 +62,7 @@ class RewardModel:
 
     def _encode(self, prompt: Prompt, completion: str) -> list[int]:
         messages = [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
+        messages = [each | {"content": _text(each["content"])} for each in messages]
         templated = self._args.with_prompt and bool(self._tokenizer.chat_template)
         if templated:
             text = self._tokenizer.apply_chat_template(
@@ -113,6 +114,10 @@ class RewardModel:
                 values[index] = value
             self.batches += 1
         return values
+
+
+def _text(content: Any) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 def _column(config: Any, args: RewardModelArgs) -> int:

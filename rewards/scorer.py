@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Mapping
+from dataclasses import replace
 
 from groupwise.advantages import group_advantages, learning_signal, weighted_sum
 from groupwise.config.episode import EPISODE_REWARD
 from groupwise.config.schema import Config
 from groupwise.config.task import Reward
-from groupwise.records import Group, RewardFailure, Rollout, Scores
+from groupwise.records import Group, RewardFailure, Rollout, Scores, Visuals
 from groupwise.rewards.builtin import DEFAULT_ON_ERROR
 from groupwise.rewards.functions import SERVICES, arguments
 from groupwise.rewards.http import HttpArgs, HttpGrader
@@ -38,7 +39,8 @@ class Scorer:
 
     async def score(self, rollout: Rollout, state: TrainerState, modelled: Mapping[str, Verdict]) -> Group:
         """`modelled` holds the verdicts of the reward models, which run elsewhere."""
-        sample = Sample(rollout.request.prompt, rollout.completions, self._config.sampling.max_new_tokens, state)
+        prompt = replace(rollout.request.prompt, visuals=Visuals())  # pixels would be copied for every call
+        sample = Sample(prompt, rollout.completions, self._config.sampling.max_new_tokens, state)
 
         async def verdict(reward: Reward) -> Verdict:
             timeout = reward.timeout or self._config.scoring.timeout

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
 from groupwise.config.schema import Config
 from groupwise.errors import GroupwiseError
-from groupwise.records import Completion, FinishReason, TokenIds
+from groupwise.records import Completion, FinishReason, TokenIds, Visuals
 from groupwise.transfer import Invitation
 
 
@@ -27,6 +27,7 @@ class Query:
     max_tokens: int
     known: int = 0  # how many of the tokens the episode had when its last turn ended
     may_go_on: bool = False
+    visuals: Visuals = field(default_factory=Visuals)
 
 
 @dataclass(frozen=True)

@@ -162,6 +162,7 @@ class Play:
             min(room, self._settings.max_turn_tokens or room),
             known=sum(map(len, so_far)) if self._parts else 0,
             may_go_on=bool(self._stage) and len(self.versions) + 1 < self._settings.max_turns,
+            visuals=self.request.prompt.visuals,
         )
         try:
             with self._off_the_clock():

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from groupwise import vision
 from groupwise.records import TokenIds
 from groupwise.rollout.engine import Query
 
@@ -33,12 +34,22 @@ def _allows_gaps(config: Any) -> bool:
     return bool(getattr(config, "rope_parameters", None)) and not local and not getattr(config, "alibi", False)
 
 
+def _key(query: Query, token_ids: TokenIds) -> bytes:
+    return token_ids.tobytes() + "".join(picture.digest for picture in query.visuals.pictures).encode()
+
+
+def _before_pictures(query: Query) -> TokenIds:
+    pictures = query.visuals.pictures
+    return query.token_ids[: pictures[0].span.start] if pictures else query.token_ids
+
+
 @dataclass(frozen=True)
 class Prefilled:
     """A row for each query. The cache, if there is one, covers all but the last column."""
 
     input_ids: Tensor
     mask: Tensor
+    positions: Tensor | None  # if `generate` cannot count them itself
     cache: Any
 
 
@@ -52,21 +63,23 @@ class Prefiller:
     def forget(self) -> None:
         self._kept.clear()
 
-    def keep(self, batch: Prefilled, row: int, token_ids: TokenIds) -> None:
-        """For the episode's next turn. Call this when the last of the tokens has just been chosen."""
+    def keep(self, batch: Prefilled, row: int, query: Query, sampled: list[int]) -> None:
+        """For the episode's next turn. Call this when the last token has just been chosen."""
         if not self._gaps or batch.cache is None:
             return
         states = _states(batch.cache, row)
         real = torch.nn.functional.pad(batch.mask[row], (0, states[0].shape[1] - batch.mask.shape[1]), value=1).bool()
-        self._kept[token_ids.tobytes()] = [each[:, real] for each in states]
+        self._kept[_key(query, np.append(query.token_ids, np.array(sampled, np.int32)))] = [
+            each[:, real] for each in states
+        ]
         while len(self._kept) > self._capacity:
             self._kept.popitem(last=False)
 
     def prefill(self, queries: Sequence[Query]) -> Prefilled:
         """A row is what is known of it already, then the rest; each part is padded on its left."""
-        distinct = {query.token_ids.tobytes(): query for query in queries}
+        distinct = {_key(query, query.token_ids): query for query in queries}
         places = {key: place for place, key in enumerate(distinct)}
-        rows = torch.tensor([places[query.token_ids.tobytes()] for query in queries], device=self._device)
+        rows = torch.tensor([places[_key(query, query.token_ids)] for query in queries], device=self._device)
         contexts = [query.token_ids for query in distinct.values()]
         known = self._known(list(distinct.values()))
         counts = [0 if states is None else states[0].shape[1] for states in known]
@@ -75,34 +88,44 @@ class Prefiller:
         mask = np.zeros((len(contexts), middle + rest), np.int64)
         # Padding repeats a token, so that the repetition penalty sees no new one.
         padded = np.repeat([[ids[0]] for ids in contexts], middle + rest, axis=1).astype(np.int64)
-        for row, (ids, count) in enumerate(zip(contexts, counts, strict=True)):
+        axes, placed = np.zeros((3, *mask.shape), np.int64), []
+        for row, (query, count) in enumerate(zip(distinct.values(), counts, strict=True)):
+            ids = query.token_ids
             mask[row, middle - count : middle] = mask[row, middle + rest - len(ids) + count :] = 1
             padded[row, mask[row] == 1] = ids
-        input_ids, attended = (torch.from_numpy(each).to(self._device) for each in (padded, mask))
+            axes[:, row, mask[row] == 1] = query.visuals.positions(len(ids))
+            start = row * (rest - 1) + rest - len(ids)  # of the context, were it all among the inputs below
+            placed += [(picture, start) for picture in query.visuals.pictures if picture.span.start >= count]
+        input_ids, attended, positions = (torch.from_numpy(each).to(self._device) for each in (padded, mask, axes))
 
-        cache = self._stacked(known, middle)
+        cache, sees = self._stacked(known, middle), vision.tower(self._model)
         if rest > 1 and not self._model._is_stateful:
+            new = input_ids[:, middle:-1]
+            three_axes = any(query.visuals.rotary is not None for query in queries)
             cache = self._model.base_model(
-                input_ids=input_ids[:, middle:-1],
+                **({"inputs_embeds": vision.embed(self._model, new, placed)} if sees else {"input_ids": new}),
                 attention_mask=attended[:, :-1],
-                position_ids=(attended.cumsum(1) - 1).clamp(min=0)[:, middle:-1],
+                position_ids=(positions if three_axes else positions[0])[..., middle:-1],
                 past_key_values=cache,
                 use_cache=True,
             ).past_key_values
         if cache is not None:
             cache.reorder_cache(rows)
-        return Prefilled(input_ids[rows], attended[rows], cache)
+        # What is left is text, whose three axes are alike.
+        return Prefilled(input_ids[rows], attended[rows], positions[0, rows] if sees else None, cache)
 
     def _known(self, queries: list[Query]) -> list[States | None]:
         """For each, the states of its first tokens: from its episode's last turn, or of the start that all share."""
-        known = [self._kept.get(query.token_ids[: query.known].tobytes()) for query in queries]
+        known = [self._kept.get(_key(query, query.token_ids[: query.known])) for query in queries]
         for query in queries:  # only now, since episodes that are alike so far share one
-            self._kept.pop(query.token_ids[: query.known].tobytes(), None)
-        others = [query.token_ids for query, states in zip(queries, known, strict=True) if states is None]
+            self._kept.pop(_key(query, query.token_ids[: query.known]), None)
+        others = [_before_pictures(query) for query, states in zip(queries, known, strict=True) if states is None]
         if not others or not self._gaps or not (common := _common_start(others)):
             return known
         start = torch.from_numpy(others[0][None, :common]).to(self._device, torch.long)
-        shared = _states(self._model.base_model(input_ids=start, use_cache=True).past_key_values, 0)
+        positions = torch.arange(common, device=self._device)[None]
+        output = self._model.base_model(input_ids=start, position_ids=positions, use_cache=True)
+        shared = _states(output.past_key_values, 0)
         return [shared if states is None else states for states in known]
 
     def _stacked(self, known: list[States | None], width: int) -> Any:

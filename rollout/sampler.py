@@ -3,13 +3,15 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 from groupwise.config.schema import Config
 from groupwise.conversation.dialogue import Dialogue
 from groupwise.errors import InputError
 from groupwise.records import Request, Rollout
-from groupwise.rollout.engine import Engine, Query, Reply, create_engine, stop_ids
+from groupwise.rollout.engine import Engine, Query, Reply, SamplingError, create_engine, stop_ids
 from groupwise.rollout.episode import Episode, Play, Stage
 from groupwise.rollout.toolbox import Toolbox
 from groupwise.rollout.userloop import UserLoop
@@ -72,6 +74,12 @@ class Sampler:
         self._stage = None
         if config.has_episodes:
             self._stage = Stage(load_dialogue(config), Toolbox(config), UserLoop())
+        self._imager = None
+        if config.data.image_column:
+            from groupwise.rollout.imaging import Imager
+
+            self._imager = Imager(config)
+        self._imaging = ThreadPoolExecutor(1)
         self.engine = engine or create_engine(config)
         self._groups = self._turns = self._ticks = 0
 
@@ -83,7 +91,24 @@ class Sampler:
     def generate(self, requests: Sequence[Request]) -> list[asyncio.Future[Rollout]]:
         """Starts requests that belong together. Cancelling a future abandons its request."""
         wave = _Wave(self.engine, sum(len(request.seeds) for request in requests))
-        return [asyncio.ensure_future(self._group(request, wave)) for request in requests]
+        if self._imager is None:
+            return [asyncio.ensure_future(self._group(request, wave)) for request in requests]
+        prepared = [asyncio.wrap_future(self._imaging.submit(self._prepare, request)) for request in requests]
+        all_prepared = asyncio.gather(*prepared, return_exceptions=True)  # so that they still start together
+
+        async def with_pictures(request: asyncio.Future[Request]) -> Rollout:
+            await asyncio.shield(all_prepared)
+            return await self._group(request.result(), wave)
+
+        return [asyncio.ensure_future(with_pictures(request)) for request in prepared]
+
+    def _prepare(self, request: Request) -> Request:
+        assert self._imager is not None
+        self._ticks += 1
+        try:
+            return replace(request, prompt=self._imager.prepare(request.prompt))
+        except InputError as error:
+            raise SamplingError(str(error)) from None
 
     async def _group(self, request: Request, wave: _Wave) -> Rollout:
         async def ask(query: Query) -> Reply:
@@ -107,6 +132,7 @@ class Sampler:
 
     def close(self) -> None:
         self.engine.close()
+        self._imaging.shutdown(cancel_futures=True)
         if self._stage:
             self._stage.toolbox.close()
             self._stage.user_loop.close()

@@ -166,7 +166,7 @@ class TransformersEngine:
         def deliver(row: int, tokens: list[int], logprobs: list[float]) -> None:
             job = jobs[row]
             if job.query.may_go_on and updates == self._updates:
-                self._prefiller.keep(inputs, row, np.append(job.query.token_ids, np.array(tokens, np.int32)))
+                self._prefiller.keep(inputs, row, job.query, tokens)
             with suppress(InvalidStateError):  # cancelled
                 try:
                     job.result.set_result(Reply(self._decoder.completion(tokens, logprobs), version))
@@ -187,6 +187,7 @@ class TransformersEngine:
             generation_config=transformers.GenerationConfig(max_new_tokens=batch.limit),
             logits_processor=transformers.LogitsProcessorList([batch.choose]),
             stopping_criteria=transformers.StoppingCriteriaList([at_token_boundary]),
+            **({} if inputs.positions is None else {"position_ids": inputs.positions}),
             **({} if inputs.cache is None else {"past_key_values": inputs.cache}),
         )
 

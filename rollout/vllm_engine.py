@@ -16,9 +16,11 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from groupwise.config.schema import Config
+from groupwise.data.images import MAX_IMAGES
 from groupwise.errors import InputError
-from groupwise.models import context_length
+from groupwise.models import context_length, sees_images
 from groupwise.rollout.engine import Decoder, Query, Reply, SamplingError
+from groupwise.rollout.vllm_images import with_pictures
 from groupwise.transfer import BroadcastError, Invitation, WeightMismatchError
 
 
@@ -35,6 +37,9 @@ def engine_arguments(config: Config) -> dict[str, Any]:
         tunable |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "block_size": 32}
         # A seeded request whose prompt is split over two iterations ends the engine: it rewinds a CUDA generator.
         tunable |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(longest, 4096)}
+    if sees_images(config.model):
+        tunable |= {"limit_mm_per_prompt": {"image": MAX_IMAGES, "video": 0}, "mm_processor_cache_gb": 0}
+        tunable |= {"skip_mm_profiling": config.device == "cpu"}
     fixed = {
         "model": config.model.name,
         "revision": config.model.revision,
@@ -47,6 +52,8 @@ def engine_arguments(config: Config) -> dict[str, Any]:
         "enable_sleep_mode": config.rollout.colocate is True and config.device == "cuda",
         "worker_extension_cls": "groupwise.rollout.vllm_worker.WeightReceiver",
     }
+    if sees_images(config.model):
+        fixed["mm_device_do_normalize"] = False  # or Qwen's tower normalises our pixels a second time
     for key in config.rollout.vllm_args:
         if key in fixed or key not in AsyncEngineArgs.__dataclass_fields__:
             reason = "is set by groupwise" if key in fixed else "is not an argument of vLLM's engine"
@@ -118,7 +125,11 @@ class VllmEngine:
         while not self._whole.is_set():
             await self._whole.wait()
         # The salt keeps a new request from the prefix cache of older weights; running ones keep their cache.
-        prompt = tokens_input(query.token_ids.tolist(), cache_salt=f"update-{self._updates}")
+        ids, salt = query.token_ids.tolist(), f"update-{self._updates}"
+        if pictures := query.visuals.pictures:
+            prompt = with_pictures(ids, pictures, self._llm.model_config.dtype, salt)
+        else:
+            prompt = tokens_input(ids, cache_salt=salt)
         version = self.version  # even if it waits past an update, it may read this version's cache
         try:
             [result] = [each async for each in self._llm.generate(prompt, parameters, str(next(self._request_ids)))]

@@ -15,6 +15,7 @@ from groupwise.services.doctor.watch import Watch
 from groupwise.services.fleet import fetch
 from groupwise.services.journal import Journal
 from groupwise.services.learners import Learners
+from groupwise.services.measures import has_signal
 from groupwise.services.pipeline import QueueSnapshot
 from groupwise.services.replay import Limits, ReplayQueue
 from groupwise.services.resuming import differences, flatten, learning_changes
@@ -23,6 +24,7 @@ from groupwise.services.resuming import differences, flatten, learning_changes
 _RANKING_KEYS = (
     *(f"eval.{key}" for key in ("best_metric", "best_is", "temperature", "completions", "max_prompts")),
     *("rewards.", "sampling.max_new_tokens", "data.system_prompt", "model.chat_template"),
+    "model.processor_kwargs",
     *("tools", "episode.function", "episode.max_"),
 )
 
@@ -79,9 +81,13 @@ class Checkpoints:
 
     def note_step(self, metrics: Metrics) -> None:
         """A checkpoint is healthy if, since the last one, some group had a signal and no update was skipped."""
-        self._sound &= metrics["grad_norm"] is not None and self._skips in (None, metrics["updates_skipped"])
+        only_ties = metrics.get("frac_groups_skipped") == 1
+        self._sound &= (only_ties or metrics["grad_norm"] is not None) and self._skips in (
+            None,
+            metrics["updates_skipped"],
+        )
         self._skips = metrics["updates_skipped"]
-        self._learning |= metrics["frac_reward_zero_std"] not in (None, 1)
+        self._learning |= has_signal(metrics, self._config.objective)
 
     def note_evaluation(self, step: int, metrics: Metrics) -> None:
         settings, standing = self._config.eval, self.standing
@@ -124,7 +130,8 @@ class Checkpoints:
         started = time.monotonic()
         if self._sound and self._learning and not self._doctor.gone_bad:
             self.standing.healthy_step = step
-        groups = await fetch(queue.groups, self._config.timeouts.rollout)
+        # Groups with pictures are sampled again after a resume, rather than saved with their pixels.
+        groups = [] if self._config.data.image_column else await fetch(queue.groups, self._config.timeouts.rollout)
         ledger = queue.ledger
         if len(groups) < len(queue.groups):
             ledger, groups = (

@@ -51,6 +51,7 @@ def train(
 
             identity = {"model": model_identity(config.model), "seed": str(config.seed)} | task.identity()
             identity |= {"lora": str(config.lora)} if config.lora.rank else {}
+            identity |= {"model.freeze_vision": "true"} if config.model.freeze_vision else {}
             with contextlib.closing(RunWriter(config.output_dir)) as directory:
                 start = resuming.find_start(
                     directory, config, identity, fresh=fresh, from_step=from_step, allow_changes=allow_changes

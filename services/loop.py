@@ -136,7 +136,8 @@ class Loop:
         count = self.config.logging.samples
         chosen = batch.trained if count == "all" else batch.trained[:count]
         if chosen:
-            factor = batch_factor((each.scores for each in batch.trained), self.config.objective)
+            objective = self.config.objective
+            factor = None if objective.has_critic else batch_factor((each.scores for each in batch.trained), objective)
             groups = await fetch([each.reference for each in chosen], self.config.timeouts.rollout)
             self.journal.directory.add_samples(
                 batch.step, (row for group in groups for row in sample_rows(group, batch.step, factor))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import get_args
 
 from groupwise.advantages import Values, standardise
+from groupwise.config.objective import Objective
 from groupwise.records import Ending, Metrics, Scores
 from groupwise.tally import Tally
 
@@ -53,8 +54,13 @@ def group_metrics(groups: Sequence[Scores]) -> Metrics:
     tally = Tally()
     comparable = (scores for scores in groups if len(_present(scores.totals)) > 1)
     tally.observe("frac_reward_zero_std", (not any(standardise(scores.totals)) for scores in comparable))
-    tally.observe("completions/frac_identical_groups", (scores.distinct == 1 for scores in groups))
+    tally.observe("completions/frac_identical_groups", (each.distinct == 1 for each in groups if len(each.totals) > 1))
     return tally.values()
+
+
+def has_signal(metrics: Metrics, objective: Objective) -> bool:
+    """Whether rewards differ where it matters: within some group or, for a critic, anywhere."""
+    return bool(metrics["reward_std"]) if objective.has_critic else metrics["frac_reward_zero_std"] not in (None, 1)
 
 
 def pass_at(k: int, correct: int, samples: int) -> float:

@@ -1,6 +1,7 @@
 """Estimates of what a model takes on a GPU, in bytes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from groupwise.config.schema import Config
 
@@ -15,6 +16,7 @@ class ModelSize:
     layers: int
     vocabulary: int
     mlp: int  # the width that one token passes through
+    tower: int = 0  # values that a vision tower which trains keeps for each token of a picture
 
     @classmethod
     def of(cls, config: Config) -> "ModelSize":
@@ -26,7 +28,23 @@ class ModelSize:
         if experts := getattr(text, "num_experts_per_tok", None):
             mlp = experts * getattr(text, "moe_intermediate_size", mlp)
             mlp += getattr(text, "shared_expert_intermediate_size", 0)
-        return cls(model.num_parameters(), text.hidden_size, text.num_hidden_layers, text.vocab_size, mlp)
+        return cls(
+            model.num_parameters(),
+            text.hidden_size,
+            text.num_hidden_layers,
+            text.vocab_size,
+            mlp,
+            _tower_values(model, config),
+        )
+
+
+def _tower_values(model: Any, config: Config) -> int:
+    vision = getattr(model.config, "vision_config", None)
+    if vision is None or config.model.freeze_vision or config.lora.rank:
+        return 0
+    patches = (getattr(vision, "spatial_merge_size", None) or getattr(model.config, "scale_factor", 1)) ** 2
+    layers = getattr(vision, "depth", None) or vision.num_hidden_layers
+    return int(patches * layers * 28 * getattr(vision, "embed_dim", vision.hidden_size))
 
 
 def _width(config: Config) -> int:
@@ -51,6 +69,7 @@ def learner_memory(config: Config, size: ModelSize) -> int:
     layer = 12 * size.hidden + 4 * size.mlp  # values kept per token; with recomputation, only its input stays
     recomputed = config.learner.gradient_checkpointing is True
     kept = size.layers * size.hidden + layer if recomputed else size.layers * layer
+    kept += size.tower // 8 if recomputed else size.tower  # a tower has 12 layers or more
     activations = _width(config) * config.learner.micro_batch_tokens * kept
     head = (0 if config.lora.rank else 6 * size.vocabulary * size.hidden) + 2 * GIB
     return int(_learner_state(config, size) + activations + head)

@@ -60,6 +60,51 @@ def check_unit_tests(config: Config, sources: list[Examples]) -> list[str]:
     return notices
 
 
+def _check_vision(config: Config, sources: list[Examples]) -> None:
+    from groupwise.models import sees_images
+    from groupwise.vision import FAMILIES
+
+    column, model = config.data.image_column, config.model
+    columns = sorted({name for examples in sources for name in examples.column_names})
+    if column and column not in columns:
+        raise InputError(f"data.image_column: the data has no column '{column}'; {suggest(column, columns)}")
+    if not sees_images(model):
+        if column or model.freeze_vision or model.processor_kwargs:
+            raise InputError(
+                f"data.image_column, model.freeze_vision and model.processor_kwargs need a model of the type "
+                f"{', '.join(FAMILIES)}; {model.name} is none"
+            )
+        return
+    for examples in sources:
+        named_so = (name for name in examples.column_names if column_key(name) in ("image", "images"))
+        if column not in examples.column_names and (unused := next(named_so, None)):
+            raise InputError(
+                f"the model would never see the column '{unused}' of {examples.table.name}; set data.image_column "
+                "to it, or rename it"
+            )
+
+
+def _check_first_images(config: Config, task: Task) -> None:
+    """Settings under which no image fits show here, and not as prompts that are set aside one by one."""
+    if not config.data.image_column:
+        return
+    from groupwise.rollout.imaging import Imager
+
+    imager = Imager(config)
+    for part in (*task.train, *task.evaluation):
+        errors, rows = [], part.rows[:4].tolist()
+        for row in rows:
+            try:
+                prompt = task.prompt(part.examples, row)
+                with part.examples.naming(row):
+                    imager.prepare(prompt)
+                break
+            except InputError as error:
+                errors.append(error)
+        if len(errors) == len(rows):
+            raise errors[0]
+
+
 def prepare(config: Config, *, training: bool = True) -> Task:
     if training and not config.data.train:
         raise InputError("data.train is required: a file, a saved dataset or a hub id")
@@ -79,9 +124,11 @@ def prepare(config: Config, *, training: bool = True) -> Task:
         from groupwise.learner import adapter
 
         adapter.targets(load_skeleton(config.model), config)
+    _check_vision(config, [*train, *evaluation])
     if config.has_episodes:
         load_dialogue(config)
     prompter = Prompter(config, load_tokenizer(config.model), context_length(config.model))
     task = Task(config, train, evaluation, prompter)
     task.notices += notices
+    _check_first_images(config, task)
     return task

@@ -32,6 +32,8 @@ class Model(Section):
     trust_remote_code: bool = False
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    freeze_vision: bool = False
 
     @field_validator("name", mode="before")
     @classmethod
@@ -52,7 +54,7 @@ class Lora(Section):
 
 
 class Sampling(Section):
-    group_size: int = 8
+    group_size: PositiveInt = 8
     max_new_tokens: PositiveInt = 256
     temperature: float = Field(default=1.0, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)
     top_p: float = Field(default=1.0, gt=0, le=1)
@@ -60,13 +62,6 @@ class Sampling(Section):
     repetition_penalty: PositiveFloat = 1.0
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     stop_token_ids: tuple[NonNegativeInt, ...] = ()
-
-    @field_validator("group_size")
-    @classmethod
-    def _needs_siblings(cls, size: int) -> int:
-        if size < 2:
-            raise ValueError("must be at least 2: a completion's advantage comes from comparing it with its group")
-        return size
 
     @property
     def reshaped(self) -> bool:
@@ -196,6 +191,7 @@ FindingCode = Literal[
     "kl_up_reward_down",
     "reward_falling",
     "entropy_collapse",
+    "critic_not_learning",
     "sampler_mismatch",
     "updates_skipped",
     "eval_falling",
@@ -260,6 +256,11 @@ class Config(Section):
         labels = [reward.label for reward in self.rewards]
         if twice := next((label for label in labels if labels.count(label) > 1), None):
             raise ValueError(f"rewards: two are logged as '{twice}'; give one of them a label")
+        if self.sampling.group_size == 1 and not self.objective.has_critic:
+            raise ValueError(
+                "sampling.group_size: must be at least 2, except for objective.type ppo: a completion is compared "
+                "with its group"
+            )
         if self.sampling.reshaped and self.objective.correction != "none":
             raise ValueError(
                 "sampling.top_p, top_k and repetition_penalty change the sampler's probabilities and not the "

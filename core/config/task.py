@@ -41,6 +41,7 @@ class Data(Section):
     eval_fraction: float | None = Field(default=None, gt=0, lt=1)
     prompt_column: str = "prompt"
     answer_column: str = "answer"
+    image_column: str | None = None
     prompt_template: str | None = None
     system_prompt: str | None = None
     chat: Literal["auto"] | bool = "auto"

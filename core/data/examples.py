@@ -1,21 +1,26 @@
 """A table's rows as examples: a question, an answer, and the other columns."""
 
+import contextlib
 import hashlib
 import re
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from groupwise.config.section import suggest
 from groupwise.config.task import Data, Source
+from groupwise.data import images
 from groupwise.data.tables import MAX_ROW_CHARACTERS, Row, Table, column_key
 from groupwise.errors import InputError
 from groupwise.records import Messages
 
 # `{question}` is a column. `{{x}}` stands for `{x}`, and the arguments of LaTeX such as `\frac{a}{b}` are text.
 _FIELD = re.compile(r"\{(?P<escaped>\{[^{}]*\})\}|\\[a-zA-Z]+(?:\{[^{}]*\})+|\{(?P<column>[^\W\d][\w ]*)\}")
+_OPENED_ROWS = 2000  # of each source, have their images looked at before the first step
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Example:
     question: str | Messages
     answer: Any
     columns: dict[str, Any]
+    images: list[images.Origin]
 
 
 class Examples:
@@ -41,7 +47,9 @@ class Examples:
         self._inputs = (
             [name for _, name in _FIELD.findall(self._template) if name] if self._template else [self._prompt]
         )
-        self._spelling = {column_key(name): name for name in (*self._inputs, self._answer)}
+        self._image = data.image_column if needs_prompt else None
+        self._folder = Path(source.path).parent
+        self._spelling = {column_key(name): name for name in (*self._inputs, self._answer, self._image) if name}
         self._names: dict[str, str] = {}
         if not len(table):
             raise InputError(f"{table.name} has no rows")
@@ -69,9 +77,13 @@ class Examples:
             except UnicodeEncodeError:
                 raise InputError(f"{table.where(index)} holds half of a Unicode surrogate pair; remove it") from None
             digest.update(encoded + f"\0{answer}\0".encode(errors="replace"))
-            hashes.append(
-                hash(" ".join((text if isinstance(question, str) else question[-1]["content"]).casefold().split()))
-            )
+            shown = self._origins(row, index)
+            for origin in shown:
+                digest.update(origin if isinstance(origin, bytes) else origin.encode(errors="replace"))
+            if index < _OPENED_ROWS:
+                self.read_images(shown, index)
+            last = text if isinstance(question, str) else str(question[-1]["content"])
+            hashes.append(hash((*last.casefold().split(), *shown)))
             sizes.append(len(encoded))
             turns.append(1 if isinstance(question, str) else len(question))
             kinds.add(type(answer))
@@ -92,6 +104,25 @@ class Examples:
         self.without_answer = np.array(empty if needs_answer else [], np.int64)
         self.fingerprint = digest.hexdigest()
         self._answers_as_text = str in kinds  # so that a reward sees one type in a column of 72 and "1/2"
+
+    @contextlib.contextmanager
+    def naming(self, index: int) -> Iterator[None]:
+        """Adds the row's place to an error about it."""
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{self.table.where(index)}: {error}") from None
+
+    def _origins(self, row: Row, index: int) -> list[images.Origin]:
+        if not self._image:
+            return []
+        with self.naming(index):
+            return images.origins(row.get(self._image))
+
+    def read_images(self, origins: list[images.Origin], index: int) -> tuple[bytes, ...]:
+        """A path is relative to the file that names it."""
+        with self.naming(index):
+            return tuple(images.read(origin, self._folder) for origin in origins)
 
     def _renamed(self, raw: Row, index: int) -> Row:
         for name in raw.keys() - self._names.keys():
@@ -133,7 +164,7 @@ class Examples:
             return str(value)
         if value and isinstance(value, list) and all(_is_message(message) for message in value):
             # Parquet fills the keys that only some messages have with nulls.
-            return [{key: item for key, item in message.items() if item is not None} for message in value]
+            return list(map(_without_nulls, value))
         raise InputError(
             f"{self.table.where(index)}: a prompt is text, or a list of messages that each have a role and "
             f"text content, not {value!r:.80}"
@@ -150,7 +181,10 @@ class Examples:
         columns = dict.fromkeys(sorted(self.column_names)) | row
         if self._answer in columns:
             columns |= {self._answer: answer, self._answer_name: answer}
-        return Example(question, answer, columns)
+        shown = self._origins(row, index)
+        if any(isinstance(origin, bytes) for origin in shown):  # or they would travel to every reward's process
+            columns[self._image or ""] = None
+        return Example(question, answer, columns, shown)
 
 
 def _filled(template: str, row: Row) -> str:
@@ -159,7 +193,23 @@ def _filled(template: str, row: Row) -> str:
     )
 
 
-def _is_message(message: Any) -> bool:
+def _without_nulls(value: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: item for key, item in value.items() if item is not None}
     return (
-        isinstance(message, dict) and isinstance(message.get("role"), str) and isinstance(message.get("content"), str)
+        kept | {"content": list(map(_without_nulls, kept["content"]))}
+        if isinstance(kept.get("content"), list)
+        else kept
     )
+
+
+def _is_part(part: Any) -> bool:
+    return isinstance(part, dict) and (
+        part.get("type") == "image" or (part.get("type") == "text" and isinstance(part.get("text"), str))
+    )
+
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        return False
+    content = message.get("content")
+    return isinstance(content, str) or (isinstance(content, list) and bool(content) and all(map(_is_part, content)))

@@ -91,7 +91,7 @@ class _TextTable:
 class _DatasetTable:
     def __init__(self, name: str, dataset: Any) -> None:
         self.name = name
-        self._dataset = dataset.with_format(None)
+        self._dataset = dataset.with_format("arrow")  # which decodes nothing: images stay files
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -100,12 +100,13 @@ class _DatasetTable:
         return f"{self.name} row {index}"
 
     def row(self, index: int) -> Row:
-        return dict(self._dataset[index])
+        return dict(self._dataset[index].to_pylist()[0])
 
     def scan(self, wanted: Sequence[str]) -> Iterator[Row]:
         columns = [name for name in self._dataset.column_names if column_key(name) in wanted]
-        for batch in self._dataset.select_columns(columns).with_format("arrow").iter(_CHUNK_ROWS):
-            yield from batch.to_pylist()
+        for batch in self._dataset.select_columns(columns).iter(_CHUNK_ROWS):
+            for start in range(0, len(batch), 256):  # rows may hold images
+                yield from batch.slice(start, 256).to_pylist()
 
 
 def _lines(path: Path, file: IO[str]) -> Iterator[str]:

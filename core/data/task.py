@@ -98,10 +98,9 @@ class Task:
         return Part(examples, np.delete(np.arange(len(examples)), overlong))
 
     def _render(self, examples: Examples, row: int) -> tuple[str | list[dict[str, str]], str]:
-        try:
-            return self.prompter.render(examples[row].question)
-        except InputError as error:
-            raise InputError(f"{examples.table.where(row)}: {error}") from None
+        example = examples[row]
+        with examples.naming(row):
+            return self.prompter.render(example.question, len(example.images))
 
     def lengths(self, examples: Examples, rows: Sequence[int]) -> list[int]:
         batches = (
@@ -119,10 +118,13 @@ class Task:
                 f"the limit is {self.prompter.limit} ({self.prompter.limit_name})"
             )
         columns = dict.fromkeys(self._columns) | example.columns
-        return Prompt(examples.label, row, content, text, token_ids, example.answer, columns)
+        with examples.naming(row):
+            self.prompter.check_placeholders(token_ids, len(example.images))
+        files = examples.read_images(example.images, row)
+        return Prompt(examples.label, row, content, text, token_ids, example.answer, columns, files)
 
     def request(self, number: int) -> Request:
-        """The request for a draw. Raises `OverlongPromptError`, or `InputError` if the template refuses the row."""
+        """The request for a draw. Raises `OverlongPromptError`, or `InputError` if the row cannot be used."""
         draw = self.order[number]
         part = self.train[draw.source]
         row = int(part.rows[draw.index])
@@ -146,7 +148,7 @@ class Task:
         for source, row in islice(picks, self._config.eval.max_prompts):
             try:
                 prompt = self.prompt(self.evaluation[source].examples, row)
-            except OverlongPromptError as error:
+            except (OverlongPromptError, InputError) as error:
                 report(f"Left out of the evaluation: {error}.")
                 continue
             requests.append(Request(prompt, evaluation_seeds(self._config.seed, source, row, completions), temperature))

@@ -1,5 +1,6 @@
 """Groups as JSON: rows of `samples/` for people, and whole groups for a checkpoint's queue."""
 
+import base64
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -9,7 +10,8 @@ import numpy as np
 from groupwise.records import Completion, Group, Prompt, Request, RewardFailure, Rollout, Scores, Transcript
 
 
-def sample_rows(group: Group, step: int, advantage_factor: float) -> Iterator[dict[str, Any]]:
+def sample_rows(group: Group, step: int, advantage_factor: float | None) -> Iterator[dict[str, Any]]:
+    """There is no factor where a critic gives each token an advantage of its own."""
     request, scores = group.rollout.request, group.scores
     for index, completion in enumerate(group.rollout.completions):
         extras = {column: values[index] for column, values in group.extras.items()}
@@ -27,12 +29,14 @@ def sample_rows(group: Group, step: int, advantage_factor: float) -> Iterator[di
             "finish_reason": completion.finish_reason,
             "rewards": {label: values[index] for label, values in scores.rewards.items()},
             "reward": scores.totals[index],
-            "advantage": scores.advantages[index] * advantage_factor,
+            "advantage": None if advantage_factor is None else scores.advantages[index] * advantage_factor,
             "staleness": step - 1 - group.rollout.version,
         } | ({"extras": extras} if extras else {})
         if transcript := completion.transcript:
             row |= {"loss_mask": completion.loss_mask, "messages": transcript.messages, "ending": transcript.ending}
             row |= {"error": transcript.error} if transcript.error else {}
+        if index == 0 and (pictures := request.prompt.visuals.pictures):
+            row["images"] = [base64.b64encode(picture.thumbnail).decode() for picture in pictures]
         yield row
 
 

@@ -12,7 +12,9 @@ TOKEN_VARIABLE = "GROUPWISE_API_TOKEN"
 
 _OPEN = ("/", "/healthz", "/openapi.json")  # with the page's files, these say nothing about any run
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'",
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'; form-action 'none'"
+    ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }

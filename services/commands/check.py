@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from groupwise.advantages import standardise
 from groupwise.config.schema import Config
 from groupwise.data.task import OverlongPromptError, Part, Task
 from groupwise.errors import InputError
@@ -16,7 +17,7 @@ from groupwise.services.commands.problems import reward_problems
 from groupwise.services.commands.score import written_completion
 from groupwise.services.display import number
 from groupwise.services.layout import Gpu, Hardware, Node
-from groupwise.services.measures import group_metrics, reward_metrics
+from groupwise.services.measures import group_metrics, has_signal, reward_metrics
 from groupwise.services.memory import GIB, ModelSize, learner_memory, sampler_memory
 from groupwise.services.waiting import together
 
@@ -43,6 +44,8 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
     task = preflight.prepare(config)
     requests = _first_requests(task)
     warnings = task.notices + _data(task, requests[0], say)
+    if config.data.image_column:
+        warnings += _images(config, task, requests, say)
     async with LocalScorer.open(config) as scorer:
         tokenizer = load_tokenizer(config.model)
         trials = [
@@ -52,7 +55,8 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
         warnings += _rewards(await together(map(scorer.score, trials)), say)
         if sample:
             async with LocalSampler.open(layout.resolve_sampler(config, this_machine()), scorer) as sampler:
-                warnings += _samples(config, await sampler.groups(requests[:_SAMPLED_GROUPS]), say)
+                groups = await sampler.groups(requests[:_SAMPLED_GROUPS], warnings.append)
+                warnings += _samples(config, groups, say)
     try:
         _layout(config, hardware, say, warnings)
     finally:
@@ -101,6 +105,23 @@ def _data(task: Task, first: Request, say: Say) -> list[str]:
     return warnings
 
 
+def _images(config: Config, task: Task, requests: list[Request], say: Say) -> list[str]:
+    from groupwise.rollout.imaging import Imager
+
+    imager, lengths, problems = Imager(config), [0], []
+    for request in requests:
+        try:
+            lengths.append(len(imager.prepare(request.prompt).token_ids))
+        except InputError as error:
+            problems.append(f"{task.where(request.group_id)}: {error}")
+    say(
+        f"\nThe lengths above leave out images. With them, the longest of {len(requests)} prompts has {max(lengths)} tokens."
+    )
+    return [
+        f"{len(problems)} of {len(requests)} prompts would be set aside. The first, {each}." for each in problems[:1]
+    ]
+
+
 def _trial_texts(request: Request) -> list[str]:
     """The row's own answer, bare and in tags, and two completions that are no answer."""
     try:
@@ -136,7 +157,7 @@ def _samples(config: Config, groups: list[Group], say: Say) -> list[str]:
     truncated, identical = metrics["completions/clipped_ratio"] or 0, metrics["completions/frac_identical_groups"] or 0
     say(f"\nSamples: {len(groups)} groups of {config.sampling.group_size}")
     say(f"  mean length {metrics['completions/mean_length']:.1f} tokens, {truncated:.0%} truncated")
-    say(f"  {sum(each.informative for each in scores)} groups have unequal rewards, and so a gradient")
+    say(f"  {sum(any(standardise(each.totals)) for each in scores)} groups have unequal rewards")
     warnings = reward_problems(scores)
     for label in scores[0].rewards:
         say(
@@ -150,7 +171,7 @@ def _samples(config: Config, groups: list[Group], say: Say) -> list[str]:
         warnings.append(f"In {identical:.0%} of the groups all completions are identical; raise sampling.temperature.")
     if truncated >= 0.5:
         warnings.append(f"{truncated:.0%} of the completions were truncated; raise sampling.max_new_tokens.")
-    if not any(each.informative for each in scores):
+    if not has_signal(metrics, config.objective):
         warnings.append("Every group had equal rewards, so these samples would teach nothing.")
     return warnings
 

@@ -21,7 +21,7 @@ async def evaluate_model(config: Config) -> tuple[Metrics, list[str]]:
     async with LocalScorer.open(config) as scorer, LocalSampler.open(config, scorer) as sampler:
 
         async def produce(requests: list[Request]) -> list[Scores]:
-            scores = [group.scores for group in await sampler.groups(requests)]
+            scores = [group.scores for group in await sampler.groups(requests, task.notices.append)]
             seen.extend(scores)
             return scores
 

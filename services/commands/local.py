@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from groupwise.config.schema import Config
 from groupwise.errors import GroupwiseError, RunError
@@ -13,6 +13,7 @@ from groupwise.rewards.functions import arguments
 from groupwise.rewards.inputs import TrainerState
 from groupwise.rewards.model import RewardModel, RewardModelArgs
 from groupwise.rewards.scorer import Scorer
+from groupwise.rollout.engine import SamplingError
 from groupwise.rollout.sampler import Sampler
 from groupwise.services.environment import LOOPBACK_ENV
 from groupwise.services.layout import Gpu, Hardware, Node
@@ -76,11 +77,16 @@ class LocalSampler:
         finally:
             sampler.close()
 
-    async def groups(self, requests: Sequence[Request]) -> list[Group]:
+    async def groups(self, requests: Sequence[Request], report: Callable[[str], None]) -> list[Group]:
+        """A prompt that cannot be sampled is reported and left out."""
         rollouts = self._sampler.generate(requests)
 
-        async def scored(rollout: asyncio.Future[Rollout]) -> Group:
-            return await self._scorer.score(await rollout)
+        async def scored(request: Request, rollout: asyncio.Future[Rollout]) -> Group | None:
+            try:
+                return await self._scorer.score(await rollout)
+            except SamplingError as error:
+                report(f"Left out row {request.prompt.row} of {request.prompt.source}, counting from 0: {error}.")
+                return None
 
         async def watch() -> None:
             progress, since = None, time.monotonic()
@@ -94,8 +100,11 @@ class LocalSampler:
             )
 
         try:
-            return await beside(together(map(scored, rollouts)), watch())
+            groups = await beside(together(map(scored, requests, rollouts)), watch())
         except GroupwiseError:
             raise
         except Exception as error:
             raise RunError(f"sampling failed: {type(error).__name__}: {error}") from error
+        if requests and not any(groups):
+            raise RunError(f"no prompt could be sampled: {rollouts[0].exception()}")
+        return [group for group in groups if group]

@@ -21,6 +21,7 @@ RULES: tuple[Callable[[History], Iterable[Finding]], ...] = (
     signal.mostly_truncated,
     signal.reward_never_fires,
     stability.kl_spike,
+    stability.critic_not_learning,
     stability.entropy_collapse,
     stability.eval_falling,
     speed.learner_starved,

@@ -17,7 +17,8 @@ _PENALTY = re.compile("penalty|overlong|punish", re.IGNORECASE)
 
 def _equal_rewards(metrics: Series) -> NDArray[np.bool_]:
     share = metrics["frac_reward_zero_std"]
-    return np.where(np.isnan(share), metrics["reward_std"] == 0, share > 0.99)
+    # With a critic, a completion is compared with all others and not only with its group.
+    return np.where(np.isnan(share) | ("value_loss" in metrics), metrics["reward_std"] == 0, share > 0.99)
 
 
 def _without_signal(metrics: Series) -> Spell | None:
@@ -38,7 +39,7 @@ def loss_near_zero(history: History) -> Iterator[Finding]:
     seen = ~np.isnan(metrics["loss"])
     loss, kl = metrics["loss"][seen], np.nan_to_num(metrics["kl"][seen])
     gradient, spread = mean(metrics["grad_norm"][-5:]), mean(metrics["reward_std"][-5:])
-    if not len(loss) or _without_signal(metrics) or gradient == 0:
+    if not len(loss) or _without_signal(metrics) or gradient == 0 or "logps/chosen" in metrics:
         return
     if gradient > 0:
         present = f"the gradient is not 0 (norm {gradient:.3g})"
@@ -49,7 +50,11 @@ def loss_near_zero(history: History) -> Iterator[Finding]:
     else:
         return
     slope = float(loss @ kl / (kl @ kl)) if kl.any() else 0.0
-    if 0 < slope < 1 and np.allclose(loss, slope * kl, rtol=0.2, atol=1e-4):  # logs round to four places
+    left = "is small and of either sign, and its KL part rises as the model learns"
+    if "value_loss" in metrics and abs(loss[-1]) < 10:
+        evidence = f"The loss is {loss[-1]:.2g}, and {present}. For PPO a negative loss is normal too."
+        left = "is of either sign, apart from the critic's error"
+    elif 0 < slope < 1 and np.allclose(loss, slope * kl, rtol=0.2, atol=1e-4):  # logs round to four places
         evidence = f"The loss follows {slope:.2g} × KL, from {loss[0]:.2g} to {loss[-1]:.2g}, and {present}."
     elif (size := float(np.median(np.abs(loss)))) < 0.1:
         evidence = f"The loss is typically within {size:.2g} of 0, and {present}."
@@ -61,7 +66,7 @@ def loss_near_zero(history: History) -> Iterator[Finding]:
         step=metrics.step(0),
         evidence=evidence,
         advice="Change nothing. Advantages average to 0, so they cancel in the loss but not in its gradient. What is "
-        "left is small and of either sign, and its KL part rises as the model learns. Watch the reward.",
+        f"left {left}. Watch the reward.",
     )
 
 
@@ -82,7 +87,11 @@ def no_learning_signal(history: History) -> Iterator[Finding]:
     equal = _equal_rewards(metrics)[dead.first :].all()
     evidence = (
         f"For {len(dead)} steps every group's rewards were equal (mean {mean(dead.of(metrics['reward'])):.3g}), so "
-        "all advantages are 0. This loss of 0 is a dead one."
+        + (
+            "the advantages are only noise."
+            if "value_loss" in metrics
+            else "all advantages are 0. This loss of 0 is a dead one."
+        )
         if equal
         else f"For {len(dead)} steps the gradient was 0."
     )

@@ -88,7 +88,23 @@ def entropy_collapse(history: History) -> Iterator[Finding]:
             "The reward is at its highest, so the model is probably just sure of its answers."
             if finished
             else "The model has stopped exploring, and will find no better answers than it has. Lower optimizer.lr, or "
-            "raise objective.clip_high, objective.entropy_coef or objective.kl_coef.",
+            f"raise {'' if 'logps/chosen' in history.metrics else 'objective.clip_high, '}objective.entropy_coef or "
+            "objective.kl_coef.",
+        )
+
+
+def critic_not_learning(history: History) -> Iterator[Finding]:
+    explained = history.metrics["value/explained_variance"]
+    settled = np.arange(len(explained)) >= _RECENT  # a new critic explains nothing
+    if (found := spell((explained < 0.05) & settled, 9, _RECENT)) and not solved(history.metrics):
+        yield during(
+            history,
+            found,
+            "critic_not_learning",
+            "warning",
+            f"The critic explained {mean(found.of(explained)):.0%} of the returns' variance over {len(found)} steps.",
+            "It is no better than a constant, so the advantages are noisy. If that share is far below 0, lower "
+            "objective.value_lr_ratio; otherwise raise it or objective.value_coef, or use groups and type grpo.",
         )
 
 

@@ -80,7 +80,7 @@ def test_loss_and_gradient_match_trl(models, tmp_path, monkeypatch, case, kl_rat
     groups = make_batch(config, [BATCH[0], BATCH[1], BATCH[1], BATCH[3]])
     pieces = [Piece(g.rollout.request.prompt.token_ids, g.rollout.completions, g.scores.advantages) for g in groups]
     batch = lay_out(pieces, torch.device("cpu"), shared=True)
-    logprobs, entropy, _ = Policy(model, 0.7, chunked=True)(batch)
+    logprobs, entropy, *_ = Policy(model, 0.7, chunked=True)(batch)
     torch.manual_seed(0)
     old, anchor = (logprobs.detach() + 0.35 * torch.randn_like(logprobs) for _ in range(2))
     sampler = old + 0.45 * torch.randn_like(old)

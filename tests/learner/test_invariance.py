@@ -18,6 +18,8 @@ OBJECTIVES = {
     "cispo": {"clip_high": 0.05, "advantage_scale": "batch"},
     "sapo": {"minibatches": 2, "updates_per_batch": 3},
     "vespo": {"correction": "none"},
+    "ppo": {"minibatches": 2, "updates_per_batch": 3, "gamma": 0.9, "value_clip": 0.01, "value_lr_ratio": 0.5},
+    "online_dpo": {"kl_coef": 0.5},
 }
 PLAIN = {"packing": "plain", "head": "plain"}
 # Each objective meets every ZeRO stage, both packings and both heads, on one rank and on two.

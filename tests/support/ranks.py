@@ -32,8 +32,7 @@ def join_group(path, rank, size):
 
 
 def read_all(learner, state):
-    trained = ((name, each) for name, each in learner.model.named_parameters() if each.requires_grad)
-    return {name: learner.engine.read(each, state).detach().clone() for name, each in trained}
+    return {name: learner.engine.read(each, state).detach().clone() for name, each in learner.trained.items()}
 
 
 @dataclass

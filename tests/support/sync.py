@@ -8,8 +8,10 @@ from groupwise.learner.learner import Learner
 from groupwise.learner.packing import Piece, lay_out
 from groupwise.learner.sender import Sender
 from groupwise.records import Request
+from groupwise.rewards.inputs import Verdict
+from groupwise.rewards.scorer import combine
 from groupwise.rollout.sampler import Sampler
-from tests.support.tiny import make_group, make_prompt
+from tests.support.tiny import make_prompt
 
 PROMPTS = [list(range(3, 80)), [1], [1, 9, 8, 7, 6]]  # the first fills two blocks of vLLM's prefix cache
 
@@ -50,15 +52,15 @@ class Pair:
         return await asyncio.gather(*self.start(*args, **kwargs))
 
     def train(self, rollouts):
-        groups = [
-            make_group(self.config, r.request.prompt.token_ids, r.completions, range(len(r.completions)))
-            for r in rollouts
-        ]
+        groups = [combine(self.config, each, [Verdict(list(range(len(each.completions))))]) for each in rollouts]
         return self.learner.step(groups)
 
     def gaps(self, rollouts):
         """For each sampled token, how far the sampler's log-prob is from the learner's present one."""
-        pieces = [Piece(r.request.prompt.token_ids, r.completions, (0.0,) * len(r.completions)) for r in rollouts]
+        pieces = [
+            Piece(r.request.prompt.token_ids, r.completions, (0.0,) * len(r.completions), r.request.prompt.visuals)
+            for r in rollouts
+        ]
         batch = lay_out(pieces, self.learner.device, shared=True)
         with torch.no_grad():
             return (self.learner.engine(batch)[0] - batch.sampler_logprobs).abs()

@@ -13,7 +13,7 @@ function message({ role, name, content }) {
 
 function completion({ completion: text, messages, ending, reward, rewards, advantage, finish_reason }) {
   const parts = Object.entries(rewards ?? {}).map(([name, value]) => `${name} ${number(value)}`);
-  const head = el("div.beside", el("b", `reward ${number(reward)}`), el("span.advantage", `advantage ${signed(advantage)}`));
+  const head = el("div.beside", el("b", `reward ${number(reward)}`), advantage != null && el("span.advantage", `advantage ${signed(advantage)}`));
   return el(
     `article.card.completion.${advantage > 0 ? "up" : advantage < 0 ? "down" : "level"}`,
     [head, ...(messages?.map(message) ?? [el("pre", text)])],
@@ -23,10 +23,11 @@ function completion({ completion: text, messages, ending, reward, rewards, advan
 
 function group(rows) {
   if (!rows.length) return el("p.card.note", "No completions are saved for this step; see logging.samples.");
-  const [{ prompt, source, prompt_id, epoch, staleness }] = rows;
+  const [{ prompt, images = [], source, prompt_id, epoch, staleness }] = rows;
   const origin = el("small", `${source}, row ${prompt_id} · epoch ${epoch} · staleness ${staleness}`);
   const ranked = rows.toSorted((a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity));
-  return [el("div.card.prompt", el("pre", prompt), origin), el("div.grid.completions", ranked.map(completion))];
+  const pictures = images.map((jpeg) => el("img", { src: `data:image/jpeg;base64,${jpeg}`, alt: "The prompt's image" }));
+  return [el("div.card.prompt", pictures, el("pre", prompt), origin), el("div.grid.completions", ranked.map(completion))];
 }
 
 export function samplesPanel(id) {

@@ -1,12 +1,15 @@
 """The web page in a headless Chromium."""
 
+import base64
 import os
 import shutil
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.harness import serving
+from groupwise.data.images import thumbnail
 from groupwise.rundir import files
 from tests.support.histories import changed_from, healthy_rows, write_run
 
@@ -16,6 +19,7 @@ TOKEN = "open-sesame"
 HOSTILE = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'>"
 ODD_NAME = "a <b> #1 & 100%"
 CONVERSATION = [{"role": "assistant", "content": "Call."}, {"role": "tool", "name": "search", "content": HOSTILE}]
+PICTURE = base64.b64encode(thumbnail(Image.new("RGB", (30, 20)))).decode()
 expect.set_options(timeout=20_000)
 
 
@@ -28,7 +32,7 @@ def samples(step):
             "rewards": {HOSTILE: at % 2},
             "advantage": 0.707 if at % 2 else -0.707,
         }
-        | ({"messages": CONVERSATION, "ending": "turns"} if step == 39 else {})
+        | ({"messages": CONVERSATION, "ending": "turns", "images": [PICTURE]} if step == 39 else {})
         for at in range(4)
     ]
 
@@ -69,7 +73,11 @@ def page(site):
     page.get_by_label("Token").fill(TOKEN)
     page.keyboard.press("Enter")
     yield page
-    assert (problems, page.evaluate("window.ran"), page.locator("main script, main img").count()) == ([], None, 0)
+    assert (problems, page.evaluate("window.ran"), page.locator("main script, main img:not([alt])").count()) == (
+        [],
+        None,
+        0,
+    )
     assert page.locator("#connection").inner_text() == ""
     assert all(each.startswith(url) for each in requests)
     page.close()
@@ -101,6 +109,7 @@ def test_completions_stand_side_by_side_as_text(page):
     page.get_by_label("Step").fill("39")
     page.keyboard.press("Enter")
     expect(page.locator(".prompt")).to_contain_text("Prompt 0 of step 39")
+    expect(page.locator(".prompt img")).to_have_js_property("naturalWidth", 30)
     episode = page.locator(".completion").first
     expect(episode.locator("pre")).to_have_text(["Call.", HOSTILE])
     expect(episode.locator("small")).to_contain_text(["assistant", "search", "out of turns"])

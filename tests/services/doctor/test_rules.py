@@ -34,6 +34,7 @@ def warnings(rows, evals=(), **context):
         ({"rewards/accuracy/errors": 4}, "reward_errors", "accuracy", "on_error"),
         ({"completions/clipped_ratio": 0.9}, "mostly_truncated", None, "sampling.max_new_tokens"),
         ({"tools/failure_frequency": 0.9}, "tools_failing", None, "docstring"),
+        ({"value/explained_variance": -0.1}, "critic_not_learning", None, "objective.value_lr_ratio"),
         ({"kl": 40}, "kl_spike", None, "optimizer.lr"),
         ({"kl": lambda n: 0.05 + 0.02 * n, "reward": 0.1}, "kl_up_reward_down", None, "objective.kl_coef"),
         ({"kl": None, "reward": 0.1}, "reward_falling", None, "optimizer.lr"),
@@ -144,3 +145,10 @@ def test_any_history_gets_a_diagnosis(steps, onset, changes):
     diagnosis = diagnose(History(Series.of(rows), Series.of(rows)))
     assert all(each.evidence and each.advice for each in diagnosis.findings)
     assert (diagnosis.verdict.health == "error") == any(each.severity == "error" for each in diagnosis.findings)
+
+
+def test_ppo_may_have_a_negative_loss_a_new_critic_and_equal_rewards_within_groups():
+    ppo = {"loss": -0.4, "value_loss": 0.1, "frac_reward_zero_std": 1}
+    rows = changed_from(healthy_rows(30), 1, ppo | {"value/explained_variance": lambda step: 0.3 * (step > 15)})
+    assert "a negative loss is normal" in findings(rows)["loss_near_zero_is_normal"].evidence
+    assert not any(warnings(rows[:steps]) for steps in range(1, 31))

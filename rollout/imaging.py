@@ -1,0 +1,87 @@
+"""A prompt's image files become pixels, tokens and positions here, once, for the engine and the learner alike."""
+
+import hashlib
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from groupwise.config.schema import Config
+from groupwise.data import images
+from groupwise.data.prompting import prompt_limit
+from groupwise.errors import InputError
+from groupwise.models import context_length, load_processor, load_skeleton
+from groupwise.records import Picture, Prompt, Visuals
+from groupwise.vision import FAMILIES
+
+
+class Imager:
+    def __init__(self, config: Config) -> None:
+        self._processor, self._skeleton = load_processor(config.model), load_skeleton(config.model)
+        self._family = FAMILIES[self._skeleton.config.model_type]
+        self._token = self._skeleton.config.image_token_id
+        self._for_vllm = config.rollout.engine != "transformers"
+        self._limit, self._limit_name = prompt_limit(config, context_length(config.model))
+
+    def prepare(self, prompt: Prompt) -> Prompt:
+        """Each placeholder becomes its image's tokens. Raises `InputError` for an image that cannot be used."""
+        if not prompt.images:
+            return prompt
+        ids: list[int] = []
+        pictures, files = [], iter(prompt.images)
+        for token in prompt.token_ids.tolist():
+            if token == self._token:
+                picture, tokens = self._picture(next(files), len(ids))
+                pictures.append(picture)
+            ids += tokens if token == self._token else [token]
+        if len(ids) > self._limit:
+            raise InputError(
+                f"with its images the prompt has {len(ids)} tokens, and the limit is {self._limit} "
+                f"({self._limit_name}); raise it, or ask for smaller images in model.processor_kwargs"
+            )
+        visuals = Visuals(tuple(pictures), self._positions(ids, pictures))
+        return replace(prompt, token_ids=np.array(ids, np.int32), images=(), visuals=visuals)
+
+    def _picture(self, file: bytes, start: int) -> tuple[Picture, list[int]]:
+        image = images.decode(file)
+        try:
+            made = self._processor(
+                text=[self._processor.tokenizer.decode([self._token])],
+                images=[[image]],
+                add_special_tokens=False,
+                return_tensors="pt",
+            )
+        except ValueError as error:
+            raise InputError(f"the model's processor refuses an image: {error}") from None
+        tokens = made["input_ids"][0].numpy()
+        inputs = {key: made[key].numpy() for key in self._family.inputs}
+        inputs = {key: value.astype(np.bool_) if key.endswith("mask") else value for key, value in inputs.items()}
+        span, slots = range(start, start + len(tokens)), start + np.flatnonzero(tokens == self._token)
+        self._check_tiles(inputs["pixel_values"].shape, len(slots))
+        return Picture(span, slots, inputs, hashlib.sha256(file).hexdigest(), images.thumbnail(image)), tokens.tolist()
+
+    def _check_tiles(self, shape: tuple[int, ...], slots: int) -> None:
+        config = self._skeleton.config
+        if not hasattr(config, "scale_factor"):
+            return
+        _, tiles, _, side, _ = shape
+        each = (side // config.vision_config.patch_size // config.scale_factor) ** 2
+        if slots != tiles * each:
+            raise InputError(
+                f"a tile of {side} pixels has {each} tokens; set model.processor_kwargs.image_seq_len to that"
+            )
+        if self._for_vllm and side != config.vision_config.image_size:
+            raise InputError(
+                f"vLLM takes only tiles of {config.vision_config.image_size} pixels; leave out "
+                "model.processor_kwargs.max_image_size, or set rollout.engine to transformers"
+            )
+
+    def _positions(self, ids: list[int], pictures: list[Picture]) -> np.ndarray | None:
+        if not hasattr(self._skeleton.base_model, "get_rope_index"):
+            return None
+        tokens = torch.tensor([ids])
+        grids = torch.from_numpy(np.concatenate([each.inputs["image_grid_thw"] for each in pictures]))
+        positions, _ = self._skeleton.base_model.get_rope_index(
+            tokens, mm_token_type_ids=(tokens == self._token).int(), image_grid_thw=grids
+        )
+        return np.asarray(positions[:, 0])

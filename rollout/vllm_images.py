@@ -1,0 +1,39 @@
+"""Pictures as vLLM's engine takes them when they have been processed already."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.inputs import mm_input
+from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems, PlaceholderRange
+
+from groupwise.records import Picture
+
+
+def _item(picture: Picture, dtype: torch.dtype) -> Any:
+    inputs = {key: torch.tensor(value) for key, value in picture.inputs.items()}
+    if "pixel_attention_mask" in inputs:  # tiles, which vLLM wants without the batch's axis, and counted
+        inputs = {key: value[0] for key, value in inputs.items()}
+        inputs["num_patches"] = torch.tensor([len(inputs["pixel_values"])])
+    inputs["pixel_values"] = inputs["pixel_values"].to(dtype)
+    fields = {
+        key: MultiModalFieldConfig.flat_from_sizes("image", torch.tensor([len(value)]))
+        if key.startswith("pixel")
+        else MultiModalFieldConfig.batched("image", keep_on_cpu=True)
+        for key, value in inputs.items()
+    }
+    return MultiModalKwargsItems.from_hf_inputs(inputs, fields)["image"][0]
+
+
+def with_pictures(token_ids: list[int], pictures: tuple[Picture, ...], dtype: torch.dtype, salt: str) -> Any:
+    places = [
+        PlaceholderRange(each.span.start, len(each.span), torch.from_numpy(np.isin(each.span, each.slots)))
+        for each in pictures
+    ]
+    return mm_input(
+        token_ids,
+        MultiModalKwargsItems({"image": [_item(each, dtype) for each in pictures]}),
+        {"image": [f"{salt}-{each.digest}" for each in pictures]},  # it caches the tower's output by these
+        {"image": places},
+        cache_salt=salt,
+    )

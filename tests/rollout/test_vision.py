@@ -1,0 +1,140 @@
+"""Vision-language models: both engines, the learner and the model's own forward pass see the same."""
+
+import asyncio
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from groupwise.learner import snapshots
+from groupwise.records import Request, Rollout
+from groupwise.rewards.inputs import Verdict
+from groupwise.rewards.scorer import combine
+from groupwise.rollout.engine import create_engine
+from groupwise.rollout.imaging import Imager
+from tests.support.ranks import GRADIENT_PROBE, train
+from tests.support.reference import assert_same_tensors
+from tests.support.sync import Pair
+from tests.support.tiny import make_completion
+from tests.support.vision import ROWS, make_vision_task, prompts
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_rank")]
+
+
+@pytest.fixture(scope="module", params=["qwen", "smol"])
+def configure(request, tmp_path_factory):
+    return make_vision_task(tmp_path_factory.mktemp("vision"), request.param)
+
+
+async def twice(episode):
+    await episode.turn()
+    episode.observe("And?")
+    await episode.turn()
+
+
+@pytest.mark.parametrize("engine", ["transformers", "vllm"])
+def test_sampler_and_learner_agree_after_an_update_and_completions_differ(configure, engine):
+    config = configure(
+        rollout={"engine": engine},
+        optimizer={"lr": 0.02},
+        episode={"function": twice, "max_turn_tokens": 8},
+        sampling={"max_new_tokens": 40},
+    )
+    requests = [Request(prompt, (1, 2, 3, 4), 0.7) for prompt in prompts(config)]
+    pair = Pair(config, create_engine(config))
+    pair.config = configure()
+
+    async def scenario():
+        await pair.connect()
+        before = await asyncio.gather(*pair.sampler.generate(requests))
+        assert pair.gaps(before).max() < 1e-4
+        assert all(len({each.token_ids.tobytes() for each in rollout.completions}) == 4 for rollout in before)
+        pair.train(before)
+        assert pair.gaps(before).mean() > 0.1, "the update is large"
+        await pair.publish()
+        assert pair.gaps(await asyncio.gather(*pair.sampler.generate(requests))).max() < 1e-4
+
+    try:
+        asyncio.run(scenario())
+    finally:
+        pair.sampler.close()
+
+
+def make_batch(config, tokens=None):
+    imager, generator = Imager(config), np.random.default_rng(0)
+    return [
+        combine(
+            config,
+            Rollout(
+                Request(imager.prepare(prompt), (0, 1, 2), 0.7),
+                tuple(make_completion(tokens or generator.integers(3, 200, size=length)) for length in (1, 4, 9)),
+                0,
+            ),
+            [Verdict([1.0, 0.0, 2.0])],
+        )
+        for prompt in prompts(config)
+    ]
+
+
+def probing(configure, **sections):
+    return configure(**GRADIENT_PROBE | {"objective": {"correction": "none"}} | sections)
+
+
+def test_gradient_is_that_of_the_models_own_processor_and_forward_pass_however_it_is_split(configure, two_ranks):
+    config = probing(configure)
+    folder, batch = config.model.name, make_batch(config)
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    for group, files in zip(batch, ROWS, strict=True):
+        images = [[Image.open(f"{folder}/{name}") for name in files]] if files else None
+        inputs = processor(
+            text=[group.rollout.request.prompt.text], images=images, add_special_tokens=False, return_tensors="pt"
+        )
+        for completion, advantage in zip(group.rollout.completions, group.scores.advantages, strict=True):
+            own = torch.from_numpy(completion.token_ids).long()[None]
+            longer = {"input_ids": own, "attention_mask": torch.ones_like(own), "mm_token_type_ids": 0 * own}
+            whole = {
+                key: torch.cat([value, longer[key]], 1) if key in longer else value for key, value in inputs.items()
+            }
+            logits = model(**whole).logits[0, -own.shape[1] - 1 : -1] / 0.7
+            (advantage * torch.nn.functional.cross_entropy(logits, own[0]) / 12).backward()
+    expected = {name: each.grad for name, each in model.named_parameters()}
+
+    assert_same_tensors(train(config, [batch]).gradient, expected)
+    plain = probing(configure, learner={"packing": "plain", "head": "plain", "gradient_checkpointing": True})
+    assert_same_tensors(train(plain, [batch]).gradient, expected)
+    for stage in (2, 3):  # where one rank has a picture and the other has none
+        split = probing(configure, learner={"zero_stage": stage, "micro_batch_tokens": 1})
+        assert_same_tensors(two_ranks.run(train, split, [batch])[0].gradient, expected)
+
+
+def test_sampled_image_token_is_a_token_like_any_other(configure):
+    config = probing(configure)
+    token = transformers.AutoConfig.from_pretrained(config.model.name).image_token_id
+    assert train(config, [make_batch(config, [token, token, 5])]).metrics[0]["entropy"] > 0
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"model": {"freeze_vision": True}, "objective": {"kl_coef": 0.1, "reference_reset_every": 1}},
+        {"lora": {"rank": 2}},
+    ],
+    ids=["frozen", "lora"],
+)
+def test_tower_can_be_left_as_it_is_through_a_resume_and_an_export(configure, tmp_path, sections):
+    config = probing(configure, **sections)
+    batch = make_batch(config)
+    train(config, [batch], save=tmp_path / "saved")
+    resumed = train(config, [batch], checkpoint=tmp_path / "saved")
+    torch.testing.assert_close(resumed.weights, train(config, [batch] * 2).weights, atol=0, rtol=0)
+
+    snapshots.export(config, tmp_path / "saved", tmp_path / "model")
+    load = transformers.AutoModelForImageTextToText.from_pretrained
+    base, exported = (dict(load(folder).named_parameters()) for folder in (config.model.name, tmp_path / "model"))
+    changed = [name for name in base if not torch.equal(base[name], exported[name])]
+    assert changed
+    assert not [name for name in changed if "vis" in name or "connector" in name]
+    assert transformers.AutoProcessor.from_pretrained(tmp_path / "model").chat_template
