@@ -146,12 +146,13 @@ def serving(runs: Path, *arguments: str, token: str = "", **env: str) -> Iterato
             process.kill()
 
 
-def audit(run: RunDirectory, steps: int, max_staleness: int, prompts_per_step: int = 4, group_size: int = 4) -> None:
+def audit(run: RunDirectory, steps: int, max_staleness: int) -> None:
     """From the saved samples alone: each step once, each prompt once per epoch, and nothing too stale."""
     assert [row["step"] for row in run.metrics()] == list(range(1, steps + 1))
     evaluated = [row["step"] for row in run.evals()]
     assert evaluated == sorted(set(evaluated))
     rows = [row for step in range(1, steps + 1) for row in run.samples(step)]
+    prompts_per_step = group_size = 4  # as `write_task` has them
     epochs, rest = divmod(steps * prompts_per_step, ROWS)
     assert rest == 0, "the run should be a whole number of epochs"
     trained = Counter((row["epoch"], row["prompt_id"]) for row in rows)

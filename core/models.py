@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from groupwise.config.schema import Model
+from groupwise.config.section import is_template_file
 from groupwise.errors import InputError
 from groupwise.vision import family_of, tower
 
@@ -59,7 +60,7 @@ def load_tokenizer(model: Model) -> Any:
     tokenizer = _load(AutoTokenizer, model)
     if sees_images(model):
         tokenizer.chat_template = load_processor(model).chat_template or tokenizer.chat_template
-    if model.chat_template and "{" in model.chat_template:
+    if model.chat_template and not is_template_file(model.chat_template):
         tokenizer.chat_template = model.chat_template
     elif model.chat_template:
         try:

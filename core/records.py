@@ -51,6 +51,11 @@ class Prompt:
     visuals: Visuals = Visuals()
 
 
+def opened_thinking(text: str) -> str:
+    """The `<think>` with which a chat template has opened the turn that follows this text, if it has."""
+    return "<think>" if text.rstrip().endswith("<think>") else ""
+
+
 @dataclass(frozen=True)
 class Request:
     """Asks for completions of one prompt, one per seed. Temperature 0 is greedy."""
@@ -82,6 +87,11 @@ class Completion:
     finish_reason: FinishReason
     text: str  # of the last turn
     transcript: Transcript | None = None
+
+    @classmethod
+    def written(cls, token_ids: TokenIds, text: str = "", *, counts: bool = True) -> "Completion":
+        """One that no engine sampled, and that so has no log-probs."""
+        return cls(token_ids, np.zeros(len(token_ids), np.float32), np.full(len(token_ids), counts), "stop", text)
 
     @property
     def sampled_ids(self) -> TokenIds:

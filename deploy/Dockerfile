@@ -13,7 +13,7 @@ RUN python3 -m venv $VIRTUAL_ENV && pip install --no-cache-dir uv
 
 WORKDIR /src
 COPY pyproject.toml ./
-RUN uv pip install --no-config --requirements pyproject.toml --extra vllm --extra tensorboard --extra wandb
+RUN uv pip install --no-config --requirements pyproject.toml --extra vllm --extra vision --extra tensorboard --extra wandb
 COPY . .
 RUN uv pip install --no-config --no-deps .
 

@@ -35,14 +35,14 @@ class LearnerActor(Actor):
         self._rank = rank
         self._host: str = ray.util.get_node_ip_address()
         self._store: Any = None
-        self._busy_elsewhere = True
+        self._counts_nothing = True  # while it loads or exports, when its footprint shows the progress
         # All of torch's work stays on one thread, which leaves the event loop free for the pulse.
         self._thread = ThreadPoolExecutor(1)
 
     def _progress(self) -> int | None:
-        return None if self._busy_elsewhere else self._learner.progress
+        return None if self._counts_nothing else self._learner.progress
 
-    def _tidily(self, work: Callable[..., T], args: tuple[Any, ...]) -> T:
+    def _then_free_cache(self, work: Callable[..., T], args: tuple[Any, ...]) -> T:
         result = work(*args)
         if self._config.rollout.colocate is True and self._config.device == "cuda":
             import torch
@@ -52,7 +52,7 @@ class LearnerActor(Actor):
 
     async def _run(self, work: Callable[..., T], *args: Any) -> T:
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, self._tidily, work, args)
+            return await asyncio.get_running_loop().run_in_executor(self._thread, self._then_free_cache, work, args)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):  # a restart would meet the same disk
                 raise RunError(f"the learner cannot write: {error.strerror}") from error
@@ -79,7 +79,7 @@ class LearnerActor(Actor):
     async def start(self, rendezvous: tuple[str, int], horizon: int, checkpoint: Path | None) -> tuple[str, ...]:
         """Returns notices for the user."""
         await self._run(self._start, rendezvous, horizon, checkpoint)
-        self._busy_elsewhere = False
+        self._counts_nothing = False
         return self._learner.paths.notices
 
     def _start(self, rendezvous: tuple[str, int], horizon: int, checkpoint: Path | None) -> None:
@@ -126,8 +126,8 @@ class LearnerActor(Actor):
     async def export(self, checkpoint: Path, target: Path) -> None:
         from groupwise.learner.snapshots import export
 
-        self._busy_elsewhere = True
+        self._counts_nothing = True
         try:
             await self._run(export, self._config, checkpoint, target)
         finally:
-            self._busy_elsewhere = False
+            self._counts_nothing = False

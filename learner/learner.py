@@ -182,7 +182,7 @@ class Learner:
                 and not (objective.mask_truncated and completion.finish_reason == "length")
                 and (advantages[index] or not pairs)
             ]
-            if len(counted) > pairs:
+            if len(counted) >= (2 if pairs else 1):
                 prompt = rollout.request.prompt
                 whole = Piece(prompt.token_ids, rollout.completions, advantages, prompt.visuals, whole=pairs)
                 pieces.append(whole.select(counted))
@@ -215,7 +215,8 @@ class Learner:
                 self.progress += 1
         seen = []
         # Without a critic, the first update's own forward pass gives all that the first mini-batch needs.
-        for each in (each for part in minibatches[not objective.has_critic :] for each in part.passes):
+        first = 0 if objective.has_critic else 1
+        for each in (each for part in minibatches[first:] for each in part.passes):
             each.old_logprobs, _, _, values = outputs = self.engine(each.batch)
             if values is not None:
                 anchor = outputs.logprobs if each.reference_logprobs is None else each.reference_logprobs

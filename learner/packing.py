@@ -44,7 +44,7 @@ class Piece:
 def filler() -> Piece:
     """The smallest input there is, for a rank that must keep pace with the others and has nothing to do."""
     token = np.zeros(1, np.int32)
-    completion = Completion(token, np.zeros(1, np.float32), np.ones(1, np.bool_), "stop", "")
+    completion = Completion.written(token)
     return Piece(np.zeros(2, np.int32), (completion,) * 2, (0.0,) * 2, whole=True)
 
 

@@ -31,9 +31,7 @@ class Paths:
 def _probe(vocabulary: int) -> Piece:
     generator = np.random.default_rng(0)
     prompt, *completions = (generator.integers(vocabulary, size=size, dtype=np.int32) for size in (7, 9, 5, 3))
-    records = [
-        Completion(ids, np.zeros(len(ids), np.float32), np.ones(len(ids), np.bool_), "stop", "") for ids in completions
-    ]
+    records = [Completion.written(ids) for ids in completions]
     return Piece(prompt, tuple(records), (0.0,) * len(records))
 
 

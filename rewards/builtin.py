@@ -8,10 +8,12 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt
 
 from groupwise.config.episode import EPISODE_REWARD
+from groupwise.config.task import Reward
 from groupwise.rewards.answers import final_part, gold_text, is_correct
 from groupwise.rewards.inputs import Sample
 
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
+_COSINE_IF_WRONG = (-1.0, -0.5)
 _STEP = re.compile(
     r"^[ \t]*(?:\d+[.)]|[-*•])[ \t]|\b(?i:step) \d+\b|\b(?:First|Second|Third|Next|Finally),", re.MULTILINE
 )
@@ -59,7 +61,7 @@ def cosine(
     *,
     max_tokens: PositiveInt | None = None,
     correct: tuple[float, float] = (1.0, 0.5),
-    wrong: tuple[float, float] = (-1.0, -0.5),
+    wrong: tuple[float, float] = _COSINE_IF_WRONG,
 ) -> list[float]:
     """Each pair is the reward at length 0 and at the cap."""
     rewards = []
@@ -108,5 +110,12 @@ BUILTIN: dict[str, Callable[..., list[float]]] = {
 }
 NEEDS_MATH = frozenset({"accuracy", "cosine", "length"})
 NEEDS_ANSWER = NEEDS_MATH | {"exact_match"}
-# A completion such as 9^9^9^9 can hang the checker, or break an episode. It must lose, not drop out of its group.
-DEFAULT_ON_ERROR = {"accuracy": 0.0, EPISODE_REWARD: 0.0}
+
+
+def score_on_error(reward: Reward) -> float | None:
+    """A completion such as 9^9^9^9 can hang the checker, or break an episode. It must lose, not leave its group."""
+    if reward.on_error is not None:
+        return reward.on_error
+    if reward.name == "cosine":
+        return min(map(float, (reward.args or {}).get("wrong", _COSINE_IF_WRONG)))
+    return {"accuracy": 0.0, "length": -0.5, "regex": 0.0, EPISODE_REWARD: 0.0}.get(reward.name)

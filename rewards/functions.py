@@ -13,6 +13,7 @@ from pydantic import ValidationError, create_model
 
 from groupwise.config.episode import EPISODE_REWARD
 from groupwise.config.loading import describe
+from groupwise.config.schema import Config
 from groupwise.config.section import Section, suggest
 from groupwise.config.task import Reward
 from groupwise.errors import InputError
@@ -50,6 +51,11 @@ def arguments(reward: Reward) -> dict[str, Any]:
         return dict(schema.model_validate(reward.args or {}))
     except ValidationError as error:
         raise InputError(f"reward {reward.label}: args.{describe(error)}") from None
+
+
+def reward_models(config: Config) -> dict[str, RewardModelArgs]:
+    """By their labels."""
+    return {each.label: RewardModelArgs(**arguments(each)) for each in config.rewards if each.name == "reward_model"}
 
 
 def check_reward(reward: Reward) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from groupwise.records import Completion, Prompt, as_reward
+from groupwise.records import Completion, Prompt, as_reward, opened_thinking
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,7 @@ class Sample:
     @property
     def tagged_texts(self) -> list[str]:
         """The texts, with the `<think>` that the chat template may have opened for them."""
-        opened = "<think>" if self.prompt.text.rstrip().endswith("<think>") else ""
-        return [opened + text for text in self.texts]
+        return [opened_thinking(self.prompt.text) + text for text in self.texts]
 
     def select(self, indices: Sequence[int]) -> "Sample":
         return replace(self, completions=tuple(self.completions[index] for index in indices))

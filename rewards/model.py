@@ -88,10 +88,9 @@ class RewardModel:
                 try:
                     values = iter(await asyncio.to_thread(self._classify, [ids for rows, _ in taken for ids in rows]))
                     verdicts = [Verdict.of([next(values) for _ in rows], len(rows)) for rows, _ in taken]
-                except RuntimeError as error:
-                    verdicts = [
-                        Verdict.failed(len(rows), f"{error!s:.300} (lower args.batch_size?)") for rows, _ in taken
-                    ]
+                except Exception as error:  # every group of the batch needs an answer
+                    hint = " (lower args.batch_size?)" * isinstance(error, RuntimeError | MemoryError)
+                    verdicts = [Verdict.failed(len(rows), f"{error!r:.300}{hint}") for rows, _ in taken]
                 for (_, future), verdict in zip(taken, verdicts, strict=True):
                     future.set_result(verdict)
         return result.result()

@@ -9,7 +9,7 @@ from groupwise.config.episode import EPISODE_REWARD
 from groupwise.config.schema import Config
 from groupwise.config.task import Reward
 from groupwise.records import Group, RewardFailure, Rollout, Scores, Visuals
-from groupwise.rewards.builtin import DEFAULT_ON_ERROR
+from groupwise.rewards.builtin import score_on_error
 from groupwise.rewards.functions import SERVICES, arguments
 from groupwise.rewards.http import HttpArgs, HttpGrader
 from groupwise.rewards.inputs import Sample, TrainerState, Verdict
@@ -71,7 +71,7 @@ def combine(config: Config, rollout: Rollout, verdicts: list[Verdict]) -> Group:
     failures = []
     unusable: set[int] = set()
     for reward, verdict in zip(config.rewards, verdicts, strict=True):
-        fallback = DEFAULT_ON_ERROR.get(reward.name) if reward.on_error is None else reward.on_error
+        fallback = score_on_error(reward)
         rewards[reward.label] = tuple(
             fallback if i in verdict.errors else value for i, value in enumerate(verdict.values)
         )

@@ -141,7 +141,7 @@ class Play:
     async def turn(self) -> Turn:
         async with self._busy:
             if self._ending is None and len(self.versions) == self._settings.max_turns:
-                self._ending = "turns"
+                self._ending = "tokens" if self._parts[-1].finish_reason == "length" else "turns"
             between = np.array([] if self._ending else self._show_observations(), np.int32)
             if self._ending is None and len(between) >= self._room:
                 self._ending = "tokens"
@@ -171,8 +171,7 @@ class Play:
             self._fault, self._ending = error, "error"
             raise
         said = reply.completion
-        silent = Completion(between, np.zeros(len(between), np.float32), np.zeros(len(between), np.bool_), "stop", "")
-        self._parts += [silent, said]
+        self._parts += [Completion.written(between, counts=False), said]
         self._room = room - len(said.token_ids)
         self.versions.append(reply.version)
         del self._unseen[:seen]

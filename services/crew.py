@@ -6,9 +6,10 @@ import time
 from typing import Any
 
 from groupwise.errors import RunError
+from groupwise.rundir.directory import Role
 from groupwise.services.hiring import CapacityError, Hiring
 from groupwise.services.waiting import cancel
-from groupwise.services.worker import Role, Worker, WorkerLostError
+from groupwise.services.worker import Worker, WorkerLostError
 
 
 class Crew:
@@ -112,7 +113,7 @@ class Crew:
                 raise RunError(str(loss)) from None
             return
         self._has_started = True
-        worker.set_state("ready")
+        worker.mark_ready()
         message = f"{worker.name} is back after {time.monotonic() - lost_at:.0f} s." if lost_at else None
         self._hiring.journal.event(
             "worker_ready", message, worker=worker.name, role=self._role, seconds=time.monotonic() - started

@@ -1,16 +1,14 @@
-"""The environment variables that groupwise gives its processes, each with its reason."""
+"""The environment variables of groupwise's actors, and of a Ray of its own."""
 
 import os
-import sys
 
 from groupwise.config.schema import Config
 
-_LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 LOOPBACK_ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
-    "GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
 }
 PRIVATE_RAY_ENV = LOOPBACK_ENV | {
     "RAY_USAGE_STATS_ENABLED": "0",

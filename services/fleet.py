@@ -10,9 +10,8 @@ from typing import Any
 from groupwise.config.schema import Config
 from groupwise.records import Group, Metrics, Request, Scores
 from groupwise.rewards.actor import RewardActor, RewardModelActor
-from groupwise.rewards.functions import arguments
+from groupwise.rewards.functions import reward_models
 from groupwise.rewards.inputs import TrainerState
-from groupwise.rewards.model import RewardModelArgs
 from groupwise.rewards.unit_tests import insisting
 from groupwise.rollout.actor import RolloutActor
 from groupwise.services.crew import Crew
@@ -77,13 +76,10 @@ class Fleet:
             (for_actors(config, with_rewards=True),),
             size=config.scoring.workers,
         )
-        self._models = {}
-        for index, reward in enumerate(for_actors(config).rewards):
-            if reward.name == "reward_model":
-                args = RewardModelArgs(**arguments(reward))
-                self._models[reward.label] = Crew(
-                    hiring, "reward", f"reward-model{index}", RewardModelActor, (args,), size=1, gpus=args.gpus
-                )
+        self._models = {
+            label: Crew(hiring, "reward", f"reward-model{index}", RewardModelActor, (args,), size=1, gpus=args.gpus)
+            for index, (label, args) in enumerate(reward_models(for_actors(config)).items())
+        }
         # A scorer ends its own slow calls, so one that is silent for longer is itself stuck. It may have to
         # start a process for a call first, and between two calls of a grader it pauses for up to 30 s.
         slowest = max(reward.timeout or config.scoring.timeout for reward in config.rewards)

@@ -69,7 +69,6 @@ class Guards:
         if self._barren_steps >= _MAX_BARREN_STEPS and self._barren_groups >= _MIN_BARREN_GROUPS:
             raise RunError(
                 f"dynamic sampling found equal rewards in every one of the last {self._barren_groups} groups, "
-                "so there is "
-                "nothing to learn from; the task is too hard or too easy, "
-                "or a reward never fires (try groupwise check --sample)"
+                "so there is nothing to learn from; the task is too hard or too easy, or a reward never fires "
+                "(try groupwise check --sample)"
             )

@@ -13,14 +13,16 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from groupwise.config.schema import Config
 from groupwise.errors import InputError, RunError
+from groupwise.rundir.directory import Role
 from groupwise.services import nodes
 from groupwise.services.environment import actor_environment
+from groupwise.services.hardware import ROLE_RESOURCES, Hardware
 from groupwise.services.journal import Journal
-from groupwise.services.layout import CPU_SHARE, ROLE_RESOURCES, Hardware
+from groupwise.services.layout import CPU_SHARE
 from groupwise.services.paths import actor_paths
 from groupwise.services.turns import Turns
 from groupwise.services.waiting import Changes
-from groupwise.services.worker import Role, UnplacedError, Worker, WorkerLostError
+from groupwise.services.worker import UnplacedError, Worker, WorkerLostError
 
 _MARK = 0.001  # of a role's resource, so that a node which declares 1 has room for any number of workers
 

@@ -36,12 +36,12 @@ class Journal:
 
     def metrics(self, step: int, metrics: Metrics) -> None:
         self.step = step
-        self.directory.add_metrics({"step": step} | metrics | {"step": step})
+        self.directory.add_metrics(_row(step, metrics))
         self.display.step(step, metrics)
         self._track(step, metrics, "train")
 
     def evaluation(self, step: int, metrics: Metrics) -> None:
-        self.directory.add_evaluation({"step": step} | metrics | {"step": step})
+        self.directory.add_evaluation(_row(step, metrics))
         self.display.evaluation(step, metrics)
         self._track(step, metrics, "eval")
 
@@ -49,3 +49,8 @@ class Journal:
         observed = {f"{prefix}/{name}": value for name, value in metrics.items() if value is not None}
         for tracker in self._trackers:
             tracker.log(step, observed)
+
+
+def _row(step: int, metrics: Metrics) -> Metrics:
+    """The step comes first, and no metric that a reward logs can replace it."""
+    return {"step": step} | metrics | {"step": step}

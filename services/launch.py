@@ -50,7 +50,8 @@ def train(
             from groupwise.models import model_identity
 
             identity = {"model": model_identity(config.model), "seed": str(config.seed)} | task.identity()
-            identity |= {"lora": str(config.lora)} if config.lora.rank else {}
+            if (lora := config.lora).rank:
+                identity["lora"] = f"rank={lora.rank} alpha={lora.alpha} targets={lora.targets}"
             identity |= {"model.freeze_vision": "true"} if config.model.freeze_vision else {}
             with contextlib.closing(RunWriter(config.output_dir)) as directory:
                 start = resuming.find_start(

@@ -1,66 +1,18 @@
 """Replaces every `auto` in a config, from the model and the hardware, and refuses a layout that cannot be placed."""
 
 import math
-from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, Literal
 
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
-from groupwise.rewards.functions import arguments
+from groupwise.rewards.functions import reward_models
+from groupwise.services.hardware import MAX_NODES, ROLE_RESOURCES, Hardware
 from groupwise.services.memory import GIB, ModelSize, beside_learner, learner_memory, sampler_memory
 
 CPU_SHARE = 0.25  # what any worker reserves; small, so that a whole run fits on two cores
-# Once any node has a role's resource, that role runs only on such nodes.
-ROLE_RESOURCES = {role: f"groupwise_{role}" for role in ("learner", "rollout", "reward")}
-_ASSUMED_GPU_MEMORY = 40 * GIB  # while an autoscaling cluster has no GPU node to ask
 _USABLE = 0.9
-MAX_NODES = "GROUPWISE_MAX_NODES"
 _IF_AUTOSCALING = f"If it autoscales, give its limits in {MAX_NODES}"
-
-
-@dataclass(frozen=True, order=True)
-class Gpu:
-    memory: int
-    bfloat16: bool = True
-
-
-@dataclass(frozen=True)
-class Node:
-    cpus: float
-    gpus: int
-    count: int = 1
-    roles: frozenset[str] = frozenset()
-    gpu: Gpu | None = None  # its smallest, if it is known
-
-
-@dataclass(frozen=True)
-class Hardware:
-    nodes: tuple[Node, ...]
-
-    @property
-    def gpu_memory(self) -> int:
-        return min((node.gpu.memory for node in self.nodes if node.gpu), default=_ASSUMED_GPU_MEMORY)
-
-    @property
-    def cpus(self) -> float:
-        return sum(node.cpus * node.count for node in self.nodes)
-
-    @property
-    def gpus(self) -> int:
-        return sum(node.gpus * node.count for node in self.nodes)
-
-    def reserves_for(self, role: str) -> bool:
-        return any(role in node.roles for node in self.nodes)
-
-    def open_to(self, *roles: str) -> "Hardware":
-        """The nodes on which any of these roles may run."""
-        anywhere = not all(map(self.reserves_for, roles))
-        return Hardware(tuple(node for node in self.nodes if anywhere or node.roles & {*roles}))
-
-    def places(self, gpus: int) -> int:
-        """For workers that each need so many GPUs on one node."""
-        return sum(node.gpus // gpus * node.count for node in self.nodes)
 
 
 def _engine_for(device: str) -> str:
@@ -128,8 +80,10 @@ def choose(
     config: Config, hardware: Hardware, size: ModelSize | None = None, *, planning: bool = False
 ) -> tuple[Config, list[str]]:
     """The best layout there is, which may still need more than the hardware has."""
-    config = resolve_sampler(config, hardware, planning=planning)
+    asked, config = config.rollout.engine, resolve_sampler(config, hardware, planning=planning)
     notices = []
+    if (asked, config.rollout.engine, config.device) == ("auto", "transformers", "cuda"):
+        notices.append("Sampling with transformers, which is slow on GPUs; install groupwise's vllm extra for vLLM.")
     lowest = 2 if config.learner.offload_optimizer else 1 if config.model.dtype == "bfloat16" else 0
     if config.learner.zero_stage != "auto" and config.learner.zero_stage < lowest:
         reason = "offloading the optimizer" if lowest == 2 else "accumulating bfloat16 gradients in float32"
@@ -191,7 +145,7 @@ def _one_gpu(config: Config, hardware: Hardware, size: ModelSize, lowest: int, n
 
 
 def _reward_gpus(config: Config) -> float:
-    return sum(arguments(reward)["gpus"] for reward in config.rewards if reward.name == "reward_model")
+    return sum(args.gpus for args in reward_models(config).values())
 
 
 def _share_gpus(config: Config, hardware: Hardware, size: ModelSize, lowest: int, notices: list[str]) -> Config:
@@ -253,7 +207,7 @@ def check_fits(config: Config, hardware: Hardware) -> None:
         raise InputError(
             f"each rollout worker needs {parallel} GPUs on one node; the cluster has room for {places}, not {samplers}"
         )
-    scorers = config.scoring.workers + sum(reward.name == "reward_model" for reward in config.rewards)
+    scorers = config.scoring.workers + len(reward_models(config))
     for role, count, needed in (
         ("learner", learners, learning),
         ("rollout", samplers, sampling),
@@ -268,10 +222,9 @@ def check_fits(config: Config, hardware: Hardware) -> None:
     workers = learners + samplers + scorers
     if workers * CPU_SHARE > hardware.cpus:
         raise InputError(
-            f"this run needs {workers * CPU_SHARE:g} CPUs ({CPU_SHARE} for each of {workers} workers), "
-            "and the cluster has "
-            f"{hardware.cpus:g} CPUs and {hardware.gpus} GPUs; lower learner.workers, "
-            "rollout.workers or scoring.workers"
+            f"this run needs {workers * CPU_SHARE:g} CPUs ({CPU_SHARE} for each of {workers} workers), and the cluster "
+            f"has {hardware.cpus:g} CPUs and {hardware.gpus} GPUs; lower learner.workers, rollout.workers or "
+            "scoring.workers"
         )
 
 

@@ -60,7 +60,7 @@ class Learners:
                 "start", rendezvous, horizon, checkpoint, what="its start", timeout="startup"
             )
         for rank in self.ranks:
-            rank.set_state("ready")
+            rank.mark_ready()
         return notices
 
     async def step(self, groups: list[Any]) -> Metrics:

@@ -21,8 +21,9 @@ from groupwise.rundir.groups import sample_rows
 from groupwise.services.checkpoints import Checkpoints
 from groupwise.services.control import Control, StopRequestedError
 from groupwise.services.doctor.watch import Watch
-from groupwise.services.evaluation import evaluate, on_fleet
+from groupwise.services.evaluation import evaluate
 from groupwise.services.fleet import Fleet, fetch
+from groupwise.services.fleet_evaluation import on_fleet
 from groupwise.services.guards import Guards
 from groupwise.services.hiring import Hiring
 from groupwise.services.journal import Journal

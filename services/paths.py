@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from groupwise.config.episode import Function
 from groupwise.config.schema import Config
+from groupwise.config.section import is_template_file
 from groupwise.config.task import Reward
 from groupwise.errors import InputError
 
@@ -42,7 +43,7 @@ def with_paths(config: Config, change: Callable[[str], str]) -> Config:
             "tools": tuple(map(changed, config.tools)),
             "episode.function": config.episode.function and changed(config.episode.function),
             "model.name": change(config.model.name),
-            "model.chat_template": change(template) if template and "{" not in template else template,
+            "model.chat_template": change(template) if template and is_template_file(template) else template,
         }
     )
 

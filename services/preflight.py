@@ -34,7 +34,7 @@ def _check_model_folder(config: Config) -> None:
 
 def _check_best_metric(config: Config) -> None:
     """A name of the user's own can come only from a function's `log_metric`, and is checked at the first evaluation."""
-    name = (config.eval.best_metric or "reward").removeprefix("greedy/" if config.eval.also_greedy else "")
+    name = (config.eval.best_metric or "reward").removeprefix("greedy/" if config.eval.has_greedy_pass else "")
     ones = (1.0,) * config.eval.completions
     labels = [reward.label for reward in config.rewards]
     sample = Scores(dict.fromkeys(labels, ones), ones, ones, ones, (1,), (False,), 1)

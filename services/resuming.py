@@ -8,6 +8,7 @@ from typing import Any
 from groupwise.config.loading import read_yaml, validate
 from groupwise.config.schema import Config
 from groupwise.config.secrets import FREE_FORM, redacted
+from groupwise.config.section import is_template_file
 from groupwise.errors import InputError
 from groupwise.rundir.directory import Checkpoint, RunDirectory
 from groupwise.rundir.files import encode
@@ -38,7 +39,7 @@ def flatten(config: Config) -> dict[str, Any]:
     # Each job and each submission over HTTP has a folder of its own, so files count by their names alone.
     for source in (*flat["data.train"], *flat["data.eval"]):
         source["path"] = source["path"].rpartition("/")[2]
-    if (template := flat["model.chat_template"]) and "{" not in template:
+    if is_template_file(template := flat["model.chat_template"]):
         flat["model.chat_template"] = template.rpartition("/")[2]
     flat["tools"] = [name.rpartition("/")[2] for name in flat["tools"]]
     flat["episode.function"] = flat["episode.function"] and flat["episode.function"].rpartition("/")[2]

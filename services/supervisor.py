@@ -15,9 +15,10 @@ from groupwise.services.control import Control, Signals, StopRequestedError
 from groupwise.services.doctor.watch import Watch
 from groupwise.services.fleet import Fleet
 from groupwise.services.guards import Guards
+from groupwise.services.hardware import Hardware
 from groupwise.services.hiring import Hiring
 from groupwise.services.journal import Journal
-from groupwise.services.layout import Hardware, check_fits, gpus_each
+from groupwise.services.layout import check_fits, gpus_each
 from groupwise.services.learners import LearnerLostError, Learners
 from groupwise.services.loop import Loop
 from groupwise.services.pipeline import Pipeline

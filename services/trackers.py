@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from groupwise.config.schema import Config
+from groupwise.config.secrets import redacted
 from groupwise.errors import InputError
 
 
@@ -50,9 +51,7 @@ class WeightsAndBiases:
                 id=run_id,
                 resume="allow",
                 dir=config.output_dir,
-                config=config.model_dump(
-                    mode="json", exclude={"rewards": {"__all__": {"args"}}}
-                ),  # they may hold secrets
+                config=redacted(config.model_dump(mode="json")),
                 settings=wandb.Settings(console="off"),
             )
         except wandb.Error as error:

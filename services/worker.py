@@ -1,19 +1,17 @@
-"""The driver's view of one actor. Every call to it goes through `wait`, and so has a deadline."""
+"""The driver's view of one actor. `wait` gives a call to it a deadline."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from groupwise.config.schema import Timeouts
 from groupwise.errors import GroupwiseError
-from groupwise.rundir.directory import WorkerStatus
-
-Role = Literal["rollout", "reward", "learner"]
+from groupwise.rundir.directory import Role, WorkerState, WorkerStatus
 
 _TICK = 0.5
 _HEARTBEAT = "a heartbeat"
@@ -36,7 +34,7 @@ class UnplacedError(WorkerLostError):
 class Worker:
     def __init__(self, role: Role, name: str, actor: Any, timeouts: Timeouts, on_change: Callable[[], None]) -> None:
         self.role, self.name, self.actor = role, name, actor
-        self.state: Literal["starting", "ready", "draining", "dead"] = "starting"
+        self.state: WorkerState = "starting"
         self.load = 0  # calls under way
         self.version: int | None = None  # of a rollout worker's weights
         self.paused = False  # by a broadcast, so that it owes no completions
@@ -91,12 +89,8 @@ class Worker:
                 idle = idle + min(now - looked, 2 * _TICK) if progress == latest and not excused() else 0.0
                 progress, looked = latest, now
                 if idle > limit and not result.done():
-                    key = timeout if "." in timeout else f"timeouts.{timeout}"
-                    self.remove(
-                        WorkerLostError(
-                            f"{self.name} made no progress for {limit:g} s while {what} was awaited ({key})"
-                        )
-                    )
+                    stuck = f"{self.name} made no progress for {limit:g} s while {what} was awaited"
+                    self.remove(WorkerLostError(f"{stuck} (timeouts.{timeout})"))
             if result.done():
                 return result.result()
         except RayError as error:
@@ -111,9 +105,9 @@ class Worker:
         loss = self.loss.result()
         raise type(loss)(str(loss), raised=loss.raised)
 
-    def set_state(self, state: Literal["ready", "draining"]) -> None:
+    def mark_ready(self) -> None:
         if self.state != "dead":
-            self.state = state
+            self.state = "ready"
             self._on_change()
 
     def remove(self, reason: WorkerLostError | None = None) -> None:

@@ -9,6 +9,7 @@ import yaml
 from pydantic import ValidationError
 
 from groupwise.config.schema import Config
+from groupwise.config.section import is_template_file
 from groupwise.errors import InputError
 
 MAX_CONFIG_BYTES = 2**20
@@ -155,7 +156,7 @@ def _anchor(value: Any, keys: tuple[str, ...], base: Path) -> Any:
         ):
             is_path = value.startswith((".", "~")) or value.lower().endswith(DATA_SUFFIXES)
             return absolute(value) if is_path or os.path.exists(absolute(value)) else value
-        case ("model", "chat_template") if "{" not in value:
+        case ("model", "chat_template") if is_template_file(value):
             return absolute(value)
         case ("rewards",) | ("rewards", "name") | ("tools",) | ("episode", "function") if ".py:" in value:
             file, _, name = value.rpartition(":")

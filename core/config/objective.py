@@ -23,8 +23,12 @@ _PUBLISHED: dict[str, dict[str, Any]] = {
 _ONLY_FOR = {
     "ppo": ("gamma", "gae_lambda", "whiten", "value_coef", "value_clip", "value_lr_ratio"),
     "online_dpo": ("dpo_loss",),
+    "sapo": ("sapo_tau_pos", "sapo_tau_neg"),
+    "vespo": ("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"),
 }
 _NOT_FOR = {
+    "cispo": ("dual_clip",),
+    **dict.fromkeys(("sapo", "vespo"), ("clip_low", "clip_high", "dual_clip")),
     "ppo": ("advantage_scale", "leave_one_out", "normalize_rewards", "dynamic_sampling", "kl_ratio"),
     "online_dpo": (
         *("advantage_scale", "leave_one_out", "mask_truncated", "normalizer"),
@@ -101,8 +105,6 @@ class Objective(Section):
         for key in ("kl_target", "reference_reset_every"):
             if getattr(self, key) is not None and self.kl_coef == 0:
                 raise ValueError(f"{key} needs a reference model; set kl_coef above 0")
-        if self.dual_clip is not None and self.type in ("cispo", "sapo", "vespo"):
-            raise ValueError(f"dual_clip has no meaning for type {self.type}; remove it")
         if self.dual_clip is not None and self.dual_clip <= 1 + self.clip_high:
             raise ValueError(f"dual_clip must be above 1 + clip_high = {1 + self.clip_high:g}")
         return self

@@ -151,6 +151,11 @@ class Eval(Section):
             raise ValueError("patience needs a metric to watch; set best_metric, for instance to reward")
         return self
 
+    @property
+    def has_greedy_pass(self) -> bool:
+        """Beside the first, which at temperature 0 is greedy itself."""
+        return self.also_greedy and self.temperature > 0
+
 
 class Checkpoint(Section):
     every: PositiveInt | None = 25

@@ -13,6 +13,11 @@ def suggest(word: str, choices: list[str]) -> str:
     return f"did you mean '{near[0]}'?" if near else f"choose from {', '.join(choices)}"
 
 
+def is_template_file(chat_template: str | None) -> bool:
+    """Whether `model.chat_template` names a file, or is the template itself."""
+    return bool(chat_template) and "{" not in str(chat_template)
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 

@@ -9,7 +9,7 @@ from groupwise.config.schema import Config
 from groupwise.conversation.calls import CallFormat, ToolCall, common_start, declared_calls
 from groupwise.data.prompting import Prompter
 from groupwise.errors import InputError
-from groupwise.records import Completion, Messages
+from groupwise.records import Completion, Messages, opened_thinking
 
 _SAID = "probe_said"
 _QUESTION = {"role": "user", "content": "?"}
@@ -60,7 +60,7 @@ class Dialogue:
         if not self._prompter.tools:
             return []
         if self._format:
-            opened = "<think>" if self._tokenizer.decode(context[-12:]).rstrip().endswith("<think>") else ""
+            opened = opened_thinking(self._tokenizer.decode(context[-12:]))
             calls = self._format.read(opened + turn.text)
         else:
             before, said = (self._tokenizer.decode(ids) for ids in (context, turn.token_ids.tolist()))

@@ -97,9 +97,7 @@ class Examples:
             raise InputError(f"{table.name}: the column '{self._answer}' is empty in every row")
 
         self.prompt_bytes = np.array(sizes)
-        self.prompt_hashes = np.array(
-            hashes
-        )  # of the last message, whatever its case and spacing; for this process only
+        self.prompt_hashes = np.array(hashes)  # of the last message, whatever its case and spacing; for this process
         self.turns = np.array(turns)
         self.without_answer = np.array(empty if needs_answer else [], np.int64)
         self.fingerprint = digest.hexdigest()
@@ -184,6 +182,9 @@ class Examples:
         shown = self._origins(row, index)
         if any(isinstance(origin, bytes) for origin in shown):  # or they would travel to every reward's process
             columns[self._image or ""] = None
+        elif shown and self._image:
+            paths = [str(images.locate(str(origin), self._folder)) for origin in shown]
+            columns[self._image] = paths if isinstance(row[self._image], list) else paths[0]
         return Example(question, answer, columns, shown)
 
 

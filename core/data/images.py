@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,13 +30,17 @@ def origins(cell: Any) -> list[Origin]:
     return found
 
 
+def locate(written: str, folder: Path) -> Path:
+    return folder / os.path.expanduser(written.strip())  # Path's own raises for a name such as ~draft.png
+
+
 def read(origin: Origin, folder: Path) -> bytes:
     """The file, once its header has shown it to be an image within the limits."""
     name, content = "an image", origin
     if isinstance(content, str):
         if "://" in content:
             raise InputError(f"the image {content:.80} is not downloaded; save it as a file")
-        path = folder / Path(content.strip()).expanduser()
+        path = locate(content, folder)
         name = f"the image {path}"
         try:
             with path.open("rb") as file:

@@ -85,7 +85,7 @@ class Prompter:
             raise InputError(f"the chat template refuses this prompt: {error}") from None
 
     def tokenise(self, texts: list[str]) -> list[TokenIds]:
-        # A chat template writes its own special tokens. Plain text gets the tokenizer's BOS, but never an EOS.
+        # A tokenizer that adds a BOS gives exactly one, whether or not a chat template wrote it, and never an EOS.
         rows: list[list[int]] = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         bos = self._tokenizer.bos_token_id
         if self._tokenizer("a")["input_ids"][:1] == [bos]:

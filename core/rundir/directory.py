@@ -19,14 +19,16 @@ FORMAT_VERSION = 1
 
 RunState = Literal["starting", "waiting_for_capacity", "running", "finished", "stopped", "failed"]
 LIVE_STATES = ("starting", "waiting_for_capacity", "running")
+Role = Literal["rollout", "reward", "learner"]
+WorkerState = Literal["starting", "ready", "draining", "dead"]
 
 
 class WorkerStatus(BaseModel):
-    role: Literal["rollout", "reward", "learner"]
+    role: Role
     name: str
     pid: int | None
     node: str | None
-    state: Literal["starting", "ready", "draining", "dead"]
+    state: WorkerState
 
 
 class Status(BaseModel):

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
 from groupwise.rundir import files
-from groupwise.rundir.directory import Checkpoint, Command, RunDirectory, Status
+from groupwise.rundir.directory import FORMAT_VERSION, Checkpoint, Command, RunDirectory, Status
 from groupwise.rundir.lease import RENEW_EVERY, Lease, LeaseLostError
 
 _LEASE = "lease"
@@ -29,7 +29,7 @@ class RunWriter(RunDirectory):
         super().__init__(path)
         if self.status_file.exists():
             with contextlib.suppress(ValueError, KeyError):
-                if json.loads(self.status_file.read_bytes())["format_version"] > Status().format_version:
+                if json.loads(self.status_file.read_bytes())["format_version"] > FORMAT_VERSION:
                     self.status()  # refuses it
         elif not (path / _LEASE).exists() and any(each.exists() for each in self._contents()):
             raise InputError(f"output_dir: {path} holds files that a run would overwrite; choose another folder")

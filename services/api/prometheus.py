@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
-from groupwise.rundir.directory import LIVE_STATES
+from groupwise.rundir.directory import LIVE_STATES, Role
 from groupwise.services.api.models import Run
 
 _GAUGES = {
@@ -36,7 +37,7 @@ def _samples(run: Run) -> Iterator[tuple[str, Iterable[str], float | None]]:
     yield "restarts", [], run.restarts
     for name, values in (("groups", run.ledger), ("metric", run.metrics), ("evaluation", run.evaluation)):
         yield from ((name, [key], value) for key, value in values.items())
-    for role in ("rollout", "reward", "learner"):
+    for role in get_args(Role):
         yield "workers", [role], sum(each.role == role and each.state == "ready" for each in run.workers)
     for labels, count in Counter((each.code, each.severity) for each in run.findings).items():
         yield "findings", labels, count

@@ -1,22 +1,24 @@
 """`groupwise check`: finds mistakes before any GPU is taken."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from groupwise.advantages import standardise
+from groupwise.config.episode import EPISODE_REWARD
 from groupwise.config.schema import Config
 from groupwise.data.task import OverlongPromptError, Part, Task
 from groupwise.errors import InputError
-from groupwise.records import Group, Request, Rollout
+from groupwise.records import Group, Metrics, Request, Rollout, opened_thinking
 from groupwise.rewards.answers import UnusableGoldError, gold_text
 from groupwise.services import layout, preflight
 from groupwise.services.commands.local import LocalSampler, LocalScorer, this_machine
 from groupwise.services.commands.problems import reward_problems
 from groupwise.services.commands.score import written_completion
 from groupwise.services.display import number
-from groupwise.services.layout import Gpu, Hardware, Node
+from groupwise.services.hardware import Gpu, Hardware, Node
 from groupwise.services.measures import group_metrics, has_signal, reward_metrics
 from groupwise.services.memory import GIB, ModelSize, learner_memory, sampler_memory
 from groupwise.services.waiting import together
@@ -49,7 +51,7 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
     async with LocalScorer.open(config) as scorer:
         tokenizer = load_tokenizer(config.model)
         trials = [
-            Rollout(each, tuple(written_completion(text, tokenizer) for text in _trial_texts(each)), 0)
+            Rollout(each, tuple(written_completion(text, tokenizer) for text in _trial_texts(config, each)), 0)
             for each in requests
         ]
         warnings += _rewards(await together(map(scorer.score, trials)), say)
@@ -114,21 +116,21 @@ def _images(config: Config, task: Task, requests: list[Request], say: Say) -> li
             lengths.append(len(imager.prepare(request.prompt).token_ids))
         except InputError as error:
             problems.append(f"{task.where(request.group_id)}: {error}")
-    say(
-        f"\nThe lengths above leave out images. With them, the longest of {len(requests)} prompts has {max(lengths)} tokens."
-    )
+    say(f"\nThose lengths leave out images. With them, {len(requests)} prompts have up to {max(lengths)} tokens.")
     return [
         f"{len(problems)} of {len(requests)} prompts would be set aside. The first, {each}." for each in problems[:1]
     ]
 
 
-def _trial_texts(request: Request) -> list[str]:
+def _trial_texts(config: Config, request: Request) -> list[str]:
     """The row's own answer, bare and in tags, and two completions that are no answer."""
     try:
         gold = gold_text(request.prompt.answer)
     except UnusableGoldError:
         gold = "42"
-    opening = "" if request.prompt.text.rstrip().endswith("<think>") else "<think>"
+    if any(reward.name == "unit_tests" for reward in config.rewards):
+        gold = f"```python\n{request.prompt.answer or 'pass'}\n```\n"
+    opening = "" if opened_thinking(request.prompt.text) else "<think>"
     return [gold, f"{opening}\nLet me see.\n</think>\n<answer>{gold}</answer>", "I do not know.", ""]
 
 
@@ -146,7 +148,9 @@ def _rewards(groups: list[Group], say: Say) -> list[str]:
         if sum(failure.completions for failure in failed) == sum(len(each.totals) for each in scores):
             raise InputError(f"reward {label} failed on every completion that was tried:\n{failed[0].message}")
     for label in scores[0].rewards:
-        if len({value for each in scores for value in each.rewards[label]}) == 1:
+        if label == EPISODE_REWARD:
+            say("  No episode was played; --sample plays some.")
+        elif len({value for each in scores for value in each.rewards[label]}) == 1:
             say(f"  {label} gave every trial the same score; --sample shows whether it tells real completions apart.")
     return problems
 
@@ -157,8 +161,9 @@ def _samples(config: Config, groups: list[Group], say: Say) -> list[str]:
     truncated, identical = metrics["completions/clipped_ratio"] or 0, metrics["completions/frac_identical_groups"] or 0
     say(f"\nSamples: {len(groups)} groups of {config.sampling.group_size}")
     say(f"  mean length {metrics['completions/mean_length']:.1f} tokens, {truncated:.0%} truncated")
-    say(f"  {sum(any(standardise(each.totals)) for each in scores)} groups have unequal rewards")
-    warnings = reward_problems(scores)
+    if config.sampling.group_size > 1:
+        say(f"  {sum(any(standardise(each.totals)) for each in scores)} groups have unequal rewards")
+    warnings = reward_problems(scores) + (_episodes(config, groups, metrics, say) if config.has_episodes else [])
     for label in scores[0].rewards:
         say(
             f"  {label}: mean {number(metrics[f'rewards/{label}/mean'])}, "
@@ -166,14 +171,31 @@ def _samples(config: Config, groups: list[Group], say: Say) -> list[str]:
         )
         if not any(value for each in scores for value in each.rewards[label]):
             warnings.append(f"Reward {label} never fired: no sampled completion got anything but 0 from it.")
-    say("\n".join(f"  | {line}" for line in groups[0].rollout.completions[0].text[:600].split("\n")))
+    first = groups[0].rollout.completions[0]
+    messages = first.transcript.messages if first.transcript else []
+    shown = "\n".join(f"{each['role']}: {each['content'][:300]}" for each in messages) or first.text[:600]
+    say("\n".join(f"  | {line}" for line in shown.split("\n")))
     if identical >= 0.5:
         warnings.append(f"In {identical:.0%} of the groups all completions are identical; raise sampling.temperature.")
     if truncated >= 0.5:
-        warnings.append(f"{truncated:.0%} of the completions were truncated; raise sampling.max_new_tokens.")
+        cap = "sampling.max_new_tokens" + " or episode.max_turn_tokens" * bool(config.episode.max_turn_tokens)
+        warnings.append(f"{truncated:.0%} of the completions were truncated; raise {cap}.")
     if not has_signal(metrics, config.objective):
         warnings.append("Every group had equal rewards, so these samples would teach nothing.")
     return warnings
+
+
+def _episodes(config: Config, groups: list[Group], metrics: Metrics, say: Say) -> list[str]:
+    endings = Counter(episode.ending for group in groups for episode in group.scores.episodes)
+    ended = ", ".join(f"{count} {ending}" for ending, count in endings.most_common())
+    say(f"  {metrics['episodes/mean_turns']:.1f} turns an episode; endings: {ended}")
+    if not config.tools:
+        return []
+    calls, failing = metrics["tools/call_frequency"], metrics["tools/failure_frequency"]
+    if failing is None:
+        return ["No episode called a tool, so these samples would teach nothing about them; ask for one in the prompt."]
+    say(f"  {calls:.1f} tool calls an episode, of which {failing:.0%} failed")
+    return [f"{failing:.0%} of the tool calls failed."] if failing > 0.5 else []
 
 
 def _layout(config: Config, hardware: Hardware | None, say: Say, warnings: list[str]) -> None:

@@ -29,7 +29,6 @@ _SIMPLE = {
     "repetition_penalty": "sampling.repetition_penalty",
     "beta": "objective.kl_coef",
     "use_bias_correction_kl": "objective.kl_ratio",
-    "epsilon": "objective.clip_low",
     "delta": "objective.dual_clip",
     "mask_truncated_completions": "objective.mask_truncated",
     "entropy_coef": "objective.entropy_coef",
@@ -173,7 +172,10 @@ class _Conversion:
         if "." in name:
             return {"name": name if ":" in name else ":".join(name.rsplit(".", 1))}
         if name not in _SAME_REWARDS:
-            self.refusals.append(f"reward_funcs: '{name}' is not built in; put your own function there as file.py:name")
+            instead = (
+                "use unit_tests" if name in ("code", "binary_code") else "put your own function there as file.py:name"
+            )
+            self.refusals.append(f"reward_funcs: '{name}' is not built in; {instead}")
         return {"name": name}
 
     def _objective(self) -> None:
@@ -181,10 +183,10 @@ class _Conversion:
         kind = self.choice("loss_type", kinds)
         if self["loss_type"] == "bnpo":
             self.notes.append("bnpo averages over each micro-batch; dapo is the same average over the whole update.")
-        high = self.number("epsilon_high") or self.number("epsilon")
+        low = self.number("epsilon")
+        high = self.number("epsilon_high") or low
         if kind == "cispo":  # TRL's value is the ratio's cap itself
-            self.put("objective.clip_low", 1.0)
-            high -= 1
+            low, high = 1.0, high - 1
             if high < 0:
                 self.refusals.append(
                     "epsilon_high: for cispo it caps the ratio itself, so it must be at least 1, such as 5"
@@ -195,7 +197,9 @@ class _Conversion:
             self.put("objective.normalizer", {"dapo": "token", "dr_grpo": "constant"}.get(kind, "completion"))
             kind = "gspo"
         self.put("objective.type", kind)
-        self.put("objective.clip_high", max(high, 0.0))
+        if kind not in ("sapo", "vespo"):  # which do not clip, in TRL either
+            self.put("objective.clip_low", low)
+            self.put("objective.clip_high", max(high, 0.0))
         scale = self.choice(
             "scale_rewards", {"group": "group", "batch": "batch", "none": "none", True: "group", False: "none"}
         )

@@ -9,14 +9,14 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from groupwise.config.schema import Config
 from groupwise.errors import GroupwiseError, RunError
 from groupwise.records import Group, Request, Rollout
-from groupwise.rewards.functions import arguments
+from groupwise.rewards.functions import reward_models
 from groupwise.rewards.inputs import TrainerState
-from groupwise.rewards.model import RewardModel, RewardModelArgs
+from groupwise.rewards.model import RewardModel
 from groupwise.rewards.scorer import Scorer
 from groupwise.rollout.engine import SamplingError
 from groupwise.rollout.sampler import Sampler
 from groupwise.services.environment import LOOPBACK_ENV
-from groupwise.services.layout import Gpu, Hardware, Node
+from groupwise.services.hardware import Gpu, Hardware, Node
 from groupwise.services.waiting import beside, together
 
 
@@ -31,11 +31,10 @@ def this_machine() -> Hardware:
 class LocalScorer:
     def __init__(self, config: Config) -> None:
         self._scorer = Scorer(config)
-        self._models = {}
-        for reward in config.rewards:
-            if reward.name == "reward_model":
-                args = RewardModelArgs(**arguments(reward))
-                self._models[reward.label] = RewardModel(args, "cuda" if args.gpus and this_machine().gpus else "cpu")
+        self._models = {
+            label: RewardModel(args, "cuda" if args.gpus and this_machine().gpus else "cpu")
+            for label, args in reward_models(config).items()
+        }
 
     @classmethod
     @contextlib.asynccontextmanager

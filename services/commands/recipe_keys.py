@@ -118,7 +118,7 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "top_entropy_quantile": ((1,), "all tokens are trained on"),
     "use_adaptive_entropy": (_OFF, "the entropy coefficient is constant"),
     "sync_ref_model": (_OFF, "the reference cannot be mixed with the policy; see objective.reference_reset_every"),
-    "max_tool_calling_iterations": ((), "tool calls are not supported"),
+    "max_tool_calling_iterations": ((), "list the functions under tools, and set episode.max_turns to this plus 1"),
     "shuffle_dataset": ((True,), "prompts are shuffled in every epoch"),
     "train_sampling_strategy": (("random",), "prompts are shuffled in every epoch"),
     "dataset_streaming": (_OFF, "an exact resume needs rows that can be counted; download the dataset"),

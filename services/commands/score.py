@@ -27,7 +27,7 @@ _GROUPS_AT_ONCE = 256
 def written_completion(text: str, tokenizer: Any) -> Completion:
     """A completion that was not sampled here, so that its tokens have to come from its text."""
     ids = np.array(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.int32)
-    return Completion(ids, np.zeros(len(ids), np.float32), np.ones(len(ids), np.bool_), "stop", text)
+    return Completion.written(ids, text)
 
 
 def _completion_texts(table: Table) -> Iterator[str]:
@@ -77,6 +77,8 @@ async def score_file(config: Config, file: Path, emit: Callable[[dict[str, Any]]
         pass
     examples = Examples(table, source, config.data, needs_answer=needs_answer(config), needs_prompt=False)
     notices = check_unit_tests(config, [examples])
+    if config.has_episodes:
+        notices.append("No episode is played here: rewards see a completion's last message, and episode is null.")
     rollouts = _rollouts(config, examples)
     seen: list[Scores] = []
     async with LocalScorer.open(config) as scorer:

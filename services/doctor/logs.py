@@ -21,7 +21,6 @@ _QUOTES = str.maketrans(dict.fromkeys('"\u2018\u2019\u201c\u201d', "'"))
 _COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 # Where a log has two names for one of ours, the first wins.
 _NAMES = {
-    "step": ("global_step",),
     "reward": ("objective/scores", "env/reward_mean", "ppo/mean_scores"),
     "reward_std": ("env/reward_std", "ppo/std_scores"),
     "kl": ("objective/kl",),

@@ -214,14 +214,15 @@ def mostly_truncated(history: History) -> Iterator[Finding]:
     cut = (
         f"{mean(found.of(share)):.0%} of the completions" if "completions/clipped_ratio" in metrics else "It seems all"
     )
+    cap = "sampling.max_new_tokens" + " and any episode.max_turn_tokens" * ("episodes/mean_turns" in metrics)
     yield during(
         history,
         found,
         "mostly_truncated",
         "warning",
         f"{cut} were cut off by the cap; the mean length was {mean(found.of(length)):.0f} tokens.",
-        "The cap is too short for an answer, or the model does not end its turn. Raise sampling.max_new_tokens, or "
+        f"The cap is too short for an answer, or the model does not end its turn. Raise {cap}, or "
         "check that the chat template's last token is an end-of-text token."
         if found.first < 3
-        else "Completions have grown into the cap. Raise sampling.max_new_tokens, or add a length penalty.",
+        else f"Completions have grown into the cap. Raise {cap}, or add a length penalty.",
     )

@@ -42,6 +42,13 @@ def test_paths_bytes_and_datasets_images_give_the_same_prompt(configure, tmp_pat
         assert list(map(images.decode, prompt.images)) == [images.decode(path.read_bytes())]
 
 
+def test_rewards_get_a_path_that_they_can_open(configure, tmp_path):
+    Image.new("RGB", (32, 32)).save(tmp_path / "~a.png")
+    (tmp_path / "data.csv").write_text("prompt,image\nWhat?, ~a.png\n")
+    [prompt] = prompts(configure(data={"train": str(tmp_path / "data.csv")}))
+    assert prompt.columns["image"] == str(tmp_path / "~a.png")
+
+
 def test_images_are_decoded_as_a_viewer_shows_them():
     exif = Image.Exif()
     exif[0x0112] = 6  # as a phone that is held upright saves it

@@ -14,7 +14,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 from groupwise import load_config
 from groupwise.services import layout, nodes
 from groupwise.services.api.prometheus import _GAUGES
-from groupwise.services.layout import Gpu, Hardware
+from groupwise.services.hardware import MAX_NODES, Gpu, Hardware
 from groupwise.services.memory import GIB, ModelSize
 from tests.support.chart import CHART, ROOT, api_server, only, pod_templates, ray_groups, render, tool
 from tests.support.needs import SHARED, require
@@ -181,7 +181,7 @@ def test_example_config_fills_the_cluster_that_rays_autoscaler_reads_from_its_va
     types = _derive_autoscaling_config_from_ray_cr(resource)["available_node_types"].values()
     limits = [nodes.node_with(each["resources"], each["max_workers"]) for each in types if each["max_workers"]]
     env = pod_templates([ray])["head"]["spec"]["containers"][0]["env"]
-    told = [nodes.declared(each["value"]) for each in env if each["name"] == layout.MAX_NODES]
+    told = [nodes.declared(each["value"]) for each in env if each["name"] == MAX_NODES]
     assert told == ([limits] if resource["spec"].get("enableInTreeAutoscaling") else [])
     hardware = Hardware(tuple(dataclasses.replace(each, gpu=Gpu(gpu_memory * GIB)) for each in limits))
     for overrides in ([], ["learner.workers=auto", "rollout.workers=auto"]):

@@ -11,8 +11,8 @@ import pytest
 
 from groupwise import InputError
 from groupwise.records import Request, Rollout
-from groupwise.rewards.inputs import TrainerState
-from groupwise.rewards.scorer import Scorer
+from groupwise.rewards.inputs import TrainerState, Verdict
+from groupwise.rewards.scorer import Scorer, combine
 from tests.support.tiny import make_completion, make_config, make_prompt, make_tokenizer
 
 USER_FILE = """
@@ -94,6 +94,12 @@ def test_none_drops_a_term_while_an_error_drops_the_completion_unless_on_error_s
     assert score(rewards, rollout(["1", "None", "1 / 0"]))[0].scores.totals == (3, 2, None)
     [group] = score([rewards[0] | {"on_error": -5}, rewards[1]], rollout(["1", "None", "1 / 0"]))
     assert (group.scores.totals, group.scores.failures[0].completions) == ((3, 2, -3), 1)
+
+
+def test_completion_that_hangs_the_checker_gets_the_worst_score_of_each_reward_that_uses_it():
+    config = make_config("m", rewards=["accuracy", "length", {"name": "cosine", "args": {"wrong": [-1, -3]}}])
+    group = combine(config, rollout(["9^9^9^9", "1"]), [Verdict([None, 1.0], {0: "timed out"})] * 3)
+    assert group.scores.totals == (-3.5, 3)
 
 
 def test_sound_completions_are_still_scored_together_and_a_wrong_length_scores_none(score):

@@ -184,7 +184,8 @@ async def nagging(episode):
         ({"max_turns": 3}, 3, "turns", 3 * 6 + 2 * 26),
         ({"tokens": 35}, 2, "tokens", 35),
         ({"tokens": 32}, 1, "tokens", 6),
-        ({"max_turn_tokens": 2, "max_turns": 2}, 2, "turns", 2 + 27 + 2),
+        ({"max_turn_tokens": 2, "max_turns": 2}, 2, "tokens", 2 + 27 + 2),
+        ({"tokens": 35, "max_turns": 2}, 2, "tokens", 35),
     ],
 )
 def test_limit_ends_an_episode_which_still_returns_its_reward(play, limits, turns, ending, length):

@@ -36,6 +36,8 @@ def config(tmp_path, models):
         ("model.name=./nowhere", "there is no folder"),
         ("model.name=./docs", "has no weights"),
         ("eval.best_metric=rewards/letter/mean", "rewards/letters/mean"),
+        ("eval={best_metric: greedy/reward, also_greedy: true, temperature: 0}", "did you mean 'reward'"),
+        ("objective={type: sapo, clip_high: 0.5}", "clip_high has no meaning for type sapo"),
         pytest.param("rollout={engine: vllm, tensor_parallel: 64}", "needs 64 GPUs", marks=pytest.mark.slow),
     ],
 )
@@ -96,6 +98,28 @@ def test_check_points_out_a_reward_that_tells_no_trial_apart(config):
     assert "the same score" not in invoke("check", config)
     config.with_name("rewards.py").write_text("def letters(completions): return [c == '56' for c in completions]")
     assert "letters gave every trial the same score; --sample" in invoke("check", config)
+
+
+def test_check_runs_each_rows_own_answer_against_its_unit_tests(config):
+    rows = [{"prompt": f"Set x to {n}.", "answer": "x = 1", "tests": [f"assert x == {n}"]} for n in (1, 2)]
+    config.with_name("code.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    output = invoke(
+        "check", config, f"data={{train: {config.with_name('code.jsonl')}, eval: null}}", "rewards=[unit_tests]"
+    )
+    assert re.search(r"unit_tests +0\.500 +0\.500 +0\.000 +0\.000", output)
+
+
+def test_check_plays_episodes_when_it_samples_and_score_says_that_it_does_not(config):
+    config.with_name("game.py").write_text(
+        "async def play(episode):\n    while await episode.turn():\n        episode.observe('Again!')\n    return 1"
+    )
+    episode = f"episode={{function: '{config.with_name('game.py')}:play', max_turns: 2, max_turn_tokens: 2}}"
+    output = invoke("check", config, episode, "sampling.max_new_tokens=40", "--sample")
+    for line in ("2.0 turns an episode", "| user: Again!", "or episode.max_turn_tokens"):
+        assert line in output
+    config.with_name("done.csv").write_text("prompt,completion\nq,4\n")
+    scored = CliRunner().invoke(app, ["score", str(config), str(config.with_name("done.csv")), episode])
+    assert "No episode is played" in scored.stderr
 
 
 def test_check_with_samples_reports_silent_rewards_identical_completions_and_truncation(tmp_path):

@@ -6,7 +6,7 @@ from groupwise import Config, InputError
 from groupwise.services import layout, nodes
 from groupwise.services.commands.check import described_hardware
 from groupwise.services.environment import actor_environment
-from groupwise.services.layout import Gpu, Hardware, Node
+from groupwise.services.hardware import Gpu, Hardware, Node
 from groupwise.services.memory import GIB, ModelSize, learner_memory
 
 SMALL, MEDIUM, LARGE = (
@@ -39,6 +39,14 @@ def test_auto_picks_a_layout_that_fits(gpus, size, parallel, expected):
     assert (learner.workers, learner.zero_stage, learner.gradient_checkpointing, config.rollout.workers) == expected
     assert (config.device, config.model.dtype, config.rollout.engine, notices) == ("cuda", "bfloat16", "vllm", [])
     assert 18 * size.parameters / learner.workers < learner_memory(config, size) < hardware.gpu_memory
+
+
+def test_falling_back_to_transformers_on_gpus_is_said(monkeypatch):
+    monkeypatch.setattr(layout, "_engine_for", lambda device: "transformers")
+    for engine, said in (("auto", 1), ("transformers", 0)):
+        config = Config(model={"name": "m"}, data={}, rewards=["accuracy"], rollout={"engine": engine})
+        _, notices = layout.choose(config, described_hardware("4x48"), SMALL)
+        assert sum("vllm extra" in notice for notice in notices) == said
 
 
 def test_model_that_does_not_fit_is_pointed_to_offload_which_makes_it_fit():

@@ -54,6 +54,7 @@ def finished(tmp_path_factory, models):
         models(),
         train={"steps": STEPS, "max_staleness": 2},
         objective={"kl_coef": 0.01},
+        rollout={"vllm_args": {"hf_token": "hf_secret"}},
         learner={"micro_batch_tokens": 1},  # slow enough for whole groups to be sampled during a step
         eval={"every": 15, "temperature": 0.7, "completions": 4, "also_greedy": True, "best_metric": "reward"},
         logging={"tensorboard": True, "wandb_project": "test"},
@@ -168,6 +169,7 @@ def test_metrics_reach_tensorboard_and_wandb(finished):
     assert [each.step for each in board.Scalars("eval/reward")] == [0, 15, 30, STEPS]
     [record] = finished.run.path.glob("wandb/offline-run-*/*.wandb")
     assert b"train/policy_loss" in record.read_bytes()
+    assert b"hf_secret" not in record.read_bytes()
     assert repr(finished.run.metrics()[3]["grad_norm"]).encode() in record.read_bytes()
 
 

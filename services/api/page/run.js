@@ -24,6 +24,11 @@ function charts({ metrics, evals }) {
     { title: "Entropy", lines: line(metrics, "entropy") },
     { title: "Completion length, in tokens", lines: linesLike(metrics, /^completions\/(mean|max)_length$/) },
     { title: metrics["logps/chosen"] ? "Loss" : "Loss (near 0 is normal)", lines: total(metrics, linesLike(metrics, /^(\w+)_loss$/), "loss") },
+    { title: "In an episode", lines: named({ "episodes/mean_turns": "turns", "tools/call_frequency": "tool calls" }) },
+    {
+      title: "How episodes end",
+      lines: [...linesLike(metrics, /^episodes\/frac_ended\/(\w+)$/), ...line(metrics, "tools/failure_frequency", "calls that fail")],
+    },
     { title: "Critic", lines: linesLike(metrics, /^value\/(explained_variance|mean|return_mean)$/) },
     { title: "Implied rewards", lines: linesLike(metrics, /^rewards\/(chosen|rejected|margins)$/) },
     { title: "Gradient norm", lines: line(metrics, "grad_norm", "before clipping") },

@@ -11,13 +11,14 @@ function message({ role, name, content }) {
   return el(`div.message.${role === "assistant" ? "said" : "observed"}`, el("small", name ?? role), el("pre", content));
 }
 
-function completion({ completion: text, messages, ending, reward, rewards, advantage, finish_reason }) {
+function completion({ completion: text, messages, ending, error, extras, reward, rewards, advantage, finish_reason }) {
   const parts = Object.entries(rewards ?? {}).map(([name, value]) => `${name} ${number(value)}`);
+  const notes = Object.entries(extras ?? {}).map(([name, value]) => `${name}: ${typeof value === "string" ? value : JSON.stringify(value)}`);
   const head = el("div.beside", el("b", `reward ${number(reward)}`), advantage != null && el("span.advantage", `advantage ${signed(advantage)}`));
   return el(
     `article.card.completion.${advantage > 0 ? "up" : advantage < 0 ? "down" : "level"}`,
-    [head, ...(messages?.map(message) ?? [el("pre", text)])],
-    el("small", [...parts, ENDINGS[finish_reason === "length" ? "tokens" : ending]].filter(Boolean).join(" · ")),
+    [head, ...(messages?.map(message) ?? [el("pre", text)]), error && message({ role: "error", content: error })],
+    el("small", [...parts, ...notes, ENDINGS[finish_reason === "length" ? "tokens" : ending]].filter(Boolean).join(" · ")),
   );
 }
 

@@ -33,6 +33,7 @@ def samples(step):
             "advantage": 0.707 if at % 2 else -0.707,
         }
         | ({"messages": CONVERSATION, "ending": "turns", "images": [PICTURE]} if step == 39 else {})
+        | ({"error": "Broke.", "extras": {"unit_tests": "passed, failed"}} if step == 39 else {})
         for at in range(4)
     ]
 
@@ -111,8 +112,10 @@ def test_completions_stand_side_by_side_as_text(page):
     expect(page.locator(".prompt")).to_contain_text("Prompt 0 of step 39")
     expect(page.locator(".prompt img")).to_have_js_property("naturalWidth", 30)
     episode = page.locator(".completion").first
-    expect(episode.locator("pre")).to_have_text(["Call.", HOSTILE])
-    expect(episode.locator("small")).to_contain_text(["assistant", "search", "out of turns"])
+    expect(episode.locator("pre")).to_have_text(["Call.", HOSTILE, "Broke."])
+    expect(episode.locator("small")).to_contain_text(
+        ["assistant", "search", "error", "unit_tests: passed, failed · out of turns"]
+    )
     page.get_by_text("Events").click()
     expect(page.locator("td pre")).to_have_text(HOSTILE)
 

@@ -1,0 +1,56 @@
+"""What a cluster has, or may grow to."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+from groupwise.rundir.directory import Role
+from groupwise.services.memory import GIB
+
+# Once any node has a role's resource, that role runs only on such nodes.
+ROLE_RESOURCES = {role: f"groupwise_{role}" for role in get_args(Role)}
+MAX_NODES = "GROUPWISE_MAX_NODES"
+_ASSUMED_GPU_MEMORY = 40 * GIB  # while an autoscaling cluster has no GPU node to ask
+
+
+@dataclass(frozen=True, order=True)
+class Gpu:
+    memory: int
+    bfloat16: bool = True
+
+
+@dataclass(frozen=True)
+class Node:
+    cpus: float
+    gpus: int
+    count: int = 1
+    roles: frozenset[str] = frozenset()
+    gpu: Gpu | None = None  # its smallest, if it is known
+
+
+@dataclass(frozen=True)
+class Hardware:
+    nodes: tuple[Node, ...]
+
+    @property
+    def gpu_memory(self) -> int:
+        return min((node.gpu.memory for node in self.nodes if node.gpu), default=_ASSUMED_GPU_MEMORY)
+
+    @property
+    def cpus(self) -> float:
+        return sum(node.cpus * node.count for node in self.nodes)
+
+    @property
+    def gpus(self) -> int:
+        return sum(node.gpus * node.count for node in self.nodes)
+
+    def reserves_for(self, role: str) -> bool:
+        return any(role in node.roles for node in self.nodes)
+
+    def open_to(self, *roles: str) -> "Hardware":
+        """The nodes on which any of these roles may run."""
+        anywhere = not all(map(self.reserves_for, roles))
+        return Hardware(tuple(node for node in self.nodes if anywhere or node.roles & {*roles}))
+
+    def places(self, gpus: int) -> int:
+        """For workers that each need so many GPUs on one node."""
+        return sum(node.gpus // gpus * node.count for node in self.nodes)
