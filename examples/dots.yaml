@@ -18,11 +18,11 @@ sampling:
 optimizer:
   lr: 2e-5
 train:
-  steps: 12
+  steps: 24
   prompts_per_step: 8
 rollout:
   engine: transformers
 eval:
-  every: 4
+  every: 6
   temperature: 1.0
   completions: 4

@@ -27,28 +27,8 @@ def review_openings() -> list[dict[str, str]]:
 
 def priced_goods() -> list[dict[str, str]]:
     kinds = ["red", "blue", "green", "old", "new", "small", "large", "wooden", "plain", "striped", "heavy", "cheap"]
-    goods = [
-        "hat",
-        "lamp",
-        "chair",
-        "book",
-        "bag",
-        "clock",
-        "mug",
-        "rug",
-        "coat",
-        "kite",
-        "drum",
-        "vase",
-        "bowl",
-        "scarf",
-        "stool",
-        "box",
-        "pan",
-        "belt",
-        "map",
-        "bell",
-    ]
+    goods = ["hat", "lamp", "chair", "book", "bag", "clock", "mug", "rug", "coat", "kite", "drum", "vase", "bowl"]
+    goods += ["scarf", "stool", "box", "pan", "belt", "map", "bell"]
     prices = random.Random(0)
     return [
         {
@@ -62,7 +42,7 @@ def priced_goods() -> list[dict[str, str]]:
 def drawn_dots() -> list[dict[str, str]]:
     """One to four dots, each in a cell of its own."""
     (FOLDER / "dots").mkdir(exist_ok=True)
-    rows, generator = [], random.Random(0)
+    rows, generator, question = [], random.Random(0), "How many dots are there? Give a very brief answer."
     for index in range(240):
         image, count = Image.new("RGB", (192, 192), "white"), 1 + index % 4
         colour = generator.choice(["red", "blue", "green", "black"])
@@ -70,7 +50,7 @@ def drawn_dots() -> list[dict[str, str]]:
             centre = [64 * place + generator.randrange(24, 41) for place in divmod(cell, 3)]
             ImageDraw.Draw(image).circle(centre, generator.randrange(14, 22), colour)
         image.save(FOLDER / "dots" / f"{index}.png")
-        rows.append({"prompt": "How many dots are there?", "image": f"dots/{index}.png", "answer": str(count)})
+        rows.append({"prompt": question, "image": f"dots/{index}.png", "answer": str(count)})
     return rows
 
 
