@@ -15,6 +15,7 @@ rewards:
 sampling:
   group_size: 8
   max_new_tokens: 8
+  stop: [".", "\n"]
 optimizer:
   lr: 2e-5
 train:

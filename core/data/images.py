@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from groupwise.errors import InputError
 
@@ -24,7 +24,7 @@ def origins(cell: Any) -> list[Origin]:
     items = cell if isinstance(cell, list) else [] if cell is None or cell == "" else [cell]
     if len(items) > MAX_IMAGES:
         raise InputError(f"has {len(items)} images, and the limit is {MAX_IMAGES}")
-    found = [(each.get("bytes") or each.get("path")) if isinstance(each, dict) else each for each in items]
+    found: list[Any] = [(each.get("bytes") or each.get("path")) if isinstance(each, dict) else each for each in items]
     if odd := [item for item, each in zip(items, found, strict=True) if not isinstance(each, str | bytes)]:
         raise InputError(f"an image is a path, bytes or a datasets image, not {odd[0]!r:.60}")
     return found
@@ -65,7 +65,7 @@ def _opened(content: bytes, name: str) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError:
         raise too_large from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"{name} is no PNG, JPEG, WebP, GIF, BMP or TIFF file") from None
     except InputError:
         raise
