@@ -36,7 +36,7 @@ def config(tmp_path, models):
         ("model.name=./nowhere", "there is no folder"),
         ("model.name=./docs", "has no weights"),
         ("eval.best_metric=rewards/letter/mean", "rewards/letters/mean"),
-        ("eval={best_metric: greedy/reward, also_greedy: true, temperature: 0}", "did you mean 'reward'"),
+        ("eval={best_metric: greedy/reward, also_greedy: true, temperature: 0}", "has no 'greedy/reward'; choose from"),
         ("objective={type: sapo, clip_high: 0.5}", "clip_high has no meaning for type sapo"),
         pytest.param("rollout={engine: vllm, tensor_parallel: 64}", "needs 64 GPUs", marks=pytest.mark.slow),
     ],
