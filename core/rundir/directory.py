@@ -50,6 +50,11 @@ class Command(BaseModel):
     rollout_workers: PositiveInt | None = None
 
 
+def _refuse_later_format(path: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path} has format {version}; upgrade groupwise to open it")
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
@@ -62,6 +67,7 @@ class Checkpoint:
             raise InputError(
                 f"{self.path} is damaged ({error}); use --from-step to go back to an earlier one"
             ) from None
+        _refuse_later_format(self.path, state.get("format_version", FORMAT_VERSION))
         return state
 
 
@@ -90,8 +96,7 @@ class RunDirectory:
             raise InputError(f"{self.path} is not a run directory: it has no status.json") from None
         except (OSError, ValueError):
             raise InputError(f"{self.status_file} is damaged") from None
-        if status.format_version > FORMAT_VERSION:
-            raise InputError(f"{self.path} has format {status.format_version}; upgrade groupwise to open it")
+        _refuse_later_format(self.path, status.format_version)
         silence = time.time() - status.heartbeat
         if status.state in LIVE_STATES and silence > EXPIRES_AFTER:
             error = f"the trainer has been silent for {silence:.0f} s; run the same command again to resume"

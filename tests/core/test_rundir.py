@@ -8,7 +8,7 @@ import pytest
 
 from groupwise import InputError, RunError
 from groupwise.rundir import lease
-from groupwise.rundir.directory import RunDirectory, Status
+from groupwise.rundir.directory import Checkpoint, RunDirectory, Status
 from groupwise.rundir.files import encode
 from groupwise.rundir.groups import group_from_json, group_to_json, sample_rows
 from groupwise.rundir.writer import RunWriter
@@ -121,6 +121,12 @@ def test_later_format_and_a_folder_of_other_files_are_refused(tmp_path):
     (tmp_path / "status.json").write_text('{"format_version": 2}')
     with pytest.raises(InputError, match="upgrade groupwise"):
         RunWriter(tmp_path)
+
+
+def test_checkpoint_of_a_later_format_is_refused(tmp_path):
+    (tmp_path / "state.json").write_text('{"format_version": 2}')
+    with pytest.raises(InputError, match="has format 2; upgrade groupwise"):
+        Checkpoint(tmp_path, 1).state()
 
 
 def test_saved_group_comes_back_exactly():
