@@ -12,6 +12,7 @@ from transformers import DynamicCache
 
 from groupwise import vision
 from groupwise.records import TokenIds
+from groupwise.rollout.decoding import make_room
 from groupwise.rollout.engine import Query
 
 States = list[Tensor]  # each layer's keys and then its values, as [heads, tokens, d]
@@ -111,6 +112,7 @@ class Prefiller:
             ).past_key_values
         if cache is not None:
             cache.reorder_cache(rows)
+            make_room(cache)
         # What is left is text, whose three axes are alike.
         return Prefilled(input_ids[rows], attended[rows], positions[0, rows] if sees else None, cache)
 

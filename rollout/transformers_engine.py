@@ -17,6 +17,7 @@ from torch import Tensor
 from groupwise.config.schema import Config, Sampling
 from groupwise.errors import RunError
 from groupwise.models import load_model
+from groupwise.rollout.decoding import share_key_heads
 from groupwise.rollout.engine import Decoder, Query, Reply, SamplingError
 from groupwise.rollout.prefill import Prefiller
 from groupwise.transfer import BroadcastError, Invitation
@@ -90,6 +91,7 @@ class TransformersEngine:
         self._config = config
         self._decoder = Decoder(config)
         self._device = torch.device("cuda", 0) if config.device == "cuda" else torch.device("cpu")
+        share_key_heads()
         self._model = load_model(config.model).to(self._device)
         self._model.generation_config = transformers.GenerationConfig()  # the checkpoint's must have no say
         self._shapes = {name: each.shape for name, each in self._model.named_parameters()}

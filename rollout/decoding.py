@@ -1,0 +1,59 @@
+"""For the transformers engine: decoding a token without copying the cache, as transformers does twice by default."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, DynamicLayer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+SPARE_TOKENS = 64
+
+
+class _RoomyLayer(DynamicLayer):  # type: ignore[misc]
+    """Keys and values are the start of longer tensors, so they move only once in `SPARE_TOKENS` tokens."""
+
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        super().__init__()
+        self.lazy_initialization(keys, values)
+        self.keys, self.values = self._rooms = keys, values
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        end = start + key_states.shape[2]
+        keys, values = self._rooms
+        if end > keys.shape[2]:
+            keys, values = self._rooms = _lengthened(keys, end + SPARE_TOKENS), _lengthened(values, end + SPARE_TOKENS)
+        keys[:, :, start:end], values[:, :, start:end] = key_states, value_states
+        self.keys, self.values = keys[:, :, :end], values[:, :, :end]
+        return self.keys, self.values
+
+
+def _lengthened(states: Tensor, tokens: int) -> Tensor:
+    return torch.nn.functional.pad(states, (0, 0, 0, tokens - states.shape[2]))
+
+
+def make_room(cache: Any) -> None:
+    """After this, the cache may only grow. Layers with a window or a recurrent state stay as they are."""
+    for index, layer in enumerate(cache.layers):
+        if type(layer) is DynamicLayer and layer.get_seq_length():
+            cache.layers[index] = _RoomyLayer(layer.keys, layer.values)
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """One token's heads that share a key head go in as that head's several queries, so no key is repeated."""
+    rows, heads, tokens, size = query.shape
+    by_head = options.get("position_bias") is not None or (attention_mask is not None and attention_mask.shape[1] > 1)
+    if tokens > 1 or heads == key.shape[1] or by_head:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)[0], None
+    output = torch.nn.functional.scaled_dot_product_attention(
+        query.reshape(rows, key.shape[1], -1, size), key, value, attention_mask, scale=options.get("scaling")
+    )
+    return output.reshape(rows, 1, heads, -1), None
+
+
+def share_key_heads() -> None:
+    """For every model of this process. The name stays `sdpa`, since some models choose their masks by it."""
+    AttentionInterface.register("sdpa", _attention)
