@@ -134,6 +134,8 @@ def _as_loss(name: str, what: str, error: RayError) -> WorkerLostError:
         )
     if isinstance(error, RayActorError) and error.actor_init_failed:
         return WorkerLostError(f"{name} could not be created: {str(error).strip().splitlines()[-1]}", raised=True)
+    if all(words in str(error) for words in ("its node has died", "never ran")):  # Ray keeps these only as text
+        return UnplacedError(f"{name} has no node to start on")
     if isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in str(error):
         return WorkerLostError(
             f"{name} was killed because its node ran out of memory; "

@@ -19,11 +19,18 @@ PATIENT = json.dumps({"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "120"}})
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def head():
     with Cluster() as cluster:
         cluster.start("head", {"num-cpus": 2, "resources": '{"groupwise_learner": 1, "groupwise_reward": 1}'})
-        cluster.start("rollout", ROLLOUT_NODE)
         yield cluster
+
+
+@pytest.fixture
+def cluster(head):
+    """With both nodes, even after a test that failed while one was down."""
+    if "rollout" not in head.nodes:
+        head.start("rollout", ROLLOUT_NODE)
+    return head
 
 
 def submit(cluster, folder, *options, overrides=()):
@@ -47,6 +54,7 @@ def test_job_outlives_its_rollout_node_is_stopped_with_a_checkpoint_and_resumes(
     stalled = len(run.metrics())
     cluster.start("rollout", ROLLOUT_NODE)
     cluster.follow("first", lambda: len(run.metrics()) >= stalled + 4, "training to go on")
+    assert run.status().restarts == 1  # the replacement that was sent to the dead node does not count
 
     assert cluster.job("stop", "first")[0] == 0
     assert (cluster.job_status("first"), run.status().state) == ("STOPPED", "stopped")
