@@ -15,6 +15,7 @@ import ray
 from groupwise.actor import Actor
 from groupwise.config.schema import Config
 from groupwise.errors import RunError
+from groupwise.imports import collector_paused
 from groupwise.records import Metrics
 from groupwise.transfer import Invitation
 
@@ -69,8 +70,8 @@ class LearnerActor(Actor):
         """On rank 0: where the ranks meet."""
 
         def work() -> tuple[str, int]:
-            from groupwise.wire import open_store
-
+            with collector_paused():
+                from groupwise.wire import open_store
             self._store, port = open_store(self._host, self._config.timeouts.startup)
             return self._host, port
 
@@ -98,10 +99,11 @@ class LearnerActor(Actor):
             world_size=ranks,
             timeout=timedelta(days=1),  # the supervisor's deadlines come first, and know about progress
         )
-        from groupwise.learner.learner import Learner
-        from groupwise.learner.sender import Sender
+        with collector_paused():
+            from groupwise.learner.learner import Learner
+            from groupwise.learner.sender import Sender
 
-        gc.freeze()  # DeepSpeed runs a full collection a dozen times as it starts
+            gc.freeze()  # DeepSpeed runs a full collection a dozen times as it starts
         self._learner = Learner(config, horizon, checkpoint)
         self._sender = Sender(self._learner, self._rank, self._host)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from groupwise.config.schema import Config
 from groupwise.errors import GroupwiseError
+from groupwise.imports import collector_paused
 from groupwise.records import Completion, FinishReason, TokenIds, Visuals
 from groupwise.transfer import Invitation
 
@@ -59,11 +60,11 @@ class Engine(Protocol):
 
 def create_engine(config: Config) -> Engine:
     if config.rollout.engine == "vllm":
-        from groupwise.rollout.vllm_engine import VllmEngine
-
+        with collector_paused():
+            from groupwise.rollout.vllm_engine import VllmEngine
         return VllmEngine(config)
-    from groupwise.rollout.transformers_engine import TransformersEngine
-
+    with collector_paused():
+        from groupwise.rollout.transformers_engine import TransformersEngine
     return TransformersEngine(config)
 
 

@@ -1,7 +1,9 @@
 """The `groupwise` command. Each command imports what it needs, so that help and mistakes come at once."""
 
 import asyncio
+import atexit
 import contextlib
+import gc
 import json
 import os
 import sys
@@ -223,6 +225,7 @@ def _command(url: str, run: str, action: str, body: dict[str, int] | None, outco
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or the interpreter's last collections take seconds once torch is loaded
     try:
         app()
     except GroupwiseError as error:

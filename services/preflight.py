@@ -11,6 +11,7 @@ from groupwise.data.prompting import Prompter
 from groupwise.data.tables import column_key
 from groupwise.data.task import Task, read_examples
 from groupwise.errors import InputError
+from groupwise.imports import collector_paused
 from groupwise.records import EpisodeCounts, Scores
 from groupwise.rewards.builtin import NEEDS_ANSWER
 from groupwise.rewards.functions import arguments, check_reward
@@ -118,7 +119,8 @@ def prepare(config: Config, *, training: bool = True) -> Task:
     train, evaluation = read_examples(config, needs_answer=needs_answer(config))
     notices = check_unit_tests(config, [*train, *evaluation])
 
-    from groupwise.models import context_length, load_skeleton, load_tokenizer  # slow to import
+    with collector_paused():
+        from groupwise.models import context_length, load_skeleton, load_tokenizer  # slow to import
 
     if config.lora.targets:
         from groupwise.learner import adapter

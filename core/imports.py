@@ -1,0 +1,17 @@
+"""Importing large libraries sooner."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Importing torch and transformers makes many objects that all stay, so searching them for garbage is wasted."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
