@@ -14,14 +14,20 @@ RUN python3 -m venv $VIRTUAL_ENV && pip install --no-cache-dir uv
 WORKDIR /src
 COPY pyproject.toml ./
 RUN uv pip install --no-config --requirements pyproject.toml --extra vllm --extra vision --extra tensorboard --extra wandb
+# FlashInfer's kernels, which every new pod would otherwise download or compile. vLLM's command line fails where it
+# finds no GPU, unless it is given a device. The kernels follow torch's CUDA version all the same.
+RUN VLLM_TARGET_DEVICE=cpu PIP_NO_CACHE_DIR=1 vllm download-kernels
 COPY . .
 RUN uv pip install --no-config --no-deps .
 
-# The base image's own user, whose id the chart names.
-USER 1000:1000
 ENV HOME=/home/ubuntu
 WORKDIR $HOME
 # Without this file in its HOME, a Ray head asks cloud metadata addresses where it runs.
-RUN echo '{}' > ray_bootstrap_config.yaml
+RUN echo '{}' > ray_bootstrap_config.yaml && chmod 644 ray_bootstrap_config.yaml
+# vLLM, Triton and DeepSpeed compile into HOME. A pod may run under any id, and root without capabilities gets no
+# more access than any other.
+RUN chmod 1777 .
+# The base image's own user, whose id the chart names.
+USER 1000:1000
 ENTRYPOINT []
 CMD ["groupwise", "--help"]
