@@ -49,6 +49,8 @@ def pod_templates(objects):
             templates["service"] = each["spec"]["template"]
         elif each["kind"] == "RayJob":
             templates["submitter"] = each["spec"]["submitterPodTemplate"]
+        elif each["kind"] == "Pod":
+            templates["selftest"] = {"metadata": each["metadata"], "spec": each["spec"]}
     return templates
 
 

@@ -5,13 +5,26 @@
 {{- end -}}
 {{- end -}}
 
+{{/* JSON: the roles of each worker group. Without rollout pods, the learner pods sample too. */}}
+{{- define "groupwise.roles" -}}
+{{- if or .Values.rollout.replicas .Values.rollout.maxReplicas -}}
+{"learner": ["learner"], "rollout": ["rollout"], "reward": ["reward"]}
+{{- else -}}
+{"learner": ["learner", "rollout"], "reward": ["reward"]}
+{{- end -}}
+{{- end -}}
+
 {{/* The autoscaler's limits, which Ray does not pass on to a job. */}}
 {{- define "groupwise.maxNodes" -}}
 {{- $kinds := list -}}
-{{- range $role := list "learner" "rollout" "reward" -}}
-{{- $group := get $.Values $role -}}
-{{- $resources := dict "CPU" (int $group.cpus) "GPU" (int $group.gpus) (printf "groupwise_%s" $role) 1 -}}
+{{- $roles := include "groupwise.roles" . | fromJson -}}
+{{- range $name := list "learner" "rollout" "reward" -}}
+{{- with get $roles $name -}}
+{{- $group := get $.Values $name -}}
+{{- $resources := dict "CPU" (int $group.cpus) "GPU" (int $group.gpus) -}}
+{{- range . }}{{ $_ := set $resources (printf "groupwise_%s" .) 1 }}{{ end -}}
 {{- $kinds = append $kinds (dict "count" (max $group.replicas ($group.maxReplicas | default 0)) "resources" $resources) -}}
+{{- end -}}
 {{- end -}}
 {{ toJson $kinds }}
 {{- end -}}
@@ -42,22 +55,27 @@ headGroupSpec:
   template:
     {{- include "groupwise.rayPod" (list . "head") | nindent 4 }}
 workerGroupSpecs:
-  {{- range $role := list "learner" "rollout" "reward" }}
-  {{- $group := get $.Values $role }}
+  {{- $roles := include "groupwise.roles" . | fromJson }}
+  {{- range $name := list "learner" "rollout" "reward" }}
+  {{- with get $roles $name }}
+  {{- $group := get $.Values $name }}
+  {{- $resources := list }}
+  {{- range . }}{{ $resources = append $resources (printf `\"groupwise_%s\": 1` .) }}{{ end }}
   {{- $most := hasKey $group "maxReplicas" | ternary $group.maxReplicas $group.replicas | int }}
   {{- if or (lt $most (int $group.replicas)) (eq $most 0) }}
-  {{- fail (printf "%s needs replicas above 0, or maxReplicas above replicas" $role) }}
+  {{- fail (printf "%s needs replicas above 0, or maxReplicas above replicas" $name) }}
   {{- end }}
-  - groupName: {{ $role }}
+  - groupName: {{ $name }}
     replicas: {{ int $group.replicas }}
     minReplicas: {{ int $group.replicas }}
     maxReplicas: {{ $most }}
     rayStartParams:
       num-cpus: {{ int $group.cpus | quote }}
       num-gpus: {{ int $group.gpus | quote }}
-      resources: '"{\"groupwise_{{ $role }}\": 1}"'
+      resources: '"{ {{- join ", " $resources -}} }"'
       {{ include "groupwise.objectStore" $group }}
     template:
-      {{- include "groupwise.rayPod" (list $ $role) | nindent 6 }}
+      {{- include "groupwise.rayPod" (list $ $name) | nindent 6 }}
+  {{- end }}
   {{- end }}
 {{- end -}}
