@@ -16,7 +16,7 @@ from groupwise.services import layout, nodes
 from groupwise.services.api.prometheus import _GAUGES
 from groupwise.services.hardware import MAX_NODES, Gpu, Hardware
 from groupwise.services.memory import GIB, ModelSize
-from tests.support.chart import CHART, ROOT, api_server, only, pod_templates, ray_groups, render, tool
+from tests.support.chart import CHART, ROOT, api_server, only, pod_templates, ray_groups, render, start_parameters, tool
 from tests.support.needs import SHARED, require
 from tests.support.nodes import until
 
@@ -25,6 +25,7 @@ pytestmark = pytest.mark.slow
 EXAMPLES = CHART / "examples"
 ARGUMENTS = {
     "defaults": [],
+    "one-gpu": ["--values", EXAMPLES / "one-gpu.values.yaml"],
     "one-node": ["--values", EXAMPLES / "one-node.values.yaml"],
     "four-nodes": [
         *("--values", EXAMPLES / "four-nodes.values.yaml"),
@@ -100,6 +101,7 @@ def test_upgrades_keep_the_tokens_and_an_uninstall_keeps_the_volume(kubernetes):
         "helm", "install", "life", CHART, *ARGUMENTS["one-node"], "--set", "secrets.huggingFace.token=hf_x"
     )
     assert "port-forward service/life-head-svc 8265" in notes
+    assert "helm test life" in notes
     before = tokens()
     assert (len({*before[0].values()}), before[1]) == (2, {"token": "aGZfeA=="})
 
@@ -120,6 +122,57 @@ def test_upgrades_keep_the_tokens_and_an_uninstall_keeps_the_volume(kubernetes):
     kinds = "rayclusters,rayjobs,deployments,services,secrets,configmaps,networkpolicies,pvc"
     assert names(kinds) == {"persistentvolumeclaim/life-shared"}
     kubernetes("helm", "install", "life", CHART, *ARGUMENTS["one-node"])
+
+
+def test_upgrade_with_reused_values_moves_sampling_into_the_learner_pods(kubernetes):
+    def groups():
+        return list(ray_groups([json.loads(kubernetes("kubectl", "get", "raycluster", "reuse", "-o=json"))]))
+
+    kubernetes("helm", "install", "reuse", CHART, "--set", "rollout.replicas=0,rollout.maxReplicas=2")
+    assert groups() == ["head", "learner", "rollout", "reward"]
+    kubernetes("helm", "upgrade", "reuse", CHART, "--reuse-values", "--set", "rollout.maxReplicas=0")
+    assert groups() == ["head", "learner", "reward"]
+
+
+@pytest.mark.parametrize(
+    ("rollout", "roles"),
+    [
+        ({"replicas": 0}, {"learner": ["learner", "rollout"], "reward": ["reward"]}),
+        ({"replicas": 0, "maxReplicas": 2}, {"learner": ["learner"], "rollout": ["rollout"], "reward": ["reward"]}),
+    ],
+    ids=["no-rollout-pods", "autoscaled-from-zero"],
+)
+def test_learner_pods_sample_only_if_there_can_be_no_rollout_pods(rollout, roles):
+    groups = ray_groups(render(values={"rollout": rollout, "learner": {"maxReplicas": 2}}))
+    env = groups.pop("head")["template"]["spec"]["containers"][0]["env"]
+    expected = {name: {f"groupwise_{role}": 1 for role in each} for name, each in roles.items()}
+    assert {name: json.loads(start_parameters(group)["resources"]) for name, group in groups.items()} == expected
+    [told] = (json.loads(each["value"]) for each in env if each["name"] == MAX_NODES)
+    assert [kind["resources"].keys() - {"CPU", "GPU"} for kind in told] == [each.keys() for each in expected.values()]
+
+
+@pytest.mark.parametrize(("example", "gpus"), [("one-gpu", "1"), ("one-node", "4")])
+def test_example_for_one_node_has_all_its_gpus_in_one_pod(example, gpus):
+    objects = render(*ARGUMENTS[example])
+    limits = {name: pod["spec"]["containers"][0]["resources"]["limits"] for name, pod in pod_templates(objects).items()}
+    asked = {name: each["nvidia.com/gpu"] for name, each in limits.items() if "nvidia.com/gpu" in each}
+    assert (asked, ray_groups(objects)["learner"]["maxReplicas"]) == ({"learner": gpus}, 1)
+    load_config(EXAMPLES / f"{example}.config.yaml")
+
+
+def test_four_node_example_keeps_the_run_off_spot_nodes_but_for_its_samplers():
+    pods = pod_templates(render(*ARGUMENTS["four-nodes"]))
+    capacity = {
+        name: pod["spec"].get("nodeSelector", {}).get("karpenter.sh/capacity-type") for name, pod in pods.items()
+    }
+    assert {name for name in pods if capacity[name] != "on-demand"} == {"rollout", "service"}
+
+
+def test_every_pod_gets_the_pull_secrets():
+    pods = pod_templates(render(*ARGUMENTS["everything"]))
+    secrets = {name: pod["spec"].get("imagePullSecrets") for name, pod in pods.items()}
+    names = ("head", "learner", "rollout", "reward", "submitter", "service", "selftest")
+    assert secrets == {name: [{"name": "registry"}] for name in names}
 
 
 @pytest.mark.parametrize("example", ARGUMENTS)
@@ -202,6 +255,7 @@ def test_example_config_fills_the_cluster_that_rays_autoscaler_reads_from_its_va
         ({"rollout": {"replica": 2}}, "'replica' not allowed"),
         ({"learner": {"gpus": 0.5}}, "/learner/gpus"),
         ({"rollout": {"replicas": 3, "maxReplicas": 2}}, "maxReplicas above replicas"),
+        ({"learner": {"replicas": 0}}, "learner needs replicas above 0"),
         ({"head": {"shmGiB": 16}}, "head.memoryGiB includes head.shmGiB"),
         ({"mode": "job"}, "needs a training config"),
         ({"job": {"config": {"seed": 1}}}, "only with mode: job"),

@@ -29,6 +29,7 @@ secrets:
 # The four kinds of Ray pod take the same keys; head has no replicas or GPUs.
 # memoryGiB includes shmGiB, half of which is Ray's object store. gracePeriodSeconds is the time for the step under
 # way and a checkpoint when the pod is evicted.
+# A RayJob's submitter and the pod of `helm test` are scheduled like the head.
 head:
   cpus: 4
   memoryGiB: 16
@@ -44,6 +45,7 @@ learner:
   # maxReplicas: above replicas, Ray's autoscaler adds pods as runs ask for them
   # nodeSelector, tolerations, affinity, runtimeClassName, priorityClassName, annotations, env
 rollout:
+  # With 0 and no maxReplicas there are no rollout pods: the learner pods sample too, and the keys below are unused.
   replicas: 1
   gpus: 1
   cpus: 8

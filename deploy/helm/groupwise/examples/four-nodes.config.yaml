@@ -27,7 +27,6 @@ train:
   max_staleness: 2
 learner:
   workers: 16
-  micro_batch_tokens: 8192
 rollout:
   workers: 16
 checkpoint:

@@ -5,7 +5,12 @@ mode: job
 storage:
   storageClassName: shared-filesystem
   size: 2Ti
-head: {cpus: 8, memoryGiB: 32, shmGiB: 8}
+# Only rollout pods go on spot nodes: the others hold state that a checkpoint needs.
+head:
+  cpus: 8
+  memoryGiB: 32
+  shmGiB: 8
+  nodeSelector: &on-demand {karpenter.sh/capacity-type: on-demand}  # the submitter's too
 learner:
   replicas: 2
   gpus: 8
@@ -13,7 +18,7 @@ learner:
   memoryGiB: 800
   shmGiB: 64
   runtimeClassName: nvidia
-  nodeSelector: {karpenter.sh/capacity-type: on-demand}
+  nodeSelector: *on-demand
   tolerations: &gpu
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 rollout:
@@ -26,7 +31,7 @@ rollout:
   runtimeClassName: nvidia
   nodeSelector: {karpenter.sh/capacity-type: spot}
   tolerations: *gpu
-reward: {replicas: 2, cpus: 16, memoryGiB: 48, shmGiB: 16}
+reward: {replicas: 2, cpus: 16, memoryGiB: 48, shmGiB: 16, nodeSelector: *on-demand}
 rdma:
   enabled: true
 nccl:

@@ -19,6 +19,5 @@ train:
   prompts_per_step: 32
 learner:
   workers: 2
-  micro_batch_tokens: 8192
 rollout:
   workers: 2

@@ -7,7 +7,8 @@ head:
   nodeSelector: &node {nvidia.com/gpu.present: "true"}
   tolerations: &gpu
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
-learner: {replicas: 1, gpus: 2, cpus: 10, memoryGiB: 80, nodeSelector: *node, tolerations: *gpu}
-rollout: {replicas: 1, gpus: 2, cpus: 10, memoryGiB: 64, nodeSelector: *node, tolerations: *gpu}
+# One pod holds all four GPUs, so that NCCL can use NVLink or shared memory between learners and samplers.
+learner: {replicas: 1, gpus: 4, cpus: 20, memoryGiB: 144, shmGiB: 32, nodeSelector: *node, tolerations: *gpu}
+rollout: {replicas: 0}
 reward: {replicas: 1, cpus: 4, nodeSelector: *node, tolerations: *gpu}
 service: {nodeSelector: *node, tolerations: *gpu}
