@@ -1,5 +1,6 @@
 """What every actor has: a log file, an identity, and a pulse that shows whether it is getting anywhere."""
 
+import asyncio
 import contextlib
 import ctypes
 import faulthandler
@@ -10,6 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from groupwise.config.schema import Model
+from groupwise.hub import download_weights
 
 _PR_SET_PDEATHSIG = 1
 
@@ -44,6 +48,10 @@ class Actor:
     def _progress(self) -> int | None:
         """A count of work done, or None while starting. Raises if the actor can do no more."""
         return None
+
+    async def download(self, model: Model) -> None:
+        """Before `start`, so that the pulse shows the bytes arriving."""
+        await asyncio.to_thread(download_weights, model)
 
     async def pulse(self) -> Pulse:
         progress = self._progress()

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from groupwise.config.schema import Model
 from groupwise.config.section import is_template_file
 from groupwise.errors import InputError
+from groupwise.hub import cannot_load, commit_of, is_on_hub
 from groupwise.vision import family_of, tower
 
 
@@ -23,7 +24,7 @@ def _load(loader: Any, model: Model, **kwargs: Any) -> Any:
     try:
         return loader.from_pretrained(model.name, **_origin(model), **kwargs)
     except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(f"model.name: cannot load {model.name}: {str(error).strip()[:400]}") from error
+        raise cannot_load(model, error) from error
 
 
 def load_architecture(model: Model) -> Any:
@@ -70,16 +71,26 @@ def load_tokenizer(model: Model) -> Any:
     return tokenizer
 
 
-def load_model(model: Model) -> Any:
-    """The model on the CPU, in evaluation mode: dropout would make the learner disagree with the sampler."""
-    # transformers' default attention ignores Gemma 2's soft cap.
-    soft_cap = getattr(load_architecture(model).get_text_config(), "attn_logit_softcapping", None)
-    attention = {"attn_implementation": "eager"} if soft_cap else {}
-    dtype = torch.bfloat16 if model.dtype == "bfloat16" else torch.float32
-    loaded = _load(_model_class(model), model, dtype=dtype, **attention).eval()
+def load_model(model: Model, *, weights: bool = True) -> Any:
+    """The model on the CPU, in evaluation mode: dropout would make the learner disagree with the sampler.
+
+    Without `weights`, its parameters are on the meta device.
+    """
+    architecture, loader = load_architecture(model), _model_class(model)
+    options: dict[str, Any] = {"dtype": torch.bfloat16 if model.dtype == "bfloat16" else torch.float32}
+    if getattr(architecture.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # transformers' default attention ignores Gemma 2's soft cap
+    if weights:
+        loaded = _load(loader, model, **options)
+    else:
+        from accelerate import init_empty_weights
+
+        with init_empty_weights(include_buffers=False):
+            loaded = loader.from_config(architecture, trust_remote_code=model.trust_remote_code, **options)
+        loaded.tie_weights()
     for module in tower(loaded):
         module.requires_grad_(not model.freeze_vision)
-    return loaded
+    return loaded.eval()
 
 
 def load_skeleton(model: Model) -> Any:
@@ -101,11 +112,9 @@ def end_token_ids(model: Model, tokenizer: Any) -> frozenset[int]:
 
 def model_identity(model: Model) -> str:
     """Tells one model from another without reading it all: a hub commit, or samples of a folder's weights."""
+    if is_on_hub(model):
+        return f"{model.name}@{commit_of(model)}"
     folder = Path(model.name)
-    if not folder.is_dir():
-        from transformers.utils.hub import cached_file
-
-        return f"{model.name}@{Path(str(cached_file(model.name, 'config.json', revision=model.revision))).parent.name}"
     digest = hashlib.sha256()
     for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
         size = path.stat().st_size

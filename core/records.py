@@ -14,6 +14,8 @@ Metrics = dict[str, float | None]
 FinishReason = Literal["stop", "length"]
 Ending = Literal["done", "turns", "tokens", "time", "error"]
 
+PEAK_MEMORY = "memory/learner_peak_gib"
+
 
 @dataclass(frozen=True)
 class Picture:
@@ -116,6 +118,10 @@ class Rollout:
     request: Request
     completions: tuple[Completion, ...]
     version: int  # the oldest weights that sampled any of its tokens
+
+    @property
+    def longest_sequence(self) -> int:
+        return len(self.request.prompt.token_ids) + max(len(each.token_ids) for each in self.completions)
 
 
 def as_reward(value: Any) -> float | None:

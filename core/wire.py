@@ -7,6 +7,7 @@ DeepSpeed's groups nor vLLM's, and can be dropped and rebuilt when its members c
 import contextlib
 import ctypes
 import math
+import os
 import socket
 import threading
 import time
@@ -23,6 +24,14 @@ from groupwise.transfer import BroadcastError, Invitation, TensorSpec, WeightMis
 
 _ALIGNMENT = 16  # bytes; lets a slice of a bucket be viewed as any dtype
 _ABORT_KEY = "abort"
+# When a member dies, torch's watchdog would sleep for a minute, which the group's destructor waits out, and then end
+# the process.
+_NO_WATCHDOG = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+}
+_ONE_AT_A_TIME = threading.Lock()
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
@@ -45,6 +54,20 @@ def _without_dns(host: str) -> Iterator[None]:
         yield
     finally:
         resolver[1] = attempts
+
+
+@contextlib.contextmanager
+def _without_watchdog() -> Iterator[None]:
+    """torch reads these as each group is constructed, so DeepSpeed's and vLLM's groups keep their watchdogs."""
+    with _ONE_AT_A_TIME:
+        before = {name: os.environ[name] for name in _NO_WATCHDOG if name in os.environ}
+        os.environ.update(_NO_WATCHDOG)
+        try:
+            yield
+        finally:
+            for name in _NO_WATCHDOG:
+                del os.environ[name]
+            os.environ.update(before)
 
 
 def open_store(host: str, timeout: float) -> tuple[TCPStore, int]:
@@ -152,7 +175,8 @@ class Channel:
         if self._device.type == "cuda":
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = timedelta(seconds=2 * self._timeout)
-            return dist.ProcessGroupNCCL(store, self._rank, size, options)
+            with _without_watchdog():
+                return dist.ProcessGroupNCCL(store, self._rank, size, options)
         return dist.ProcessGroupGloo(store, self._rank, size, timedelta(seconds=self._timeout + 1))
 
     def send(self, tensors: NamedTensors) -> None:

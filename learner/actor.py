@@ -4,6 +4,7 @@ import asyncio
 import errno
 import gc
 import os
+import resource
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -16,7 +17,8 @@ from groupwise.actor import Actor
 from groupwise.config.schema import Config
 from groupwise.errors import RunError
 from groupwise.imports import collector_paused
-from groupwise.records import Metrics
+from groupwise.learner import out_of_memory
+from groupwise.records import PEAK_MEMORY, Group, Metrics
 from groupwise.transfer import Invitation
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ class LearnerActor(Actor):
         self._rank = rank
         self._host: str = ray.util.get_node_ip_address()
         self._store: Any = None
+        self._longest: int | None = None  # the tokens of the longest sequence in the step under way
         self._counts_nothing = True  # while it loads or exports, when its footprint shows the progress
         # All of torch's work stays on one thread, which leaves the event loop free for the pulse.
         self._thread = ThreadPoolExecutor(1)
@@ -59,11 +62,8 @@ class LearnerActor(Actor):
                 raise RunError(f"the learner cannot write: {error.strerror}") from error
             raise
         except (RuntimeError, MemoryError) as error:
-            if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
-                raise RunError(
-                    f"the learner ran out of memory; lower learner.micro_batch_tokens (now "
-                    f"{self._config.learner.micro_batch_tokens}), or raise learner.zero_stage or learner.workers"
-                ) from error
+            if out_of_memory.is_out_of_memory(error):
+                raise RunError(out_of_memory.advice(self._config, self._longest)) from error
             raise
 
     async def open_rendezvous(self) -> tuple[str, int]:
@@ -87,6 +87,7 @@ class LearnerActor(Actor):
         config, ranks = self._config, int(self._config.learner.workers)
         # Ray shows each actor only its own GPU, so that is device 0 on every rank.
         os.environ.update(RANK=str(self._rank), WORLD_SIZE=str(ranks), LOCAL_RANK="0", DS_ACCELERATOR=config.device)
+        import torch
         import torch.distributed as dist
 
         from groupwise.wire import connect_store
@@ -106,9 +107,26 @@ class LearnerActor(Actor):
             gc.freeze()  # DeepSpeed runs a full collection a dozen times as it starts
         self._learner = Learner(config, horizon, checkpoint)
         self._sender = Sender(self._learner, self._rank, self._host)
+        if config.device == "cuda":  # DeepSpeed flattens the weights on the GPU only if it finds room there
+            torch.cuda.reset_peak_memory_stats()
 
     async def step(self, references: list[Any]) -> Metrics:
-        return await self._run(self._learner.step, await asyncio.gather(*references))
+        groups: list[Group] = await asyncio.gather(*references)
+        self._longest = max(group.rollout.longest_sequence for group in groups)
+        metrics = await self._run(self._step, groups)
+        self._longest = None
+        return metrics
+
+    def _step(self, groups: list[Group]) -> Metrics:
+        """With this rank's peak memory: on a GPU its tensors since the last step, on a CPU its process so far."""
+        import torch
+
+        metrics = self._learner.step(groups)
+        if self._config.device == "cpu":
+            return metrics | {PEAK_MEMORY: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
+        metrics[PEAK_MEMORY] = torch.cuda.max_memory_allocated() / 2**30
+        torch.cuda.reset_peak_memory_stats()
+        return metrics
 
     async def invite(self, receivers: int) -> Invitation:
         return await self._run(self._sender.invite, receivers)

@@ -14,10 +14,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 IN_BLOCKS, FUSED = "groupwise_blocks", "groupwise_fused"
@@ -32,6 +33,11 @@ class Segment:
     own: range
 
 
+def _send(indices: NDArray[Any], device: torch.device) -> Tensor:
+    """Without waiting for the work that the GPU still has."""
+    return torch.from_numpy(indices).to(device, non_blocking=True)
+
+
 class _Block:
     """Segments side by side, as indices into the row. Keys are the prefix, then the segment's own tokens."""
 
@@ -44,10 +50,10 @@ class _Block:
         query = np.minimum(np.arange(own.max()), own - 1)
         key = np.minimum(np.arange((prefix + own).max()), prefix + own - 1)
         keys = np.where(key < prefix, prefix_start + key, own_start + key - prefix)
-        self.queries = torch.from_numpy(own_start + query).to(device)  # [n, q]
-        self.keys = torch.from_numpy(keys).to(device)  # [n, k]
+        self.queries = _send(own_start + query, device)  # [n, q]
+        self.keys = _send(keys, device)  # [n, k]
         self.real = (np.arange(own.max()) < own).ravel()
-        self._positions = torch.from_numpy(prefix + query).to(device)
+        self._positions = _send(prefix + query, device)
         self._biases: dict[tuple[int | None, int, torch.dtype], Tensor] = {}
 
     def bias(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
@@ -73,7 +79,7 @@ class _Blocks:
         self.blocks = [_Block(members, device) for members in alike.values()]
         self.queries = torch.cat([block.queries.flatten() for block in self.blocks])
         self.keys = torch.cat([block.keys.flatten() for block in self.blocks])
-        real = torch.from_numpy(np.flatnonzero(np.concatenate([block.real for block in self.blocks]))).to(device)
+        real = _send(np.flatnonzero(np.concatenate([block.real for block in self.blocks])), device)
         self.outputs = real[self.queries[real].argsort()]  # where each token of the row is among the blocks' outputs
 
 
@@ -83,10 +89,10 @@ class _Ragged:
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         ordered = sorted((each for each in segments if each.own), key=lambda each: each.own.start)
         parts = [np.arange(part.start, part.stop) for each in ordered for part in (each.prefix, each.own)]
-        self.keys = torch.from_numpy(np.concatenate(parts)).to(device)
+        self.keys = _send(np.concatenate(parts), device)
         sizes = np.array([(len(each.own), len(each.prefix) + len(each.own)) for each in ordered]).T
         starts = np.pad(sizes.cumsum(1), ((0, 0), (1, 0)))
-        self.query_starts, self.key_starts = (torch.tensor(each, dtype=torch.int32, device=device) for each in starts)
+        self.query_starts, self.key_starts = (_send(each.astype(np.int32), device) for each in starts)
         self.most_queries, self.most_keys = sizes.max(1).tolist()
 
 
@@ -113,10 +119,11 @@ def _attend(
     count, heads, queries, _ = query.shape
     _, kv_heads, keys, _ = key.shape
     window = window if window and window < keys else None
-    if count == 1 and not window and not softcap and (query.is_cuda or queries == keys):
+    if count == 1 and not window and not softcap and (not query.is_cpu or queries == keys):
         if heads != kv_heads:
             key, value = (each.repeat_interleave(heads // kv_heads, dim=1) for each in (key, value))
-        return scaled_dot_product_attention(query, key, value, causal_lower_right(queries, keys), scale=scale)
+        mask = None if queries == keys else causal_lower_right(queries, keys)
+        return functional.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale)
 
     # Heads that share their keys are folded into the query axis, which every kernel accepts with a mask.
     folded = query.reshape(count, kv_heads, -1, query.shape[-1])
@@ -125,7 +132,7 @@ def _attend(
         scores = torch.tanh(folded @ key.mT * (scale / softcap)) * softcap + bias
         output = scores.softmax(-1, dtype=torch.float32).to(query.dtype) @ value
     else:
-        output = scaled_dot_product_attention(folded, key, value, bias, scale=scale)
+        output = functional.scaled_dot_product_attention(folded, key, value, bias, scale=scale)
     return output.reshape(count, heads, queries, -1)
 
 
@@ -142,7 +149,7 @@ def attention_in_blocks(
     """Takes [1, heads, tokens, d] and returns [1, tokens, heads, d], as transformers expects."""
     layout = shared_layout.in_blocks
     blocks, dtype = layout.blocks, query.dtype
-    if not query.is_cuda:  # the CPU kernel's backward pass is several times slower in bfloat16
+    if query.is_cpu:  # the CPU kernel's backward pass is several times slower in bfloat16
         query, key, value = query.float(), key.float(), value.float()
 
     def gather(states: Tensor, index: Tensor, shapes: list[torch.Size]) -> list[Tensor]:

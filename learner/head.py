@@ -44,8 +44,13 @@ class LogitTransform:
         return linear * (1 - (transformed * (self.temperature / self.softcap)) ** 2) if self.softcap else linear
 
 
+def tokens_in_a_chunk(vocabulary: int) -> int:
+    """On a GPU."""
+    return max(_CHUNK_LOGITS["cuda"] // vocabulary, 1)
+
+
 def _chunks(hidden: Tensor, weight: Tensor, logits: dict[str, int]) -> list[slice]:
-    rows = max(logits[hidden.device.type] // len(weight), 1)
+    rows = max(logits["cpu" if hidden.is_cpu else "cuda"] // len(weight), 1)
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
 
 

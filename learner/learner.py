@@ -15,12 +15,12 @@ from groupwise.advantages import batch_factor
 from groupwise.config.schema import Config
 from groupwise.errors import InputError, RunError
 from groupwise.learner import adapter, critic, snapshots, zero
-from groupwise.learner.objectives import Tokens, Totals, loss_parts, micro_batch_loss
+from groupwise.learner.objectives import Sums, Tokens, Totals, loss_parts, micro_batch_loss, tally_of
 from groupwise.learner.packing import MicroBatch, Piece, filler, lay_out, plan
-from groupwise.learner.policy import Policy, experts_per_token
+from groupwise.learner.policy import Policy, experts_per_token, recompute_layers
 from groupwise.learner.reference import FrozenCopy, WithoutAdapter
 from groupwise.learner.schedules import learning_rate, next_kl_coef
-from groupwise.learner.selfcheck import choose_paths
+from groupwise.learner.selfcheck import agree_on_paths
 from groupwise.models import load_model
 from groupwise.records import Group, Metrics
 from groupwise.tally import Tally
@@ -76,22 +76,22 @@ class Learner:
             if not self.state.kl_coef:
                 self.state.reference_step = 0
 
-        self.model = load_model(config.model)
+        self.model = load_model(config.model, weights=zero.loads_weights(config))
         if config.objective.aux_coef and not experts_per_token(self.model):
             raise InputError(f"objective.aux_coef: {config.model.name} is no mixture of experts; set it to 0")
         if config.learner.zero_stage != 3:
             self.model.to(self.device)
-        self.paths = choose_paths(self.model, config, self.device)
+        self.paths = agree_on_paths(self.model, config, self.device)
         if config.lora.rank:
             adapter.add(self.model, config)
         if config.learner.gradient_checkpointing is True:
-            _recompute_layers(self.model)
+            recompute_layers(self.model)
         balance, has_critic = config.objective.aux_coef > 0, config.objective.has_critic
         policy = Policy(
             self.model, config.sampling.temperature, chunked=self.paths.chunked, balance=balance, critic=has_critic
         )
         self.trained = policy.trained()
-        if checkpoint:
+        if checkpoint and zero.loads_weights(config):
             snapshots.load_weights(self.trained, checkpoint, "weights")
         self.engine = zero.Engine(policy, config, self.device, policy.value_head)
         self.reference: WithoutAdapter | FrozenCopy | None = None
@@ -197,7 +197,7 @@ class Learner:
             needed = [piece for piece in pieces if any(piece.advantages)] or pieces[:1]
 
         shared = self.paths.shared
-        plans = plan(needed, config.learner.micro_batch_tokens, dist.get_world_size(), shared=shared)
+        plans = plan(needed, int(config.learner.micro_batch_tokens), dist.get_world_size(), shared=shared)
         passes = [_Pass(lay_out(batch, self.device, shared=shared), real=True) for batch in plans[dist.get_rank()]]
         # ZeRO-2 and 3 communicate in every pass, so all ranks make the same number; every stage needs one.
         least = max(map(len, plans)) if config.learner.zero_stage in (2, 3) else 1
@@ -229,31 +229,33 @@ class Learner:
             each.targets = own
         return metrics
 
+    def _accumulate(self, each: _Pass, totals: Totals) -> Sums:
+        """A forward and a backward pass. Nothing of their graph outlives this call, to lie beside the next one's."""
+        batch = each.batch
+        logprobs, entropy, balance, values = self.engine(batch)
+        if each.old_logprobs is None:
+            each.old_logprobs = logprobs.detach()
+        tokens = Tokens(
+            logprobs,
+            each.old_logprobs,
+            batch.sampler_logprobs,
+            each.reference_logprobs,
+            entropy,
+            batch.owners,
+            batch.advantages,
+            values,
+            each.targets,
+        )
+        loss, sums = micro_batch_loss(tokens, balance, totals, self.config.objective, self.state.kl_coef)
+        self.engine.backward(loss if each.real else 0 * loss)
+        self.progress += 1
+        return sums
+
     def _update(self, minibatch: _MiniBatch, rate: float, timings: Tally) -> Metrics:
         """One optimizer update. One that is skipped observes nothing."""
         started = time.perf_counter()
-        local = Tally()
-        for each in minibatch.passes:
-            batch = each.batch
-            logprobs, entropy, balance, values = self.engine(batch)
-            if each.old_logprobs is None:
-                each.old_logprobs = logprobs.detach()
-            tokens = Tokens(
-                logprobs,
-                each.old_logprobs,
-                batch.sampler_logprobs,
-                each.reference_logprobs,
-                entropy,
-                batch.owners,
-                batch.advantages,
-                values,
-                each.targets,
-            )
-            loss, tally = micro_batch_loss(tokens, balance, minibatch.totals, self.config.objective, self.state.kl_coef)
-            self.engine.backward(loss if each.real else 0 * loss)
-            if each.real:
-                local.merge(tally)
-            self.progress += 1
+        measured = [(each, self._accumulate(each, minibatch.totals)) for each in minibatch.passes]
+        local = tally_of([sums for each, sums in measured if each.real])
         stepping = time.perf_counter()
         grad_norm = self.engine.step(rate)
         timings.add("time/forward_backward", stepping - started, 0)
@@ -315,14 +317,3 @@ def _over_all_ranks(local: Tally) -> Tally:
     for tally in tallies:
         whole.merge(tally)
     return whole
-
-
-def _recompute_layers(model: Any) -> None:
-    """transformers recomputes a layer only in training mode; set that on the layers alone, so dropout stays off."""
-    from transformers.modeling_layers import GradientCheckpointingLayer
-
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    model.disable_input_require_grads()  # or the backward pass goes through a frozen tower too
-    for module in model.modules():
-        if isinstance(module, GradientCheckpointingLayer):
-            module.training = True

@@ -5,7 +5,7 @@ Tensors are flat over the T loss tokens of a micro-batch, so there is no padding
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -116,13 +116,15 @@ def vespo(tokens: Tokens, weight: Tensor, objective: Objective) -> Term:
 def preference(tokens: Tokens, _weight: Tensor, objective: Objective) -> Term:
     """Completions come in pairs, with an advantage of 1 and of -1. Every token of a pair has the pair's loss."""
     assert tokens.reference_logprobs is not None
-    chosen, beta = tokens.completion_advantages > 0, objective.kl_coef
+    beta = objective.kl_coef
     logprobs, gains = tokens.sums(tokens.logprobs), tokens.sums(tokens.logprobs - tokens.reference_logprobs)
     margin = (gains * tokens.completion_advantages).view(-1, 2).sum(1)
     loss = (margin - 1 / (2 * beta)) ** 2 if objective.dpo_loss == "ipo" else -nn.functional.logsigmoid(beta * margin)
     observed = {"rewards/margins": beta * margin, "rewards/accuracies": margin > 0}
-    for side, members in (("chosen", chosen), ("rejected", ~chosen)):
-        observed |= {f"logps/{side}": logprobs[members], f"rewards/{side}": beta * gains[members]}
+    ranking = tokens.completion_advantages.view(-1, 2).argsort(descending=True)  # a mask would need the host
+    for side, members in (("chosen", ranking[:, :1]), ("rejected", ranking[:, 1:])):
+        logprob, gain = (each.view(-1, 2).gather(1, members)[:, 0] for each in (logprobs, gains))
+        observed |= {f"logps/{side}": logprob, f"rewards/{side}": beta * gain}
     return Term(loss[tokens.owners // 2], observed=observed)
 
 
@@ -180,9 +182,28 @@ def shares(tokens: Tokens, totals: Totals, objective: Objective) -> Tensor | flo
     return 1 / (totals.tokens if objective.normalizer == "token" else totals.completions * totals.max_new_tokens)
 
 
+@dataclass(frozen=True)
+class Sums:
+    """A micro-batch's part of the metrics, still on the device: reading it would make the host wait for the GPU."""
+
+    counts: dict[str, int]  # 0 for a part of the loss, which is already a share of the whole
+    values: Tensor  # a sum for each of those, and then the widest gap to the sampler
+
+
+def tally_of(sums: Sequence[Sums]) -> Tally:
+    """In one transfer from the device."""
+    tally = Tally()
+    rows = torch.stack([each.values for each in sums]).tolist() if sums else []
+    for each, (*values, widest_gap) in zip(sums, rows, strict=True):
+        for (name, count), value in zip(each.counts.items(), values, strict=True):
+            tally.add(name, value, count)
+        tally.peak("sampling/sampling_logp_difference/max", widest_gap)
+    return tally
+
+
 def micro_batch_loss(
     tokens: Tokens, balance: Tensor | None, totals: Totals, objective: Objective, kl_coef: float
-) -> tuple[Tensor, Tally]:
+) -> tuple[Tensor, Sums]:
     """This micro-batch's part of the update's loss, and of its metrics."""
     share = shares(tokens, totals, objective)
     weight, capped = sampler_weight(tokens, objective)
@@ -210,14 +231,9 @@ def micro_batch_loss(
     if objective.correction != "none":
         averaged["sampling/frac_capped"] = capped
 
-    # One transfer from the device. A part is already a share of the whole, so it adds nothing to the count.
     sums = torch.stack([value.detach().double().sum() for value in (*parts.values(), *averaged.values(), gap.max())])
-    *values, widest_gap = sums.tolist()
-    tally = Tally()
-    for name, value in zip((*parts, *averaged), values, strict=True):
-        tally.add(name, value, 0 if name in parts else len(averaged[name]))
-    tally.peak("sampling/sampling_logp_difference/max", widest_gap)
-    return torch.stack(list(parts.values())).sum(), tally
+    counts = dict.fromkeys(parts, 0) | {name: len(values) for name, values in averaged.items()}
+    return torch.stack(list(parts.values())).sum(), Sums(counts, sums)
 
 
 def loss_parts(objective: Objective) -> list[str]:

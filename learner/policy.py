@@ -1,10 +1,12 @@
 """A model seen as the learner needs it: a micro-batch in, the log-probs of its loss tokens out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from groupwise import vision
 from groupwise.learner import attention
@@ -52,7 +54,8 @@ class Policy(nn.Module):
             embeddings = vision.embed(self.model, inputs.pop("input_ids"), batch.pictures, in_step=True)
             inputs |= {"inputs_embeds": embeddings, "position_ids": batch.position_ids}
         if batch.layout is not None:
-            inputs |= {"position_ids": batch.position_ids, "shared_layout": batch.layout}
+            # A copy, so that its indices and masks last for this pass, and not for all of the step's.
+            inputs |= {"position_ids": batch.position_ids, "shared_layout": replace(batch.layout)}
         if experts_per_token(self.model):
             inputs["output_router_logits"] = self._balance
 
@@ -79,6 +82,15 @@ def share_prompts(model: Any, *, fused: bool = False) -> None:
 def set_attention(model: Any, name: str) -> None:
     """A vision tower keeps its own."""
     model.set_attn_implementation({"text_config": name} if vision.tower(model) else name)
+
+
+def recompute_layers(model: Any) -> None:
+    """transformers recomputes a layer only in training mode; set that on the layers alone, so dropout stays off."""
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.disable_input_require_grads()  # or the backward pass goes through a frozen tower too
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.training = True
 
 
 def load_balance(router_logits: Sequence[Tensor], top_k: int, segments: Sequence[Segment]) -> Tensor:

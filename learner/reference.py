@@ -31,10 +31,10 @@ class WithoutAdapter:
 class FrozenCopy:
     def __init__(self, config: Config, paths: Paths, device: torch.device, saved: Path | None) -> None:
         """The base model, or the reference that a checkpoint has saved."""
-        self.model: Any = load_model(config.model)
+        self.model: Any = load_model(config.model, weights=zero.loads_weights(config))
         if paths.shared:
             share_prompts(self.model, fused=paths.fused)
-        if saved:
+        if saved and zero.loads_weights(config):
             snapshots.load_weights(snapshots.trained(self.model), saved, "reference")
         self._device = device
         self._in_host_memory = config.learner.offload_reference and config.learner.zero_stage != 3

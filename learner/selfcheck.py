@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from groupwise.config.schema import Config
@@ -33,6 +34,34 @@ def _probe(vocabulary: int) -> Piece:
     prompt, *completions = (generator.integers(vocabulary, size=size, dtype=np.int32) for size in (7, 9, 5, 3))
     records = [Completion.written(ids) for ids in completions]
     return Piece(prompt, tuple(records), (0.0,) * len(records))
+
+
+def unshareable_layers(model: Any) -> str:
+    """The probe is too short to show attention that is cut into long chunks, so such layers are known by name."""
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    return ", ".join(sorted(kinds - {"full_attention", "sliding_attention"}))
+
+
+def agree_on_paths(model: Any, config: Config, device: torch.device) -> Paths:
+    """The paths that passed on every rank that has weights. Ranks on different paths would wait for each other.
+
+    Every rank must call this. It leaves the model set up for them.
+    """
+    own_attention = model.config._attn_implementation
+    results: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(results, None if model.device.type == "meta" else choose_paths(model, config, device))
+    found: list[Paths] = [each for each in results if each is not None]
+    paths = Paths(
+        shared=all(each.shared for each in found),
+        fused=all(each.fused for each in found),
+        chunked=all(each.chunked for each in found),
+        notices=tuple(dict.fromkeys(notice for each in found for notice in each.notices)),
+    )
+    if paths.shared:
+        share_prompts(model, fused=paths.fused)
+    else:
+        set_attention(model, own_attention)
+    return paths
 
 
 @torch.no_grad()
@@ -67,9 +96,7 @@ def choose_paths(model: Any, config: Config, device: torch.device) -> Paths:
 
     shared = config.learner.packing == "auto"
     own_attention = model.config._attn_implementation
-    # The probe is too short to show attention that is cut into long chunks, so those are known by name.
-    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    unusual = ", ".join(sorted(kinds - {"full_attention", "sliding_attention"}))
+    unusual = unshareable_layers(model)
     if shared and not unusual and attention.can_fuse(model, device):
         if not (reason := fault(shared=True, chunked=chunked, fused=True)):
             return Paths(True, True, chunked, tuple(notices))

@@ -12,6 +12,8 @@ from deepspeed import utils as fragments
 from torch import Tensor, nn
 
 from groupwise.config.schema import Config
+from groupwise.errors import RunError
+from groupwise.learner import zero_buffers
 
 # Otherwise DeepSpeed compiles a shared-memory all-reduce at its first start on a CPU.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -43,7 +45,16 @@ def _settings(config: Config) -> dict[str, Any]:
         "managed_gradient_accumulation": False,
         "gradient_clipping": config.optimizer.max_grad_norm if stage else 0.0,
         "communication_data_type": "fp32",
-        "zero_optimization": {"stage": stage, "overlap_comm": False, "reduce_bucket_size": 2**25},
+        "zero_optimization": {
+            "stage": stage,
+            "overlap_comm": False,
+            "reduce_bucket_size": zero_buffers.REDUCE_BUCKET,
+            "use_multi_rank_bucket_allreduce": False,  # reduce each shard to its owner, for half of the traffic
+            "sub_group_size": zero_buffers.STEP_GROUP,
+            "stage3_max_live_parameters": zero_buffers.PREFETCH,
+            "stage3_max_reuse_distance": 0,  # or up to a billion weights stay gathered beside all the activations
+        },
+        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU in every forward pass
     }
     if config.learner.offload_optimizer:
         settings["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": config.device == "cuda"}
@@ -60,11 +71,33 @@ def _move_buffers(module: nn.Module, device: torch.device) -> None:
         buffer.data = buffer.data.to(device)
 
 
+def loads_weights(config: Config) -> bool:
+    """Whether this rank reads the model's weights. Under ZeRO-3 rank 0 alone does, and sends each rank its shard."""
+    return config.learner.zero_stage != 3 or dist.get_rank() == 0
+
+
 def _partition(module: nn.Module, settings: dict[str, Any], device: torch.device) -> None:
-    """Shards tensor by tensor, so that the model never has to fit on one device."""
+    """Shards rank 0's weights tensor by tensor, so that no device and no other rank ever holds the whole model."""
+    parameters = dict(module.named_parameters())
+    described: list[Any] = [{name: (each.shape, each.dtype) for name, each in parameters.items()}]
+    described.append({name: each.cpu() for name, each in module.named_buffers()})
+    dist.broadcast_object_list(described)
+    kinds, buffers = described
+    if different := kinds.keys() ^ parameters.keys():
+        raise RunError(f"the ranks built different models: only some have {min(different)}; use learner.zero_stage 2")
+    for name, buffer in module.named_buffers():
+        buffer.data = buffers[name].to(device)
+
     deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
-    deepspeed.zero.Init(module=module, config_dict_or_path=settings, dtype=next(module.parameters()).dtype)
-    _move_buffers(module, device)
+    options = {"config_dict_or_path": settings, "dtype": next(iter(kinds.values()))[1]}
+    sharding = deepspeed.zero.Init(**options)
+    for name, (shape, dtype) in kinds.items():
+        if (parameter := parameters[name]).is_meta:
+            room = torch.empty(shape, dtype=dtype, device=device)
+            torch.utils.swap_tensors(parameter, nn.Parameter(room, parameter.requires_grad))
+            del room
+        sharding._convert_to_zero_parameters([parameter])
+    deepspeed.zero.Init(module=module, **options)
 
 
 def frozen(module: nn.Module, config: Config, device: torch.device) -> nn.Module:

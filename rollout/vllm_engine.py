@@ -12,6 +12,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.inputs import tokens_input
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
@@ -46,7 +47,7 @@ def engine_arguments(config: Config) -> dict[str, Any]:
         "trust_remote_code": config.model.trust_remote_code,
         "dtype": config.model.dtype,
         "tensor_parallel_size": config.rollout.tensor_parallel,
-        "distributed_executor_backend": "mp" if config.rollout.tensor_parallel > 1 else "uni",
+        "distributed_executor_backend": "mp" if config.rollout.tensor_parallel != 1 else "uni",
         "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
         "generation_config": "vllm",
         "enable_sleep_mode": config.rollout.colocate is True and config.device == "cuda",
@@ -89,7 +90,11 @@ class VllmEngine:
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         self._config = config
         self._decoder = Decoder(config)
-        self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(config)), stat_loggers=[_StepCounter])
+        self._llm = AsyncLLM.from_engine_args(
+            AsyncEngineArgs(**engine_arguments(config)),
+            usage_context=UsageContext.LLM_CLASS,  # for throughput: it prefills 8,192 tokens or more at once, not 2,048
+            stat_loggers=[_StepCounter],
+        )
         self._request_ids = itertools.count()
         self._updates = 0
         self.version = 0

@@ -88,6 +88,7 @@ def check(
     overrides: Overrides = None,
     sample: Annotated[bool, typer.Option("--sample", help="Also draw a few groups from the model.")] = False,
     gpus: Annotated[str | None, typer.Option(metavar="NxGB", help="Plan for other GPUs, such as 8x80.")] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Find mistakes before any GPU is taken."""
     settings = _settings(config, overrides)
@@ -95,7 +96,10 @@ def check(
 
     hardware = None if gpus is None else command.described_hardware(gpus)
     with _results() as say:
-        asyncio.run(command.check(settings, lambda text: say(printable(text)), sample=sample, hardware=hardware))
+        tell = (lambda _: None) if as_json else (lambda text: say(printable(text)))
+        report = asyncio.run(command.check(settings, tell, sample=sample, hardware=hardware))
+        if as_json:
+            say(json.dumps(report, indent=1))
 
 
 @app.command("eval")

@@ -106,6 +106,8 @@ class Crew:
     async def _start(self, worker: Worker, lost_at: float | None) -> None:
         started = time.monotonic()
         try:
+            if self._role == "rollout":
+                await self._hiring.downloads.before_start(worker)
             async with self._hiring.turns.alone() if self._role == "rollout" else contextlib.nullcontext():
                 await worker.wait(worker.actor.start.remote(), "its start", "startup")
         except WorkerLostError as loss:

@@ -1,5 +1,6 @@
 """The environment variables of groupwise's actors, and of a Ray of its own."""
 
+import json
 import os
 
 from groupwise.config.schema import Config
@@ -19,11 +20,7 @@ PRIVATE_RAY_ENV = LOOPBACK_ENV | {
     "RAY_prestart_worker_first_driver": "false",
 }
 # The same for learners and samplers: two sides of a NCCL group that disagree can hang.
-_NCCL_ENV = {
-    "NCCL_CUMEM_ENABLE": "0",
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # torch's watchdog would end the learner when a receiver dies
-    "TORCH_NCCL_ENABLE_MONITORING": "0",
-}
+_NCCL_ENV = {"NCCL_CUMEM_ENABLE": "0"}
 # Keeps freed memory in the process, in huge pages: on a CPU, faulting it in again is a third of a step.
 CPU_ALLOCATOR_ENV = {
     "MALLOC_MMAP_MAX_": "0",
@@ -42,4 +39,17 @@ def actor_environment(config: Config, role: str, cpus: int) -> dict[str, str]:
         env["OMP_NUM_THREADS"] = str(max(cpus // int(peers), 1))
         env["GOMP_SPINCOUNT"] = "2000"  # the roles share cores, and a spinning thread takes one from a working one
         env |= CPU_ALLOCATOR_ENV if role != "reward" else {}
-    return {key: os.environ.get(key, value) for key, value in env.items()} | _NCCL_ENV
+    elif role == "learner" and "PYTORCH_ALLOC_CONF" not in os.environ:  # vLLM's sleep mode cannot have it
+        env["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # or sequences of every length fragment the card
+    chosen = _users_environment()
+    return {key: chosen.get(key, value) for key, value in env.items()} | _NCCL_ENV
+
+
+def _users_environment() -> dict[str, str]:
+    """A job's driver inherits `OMP_NUM_THREADS=1` from Ray's job supervisor, unless the job itself sets it."""
+    env = dict(os.environ)
+    if job := env.get("RAY_JOB_CONFIG_JSON_ENV_VAR"):
+        own = (json.loads(job).get("runtime_env") or {}).get("env_vars") or {}
+        if env.get("OMP_NUM_THREADS") == "1" and "OMP_NUM_THREADS" not in own:
+            del env["OMP_NUM_THREADS"]
+    return env

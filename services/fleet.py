@@ -16,8 +16,8 @@ from groupwise.rewards.unit_tests import insisting
 from groupwise.rollout.actor import RolloutActor
 from groupwise.services.crew import Crew
 from groupwise.services.hiring import Hiring
-from groupwise.services.layout import gpus_each
 from groupwise.services.paths import relative_to_job, with_paths
+from groupwise.services.planning.resources import gpus_each
 from groupwise.services.waiting import together
 from groupwise.services.worker import Worker, WorkerLostError
 

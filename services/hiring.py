@@ -15,11 +15,12 @@ from groupwise.config.schema import Config
 from groupwise.errors import InputError, RunError
 from groupwise.rundir.directory import Role
 from groupwise.services import nodes
+from groupwise.services.downloads import Downloads
 from groupwise.services.environment import actor_environment
-from groupwise.services.hardware import ROLE_RESOURCES, Hardware
 from groupwise.services.journal import Journal
-from groupwise.services.layout import CPU_SHARE
 from groupwise.services.paths import actor_paths
+from groupwise.services.planning.hardware import ROLE_RESOURCES, Hardware
+from groupwise.services.planning.resources import CPU_SHARE
 from groupwise.services.turns import Turns
 from groupwise.services.waiting import Changes
 from groupwise.services.worker import UnplacedError, Worker, WorkerLostError
@@ -44,6 +45,7 @@ class Hiring:
         self.changes = Changes()
         self.workers: dict[str, Worker] = {}
         self.turns = Turns(self.workers, colocated=config.rollout.colocate is True)
+        self.downloads = Downloads(config.model)
         self.awaiting_capacity: set[str] = set()
         self.restarts = 0
         self._hardware = hardware

@@ -14,11 +14,14 @@ from groupwise.data.task import Task
 from groupwise.errors import GroupwiseError, RunError
 from groupwise.records import RunResult
 from groupwise.rundir.writer import RunWriter
-from groupwise.services import layout, paths, preflight, resuming
+from groupwise.services import paths, resuming
 from groupwise.services.control import Signals
 from groupwise.services.display import Display, explain_loss
 from groupwise.services.journal import Journal
 from groupwise.services.output import chatter_to, own_output
+from groupwise.services.planning import preflight
+from groupwise.services.planning.planner import describe_memory, make_plan
+from groupwise.services.planning.resources import describe
 from groupwise.services.trackers import open_trackers
 
 if TYPE_CHECKING:
@@ -46,6 +49,7 @@ def train(
         display = Display(stream)
         with display.live(), chatter_to(None):
             display.activity("reading the data")
+            config = preflight.at_one_commit(config)
             task = preflight.prepare(config)
             from groupwise.models import model_identity
 
@@ -84,8 +88,10 @@ def _run(
     signals = Signals()
     with cluster.connect() as cluster_env:
         hardware = nodes.hardware()
-        config, notices = layout.resolve(config, hardware)
-        notices += _make_room(directory, config, start)
+        display.activity("planning")
+        plan = make_plan(config, hardware)
+        config = plan.config
+        notices = plan.notices + _make_room(directory, config, start)
         directory.begin(config, identity | {"run_id": start.run_id})
         with (
             chatter_to(directory.logs_dir / "driver.log"),
@@ -94,9 +100,11 @@ def _run(
         ):
             journal = Journal(directory, display, trackers)
             journal.step = start.checkpoint.step if start.checkpoint else 0
-            supervisor = Supervisor(config, task, journal, hardware, cluster_env, signals)
+            supervisor = Supervisor(plan, task, journal, hardware, cluster_env, signals)
             directory.report_status_from(supervisor.status)
-            journal.event("start", f"Training {config.model.name} in {directory.path}\n{layout.describe(config)}")
+            opening = [f"Training {config.model.name} in {directory.path}", describe(config)]
+            opening += describe_memory(config, plan.memory) if plan.memory else []
+            journal.event("start", "\n".join(opening))
             for notice in (*task.notices, *notices, *cluster.job_notices()):
                 journal.notice(notice)
             display.say(explain_loss(config.objective))

@@ -9,7 +9,7 @@ from ray.util.placement_group import PlacementGroup
 
 from groupwise.errors import GroupwiseError
 from groupwise.learner.actor import LearnerActor
-from groupwise.records import Metrics
+from groupwise.records import PEAK_MEMORY, Metrics
 from groupwise.services.fleet import for_actors
 from groupwise.services.hiring import Hiring
 from groupwise.services.waiting import together
@@ -25,7 +25,7 @@ class LearnerLostError(GroupwiseError):
 
 
 class Learners:
-    def __init__(self, hiring: Hiring, group: PlacementGroup) -> None:
+    def __init__(self, hiring: Hiring, group: PlacementGroup, planned_bytes: int | None = None) -> None:
         config = for_actors(hiring.config)
         self.ranks: list[Worker] = [
             hiring.hire("learner", f"learner-{rank}", LearnerActor, (config, rank), group, rank)
@@ -33,7 +33,9 @@ class Learners:
         ]
         for rank in self.ranks:
             rank.team = self.ranks
-        self._turns = hiring.turns
+        self._turns, self._downloads, self._journal = hiring.turns, hiring.downloads, hiring.journal
+        self._planned_gib = planned_bytes and planned_bytes / 2**30
+        self._reported_gib = 0.0
         # Held for every collective, and from a step until its weights are published under their version.
         self.lock = asyncio.Lock()
 
@@ -50,23 +52,37 @@ class Learners:
         except InputLostError as error:
             raise LearnerLostError(WorkerLostError(str(error))) from None
 
-    async def _all(self, method: str, *args: Any, what: str, timeout: str = "learner") -> Any:
-        return (await together(self.call(rank, method, *args, what=what, timeout=timeout) for rank in self.ranks))[0]
+    async def _all(self, method: str, *args: Any, what: str, timeout: str = "learner") -> list[Any]:
+        return await together(self.call(rank, method, *args, what=what, timeout=timeout) for rank in self.ranks)
 
     async def start(self, horizon: int, checkpoint: Path | None) -> Sequence[str]:
+        try:
+            await together(map(self._downloads.before_start, self.ranks))
+        except WorkerLostError as loss:
+            raise LearnerLostError(loss) from None
         rendezvous = await self.call(self.ranks[0], "open_rendezvous", what="its start", timeout="startup")
         async with self._turns.alone():
-            notices: Sequence[str] = await self._all(
-                "start", rendezvous, horizon, checkpoint, what="its start", timeout="startup"
-            )
+            said = await self._all("start", rendezvous, horizon, checkpoint, what="its start", timeout="startup")
         for rank in self.ranks:
             rank.mark_ready()
+        notices: Sequence[str] = said[0]
         return notices
 
     async def step(self, groups: list[Any]) -> Metrics:
         async with self._turns.alone():
-            metrics: Metrics = await self._all("step", groups, what="a training step")
-        return metrics
+            by_rank: list[Metrics] = await self._all("step", groups, what="a training step")
+        peak = max(each.get(PEAK_MEMORY) or 0.0 for each in by_rank)
+        self._report_peak(peak)
+        return by_rank[0] | {PEAK_MEMORY: peak}
+
+    def _report_peak(self, peak: float) -> None:
+        """Beside the plan's estimate: at the first step, when it has grown by a fifth, and when it passes the plan."""
+        planned, reported = self._planned_gib, self._reported_gib
+        if planned and (peak > 1.2 * reported or peak > planned >= reported):
+            self._reported_gib = peak
+            message = f"The learner's tensors peaked at {peak:.2f} GiB on a GPU; the plan's estimate is {planned:.2f}"
+            ending = ", so the plan is too low for this model." if peak > planned else " at the longest sequence."
+            self._journal.event("memory", message + ending, peak_gib=peak, planned_gib=planned)
 
     async def save(self, folder: Path) -> None:
         await self._all("save", folder, what="a checkpoint")

@@ -12,7 +12,7 @@ from ray.util.placement_group import PlacementGroup, placement_group_table
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from groupwise.errors import InputError
-from groupwise.services.hardware import MAX_NODES, ROLE_RESOURCES, Gpu, Hardware, Node
+from groupwise.services.planning.hardware import MAX_NODES, ROLE_RESOURCES, Gpu, Hardware, Node
 
 
 def _on(node_id: str, function: Any, *args: Any) -> Any:

@@ -56,7 +56,7 @@ class Publisher:
                 await self.publish(self._version)
 
     async def _form_group(self, members: list[Worker]) -> None:
-        learners, devices = self._learners, self._hiring.config.rollout.tensor_parallel
+        learners, devices = self._learners, int(self._hiring.config.rollout.tensor_parallel)
         invitation = await learners.call(learners.ranks[0], "invite", len(members) * devices, what="a broadcast group")
         await self._round(
             [learners.call(learners.ranks[0], "connect", invitation, what="a broadcast group")],

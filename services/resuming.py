@@ -41,6 +41,7 @@ def flatten(config: Config) -> dict[str, Any]:
         source["path"] = source["path"].rpartition("/")[2]
     if is_template_file(template := flat["model.chat_template"]):
         flat["model.chat_template"] = template.rpartition("/")[2]
+    del flat["model.revision"]  # the run's identity has the commit, however it was asked for
     flat["tools"] = [name.rpartition("/")[2] for name in flat["tools"]]
     flat["episode.function"] = flat["episode.function"] and flat["episode.function"].rpartition("/")[2]
     for index, reward in enumerate(flat.pop("rewards")):

@@ -15,13 +15,14 @@ from groupwise.services.control import Control, Signals, StopRequestedError
 from groupwise.services.doctor.watch import Watch
 from groupwise.services.fleet import Fleet
 from groupwise.services.guards import Guards
-from groupwise.services.hardware import Hardware
 from groupwise.services.hiring import Hiring
 from groupwise.services.journal import Journal
-from groupwise.services.layout import check_fits, gpus_each
 from groupwise.services.learners import LearnerLostError, Learners
 from groupwise.services.loop import Loop
 from groupwise.services.pipeline import Pipeline
+from groupwise.services.planning.hardware import Hardware
+from groupwise.services.planning.planner import Plan
+from groupwise.services.planning.resources import check_fits, gpus_each
 from groupwise.services.publisher import Publisher
 from groupwise.services.replay import Limits
 from groupwise.services.waiting import beside
@@ -39,13 +40,14 @@ def queue_limits(config: Config, task: Task) -> tuple[Limits, int]:
 class Supervisor:
     def __init__(
         self,
-        config: Config,
+        plan: Plan,
         task: Task,
         journal: Journal,
         hardware: Hardware,
         cluster_env: dict[str, str],
         signals: Signals,
     ) -> None:
+        config, self._planned_bytes = plan.config, plan.memory.learner.tensors if plan.memory else None
         self._config, self._task, self._journal, self._hardware = config, task, journal, hardware
         self._limits, self._steps = queue_limits(config, task)
         self._hiring = Hiring(config, journal, hardware, cluster_env)
@@ -112,7 +114,7 @@ class Supervisor:
     async def _recovering(self, group: PlacementGroup) -> bool:
         while True:
             await beside(self._hiring.await_capacity(group, "the learners"), self._control.until_stopped())
-            learners = Learners(self._hiring, group)
+            learners = Learners(self._hiring, group, self._planned_bytes)
             try:
                 return await beside(self._attempt(learners), learners.watch())
             except LearnerLostError as error:

@@ -139,6 +139,6 @@ def _as_loss(name: str, what: str, error: RayError) -> WorkerLostError:
     if isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in str(error):
         return WorkerLostError(
             f"{name} was killed because its node ran out of memory; "
-            "lower learner.micro_batch_tokens or rollout.max_sequences"
+            "give the node more memory or, on a CPU, lower learner.micro_batch_tokens or rollout.max_sequences"
         )
     return WorkerLostError(f"{name} died")

@@ -5,16 +5,41 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.support import ranks, tiny
+from tests.support import devices, emulation, published, ranks, tiny
 from tests.support.needs import SHARED, require
 
-os.environ.update(GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", DS_ACCELERATOR="cpu")
+os.environ.update(GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 for variable in ("RAY_ADDRESS", "GROUPWISE_RUNS_DIR"):
     os.environ.pop(variable, None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    meaning = "where the tests marked `device` run; `emulated` is tests/support/emulation, and no GPU"
+    parser.addoption("--device", choices=["cpu", "cuda", "emulated"], default="cpu", help=meaning)
+
+
+def pytest_configure(config):
+    os.environ[devices.VARIABLE] = config.option.device
+    os.environ["DS_ACCELERATOR"] = devices.kind()
+    if config.option.device == "emulated":
+        os.environ.update(emulation.environment())
+        emulation.install()
+
+
+def pytest_collection_modifyitems(config, items):
+    """`only_on` names the devices on which a test means something. Elsewhere it is left out."""
+
+    def applies(item):
+        if config.option.device != "cpu" and not item.get_closest_marker("device"):
+            return False
+        return all(config.option.device in marker.args for marker in item.iter_markers("only_on"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
 
 
 @pytest.fixture(scope="session")
@@ -25,12 +50,21 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def architectures(tmp_path_factory):
+    """The same for published models, without their weights."""
+    root = tmp_path_factory.mktemp("architectures")
+    return functools.cache(lambda name: published.write_architecture(root / name, name))
+
+
+@pytest.fixture(scope="session")
 def one_rank(tmp_path_factory):
     ranks.join_group(tmp_path_factory.mktemp("rank") / "store", 0, 1)
 
 
 @pytest.fixture(scope="session")
 def two_ranks(tmp_path_factory):
+    if devices.too_few_gpus_for(2):
+        pytest.skip("two ranks need two GPUs")
     pair = ranks.TwoRanks(tmp_path_factory.mktemp("ranks") / "store")
     yield pair
     pair.close()

@@ -112,7 +112,7 @@ class Train(Section):
 class Rollout(Section):
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     workers: PositiveInt | Auto = "auto"
-    tensor_parallel: PositiveInt = 1
+    tensor_parallel: PositiveInt | Auto = "auto"
     colocate: bool | Auto = "auto"
     max_sequences: PositiveInt = 256
     vllm_args: dict[str, Any] = Field(default_factory=dict)
@@ -121,7 +121,7 @@ class Rollout(Section):
 class Learner(Section):
     workers: PositiveInt | Auto = "auto"
     zero_stage: Literal[0, 1, 2, 3, "auto"] = "auto"
-    micro_batch_tokens: PositiveInt = 4096
+    micro_batch_tokens: PositiveInt | Auto = "auto"
     packing: Literal["auto", "plain"] = "auto"
     head: Literal["auto", "plain"] = "auto"
     gradient_checkpointing: bool | Auto = "auto"
@@ -275,7 +275,7 @@ class Config(Section):
             raise ValueError(
                 "objective.minibatches: a mini-batch holds whole groups; use at most train.prompts_per_step"
             )
-        if self.rollout.tensor_parallel > 1 and self.rollout.engine == "transformers":
+        if self.rollout.tensor_parallel not in ("auto", 1) and self.rollout.engine == "transformers":
             raise ValueError("rollout.tensor_parallel: only the vllm engine splits a model over GPUs")
         if self.eval.best_metric and not (self.data.eval or self.data.eval_fraction):
             raise ValueError("eval.best_metric: there is nothing to evaluate on; set data.eval or data.eval_fraction")

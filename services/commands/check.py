@@ -1,26 +1,32 @@
 """`groupwise check`: finds mistakes before any GPU is taken."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from groupwise.advantages import standardise
 from groupwise.config.episode import EPISODE_REWARD
 from groupwise.config.schema import Config
+from groupwise.config.secrets import redacted
 from groupwise.data.task import OverlongPromptError, Part, Task
 from groupwise.errors import InputError
 from groupwise.records import Group, Metrics, Request, Rollout, opened_thinking
 from groupwise.rewards.answers import UnusableGoldError, gold_text
-from groupwise.services import layout, preflight
+from groupwise.rundir.files import encode
 from groupwise.services.commands.local import LocalSampler, LocalScorer, this_machine
 from groupwise.services.commands.problems import reward_problems
 from groupwise.services.commands.score import written_completion
 from groupwise.services.display import number
-from groupwise.services.hardware import Gpu, Hardware, Node
 from groupwise.services.measures import group_metrics, has_signal, reward_metrics
-from groupwise.services.memory import GIB, ModelSize, learner_memory, sampler_memory
+from groupwise.services.planning import preflight
+from groupwise.services.planning.defaults import resolve_sampler
+from groupwise.services.planning.hardware import GIB, Gpu, Hardware, Node
+from groupwise.services.planning.planner import MemoryPlan, Plan, describe_memory, make_plan
+from groupwise.services.planning.resources import describe
 from groupwise.services.waiting import together
 
 _MEASURED_ROWS = 2000
@@ -39,11 +45,11 @@ def described_hardware(text: str) -> Hardware:
     return Hardware((Node(64, _GPUS_PER_NODE, full), Node(64, rest, gpu=Gpu(int(match[2]) * GIB))))
 
 
-async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | None) -> None:
-    """Says what it finds as it goes, and raises `InputError` for what would stop a run."""
+async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | None) -> dict[str, Any]:
+    """Says what it finds as it goes, and raises `InputError` for what would stop a run. Returns its JSON report."""
     from groupwise.models import load_tokenizer
 
-    task = preflight.prepare(config)
+    task = preflight.prepare(config, weights=sample or hardware is None)
     requests = _first_requests(task)
     warnings = task.notices + _data(task, requests[0], say)
     if config.data.image_column:
@@ -56,15 +62,35 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
         ]
         warnings += _rewards(await together(map(scorer.score, trials)), say)
         if sample:
-            async with LocalSampler.open(layout.resolve_sampler(config, this_machine()), scorer) as sampler:
+            async with LocalSampler.open(resolve_sampler(config, this_machine()), scorer) as sampler:
                 groups = await sampler.groups(requests[:_SAMPLED_GROUPS], warnings.append)
                 warnings += _samples(config, groups, say)
     try:
-        _layout(config, hardware, say, warnings)
+        plan = _layout(config, hardware, say)
+        memory = plan.sized()
+        warnings += plan.notices
+        for line in (describe(plan.config), *describe_memory(plan.config, memory)):
+            say(f"  {line}")
     finally:
         say("\nWarnings" if warnings else "\nNo warnings.")
         for warning in warnings:
             say("  - " + warning.replace("\n", "\n    "))
+    return _report(plan.config, memory, warnings)
+
+
+def _report(config: Config, memory: MemoryPlan, warnings: list[str]) -> dict[str, Any]:
+    shown = redacted(json.loads(encode(config.model_dump())))
+    numbers = {key: value for key, value in config.rollout.vllm_args.items() if isinstance(value, int | float)}
+    shown["rollout"]["vllm_args"] |= numbers  # no secrets, and the plan may have set one
+    return {
+        "config": shown,
+        "learner_gib": memory.learner.total / GIB,
+        "learner_tensors_gib": memory.learner.tensors / GIB,
+        "sampler_gib": memory.sampler.least / GIB,
+        "longest_sequence": memory.model.longest_sequence(config),
+        "kv_cache_sequences": memory.sampler.sequences if config.device == "cuda" else None,
+        "warnings": warnings,
+    }
 
 
 def _first_requests(task: Task) -> list[Request]:
@@ -198,23 +224,9 @@ def _episodes(config: Config, groups: list[Group], metrics: Metrics, say: Say) -
     return [f"{failing:.0%} of the tool calls failed."] if failing > 0.5 else []
 
 
-def _layout(config: Config, hardware: Hardware | None, say: Say, warnings: list[str]) -> None:
-    planning = hardware is not None
+def _layout(config: Config, hardware: Hardware | None, say: Say) -> Plan:
     if hardware is None:
-        hardware = this_machine()
         say("\nLayout on this machine (for another, give --gpus 8x80)")
-    else:
-        config = config.with_values({"device": "cuda"})
-        say(f"\nLayout on {hardware.gpus} × {hardware.gpu_memory // GIB} GB")
-    size = ModelSize.of(config)
-    config, notices = layout.choose(config, hardware, size, planning=planning)
-    warnings += notices
-    say(f"  {layout.describe(config)}")
-    say(
-        f"  {size.parameters / 1e9:.2f} billion parameters; "
-        f"gradient checkpointing {'on' if config.learner.gradient_checkpointing else 'off'}"
-    )
-    unit = "GPU" if config.device == "cuda" else "process"
-    say(f"  each learner {unit}: about {learner_memory(config, size) / GIB:.1f} GiB")
-    say(f"  each rollout {unit}: {sampler_memory(config, size) / GIB:.1f} GiB of weights, and the KV cache")
-    layout.check_fits(config, hardware)
+        return make_plan(config, this_machine())
+    say(f"\nLayout on {hardware.gpus} × {hardware.gpu_memory // GIB} GB")
+    return make_plan(config.with_values({"device": "cuda"}), hardware, planning=True)

@@ -3,10 +3,11 @@
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
 from groupwise.records import Metrics, Request, Scores
-from groupwise.services import layout, preflight
 from groupwise.services.commands.local import LocalSampler, LocalScorer, this_machine
 from groupwise.services.commands.problems import reward_problems
 from groupwise.services.evaluation import evaluate
+from groupwise.services.planning import preflight
+from groupwise.services.planning.defaults import resolve_sampler
 
 
 async def evaluate_model(config: Config) -> tuple[Metrics, list[str]]:
@@ -16,7 +17,7 @@ async def evaluate_model(config: Config) -> tuple[Metrics, list[str]]:
     if config.data.eval:
         config = config.with_values({"data.train": ()})
     task = preflight.prepare(config, training=not config.data.eval)
-    config = layout.resolve_sampler(config, this_machine())
+    config = resolve_sampler(config, this_machine())
     seen: list[Scores] = []
     async with LocalScorer.open(config) as scorer, LocalSampler.open(config, scorer) as sampler:
 

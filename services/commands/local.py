@@ -16,7 +16,7 @@ from groupwise.rewards.scorer import Scorer
 from groupwise.rollout.engine import SamplingError
 from groupwise.rollout.sampler import Sampler
 from groupwise.services.environment import LOOPBACK_ENV
-from groupwise.services.hardware import Gpu, Hardware, Node
+from groupwise.services.planning.hardware import Gpu, Hardware, Node
 from groupwise.services.waiting import beside, together
 
 

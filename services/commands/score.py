@@ -18,7 +18,7 @@ from groupwise.records import Completion, Prompt, Request, Rollout, Scores
 from groupwise.rewards.functions import check_reward
 from groupwise.services.commands.local import LocalScorer
 from groupwise.services.commands.problems import reward_problems
-from groupwise.services.preflight import check_unit_tests, needs_answer
+from groupwise.services.planning.preflight import check_unit_tests, needs_answer
 from groupwise.services.waiting import together
 
 _GROUPS_AT_ONCE = 256

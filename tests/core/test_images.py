@@ -9,7 +9,7 @@ from PIL import Image
 
 from groupwise import InputError
 from groupwise.data import images
-from groupwise.services.preflight import prepare
+from groupwise.services.planning.preflight import prepare
 from tests.support.tiny import make_config
 from tests.support.vision import make_vision_task, prompts
 

@@ -1,5 +1,6 @@
-"""The broadcast over gloo, with members on threads."""
+"""The broadcast, with members on threads: over gloo on a CPU, and over NCCL on GPUs."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,8 +8,10 @@ import torch
 
 from groupwise.transfer import BroadcastError, Invitation, TensorSpec, WeightMismatchError
 from groupwise.wire import Channel, check_manifest, open_store, plan_buckets
+from tests.support import devices
 
-CPU = torch.device("cpu")
+pytestmark = pytest.mark.device
+
 TENSORS = {
     "odd": torch.arange(3.0).bfloat16(),
     "big": torch.rand(40, 7),
@@ -20,8 +23,14 @@ MANIFEST = tuple(TensorSpec(name, tuple(t.shape), str(t.dtype).removeprefix("tor
 
 def group(pool, size, timeout=10.0, present=None):
     store, port = open_store("127.0.0.1", timeout)
-    invitation = Invitation("127.0.0.1", port, size, MANIFEST, 100, timeout)
-    return list(pool.map(lambda rank: Channel(invitation, rank, CPU, None if rank else store), range(present or size)))
+    through_host = devices.too_few_gpus_for(size)
+    invitation = Invitation("127.0.0.1", port, size, MANIFEST, 100, timeout, through_host)
+
+    def member(rank):
+        device = devices.device(rank if devices.chosen() == "cuda" and not through_host else 0)
+        return Channel(invitation, rank, device, None if rank else store)
+
+    return list(pool.map(member, range(present or size)))
 
 
 @pytest.fixture
@@ -38,7 +47,22 @@ def test_every_receiver_gets_every_tensor_of_every_update(pool):
         sender.send((name, tensor * factor) for name, tensor in TENSORS.items())
         kept += [(factor, each) for each in received]
     for factor, tensors in kept:  # the first update's tensors are still whole
-        torch.testing.assert_close(tensors, {name: tensor * factor for name, tensor in TENSORS.items()}, atol=0, rtol=0)
+        assert {each.device.type for each in tensors.values()} == {devices.kind()}
+        expected = {name: tensor * factor for name, tensor in TENSORS.items()}
+        torch.testing.assert_close(tensors, expected, atol=0, rtol=0, check_device=False)
+
+
+@pytest.mark.only_on("emulated")
+def test_only_the_broadcasts_own_group_is_made_without_nccls_watchdog(pool, monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    [alone] = group(pool, 1)
+    assert set(alone._group.settings.items()) >= {
+        ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"),
+        ("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0"),
+    }
+    assert {name: value for name, value in os.environ.items() if name.startswith("TORCH_NCCL")} == {
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"
+    }
 
 
 def test_buckets_keep_to_their_limit_unless_one_tensor_is_larger():

@@ -12,10 +12,10 @@ import yaml
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 
 from groupwise import load_config
-from groupwise.services import layout, nodes
+from groupwise.services import nodes
 from groupwise.services.api.prometheus import _GAUGES
-from groupwise.services.hardware import MAX_NODES, Gpu, Hardware
-from groupwise.services.memory import GIB, ModelSize
+from groupwise.services.planning.hardware import GIB, MAX_NODES, Gpu, Hardware
+from groupwise.services.planning.planner import make_plan
 from tests.support.chart import CHART, ROOT, api_server, only, pod_templates, ray_groups, render, start_parameters, tool
 from tests.support.needs import SHARED, require
 from tests.support.nodes import until
@@ -217,14 +217,11 @@ def test_network_policies_and_the_monitor_select_what_they_should():
 
 
 @pytest.mark.parametrize(
-    ("example", "size", "gpu_memory", "workers"),
-    [
-        ("one-node", ModelSize(1_540_000_000, 1536, 28, 151936, 8960), 48, 2),
-        ("four-nodes", ModelSize(7_600_000_000, 3584, 28, 152064, 18944), 80, 16),
-    ],
+    ("example", "gpu_memory", "gpus", "workers"),
+    [("one-gpu", 24, 1, 1), ("one-node", 48, 4, 2), ("four-nodes", 80, 32, 16)],
 )
 def test_example_config_fills_the_cluster_that_rays_autoscaler_reads_from_its_values(
-    example, size, gpu_memory, workers
+    architectures, example, gpu_memory, gpus, workers
 ):
     [ray] = (each for each in render(*ARGUMENTS[example]) if each["kind"] in ("RayCluster", "RayJob"))
     resource = {
@@ -239,14 +236,10 @@ def test_example_config_fills_the_cluster_that_rays_autoscaler_reads_from_its_va
     hardware = Hardware(tuple(dataclasses.replace(each, gpu=Gpu(gpu_memory * GIB)) for each in limits))
     for overrides in ([], ["learner.workers=auto", "rollout.workers=auto"]):
         config = load_config(EXAMPLES / f"{example}.config.yaml", overrides)
-        config, notices = layout.choose(config, hardware, size, planning=True)
-        layout.check_fits(config, hardware)
-        assert (config.learner.workers, config.rollout.workers, hardware.gpus, notices) == (
-            workers,
-            workers,
-            2 * workers,
-            [],
-        )
+        model = architectures(config.model.name.removeprefix("Qwen/").removesuffix("-Instruct"))
+        plan = make_plan(config.with_values({"model.name": model}), hardware, planning=True)
+        assert (plan.config.learner.workers, plan.config.rollout.workers, hardware.gpus) == (workers, workers, gpus)
+        assert [each for each in plan.notices if "take turns" not in each] == []
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def trl_trainer(folder, tmp_path, **settings):
 @pytest.mark.parametrize("kl_ratio", [False, True])
 @pytest.mark.parametrize("case", CASES)
 def test_loss_and_gradient_match_trl(models, tmp_path, monkeypatch, case, kl_ratio):
-    from groupwise.learner.objectives import Tokens, Totals, micro_batch_loss
+    from groupwise.learner.objectives import Tokens, Totals, micro_batch_loss, tally_of
     from groupwise.learner.packing import Piece, lay_out
     from groupwise.learner.policy import Policy, share_prompts
 
@@ -113,7 +113,7 @@ def test_loss_and_gradient_match_trl(models, tmp_path, monkeypatch, case, kl_rat
         expected.backward()
 
         objective = config.objective.model_copy(update={"correction": correction, "correction_level": level})
-        loss, tally = micro_batch_loss(
+        loss, sums = micro_batch_loss(
             dataclasses.replace(tokens), None, Totals(len(completions), len(old), 24), objective, 0.2
         )
         model.zero_grad()
@@ -123,7 +123,7 @@ def test_loss_and_gradient_match_trl(models, tmp_path, monkeypatch, case, kl_rat
         reference.assert_same_tensors(
             *({name: p.grad for name, p in m.named_parameters()} for m in (model, trainer.model))
         )
-        metrics = tally.values()
+        metrics = tally_of([sums]).values()
         for name in ("kl", "entropy"):
             assert metrics[name] == pytest.approx(trainer._metrics["train"][name][-1], abs=1e-5)
         assert correction == "none" or 0 < metrics["sampling/frac_capped"] < 1

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+from tests.support import devices
 from tests.support.ranks import probe_config, train
 from tests.support.reference import assert_same_tensors
 from tests.support.tiny import make_batch
 
-pytestmark = pytest.mark.usefixtures("one_rank")
+pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 
 OBJECTIVES = {
     "grpo": {"kl_coef": 0.1, "entropy_coef": 0.01},
@@ -138,8 +139,8 @@ def test_chunks_of_the_head_change_nothing(models, monkeypatch):
     from groupwise.learner import head
 
     batches, expected = baseline(models("gemma2"), "grpo")
-    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 7 * 264)
-    monkeypatch.setitem(head._SOFTMAX_LOGITS, "cpu", 3 * 264)
+    monkeypatch.setitem(head._CHUNK_LOGITS, devices.kind(), 7 * 264)
+    monkeypatch.setitem(head._SOFTMAX_LOGITS, devices.kind(), 3 * 264)
     assert_same(train(configured(models("gemma2"), "grpo", {}), batches), expected)
 
 
@@ -164,11 +165,11 @@ def accumulate(config, gradients_by_rank):
 
     dtype = getattr(torch, config.model.dtype)
     module = torch.nn.Linear(5, 1, bias=False, dtype=dtype)
-    engine = Engine(module, config, torch.device("cpu"))
+    engine = Engine(module, config, devices.device())
     seen = []
     for gradients in gradients_by_rank[dist.get_rank()]:
         for gradient in gradients:
-            engine.backward(engine(torch.full((1, 5), gradient, dtype=dtype)).float().sum())
+            engine.backward(engine(torch.full((1, 5), gradient, dtype=dtype, device=devices.device())).float().sum())
         engine.step(0.0)
         seen.append(engine.read(module.weight, "exp_avg").flatten().tolist())
     return seen

@@ -8,10 +8,10 @@ from groupwise import InputError
 from groupwise.learner.learner import Learner
 from groupwise.learner.snapshots import export
 from tests.support import reference
-from tests.support.ranks import probe_config, read_all, train
+from tests.support.ranks import on_host, probe_config, read_all, train
 from tests.support.tiny import make_batch
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_rank")]
+pytestmark = [pytest.mark.device, pytest.mark.slow, pytest.mark.usefixtures("one_rank")]
 
 LORA = {"lora": {"rank": 4}, "objective": {"kl_coef": 0.5}}
 
@@ -22,7 +22,7 @@ def test_gradient_kl_exports_and_sent_weights_agree_with_pefts_own_model(models,
     batch, learner, base = make_batch(config), Learner(config, horizon=2), reference.load(models(name))
     assert learner.step(batch)["kl"] == 0
     learner.save(tmp_path)
-    sent = {name: value.clone() for name, value in learner.weights()}
+    sent = on_host(learner.weights())
     for kind in ("adapter", "merged"):
         export(config, tmp_path, tmp_path / kind, merged=kind == "merged")
     reference.assert_same_tensors(sent, dict(reference.load(tmp_path / "merged").named_parameters()), 1e-6)
@@ -41,7 +41,7 @@ def steps_and_sent_weights(config, batches, checkpoint=None):
     learner = Learner(config, horizon=10, checkpoint=checkpoint)
     for batch in batches:
         learner.step(batch)
-    return {name: value.clone() for name, value in learner.weights()}
+    return on_host(learner.weights())
 
 
 @pytest.mark.slow
@@ -63,10 +63,10 @@ def test_sending_never_rounds_the_base_and_only_the_targets_change(models):
     learner, base = Learner(config, horizon=3), reference.load(models()).bfloat16().state_dict()
     for _ in range(3):
         learner.step(make_batch(config))
-        changed = {name for name, value in learner.weights() if not torch.equal(value, base[name])}
+        changed = {name for name, value in learner.weights() if not torch.equal(value.cpu(), base[name])}
     assert changed == {name for name in base if "v_proj" in name}
     held = {name.replace(".base_layer", ""): each for name, each in learner.model.named_parameters()}
-    assert all(torch.equal(held[name], base[name]) for name in base)
+    assert all(torch.equal(held[name].cpu(), base[name]) for name in base)
 
 
 def test_head_is_no_target_and_the_message_lists_what_is(models):

@@ -14,7 +14,7 @@ from tests.support import reference
 from tests.support.ranks import probe_config, train
 from tests.support.tiny import BATCH, make_batch
 
-pytestmark = pytest.mark.usefixtures("one_rank")
+pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 
 
 def with_weights(folder, weights):

@@ -10,7 +10,7 @@ from tests.support import reference
 from tests.support.ranks import probe_config, train
 from tests.support.tiny import make_batch
 
-pytestmark = pytest.mark.usefixtures("one_rank")
+pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 
 
 def check_against_reference(folder, **sections):
@@ -60,7 +60,7 @@ def test_architecture_gives_its_own_logprobs_and_gradient_on_the_fast_path(model
 
     pieces = [Piece(g.rollout.request.prompt.token_ids, g.rollout.completions, g.scores.advantages) for g in batch]
     with torch.no_grad():
-        ours = learner.engine(lay_out(pieces, learner.device, shared=True))[0]
+        ours = learner.engine(lay_out(pieces, learner.device, shared=True))[0].cpu()
         own = [
             reference.sequence_logprobs(model, piece.prompt.tolist(), each.token_ids.tolist(), 0.7)[0][each.loss_mask]
             for piece in pieces

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from groupwise import InputError, RunError
-from tests.support import reference
+from tests.support import devices, reference
 from tests.support.ranks import probe_config, read_all, train
 from tests.support.tiny import make_batch, make_config
 
-pytestmark = pytest.mark.usefixtures("one_rank")
+pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 
 EVERY_OPTIMIZER = [
     (0, "float32"),
@@ -97,11 +97,9 @@ def test_bfloat16_keeps_small_updates_in_its_masters(stage):
 
     module = torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
     module.weight.data.fill_(1)
-    engine = Engine(
-        module, make_config(model={"dtype": "bfloat16"}, learner={"zero_stage": stage}), torch.device("cpu")
-    )
+    engine = Engine(module, make_config(model={"dtype": "bfloat16"}, learner={"zero_stage": stage}), devices.device())
     for _ in range(100):
-        engine.backward(engine(torch.ones(1, 1, dtype=torch.bfloat16)).sum())
+        engine.backward(engine(torch.ones(1, 1, dtype=torch.bfloat16, device=devices.device())).sum())
         engine.step(1e-6)
     assert engine.read(module.weight, "weights").item() == pytest.approx(0.9999, abs=2e-6)
 

@@ -159,7 +159,7 @@ def test_only_bubblewrap_hides_the_network_and_the_users_files(run, sandbox, tmp
 
 
 def test_bubblewrap_that_is_missing_or_broken_is_never_dropped_silently(tmp_path, monkeypatch):
-    from groupwise.services.preflight import check_unit_tests
+    from groupwise.services.planning.preflight import check_unit_tests
     from tests.support.tiny import make_config
 
     monkeypatch.setenv("PATH", str(tmp_path))

@@ -14,12 +14,12 @@ from groupwise.rollout.actor import with_root_cause
 from groupwise.rollout.engine import Decoder, SamplingError, create_engine
 from groupwise.rollout.sampler import Sampler
 from groupwise.transfer import BroadcastError, WeightMismatchError
-from tests.support import reference
+from tests.support import devices, reference
 from tests.support.ranks import probe_config, train
 from tests.support.sync import PROMPTS, Pair
 from tests.support.tiny import EOS, make_config, make_group, make_model, make_tokenizer
 
-pytestmark = pytest.mark.usefixtures("one_rank")
+pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 
 HOSTILE_GENERATION_CONFIG = {
     "do_sample": True,
@@ -44,7 +44,7 @@ def engine_config(folder, engine, **sampling):
 
 
 def on_vllm(architecture):
-    return pytest.param(("vllm", architecture), marks=pytest.mark.slow)
+    return pytest.param(("vllm", architecture), marks=devices.vllm_marks())
 
 
 @pytest.fixture(
@@ -193,7 +193,7 @@ def test_withheld_tensor_is_refused_by_name(rig):
 def test_one_stale_tensor_shows_in_the_logprobs(rig):
     pair, run = rig
     weight = [each for each in pair.learner.model.parameters() if each.ndim == 2][4]
-    weight.data.add_(0.02 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)))
+    weight.data.add_(0.02 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)).to(weight))
     assert pair.gaps(run(pair.sample())).max() > 1e-3
     run(pair.publish())
     assert pair.gaps(run(pair.sample())).max() < 1e-4
@@ -270,7 +270,7 @@ def test_greedy_ignores_the_seed(rig):
     assert rollout.completions[0].token_ids.tolist() == rollout.completions[1].token_ids.tolist()
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=devices.vllm_marks())])
 def test_expert_weights_arrive_in_mid_completion_and_top_k_acts(tmp_path, engine):
     def never_end(model):
         model.lm_head.weight[EOS] = 0  # a logit of 0 is never among the two highest
@@ -297,7 +297,8 @@ def test_expert_weights_arrive_in_mid_completion_and_top_k_acts(tmp_path, engine
         model = pair.learner.model
         model.set_attn_implementation("sdpa")
         with torch.no_grad():
-            logits = model(torch.tensor([[*PROMPTS[2], *completion.token_ids]]).long()).logits[0, 4:-1] / 0.7
+            logits = model(torch.tensor([[*PROMPTS[2], *completion.token_ids]]).to(model.device, torch.long)).logits
+        logits = logits[0, 4:-1].cpu() / 0.7
         chosen = logits.gather(1, torch.tensor(completion.token_ids).long()[:, None])[:, 0]
         return (chosen - logits.topk(2).values.logsumexp(1) - torch.tensor(completion.logprobs)).abs()
 

@@ -5,13 +5,14 @@ import asyncio
 import pytest
 
 from groupwise.rollout.engine import create_engine
+from tests.support import devices
 from tests.support.sync import Pair
 from tests.support.tiny import make_config
 
-pytestmark = pytest.mark.usefixtures("one_rank")
+pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=devices.vllm_marks())])
 def test_sleeping_engine_samples_nothing_and_wakes_with_the_adapter_merged(models, engine):
     rollout = {"engine": engine, "colocate": True}
     config = make_config(models("llama_tied"), rollout=rollout, lora={"rank": 4}, optimizer={"lr": 0.01})

@@ -14,13 +14,14 @@ from groupwise.rewards.inputs import Verdict
 from groupwise.rewards.scorer import combine
 from groupwise.rollout.engine import create_engine
 from groupwise.rollout.imaging import Imager
+from tests.support import devices
 from tests.support.ranks import GRADIENT_PROBE, train
 from tests.support.reference import assert_same_tensors
 from tests.support.sync import Pair
 from tests.support.tiny import make_completion
 from tests.support.vision import ROWS, make_vision_task, prompts
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_rank")]
+pytestmark = [pytest.mark.device, pytest.mark.slow, pytest.mark.usefixtures("one_rank")]
 
 
 @pytest.fixture(scope="module", params=["qwen", "smol"])
@@ -34,7 +35,7 @@ async def twice(episode):
     await episode.turn()
 
 
-@pytest.mark.parametrize("engine", ["transformers", "vllm"])
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=devices.vllm_marks())])
 def test_sampler_and_learner_agree_after_an_update_and_completions_differ(configure, engine):
     config = configure(
         rollout={"engine": engine},

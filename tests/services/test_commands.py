@@ -78,6 +78,20 @@ def test_check_shows_prompt_lengths_overlap_rewards_and_layout(config):
     assert "1 × learner (ZeRO-0)" in output
 
 
+def test_check_plans_for_gpus_without_weights_and_prints_json(config, architectures):
+    settings = [f"model.name={architectures('Qwen3-8B')}", "lora.rank=16", "sampling.max_new_tokens=32704"]
+    settings.append("rollout.engine=vllm")
+    secret = "rollout.vllm_args={hf_token: hf_secret, max_num_seqs: 9}"
+    report = json.loads(invoke("check", config, *settings, secret, "--gpus", "8x80", "--json"))
+    assert (report["warnings"], report["longest_sequence"]) == ([], 32768)
+    assert 30 < report["learner_gib"] < 40
+    assert 15.3 + 4.5 < report["sampler_gib"] < 30
+    assert report["config"]["learner"]["gradient_checkpointing"] is True
+    assert report["config"]["rollout"]["vllm_args"] == {"hf_token": "***", "max_num_seqs": 9}
+    with pytest.raises(InputError, match="has no weights"):
+        invoke("check", config, *settings)
+
+
 def test_starter_passes_its_check_and_is_never_overwritten(tmp_path, models):
     assert "groupwise train" in invoke("init", tmp_path / "my task")
     output = invoke("check", tmp_path / "my task" / "config.yaml", f"model.name={models()}")

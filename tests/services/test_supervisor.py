@@ -12,8 +12,9 @@ import groupwise
 from benchmarks.harness import audit, write_task
 from groupwise import InputError, RunError
 from groupwise.rundir.directory import Command, RunDirectory
-from groupwise.services import cluster, fleet, learners, preflight
+from groupwise.services import cluster, fleet, learners
 from groupwise.services.checkpoints import Checkpoints
+from groupwise.services.planning import preflight
 from tests.support.doubles import FakeLearnerActor, FakeRolloutActor
 
 pytestmark = pytest.mark.slow

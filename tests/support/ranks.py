@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 
+from tests.support import devices
 from tests.support.tiny import make_config, merged
 
 # With no momentum and no clipping, AdamW's first moment is the last gradient. A large eps makes it
@@ -19,7 +20,9 @@ def probe_config(name, **sections):
 
 
 def join_group(path, rank, size):
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0", DS_ACCELERATOR="cpu")
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0", DS_ACCELERATOR=devices.kind())
+    if size > 1 and devices.chosen() == "cuda":  # as Ray does, show each rank its own GPU alone
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[rank]
     import torch
     import torch.distributed as dist
 
@@ -28,11 +31,16 @@ def join_group(path, rank, size):
 
     gc.freeze()  # DeepSpeed collects garbage many times in each start
     store = dist.FileStore(str(path), size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=90))
+    backend = "nccl" if devices.kind() == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=90))
+
+
+def on_host(tensors):
+    return {name: each.detach().to("cpu", copy=True) for name, each in tensors}
 
 
 def read_all(learner, state):
-    return {name: learner.engine.read(each, state).detach().clone() for name, each in learner.trained.items()}
+    return on_host((name, learner.engine.read(each, state)) for name, each in learner.trained.items())
 
 
 @dataclass

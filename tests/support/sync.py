@@ -1,6 +1,7 @@
 """A real learner and a real engine in one process, joined by the real broadcast."""
 
 import asyncio
+import dataclasses
 
 import torch
 
@@ -11,6 +12,7 @@ from groupwise.records import Request
 from groupwise.rewards.inputs import Verdict
 from groupwise.rewards.scorer import combine
 from groupwise.rollout.sampler import Sampler
+from tests.support import devices
 from tests.support.tiny import make_prompt
 
 PROMPTS = [list(range(3, 80)), [1], [1, 9, 8, 7, 6]]  # the first fills two blocks of vLLM's prefix cache
@@ -26,6 +28,8 @@ class Pair:
 
     async def connect(self, edit=lambda invitation: invitation):
         invitation = edit(self.sender.invite(1))
+        if devices.chosen() == "cuda":  # the two share a GPU, which NCCL refuses
+            invitation = dataclasses.replace(invitation, through_host=True)
         await self._both(asyncio.to_thread(self.sender.connect, invitation), self.engine.join(invitation, 1))
 
     async def publish(self):
@@ -63,4 +67,4 @@ class Pair:
         ]
         batch = lay_out(pieces, self.learner.device, shared=True)
         with torch.no_grad():
-            return (self.learner.engine(batch)[0] - batch.sampler_logprobs).abs()
+            return (self.learner.engine(batch)[0] - batch.sampler_logprobs).abs().cpu()

@@ -8,6 +8,7 @@ from groupwise import Config
 from groupwise.records import Completion, Prompt, Request, Rollout
 from groupwise.rewards.inputs import Verdict
 from groupwise.rewards.scorer import combine
+from tests.support import devices
 
 PAD, BOS, EOS = 0, 1, 2
 VOCABULARY = 264
@@ -105,14 +106,16 @@ def merged(base, changes):
 def make_config(name="unused", **sections):
     """A config with no `auto` in it, as the actors get it."""
     base = {
-        "device": "cpu",
+        "device": devices.kind(),
         "model": {"name": name, "dtype": "float32"},
         "data": {},
         "rewards": ["made_up:score"],
         "sampling": {"group_size": 4, "max_new_tokens": 24, "temperature": 0.7},
-        "rollout": {"engine": "transformers", "workers": 1, "colocate": False},
-        "learner": {"workers": 1, "zero_stage": 0, "gradient_checkpointing": False},
+        "rollout": {"engine": "transformers", "workers": 1, "tensor_parallel": 1, "colocate": False},
+        "learner": {"workers": 1, "zero_stage": 0, "gradient_checkpointing": False, "micro_batch_tokens": 4096},
     }
+    if devices.chosen() == "cuda":  # engines and learners of several tests share the GPU
+        base["rollout"]["vllm_args"] = {"gpu_memory_utilization": 0.2}
     return Config(**merged(base, sections))
 
 

@@ -65,7 +65,7 @@ def make_vision_task(folder, family="qwen"):
 
 
 def prompts(config):
-    from groupwise.services.preflight import prepare
+    from groupwise.services.planning.preflight import prepare
 
     task = prepare(config)
     return [task.prompt(task.train[0].examples, row) for row in range(len(task.train[0].examples))]

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import get_args
 
 from groupwise.rundir.directory import Role
-from groupwise.services.memory import GIB
 
+GIB = 2**30
 # Once any node has a role's resource, that role runs only on such nodes.
 ROLE_RESOURCES = {role: f"groupwise_{role}" for role in get_args(Role)}
 MAX_NODES = "GROUPWISE_MAX_NODES"
+IF_AUTOSCALING = f"If it autoscales, give its limits in {MAX_NODES}"
 _ASSUMED_GPU_MEMORY = 40 * GIB  # while an autoscaling cluster has no GPU node to ask
 
 
@@ -34,6 +35,15 @@ class Hardware:
     @property
     def gpu_memory(self) -> int:
         return min((node.gpu.memory for node in self.nodes if node.gpu), default=_ASSUMED_GPU_MEMORY)
+
+    @property
+    def knows_its_gpus(self) -> bool:
+        return any(node.gpu for node in self.nodes)
+
+    @property
+    def gpus_per_node(self) -> int:
+        """On the largest."""
+        return max((node.gpus for node in self.nodes if node.count), default=0)
 
     @property
     def cpus(self) -> float:

@@ -11,6 +11,7 @@ from groupwise.data.prompting import Prompter
 from groupwise.data.tables import column_key
 from groupwise.data.task import Task, read_examples
 from groupwise.errors import InputError
+from groupwise.hub import commit_of, is_on_hub
 from groupwise.imports import collector_paused
 from groupwise.records import EpisodeCounts, Scores
 from groupwise.rewards.builtin import NEEDS_ANSWER
@@ -25,12 +26,22 @@ def needs_answer(config: Config) -> bool:
     return any(reward.name in NEEDS_ANSWER for reward in config.rewards)
 
 
-def _check_model_folder(config: Config) -> None:
+def at_one_commit(config: Config) -> Config:
+    """A hub model's revision as a commit, so that every worker, now or days later, loads the same files."""
+    if not is_on_hub(config.model) or Path(config.model.name).is_absolute():
+        return config
+    return config.with_values({"model.revision": commit_of(config.model)})
+
+
+def _check_model_folder(config: Config, *, weights: bool) -> None:
     folder = Path(config.model.name)
     if folder.is_absolute() and not folder.is_dir():
         raise InputError(f"model.name: there is no folder {folder}")
-    if folder.is_dir() and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
-        raise InputError(f"model.name: {folder} has no weights; it should hold what save_pretrained writes")
+    if weights and folder.is_dir() and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
+        raise InputError(
+            f"model.name: {folder} has no weights; it should hold what save_pretrained writes "
+            "(`groupwise check --gpus` plans without them)"
+        )
 
 
 def _check_best_metric(config: Config) -> None:
@@ -106,7 +117,7 @@ def _check_first_images(config: Config, task: Task) -> None:
             raise errors[0]
 
 
-def prepare(config: Config, *, training: bool = True) -> Task:
+def prepare(config: Config, *, training: bool = True, weights: bool = True) -> Task:
     if training and not config.data.train:
         raise InputError("data.train is required: a file, a saved dataset or a hub id")
     for reward in config.rewards:
@@ -114,7 +125,7 @@ def prepare(config: Config, *, training: bool = True) -> Task:
     load_episode_function(config)
     load_tools(config.tools)
     check_installed(config)
-    _check_model_folder(config)
+    _check_model_folder(config, weights=weights)
     _check_best_metric(config)
     train, evaluation = read_examples(config, needs_answer=needs_answer(config))
     notices = check_unit_tests(config, [*train, *evaluation])

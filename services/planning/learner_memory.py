@@ -1,0 +1,112 @@
+"""The memory of one learner GPU, in bytes: measured activations, and what DeepSpeed holds at each ZeRO stage."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from groupwise.config.schema import Config
+from groupwise.learner.zero_buffers import PREFETCH, REDUCE_BUCKET, STEP_GROUP
+from groupwise.services.planning.hardware import GIB
+from groupwise.services.planning.model_profile import ModelProfile
+
+RUNTIME = 3 * GIB // 2  # CUDA's context and NCCL's buffers, which are no tensors; assumed, and not measured
+_BYTES_PER_TOKEN = 64  # of the ids, positions and log-probs of a whole step, which are on the GPU throughout
+_ALL_REDUCE_BUCKET = 5 * 10**8  # DeepSpeed's, at stage 0
+
+
+@dataclass(frozen=True)
+class LearnerMemory:
+    state: int  # weights, optimizer and reference, which stay between steps
+    waiting: int  # the most between steps, when it writes a checkpoint or sends weights
+    tensors: int  # the most at any time
+    runtime: int
+
+    @property
+    def total(self) -> int:
+        return self.tensors + self.runtime
+
+
+class _Rank:
+    def __init__(self, config: Config, model: ModelProfile) -> None:
+        self._config, self._model = config, model
+        self._ranks, self._stage = int(config.learner.workers), int(config.learner.zero_stage)
+        self._offloaded = config.learner.offload_optimizer
+        self._weights = model.width * model.parameters / (self._ranks if self._stage == 3 else 1)
+        self._shard = 4 * model.trained / (self._ranks if self._stage else 1)  # of the trained weights, in float32
+        self._two_largest = 4 * (model.largest_trained + min(model.largest_trained, model.largest_layer))
+        self._has_reference = bool(config.objective.kl_coef and not config.lora.rank)
+        self._keeps_gradients = self._stage == 3 or (self._stage == 1 and model.width == 2)
+
+    def _gradients(self) -> float:
+        model = self._model
+        if self._stage == 3:
+            return 0 if self._offloaded else self._shard
+        if self._stage == 2 and model.width == 2:
+            return self._shard  # even with offloading, until the update
+        # In float32, a rank keeps the whole gradient of every weight that reaches into its shard.
+        own = min(self._shard + self._two_largest, 4 * model.trained) if self._stage and not self._offloaded else 0
+        return own if self._stage == 2 else 4 * model.trained + (own if model.width == 4 else 0)
+
+    def state(self) -> float:
+        reference = self._weights if self._has_reference and not self._config.learner.offload_reference else 0
+        if self._offloaded:
+            optimizer = self._model.width * self._model.largest_trained if self._stage == 2 else 0.0
+        else:
+            optimizer = self._shard * (3 if self._stage else 2)  # two moments, and above stage 0 a master copy
+        bucket = 4 * REDUCE_BUCKET if self._stage == 3 else 0
+        return self._weights + reference + optimizer + bucket + (self._gradients() if self._keeps_gradients else 0)
+
+    def waiting(self) -> float:
+        model, bucket = self._model, self._config.learner.bucket_mb * 2**20
+        message = max(model.width * model.largest, bucket)
+        sending = (2 if self._stage == 3 else 1) * message + (0 if self._config.rollout.colocate else 2 * message)
+        return self.state() + max(sending, self._two_largest)
+
+    def _gathered(self, *, in_head: bool = False) -> float:
+        """ZeRO-3 gathers ahead, into a buffer that it then copies. Without recomputation, experts stay gathered."""
+        if self._stage != 3:
+            return 0
+        model = self._model
+        kept = model.outside_linear_layers
+        if self._config.learner.gradient_checkpointing:
+            kept = min(kept, model.largest_layer)
+        return model.width * ((1 if in_head else 2) * (model.largest + PREFETCH) + kept)
+
+    def peaks(self) -> Iterator[float]:
+        """Of each phase, the cheapest to work out first."""
+        config, model, stage = self._config, self._model, self._stage
+        yield self.waiting()
+        stepping = self.state() + (0 if self._keeps_gradients else self._gradients())
+        if stage in (1, 2) and not self._keeps_gradients:
+            stepping += 4 * REDUCE_BUCKET
+        sampled = config.train.prompts_per_step * config.sampling.group_size * model.longest_sequence(config)
+        stepping += _BYTES_PER_TOKEN * sampled / self._ranks
+        if stage == 3 and not self._offloaded:
+            yield stepping + 4 * (STEP_GROUP + model.largest_trained / self._ranks)
+        elif stage == 0:
+            yield stepping + 4 * min(model.trained, _ALL_REDUCE_BUCKET + model.largest_trained)
+
+        recompute = config.learner.gradient_checkpointing is True
+        for batch in model.fullest_batches(config):
+            tower = model.tower_bytes_per_token * sum(group.prompt for group in batch)
+            beside = stepping + (tower / 8 if recompute else tower)  # a tower has 12 layers or more
+            measured = model.activations(batch, recompute=recompute)
+            copied = 4 + (model.width if stage >= 2 else 0)  # bytes for each element of a gradient that is reduced
+            yield beside + self._gathered() + measured.layers.with_copies(copied)
+            yield beside + self._gathered(in_head=True) + measured.head.with_copies(copied)
+            if self._has_reference and config.learner.offload_reference and stage != 3:
+                forward = model.activations(batch, backward=False)
+                yield beside + self._weights + max(forward.layers.peak, forward.head.peak)
+
+
+def _runtime(config: Config) -> int:
+    return RUNTIME if config.device == "cuda" else 0
+
+
+def learner_memory(config: Config, model: ModelProfile) -> LearnerMemory:
+    rank = _Rank(config, model)
+    return LearnerMemory(int(rank.state()), int(rank.waiting()), int(max(rank.peaks())), _runtime(config))
+
+
+def learner_fits(config: Config, model: ModelProfile, room: float) -> bool:
+    """Stops measuring at the first phase that does not fit."""
+    return all(peak + _runtime(config) <= room for peak in _Rank(config, model).peaks())

@@ -1,0 +1,86 @@
+"""What a plan needs to know of a model. It is read from the architecture, with no weights."""
+
+import functools
+import logging
+from typing import TYPE_CHECKING, Any
+
+from groupwise.config.schema import Config
+from groupwise.data.prompting import prompt_limit
+
+if TYPE_CHECKING:
+    from groupwise.learner.activations import Activations
+    from groupwise.learner.worst_case import BatchShape
+
+logger = logging.getLogger(__name__)
+
+
+class ModelProfile:
+    """Sizes are in elements, unless their names say bytes."""
+
+    def __init__(self, config: Config) -> None:
+        """`config` has its device and dtype resolved."""
+        from torch import nn
+
+        from groupwise.learner.activations import ActivationMeter  # slow to import
+
+        self._meter = meter = ActivationMeter(config)
+        model = meter.model
+        self.text: Any = model.config.get_text_config()
+        self.width = 2 if config.model.dtype == "bfloat16" else 4  # bytes of a weight
+        self.tower_bytes_per_token = self.width * _tower_values(model, config)
+        sizes = [each.numel() for each in model.parameters()]
+        trained = [each.numel() for each in model.parameters() if each.requires_grad]
+        self.parameters, self.largest = sum(sizes), max(sizes)
+        self.trained, self.largest_trained = sum(trained), max(trained)
+        self.largest_layer = max((sum(p.numel() for p in each.parameters()) for each in meter.layers), default=0)
+        self.outside_linear_layers = sum(
+            each.numel()
+            for module in model.modules()
+            if not isinstance(module, nn.Linear | nn.Embedding)
+            for each in module.parameters(recurse=False)
+        )
+        experts = [each for name, each in model.named_parameters() if ".experts." in name and each.ndim == 3]
+        chosen = getattr(self.text, "num_experts_per_tok", None) or 0
+        self.active = self.parameters - sum(each.numel() - each[:chosen].numel() for each in experts)
+
+    def longest_prompt(self, config: Config) -> int:
+        return prompt_limit(config, getattr(self.text, "max_position_embeddings", None))[0]
+
+    def longest_sequence(self, config: Config) -> int:
+        return self.longest_prompt(config) + config.sampling.max_new_tokens
+
+    def fullest_batches(self, config: Config) -> list["BatchShape"]:
+        from groupwise.learner.worst_case import fullest_batches
+
+        return fullest_batches(
+            config, self.longest_prompt(config), self.text.vocab_size, shared=self._meter.paths.shared
+        )
+
+    @functools.cached_property
+    def unmeasurable(self) -> str | None:
+        """Why the model does not run on the meta device, if it does not."""
+        from groupwise.learner.worst_case import GroupShape
+
+        try:
+            self._meter.measure((GroupShape(4, (4, 4)),), recompute=True)
+        except Exception as error:  # whatever an unusual architecture raises
+            logger.info("the activations cannot be measured", exc_info=True)
+            return f"{type(error).__name__}: {error}"[:200]
+        return None
+
+    def activations(self, batch: "BatchShape", *, recompute: bool = False, backward: bool = True) -> "Activations":
+        from groupwise.learner.activations import Activations
+
+        if self.unmeasurable:
+            return Activations()
+        return self._meter.measure(batch, recompute=recompute, backward=backward)
+
+
+def _tower_values(model: Any, config: Config) -> int:
+    """What a vision tower that trains keeps for each token of a picture. This one is a formula, and not measured."""
+    vision = getattr(model.config, "vision_config", None)
+    if vision is None or not config.data.image_column or config.model.freeze_vision or config.lora.rank:
+        return 0
+    patches = (getattr(vision, "spatial_merge_size", None) or getattr(model.config, "scale_factor", 1)) ** 2
+    layers = getattr(vision, "depth", None) or vision.num_hidden_layers
+    return int(patches * layers * 28 * getattr(vision, "embed_dim", vision.hidden_size))

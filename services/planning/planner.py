@@ -1,0 +1,250 @@
+"""Replaces every `auto` in a config, from the model and the hardware, and refuses a layout that cannot run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from groupwise.config.schema import Config
+from groupwise.errors import InputError
+from groupwise.services.planning import learner_settings
+from groupwise.services.planning.defaults import fill, resolve_device
+from groupwise.services.planning.hardware import GIB, Hardware
+from groupwise.services.planning.learner_memory import RUNTIME, LearnerMemory, learner_memory
+from groupwise.services.planning.model_profile import ModelProfile
+from groupwise.services.planning.resources import check_fits, reward_gpus
+from groupwise.services.planning.sampler_memory import VLLM_SHARE, SamplerMemory, sampler_memory, why_not_split
+from groupwise.services.planning.step_time import step_time
+
+_USABLE = 0.9  # of a learner's GPU; the rest is for fragmentation
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    model: ModelProfile
+    learner: LearnerMemory
+    sampler: SamplerMemory
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config  # with no `auto` left
+    notices: list[str]
+    memory: MemoryPlan | None = None  # a run on a CPU needs none
+
+    def sized(self) -> MemoryPlan:
+        """The memory plan or, on a CPU, what the same work would take of a GPU."""
+        if self.memory:
+            return self.memory
+        model = ModelProfile(self.config)
+        return MemoryPlan(model, learner_memory(self.config, model), sampler_memory(self.config, model, GIB))
+
+
+def make_plan(config: Config, hardware: Hardware, *, planning: bool = False) -> Plan:
+    """Raises `InputError` for what cannot run. With `planning`, the hardware is another machine's, with vLLM."""
+    asked, config = config.rollout.engine, resolve_device(config, hardware, planning=planning)
+    notices = []
+    if (asked, config.rollout.engine, config.device) == ("auto", "transformers", "cuda"):
+        notices.append("Sampling with transformers, which is slow on GPUs; install groupwise's vllm extra for vLLM.")
+    lowest = learner_settings.lowest_stage(config)
+    if config.learner.zero_stage != "auto" and config.learner.zero_stage < lowest:
+        reason = "offloading the optimizer" if lowest == 2 else "accumulating bfloat16 gradients in float32"
+        notices.append(f"Using ZeRO stage {lowest}, the lowest that allows {reason}.")
+        config = config.with_values({"learner.zero_stage": lowest})
+    config = fill(config, {"rollout.colocate": config.device == "cuda" and hardware.gpus - reward_gpus(config) < 2})
+    if config.rollout.colocate and config.train.max_staleness:
+        notices.append("Learner and sampler take turns on one device, so train.max_staleness acts as 0.")
+    if config.rollout.colocate or config.device == "cpu":
+        config = fill(config, {"learner.workers": 1, "rollout.workers": 1, "rollout.tensor_parallel": 1})
+    if config.device == "cuda":
+        return _GpuPlanner(config, hardware, notices).plan()
+    config = fill(
+        config,
+        {
+            "learner.zero_stage": lowest,
+            "learner.gradient_checkpointing": False,
+            "learner.micro_batch_tokens": learner_settings.DEFAULT_BUDGET,
+        },
+    )
+    check_fits(config, hardware)
+    return Plan(config, notices)
+
+
+def _its(gpus: int | str) -> str:
+    return "its GPU" if gpus == 1 else f"each of its {gpus} GPUs"
+
+
+class _GpuPlanner:
+    def __init__(self, config: Config, hardware: Hardware, notices: list[str]) -> None:
+        self._config, self._hardware, self._notices = config, hardware, notices
+        # Before the model is read, refuse what is too much even with the least of everything.
+        check_fits(
+            fill(config, dict.fromkeys(("learner.workers", "rollout.workers", "rollout.tensor_parallel"), 1)), hardware
+        )
+        self._model = ModelProfile(config)
+        self._learning, self._sampling = hardware.open_to("learner"), hardware.open_to("rollout")
+        self._free = min(int(hardware.gpus - reward_gpus(config)), hardware.open_to("learner", "rollout").gpus)
+        self._for_rewards = reward_gpus(config) % 1 * self._learning.gpu_memory if config.rollout.colocate else 0
+        # A sampler that sleeps keeps its runtime.
+        self._learner_room = self._learning.gpu_memory - self._for_rewards - (RUNTIME if config.rollout.colocate else 0)
+
+    def plan(self) -> Plan:
+        splits = self._splits()
+        fitting = (self._fit_learner(each) for each in splits)
+        config = next((each for each in fitting if each), None) or learner_settings.most_frugal(
+            self._divide_gpus(splits[-1], self._rank_counts(splits[-1])[-1])
+        )
+        check_fits(config, self._hardware)
+        learner = learner_memory(config, self._model)
+        sampler = self._sampler(config, learner.waiting + learner.runtime if config.rollout.colocate else 0)
+        self._judge_sampler(config, sampler, learner)
+        self._judge_learner(config, learner)
+        self._notices += self._cautions(config, sampler)
+        if config.rollout.engine == "vllm" and sampler.share < VLLM_SHARE:
+            share = {"gpu_memory_utilization": max(sampler.share, 0.05)}
+            config = config.with_values({"rollout.vllm_args": share | config.rollout.vllm_args})
+        return Plan(config, self._notices, MemoryPlan(self._model, learner, sampler))
+
+    def _sampler(self, config: Config, taken: float = 0) -> SamplerMemory:
+        return sampler_memory(config, self._model, self._sampling.gpu_memory, taken + self._for_rewards)
+
+    def _possible_splits(self) -> list[Config]:
+        """The config with each tensor parallelism that the model allows and a node has the GPUs for."""
+        counts = range(1, self._sampling.gpus_per_node + 1) if self._config.rollout.engine == "vllm" else [1]
+        allowed = (gpus for gpus in counts if gpus.bit_count() == 1 and not why_not_split(self._model, gpus))
+        return [self._config.with_values({"rollout.tensor_parallel": gpus}) for gpus in allowed]
+
+    def _splits(self) -> list[Config]:
+        """To try, in order: the fewest GPUs that hold a group of longest sequences, then fewer that hold any."""
+        config = self._config
+        if (gpus := config.rollout.tensor_parallel) != "auto":
+            if part := why_not_split(self._model, gpus):
+                choices = ", ".join(str(each.rollout.tensor_parallel) for each in self._possible_splits())
+                raise InputError(
+                    f"rollout.tensor_parallel: the model's {part} cannot be divided among {gpus} GPUs; "
+                    f"use auto, or one of {choices}"
+                )
+            return [config]
+        samplers, ranks = (1 if each == "auto" else each for each in (config.rollout.workers, config.learner.workers))
+        splits: list[Config] = []
+        for each in self._possible_splits():
+            gpus = int(each.rollout.tensor_parallel)
+            if splits and (gpus * samplers + ranks > self._free or self._sampling.places(gpus) < samplers):
+                break
+            splits = [each, *(fewer for fewer in splits if self._sampler(fewer).sequences)]
+            if self._sampler(each).sequences >= config.sampling.group_size:
+                break
+        return splits
+
+    def _rank_counts(self, config: Config) -> range:
+        """Half of the GPUs learn, or those reserved for it, or more if memory needs it."""
+        if config.learner.workers != "auto":
+            return range(config.learner.workers, config.learner.workers + 1)
+        samplers, learning = config.rollout.workers, self._learning.gpus
+        sampling = int(config.rollout.tensor_parallel) * (1 if samplers == "auto" else samplers)
+        most = max(min(self._free - sampling, learning), 1)
+        half = learning if self._hardware.reserves_for("learner") and learning < self._free else self._free // 2
+        return range(min(max(half, 1), most) if samplers == "auto" else most, most + 1)
+
+    def _divide_gpus(self, config: Config, ranks: int) -> Config:
+        """Samplers take the GPUs that so many ranks leave, and those too few for another go to the learner."""
+        gpus = int(config.rollout.tensor_parallel)
+        config = fill(
+            config, {"rollout.workers": max(min((self._free - ranks) // gpus, self._sampling.places(gpus)), 1)}
+        )
+        left = self._free - int(config.rollout.workers) * gpus
+        return fill(config, {"learner.workers": max(min(left, self._learning.gpus), 1)})
+
+    def _fit_learner(self, config: Config) -> Config | None:
+        layouts = (self._divide_gpus(config, ranks) for ranks in self._rank_counts(config))
+        room = _USABLE * self._learner_room
+        found = (learner_settings.fastest(each, self._model, self._hardware, room) for each in layouts)
+        return next((each for each in found if each), None)
+
+    def _refuse(self, message: str, hardware: Hardware) -> None:
+        """Unless the size of the GPUs is only a guess."""
+        if hardware.knows_its_gpus:
+            raise InputError(message)
+        self._notices.append(
+            f"No GPU node is up yet, so each GPU is taken to have {hardware.gpu_memory // GIB} GiB. Then {message}."
+        )
+
+    def _judge_learner(self, config: Config, learner: LearnerMemory) -> None:
+        room = self._learner_room
+        if learner.total <= _USABLE * room:
+            return
+        remedies = learner_settings.remedies(config, self._model, _USABLE * room)
+        advice = ", or ".join(remedies) or "no single setting is enough: use a smaller model or larger GPUs"
+        message = (
+            f"it needs {learner.total / GIB:.1f} GiB of {room / GIB:.1f} on {_its(config.learner.workers)}, at "
+            f"the longest sequence of {self._model.longest_sequence(config):,} tokens; {advice}"
+        )
+        if learner.total > room:
+            self._refuse(f"the learner does not fit: {message}", self._learning)
+        else:
+            self._notices.append(f"The learner barely fits: {message}.")
+
+    def _judge_sampler(self, config: Config, sampler: SamplerMemory, learner: LearnerMemory) -> None:
+        # Quantised or offloaded weights take less than the plan knows.
+        if sampler.sequences or config.rollout.vllm_args.keys() & {"quantization", "cpu_offload_gb"}:
+            return
+        card, beside = self._sampling.gpu_memory, ""
+        remedies = [f"lower sampling.max_new_tokens (now {config.sampling.max_new_tokens})"] if sampler.cache else []
+        if config.rollout.colocate:
+            if learner.total > self._learner_room:  # the learner's own refusal says more
+                return
+            beside = f", and the learner keeps {(learner.waiting + learner.runtime) / GIB:.1f} of it"
+            remedies += [] if config.lora.rank else ["train a LoRA adapter (lora.rank)"]
+            remedies.append("add a GPU")
+        elif wider := next((each for each in self._possible_splits() if self._sampler(each).sequences), None):
+            remedies.append(f"give each sampler {wider.rollout.tensor_parallel} GPUs (rollout.tensor_parallel)")
+        elif config.rollout.engine != "vllm":
+            remedies.append("use vLLM, which can split it over GPUs")
+        remedies += [f"raise rollout.vllm_args.{key}" for key in config.rollout.vllm_args if "memory" in key]
+        self._refuse(
+            f"the sampler does not fit: on {_its(config.rollout.tensor_parallel)} the weights take "
+            f"{sampler.weights / GIB:.1f} GiB, and it needs {sampler.least / GIB:.1f} with one longest sequence; a GPU "
+            f"has {card / GIB:.1f}{beside}; {', or '.join(remedies) or 'use a smaller model or larger GPUs'}",
+            self._sampling,
+        )
+
+    def _cautions(self, config: Config, sampler: SamplerMemory) -> Iterator[str]:
+        rollout, size, card = config.rollout, config.sampling.group_size, self._sampling.gpu_memory
+        if reason := self._model.unmeasurable:
+            yield (
+                f"The plan leaves out this model's activations, which cannot be measured without a GPU ({reason}). "
+                "`groupwise selftest CONFIG` gives the real peak."
+            )
+        asked = config.train.prompts_per_step * size * (1 + config.staleness_bound) / int(rollout.workers)
+        if rollout.engine != "vllm" and 0 < sampler.sequences < min(rollout.max_sequences, asked):
+            yield f"Only {sampler.sequences} longest sequences fit the sampler; lower rollout.max_sequences to that."
+        elif 0 < sampler.sequences < size:
+            yield (
+                f"The KV cache holds {sampler.sequences} longest sequences, fewer than a group of {size}, so long "
+                "completions will wait for each other; more GPUs for each sampler would help (rollout.tensor_parallel)."
+            )
+        if sampler.share * card + sampler.reload > card:
+            yield (
+                f"A weight update needs {sampler.reload / GIB:.1f} GiB outside vLLM's share of the GPU; lower "
+                "rollout.vllm_args.gpu_memory_utilization, or remove it."
+            )
+        time = step_time(config, self._model, self._hardware)
+        if time.communicating > max(2 * time.computing, 5):
+            yield (
+                f"The learner's ranks may spend {time.communicating / time.seconds:.0%} of a step exchanging weights "
+                f"and gradients (ZeRO-{config.learner.zero_stage}). A smaller model, LoRA or GPUs with more memory "
+                "would allow a layout with less traffic."
+            )
+
+
+def describe_memory(config: Config, memory: MemoryPlan) -> list[str]:
+    model, learner, sampler = memory.model, memory.learner, memory.sampler
+    unit = "GPU" if config.device == "cuda" else "process"
+    cache = f"; the KV cache holds {sampler.sequences:,} longest sequences" if config.device == "cuda" else ""
+    return [
+        f"{model.parameters / 1e9:.2f} billion parameters; the longest sequence has {model.longest_sequence(config):,} "
+        f"tokens; micro-batches of {config.learner.micro_batch_tokens:,}; gradient checkpointing "
+        f"{'on' if config.learner.gradient_checkpointing else 'off'}",
+        f"each learner {unit}: {learner.total / GIB:.1f} GiB at most, of which {learner.state / GIB:.1f} is weights "
+        "and optimizer",
+        f"each rollout {unit}: {sampler.least / GIB:.1f} GiB at least, of which {sampler.weights / GIB:.1f} is "
+        f"weights{cache}",
+    ]

@@ -1,0 +1,43 @@
+"""A rough time for a step, from arithmetic and traffic. It ranks layouts, so only the ratios of its rates matter."""
+
+import math
+from dataclasses import dataclass
+
+from groupwise.config.schema import Config
+from groupwise.services.planning.hardware import Hardware
+from groupwise.services.planning.model_profile import ModelProfile
+
+_FLOPS = 400e12
+_WITHIN_A_NODE, _BETWEEN_NODES = 100e9, 25e9  # bytes a second
+_LAUNCH_PER_LAYER = 0.5e-3  # seconds that a micro-batch takes whatever its size
+
+
+@dataclass(frozen=True)
+class StepTime:
+    computing: float
+    communicating: float  # between the learner's ranks; the two do not overlap
+
+    @property
+    def seconds(self) -> float:
+        return self.computing + self.communicating
+
+
+def step_time(config: Config, model: ModelProfile, hardware: Hardware) -> StepTime:
+    """For prompts and completions of half their limits."""
+    ranks, stage = int(config.learner.workers), int(config.learner.zero_stage)
+    prompt, completion = model.longest_prompt(config) / 2, config.sampling.max_new_tokens / 2
+    tokens = config.train.prompts_per_step * (prompt + config.sampling.group_size * completion) / ranks
+    passes = max(math.ceil(tokens / int(config.learner.micro_batch_tokens)), 2)  # some rank's share is always larger
+    forwards = 1 + bool(config.objective.kl_coef)
+    products = forwards + (1 if config.lora.rank else 2) + (config.learner.gradient_checkpointing is True)
+    computing = (
+        2 * products * model.active * tokens / _FLOPS + passes * _LAUNCH_PER_LAYER * model.text.num_hidden_layers
+    )
+
+    gradient = 4 * model.trained
+    if stage == 3:
+        sent = passes * (gradient + (forwards + 1) * model.width * model.parameters)
+    else:
+        sent = (passes * gradient if stage == 2 else 2 * gradient) + (model.width * model.trained if stage else 0)
+    rate = _WITHIN_A_NODE if ranks <= hardware.open_to("learner").gpus_per_node else _BETWEEN_NODES
+    return StepTime(computing, sent * (ranks - 1) / ranks / rate)

@@ -1,0 +1,125 @@
+"""What only a GPU run does: the flash kernel, staying on the device, and ZeRO-3's start."""
+
+import dataclasses
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from groupwise.learner import selfcheck, snapshots, zero
+from groupwise.learner.learner import Learner
+from tests.support import reference
+from tests.support.ranks import probe_config, read_all, train
+from tests.support.tiny import make_batch
+
+pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
+
+BFLOAT16 = {"model": {"dtype": "bfloat16"}, "objective": {"correction": "none"}}
+
+
+@pytest.mark.only_on("cuda", "emulated")
+@pytest.mark.parametrize(("name", "stage"), [("llama", 1), ("qwen2", 3), ("qwen3_moe", 2)])
+def test_bfloat16_takes_the_flash_kernel_and_gives_the_plain_gradient(models, name, stage):
+    config = probe_config(models(name), **BFLOAT16, learner={"zero_stage": stage, "micro_batch_tokens": 40})
+    learner, batch = Learner(config, horizon=1), make_batch(config)
+    assert (learner.paths.fused, learner.paths.notices) == (True, ())
+    learner.step(batch)
+    expected = reference.loss_and_gradient(reference.load(models(name)).bfloat16().float(), batch, config)[1]
+    reference.assert_same_tensors(read_all(learner, "exp_avg"), expected, 0.1 if "moe" in name else 0.03)
+
+
+@pytest.mark.only_on("emulated")
+@pytest.mark.parametrize("kind", ["grpo", "online_dpo"])
+def test_host_never_waits_for_the_gpu_within_a_micro_batch(models, monkeypatch, kind):
+    from tests.support.emulation.card import counters
+
+    settings = BFLOAT16 | {"objective": {"type": kind}, "learner": {"zero_stage": 1, "micro_batch_tokens": 30}}
+    config = probe_config(models(), **settings)
+    learner, waits = Learner(config, horizon=9), []
+    for _ in range(3):  # DeepSpeed's throughput timer would start now
+        learner.step(make_batch(config)[:1])
+    accumulate = learner._accumulate
+
+    def counting(*args):
+        before, sums = counters.host_syncs, accumulate(*args)
+        waits.append(counters.host_syncs - before)
+        return sums
+
+    monkeypatch.setattr(learner, "_accumulate", counting)
+    before = counters.host_syncs
+    learner.step(make_batch(config))
+    assert (len(waits) > 1, set(waits), counters.host_syncs > before) == (True, {0}, True)
+
+
+@pytest.mark.only_on("cuda", "emulated")
+@pytest.mark.parametrize("settings", [{}, {"head": "plain"}], ids=str)
+def test_peak_memory_does_not_grow_with_the_number_of_micro_batches(models, settings):
+    """Gemma 2's soft cap needs masks, whose size is the square of a sequence's."""
+    config = probe_config(models("gemma2"), learner=settings | {"micro_batch_tokens": 1})
+    learner, peaks = Learner(config, horizon=9), []
+    for groups in (1, 1, 4):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        learner.step(make_batch(config, [(100, (200, 200), (0.0, 1.0))] * groups))
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+    assert peaks[2] < 1.03 * peaks[1]
+
+
+def start_and_count(config, checkpoint):
+    """How often this rank read weights, and the most weights that it had whole while they were being sharded."""
+    from transformers import PreTrainedModel
+
+    whole, partition = [], zero._partition
+    load = mock.Mock(wraps=PreTrainedModel.from_pretrained.__func__)
+
+    def watched(module, *args):
+        def convert(self, parameters, **options):
+            whole.append(sum(not each.is_meta and not hasattr(each, "ds_id") for each in module.parameters()))
+            return original(self, parameters, **options)
+
+        original = zero.deepspeed.zero.Init._convert_to_zero_parameters
+        with mock.patch.object(zero.deepspeed.zero.Init, "_convert_to_zero_parameters", convert):
+            partition(module, *args)
+
+    with (
+        mock.patch.object(PreTrainedModel, "from_pretrained", classmethod(load)),
+        mock.patch.object(snapshots, "load_weights", wraps=snapshots.load_weights) as resume,
+        mock.patch.object(zero, "_partition", watched),
+    ):
+        outcome = train(config, [make_batch(config)], checkpoint)
+    return load.call_count + resume.call_count, max(whole), outcome.weights
+
+
+@pytest.mark.slow
+def test_under_zero_3_only_rank_0_holds_the_model_on_a_start_and_a_resume(models, two_ranks, tmp_path):
+    objective = {"kl_coef": 0.5, "reference_reset_every": 1}
+    config = probe_config(models("qwen3_moe"), objective=objective, learner={"zero_stage": 3})
+    single = config.with_values({"learner.zero_stage": 0})
+    expected = [train(single, [make_batch(config)], save=tmp_path), train(single, [make_batch(config)] * 2)]
+    for checkpoint, loads, unbroken in zip((None, tmp_path), (2, 4), expected, strict=True):
+        first, second = two_ranks.run(start_and_count, config, checkpoint)
+        assert (first[:2], second[:2]) == ((loads, len(unbroken.weights)), (0, 1))
+        reference.assert_same_tensors(second[2], unbroken.weights)
+
+
+def step_while_rank_1_fails_its_check(config):
+    choose = selfcheck.choose_paths
+
+    def failing(model, *args):
+        paths = choose(model, *args)
+        return dataclasses.replace(paths, shared=False, notices=("on rank 1",)) if dist.get_rank() else paths
+
+    with mock.patch.object(selfcheck, "choose_paths", failing):
+        learner = Learner(config, horizon=1)
+    learner.step(make_batch(config))
+    return learner.paths, read_all(learner, "exp_avg")
+
+
+@pytest.mark.slow
+def test_path_that_fails_on_one_rank_is_left_by_all(models, two_ranks):
+    config = probe_config(models(), learner={"zero_stage": 2, "micro_batch_tokens": 30})
+    expected = reference.loss_and_gradient(reference.load(models()), make_batch(config), config)[1]
+    for paths, gradient in two_ranks.run(step_while_rank_1_fails_its_check, config):
+        assert (paths.shared, paths.notices) == (False, ("on rank 1",))
+        reference.assert_same_tensors(gradient, expected)

@@ -1,0 +1,40 @@
+"""The device that tests marked `device` run on: pytest's `--device`, which child processes inherit."""
+
+import os
+import shutil
+
+VARIABLE = "GROUPWISE_TEST_DEVICE"
+
+
+def chosen():
+    """`cpu`, `cuda` or `emulated`."""
+    return os.environ.get(VARIABLE, "cpu")
+
+
+def kind():
+    """As the config's `device` has it."""
+    return "cpu" if chosen() == "cpu" else "cuda"
+
+
+def device(index=0):
+    import torch
+
+    return torch.device("cuda", index) if kind() == "cuda" else torch.device("cpu")
+
+
+def too_few_gpus_for(members):
+    """NCCL needs a GPU for each member of a group."""
+    import torch
+
+    return chosen() == "cuda" and torch.cuda.device_count() < members
+
+
+def vllm_marks():
+    """The emulation cannot run vLLM, and a machine has its build for either a CPU or a GPU."""
+    import pytest
+
+    from groupwise.services.planning.defaults import engine_for
+
+    missing = chosen() != "emulated" and engine_for(kind()) != "vllm" and bool(shutil.which("nvidia-smi"))
+    skip = pytest.mark.skipif(missing, reason=f"this GPU machine has no vLLM for {kind()}")
+    return [pytest.mark.slow, pytest.mark.only_on("cpu", "cuda"), skip]

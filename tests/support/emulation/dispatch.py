@@ -1,0 +1,122 @@
+"""Runs each operator on emulated tensors with its CPU kernel, under CUDA's rules about devices."""
+
+import functools
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support.emulation import card, hollow, kernels
+from tests.support.emulation.card import counters
+
+_CPU = torch.device("cpu")
+_COPIES = {"copy_", "_to_copy", "_foreach_copy_"}
+_TAKE_HOST_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_READ_BACK = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2"}
+
+
+def _each(function, value):
+    if isinstance(value, list | tuple):
+        return type(value)([_each(function, each) for each in value])
+    return function(value)
+
+
+def _tensors(values):
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+@functools.cache
+def _traits(operator):
+    """Its name, whether it only makes or changes a view, and whether it is written in terms of others."""
+    name = operator.overloadpacket.__name__
+    has_kernel = operator.has_kernel_for_dispatch_key if operator.namespace == "aten" else lambda _: False
+    composite = has_kernel("CompositeImplicitAutograd") and not has_kernel("CUDA")
+    only_view = operator.is_view or (torch.Tag.inplace_view in operator.tags and not name.startswith("resize"))
+    return name, only_view or name == "_unsafe_view", composite
+
+
+def _check_devices(operator, name, tensors):
+    if operator.namespace == "c10d":
+        counters.collective_bytes += max(each.nbytes for each in tensors)
+        if not all(each.is_cuda for each in tensors):
+            raise RuntimeError(
+                f"No backend type associated with device type cpu: NCCL was given {operator} on the host"
+            )
+    elif name not in _COPIES:
+        checked = [tensors[0], *tensors[-1:] * ("put" in name)] if name in _TAKE_HOST_INDICES else tensors
+        if (not tensors[0].is_cuda and name in _TAKE_HOST_INDICES) or any(t.is_cpu and t.dim() for t in checked):
+            raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu in {operator}")
+
+
+def _waits(name, args, kwargs, tensors, to_card):
+    if name in _COPIES:
+        crosses = any(each.is_cuda != to_card for each in tensors)
+        return crosses and not (kwargs.get("non_blocking") or args[-1] is True)
+    return name in _READ_BACK or (name == "index" and any(each.dtype == torch.bool for each in tensors[1:]))
+
+
+class EmulatedGpu(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # it is switched off, and guarding each call against it would import it
+
+    def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        name, only_view, composite = _traits(operator)
+        if name in ("record_stream", "_has_compatible_shallow_copy_type"):
+            return None if name == "record_stream" else True
+        if composite:  # under inference mode these arrive whole
+            with self:
+                return operator.decompose(*args, **kwargs)
+        if only_view:
+            return operator(*args, **kwargs)
+        if kwargs.get("pin_memory"):
+            kwargs = kwargs | {"pin_memory": False}
+        tensors, target = list(_tensors((*args, *kwargs.values()))), kwargs.get("device")
+        from_card = any(each.is_cuda for each in tensors)
+        to_card = from_card if target is None else target.type == "cuda"
+        if (operator.namespace == "c10d" and name != "barrier") or from_card:
+            _check_devices(operator, name, tensors)
+        if not (from_card or to_card):
+            return hollow.run(operator, args, kwargs) if hollow.enabled else operator(*args, **kwargs)
+        counters.host_syncs += _waits(name, args, kwargs, tensors, tensors[0].is_cuda if name == "copy_" else to_card)
+        if target is not None and to_card:
+            kwargs = kwargs | {"device": _CPU}
+        return _on_host(operator, name, args, kwargs, to_card)
+
+
+def _on_host(operator, name, args, kwargs, to_card):
+    originals, storages = {}, {}
+
+    def lower(value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        twin = card.on_host(value) if value.is_cuda else value
+        originals[id(twin)] = (value, twin)
+        if value.is_cuda:
+            storages[id(value.untyped_storage().backing)] = value.untyped_storage()
+        return twin
+
+    def labelled(twin):
+        backing = twin.untyped_storage()
+        if id(backing) not in storages or storages[id(backing)].nbytes() != backing.nbytes():
+            storages[id(backing)] = card.allocate(backing)
+        return card.on_card(twin, storages[id(backing)])
+
+    def lift(value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        if id(value) not in originals:
+            return labelled(value) if to_card else value
+        original = originals[id(value)][0]
+        if original.shape != value.shape:  # `resize_`, or an `out` argument
+            original.data = labelled(value)
+        return original
+
+    args, kwargs = _each(lower, args), {key: _each(lower, value) for key, value in kwargs.items()}
+    kernel = kernels.CUDA_ONLY.get(name)
+    result = hollow.run(operator, args, kwargs, kernel) if hollow.enabled else (kernel or operator)(*args, **kwargs)
+    return _each(lift, result)
