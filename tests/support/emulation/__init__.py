@@ -8,13 +8,16 @@ the caching allocator or vLLM's CUDA build.
 It cannot be undone, so it is for whole processes: give them `environment()`.
 """
 
+import dataclasses
 import os
 import sys
 from importlib.abc import MetaPathFinder
 from importlib.machinery import PathFinder
 from pathlib import Path
+from types import SimpleNamespace
 
 GPUS, GIB_EACH = "EMULATED_GPUS", "EMULATED_GPU_GIB"
+PLANT = "EMULATION_PLANTS_A_HOST_TENSOR"  # if set, the learner forgets to move one
 
 
 def environment(gpus=1, gib=80):
@@ -37,20 +40,29 @@ def card_bytes():
 def _patch_torch(_module):
     from tests.support.emulation import driver, kernels, nccl
 
+    print("Emulating the GPUs", ",".join(visible_gpus()) or "none", file=sys.stderr)
     driver.install()
     kernels.install()
     nccl.install()
 
 
 def _patch_nvml(module):
-    from types import SimpleNamespace
-
     module.nvmlInit = module.nvmlShutdown = lambda: None
     module.nvmlDeviceGetCount = lambda: int(os.environ[GPUS])
     module.nvmlDeviceGetHandleByIndex = lambda index: index
     module.nvmlDeviceGetName = lambda _: "Emulated GPU"
     module.nvmlDeviceGetMemoryInfo = lambda _: SimpleNamespace(total=card_bytes(), used=0)
     module.nvmlDeviceGetCudaComputeCapability = lambda _: (9, 0)
+
+
+def _plant_a_host_tensor(packing):
+    lay_out = packing.lay_out
+
+    def faulty(*args, **kwargs):
+        batch = lay_out(*args, **kwargs)
+        return dataclasses.replace(batch, advantages=batch.advantages.cpu())
+
+    packing.lay_out = faulty
 
 
 class _AfterImport(MetaPathFinder):
@@ -76,4 +88,6 @@ def install():
     if any(isinstance(finder, _AfterImport) for finder in sys.meta_path):
         return
     assert "torch" not in sys.modules, "the emulation has to be installed before torch is imported"
-    sys.meta_path.insert(0, _AfterImport({"torch": _patch_torch, "ray._private.thirdparty.pynvml": _patch_nvml}))
+    patches = {"torch": _patch_torch, "ray._private.thirdparty.pynvml": _patch_nvml}
+    patches |= {"groupwise.learner.packing": _plant_a_host_tensor} if PLANT in os.environ else {}
+    sys.meta_path.insert(0, _AfterImport(patches))

@@ -1,0 +1,61 @@
+"""`groupwise train` with `device: cuda`, on real Ray and DeepSpeed and emulated GPUs. See `tests.support.emulation`."""
+
+import os
+from unittest import mock
+
+import pytest
+
+from benchmarks.harness import Trainer, audit, write_task
+from tests.support import emulation
+
+pytestmark = pytest.mark.slow
+
+
+def on_gpus(count, config, *arguments, **more):
+    with mock.patch.dict(os.environ, emulation.environment(count) | more):
+        return Trainer(config, *arguments)
+
+
+def gpus_of(trainer):
+    """By role, what Ray has given each worker."""
+    found = {}
+    for role in ("learner", "rollout"):
+        logs = sorted(trainer.run.logs_dir.glob(f"{role}-*.log"))
+        found[role] = [log.read_text().partition("Emulating the GPUs ")[2].split()[0] for log in logs]
+    return found
+
+
+def test_two_ranks_and_a_sampler_train_on_their_own_gpus_and_resume_taking_turns_on_one(tmp_path, models):
+    settings = {"device": "cuda", "model": {"dtype": "bfloat16"}, "data": {"eval": None}, "checkpoint": {"every": 2}}
+    config = write_task(
+        tmp_path, models(), **settings, train={"steps": 3, "max_staleness": 0}, objective={"kl_coef": 0.1}
+    )
+    with on_gpus(3, config, "learner.workers=2", "learner.zero_stage=3") as first:
+        assert first.wait() == 0, first.output
+        assert "cuda, bfloat16: 1 × rollout (transformers), 1 × reward, 2 × learner (ZeRO-3)" in first.output
+        placed = gpus_of(first)
+    assert sorted(placed["learner"] + placed["rollout"]) == ["0", "1", "2"]
+    original = first.run.metrics()
+
+    with on_gpus(1, config, "train.steps=6", "--from-step", "2") as second:
+        assert second.wait() == 0, second.output
+        assert "1 × learner (ZeRO-1), taking turns" in second.output
+    run = second.run
+    audit(run, 6, max_staleness=0)
+    assert [run.metrics()[2][name] for name in ("reward", "kl", "grad_norm")] == pytest.approx(
+        [original[2][name] for name in ("reward", "kl", "grad_norm")], rel=0.05
+    )
+    gaps = [row["sampling/sampling_logp_difference/mean"] for row in run.metrics()]
+    assert max(gaps) < 0.02 < 0.1 < run.metrics()[-1]["kl"], "the weights moved, and the sampler moved with them"
+    reports = [event for event in run.events() if event["kind"] == "memory"]
+    assert all(0 < event["peak_gib"] <= event["planned_gib"] for event in reports)
+    assert reports[0]["peak_gib"] == original[0]["memory/learner_peak_gib"]
+    assert reports[-1]["message"] in second.output
+
+
+def test_tensor_planted_on_the_wrong_device_fails_the_run(tmp_path, models):
+    config = write_task(tmp_path, models(), device="cuda", data={"eval": None}, recovery={"max_restarts": 0})
+    with on_gpus(1, config, **{emulation.PLANT: "1"}) as trainer:
+        assert trainer.wait() == 1
+    assert "learner-0 failed in a training step: RuntimeError: Expected all tensors to be on the same" in trainer.output
+    assert trainer.run.metrics() == []
