@@ -3,7 +3,9 @@
 import asyncio
 import atexit
 import contextlib
+import dataclasses
 import gc
+import io
 import json
 import os
 import sys
@@ -100,6 +102,28 @@ def check(
         report = asyncio.run(command.check(settings, tell, sample=sample, hardware=hardware))
         if as_json:
             say(json.dumps(report, indent=1))
+
+
+@app.command()
+def selftest(
+    config: Annotated[
+        Path | None, typer.Argument(metavar="[CONFIG]", help="Also try this config's layout, model and memory.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Prove this machine or Ray cluster in minutes."""
+    settings = _settings(config, overrides) if config else None
+    with own_output() as stream, chatter_to(None):
+        from groupwise.services.display import Display
+        from groupwise.services.selftest import command
+
+        checks, kept = command.selftest(settings, Display(io.StringIO() if as_json else stream))
+        if as_json:
+            print(json.dumps({"checks": [dataclasses.asdict(check) for check in checks]}, indent=1), file=stream)
+    if kept:
+        typer.echo(printable(f"The workers' logs are in {kept}; remove it when you are done."), err=True)
+    raise typer.Exit(0 if all(check.passed for check in checks) else 1)
 
 
 @app.command("eval")

@@ -15,7 +15,7 @@ from groupwise.errors import InputError
 from groupwise.services.planning.hardware import MAX_NODES, ROLE_RESOURCES, Gpu, Hardware, Node
 
 
-def _on(node_id: str, function: Any, *args: Any) -> Any:
+def run_on(node_id: str, function: Any, *args: Any) -> Any:
     strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
     return ray.remote(function).options(num_cpus=0, max_retries=0, scheduling_strategy=strategy).remote(*args)
 
@@ -27,10 +27,16 @@ class _NodeKind(BaseModel):
     resources: dict[str, NonNegativeFloat]
 
 
-def smallest_gpu() -> Gpu | None:
-    """Of those that this machine shows to Ray."""
+def nvml() -> Any:
+    """The bindings to NVIDIA's management library that come with Ray."""
     from ray._private.thirdparty import pynvml
 
+    return pynvml
+
+
+def smallest_gpu() -> Gpu | None:
+    """Of those that this machine shows to Ray."""
+    pynvml = nvml()
     pynvml.nvmlInit()
     handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
@@ -63,13 +69,17 @@ def hardware() -> Hardware:
     """The most that the cluster can ever have."""
     limits = declared(os.environ.get(MAX_NODES) or "[]")
     alive = {each["NodeID"]: each["Resources"] for each in ray.nodes() if each["Alive"]}
-    probes = {name: _on(name, smallest_gpu) for name, resources in alive.items() if resources.get("GPU")}
+    probes = {name: run_on(name, smallest_gpu) for name, resources in alive.items() if resources.get("GPU")}
     gpus = {}
     with contextlib.suppress(ray.exceptions.RayError):  # it only guides `auto`
         gpus = dict(zip(probes, ray.get(list(probes.values()), timeout=60), strict=True))
     # Nodes that are there are among the declared ones, and then only say what their GPUs are.
     present = [node_with(resources, 0 if limits else 1, gpus.get(name)) for name, resources in alive.items()]
     return Hardware((*limits, *present))
+
+
+def alive_ids() -> set[str]:
+    return {each["NodeID"] for each in ray.nodes() if each["Alive"]}
 
 
 def own_id() -> str:
@@ -93,7 +103,7 @@ def first_missing(paths: Sequence[str]) -> str | None:
 def unseen(node_ids: set[str], paths: Sequence[str], timeout: float) -> tuple[str, str] | None:
     """A node's name and a path that it lacks. Raises `RayError` if a node does not answer."""
     asked = [each for each in ray.nodes() if each["NodeID"] in node_ids]
-    answers = ray.get([_on(each["NodeID"], first_missing, paths) for each in asked], timeout=timeout)
+    answers = ray.get([run_on(each["NodeID"], first_missing, paths) for each in asked], timeout=timeout)
     return next(((_name(node), path) for node, path in zip(asked, answers, strict=True) if path), None)
 
 

@@ -67,8 +67,12 @@ def actor_paths(config: Config) -> list[str]:
     return [path for path in found if os.path.isabs(path)]
 
 
+def is_in_job_folder(path: Path) -> bool:
+    return bool(_JOB_FOLDER.match(os.path.realpath(path)))
+
+
 def check_output_dir(config: Config) -> None:
-    if _JOB_FOLDER.match(os.path.realpath(config.output_dir)):
+    if is_in_job_folder(config.output_dir):
         raise InputError(
             f"output_dir: {relative_to_job(str(config.output_dir))} lies in the job's working directory, a copy that "
             "Ray deletes when the job ends; give an absolute path that all nodes share, or set GROUPWISE_RUNS_DIR"

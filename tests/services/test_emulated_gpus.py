@@ -11,8 +11,8 @@ from tests.support import emulation
 pytestmark = pytest.mark.slow
 
 
-def on_gpus(count, config, *arguments, **more):
-    with mock.patch.dict(os.environ, emulation.environment(count) | more):
+def on_gpus(count, config, *arguments, plant=""):
+    with mock.patch.dict(os.environ, emulation.environment(count, plant=plant)):
         return Trainer(config, *arguments)
 
 
@@ -55,7 +55,7 @@ def test_two_ranks_and_a_sampler_train_on_their_own_gpus_and_resume_taking_turns
 
 def test_tensor_planted_on_the_wrong_device_fails_the_run(tmp_path, models):
     config = write_task(tmp_path, models(), device="cuda", data={"eval": None}, recovery={"max_restarts": 0})
-    with on_gpus(1, config, **{emulation.PLANT: "1"}) as trainer:
+    with on_gpus(1, config, plant="host_tensor") as trainer:
         assert trainer.wait() == 1
     assert "learner-0 failed in a training step: RuntimeError: Expected all tensors to be on the same" in trainer.output
     assert trainer.run.metrics() == []

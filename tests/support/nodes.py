@@ -61,7 +61,7 @@ class Cluster:
             self.kill(name)
         shutil.rmtree(self.home, ignore_errors=True)
 
-    def start(self, name, parameters, env=None):
+    def start(self, name, parameters, env=None, cwd=None):
         """`head` first. Each node has a folder of its own, so a job's working directory differs between them."""
         options = {"object-store-memory": 2**27} | parameters | {"temp-dir": self.home / name}
         options |= dict.fromkeys(("min-worker-port", "max-worker-port", "dashboard-agent-listen-port"), 0)
@@ -73,7 +73,7 @@ class Cluster:
         log = self.home / f"{name}.log"
         with log.open("wb") as file:
             env = self.env | (env or {}) | {"PYTHONUNBUFFERED": "1"}
-            process = subprocess.Popen(command, env=env, cwd=self.home, stdout=file, stderr=file)
+            process = subprocess.Popen(command, env=env, cwd=cwd or self.home, stdout=file, stderr=file)
         self.nodes[name] = psutil.Process(process.pid)
         until(lambda: "block forever" in log.read_text() or process.poll() is not None, f"the node {name}")
         assert process.poll() is None, log.read_text()

@@ -8,7 +8,6 @@ the caching allocator or vLLM's CUDA build.
 It cannot be undone, so it is for whole processes: give them `environment()`.
 """
 
-import dataclasses
 import os
 import sys
 from importlib.abc import MetaPathFinder
@@ -16,15 +15,26 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from types import SimpleNamespace
 
+from tests.support.emulation import plants
+
 GPUS, GIB_EACH = "EMULATED_GPUS", "EMULATED_GPU_GIB"
-PLANT = "EMULATION_PLANTS_A_HOST_TENSOR"  # if set, the learner forgets to move one
+PLANT = "EMULATION_PLANT"
 
 
-def environment(gpus=1, gib=80):
-    """Variables under which a Python process, and every one that it starts, has emulated GPUs."""
+def environment(gpus=1, gib=80, plant=""):
+    """Variables under which a Python process, and every one that it starts, has emulated GPUs.
+
+    `plant` names a fault in `plants`.
+    """
     here = Path(__file__).parent
     path = [str(here / "startup"), str(here.parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {GPUS: str(gpus), GIB_EACH: str(gib), "PYTHONPATH": os.pathsep.join(path), "TORCHDYNAMO_DISABLE": "1"}
+    return {
+        GPUS: str(gpus),
+        GIB_EACH: str(gib),
+        PLANT: plant,
+        "PYTHONPATH": os.pathsep.join(path),
+        "TORCHDYNAMO_DISABLE": "1",
+    }
 
 
 def visible_gpus():
@@ -40,7 +50,8 @@ def card_bytes():
 def _patch_torch(_module):
     from tests.support.emulation import driver, kernels, nccl
 
-    print("Emulating the GPUs", ",".join(visible_gpus()) or "none", file=sys.stderr)
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        print("Emulating the GPUs", ",".join(visible_gpus()) or "none", file=sys.stderr)
     driver.install()
     kernels.install()
     nccl.install()
@@ -49,20 +60,11 @@ def _patch_torch(_module):
 def _patch_nvml(module):
     module.nvmlInit = module.nvmlShutdown = lambda: None
     module.nvmlDeviceGetCount = lambda: int(os.environ[GPUS])
+    module.nvmlSystemGetCudaDriverVersion = lambda: 13000
     module.nvmlDeviceGetHandleByIndex = lambda index: index
     module.nvmlDeviceGetName = lambda _: "Emulated GPU"
     module.nvmlDeviceGetMemoryInfo = lambda _: SimpleNamespace(total=card_bytes(), used=0)
     module.nvmlDeviceGetCudaComputeCapability = lambda _: (9, 0)
-
-
-def _plant_a_host_tensor(packing):
-    lay_out = packing.lay_out
-
-    def faulty(*args, **kwargs):
-        batch = lay_out(*args, **kwargs)
-        return dataclasses.replace(batch, advantages=batch.advantages.cpu())
-
-    packing.lay_out = faulty
 
 
 class _AfterImport(MetaPathFinder):
@@ -89,5 +91,6 @@ def install():
         return
     assert "torch" not in sys.modules, "the emulation has to be installed before torch is imported"
     patches = {"torch": _patch_torch, "ray._private.thirdparty.pynvml": _patch_nvml}
-    patches |= {"groupwise.learner.packing": _plant_a_host_tensor} if PLANT in os.environ else {}
+    if plant := os.environ.get(PLANT):
+        patches[plants.MODULES[plant]] = getattr(plants, plant)
     sys.meta_path.insert(0, _AfterImport(patches))

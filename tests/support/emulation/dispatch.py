@@ -117,6 +117,6 @@ def _on_host(operator, name, args, kwargs, to_card):
         return original
 
     args, kwargs = _each(lower, args), {key: _each(lower, value) for key, value in kwargs.items()}
-    kernel = kernels.CUDA_ONLY.get(name)
+    kernel = kernels.STAND_INS.get(name)
     result = hollow.run(operator, args, kwargs, kernel) if hollow.enabled else (kernel or operator)(*args, **kwargs)
     return _each(lift, result)

@@ -88,7 +88,19 @@ def _efficient_backward(upstream, query, key, value, bias, *rest, scale=None):
     return *_attend(query, key, value, upstream, scale=scale, bias=bias, causal=rest[-1] is True), None
 
 
-CUDA_ONLY = {
+def _in_float32(operator):
+    """A GPU adds up half-precision products in float32. A CPU without bfloat16 instructions is far quicker so, too."""
+
+    def kernel(*tensors, **options):
+        if len({each.dtype for each in tensors}) > 1 or tensors[0].dtype != torch.bfloat16:
+            return operator(*tensors, **options)
+        return operator(*(each.float() for each in tensors), **options).bfloat16()
+
+    return kernel
+
+
+STAND_INS = {
+    **{name: _in_float32(getattr(aten, name)) for name in ("mm", "bmm", "addmm")},
     "_varlen_attn": _varlen,
     "_varlen_attn_backward": _varlen_backward,
     "_scaled_dot_product_flash_attention": _flash,

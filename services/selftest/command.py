@@ -1,0 +1,118 @@
+"""`groupwise selftest`: proves a machine or a cluster with a run's real workers, in a folder of its own."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+from groupwise.config.schema import Config
+from groupwise.rundir.writer import RunWriter
+from groupwise.services import cluster, nodes, paths
+from groupwise.services.display import Display
+from groupwise.services.journal import Journal
+from groupwise.services.output import chatter_to
+from groupwise.services.planning import preflight
+from groupwise.services.planning.hardware import Hardware
+from groupwise.services.planning.planner import make_plan
+from groupwise.services.selftest import probe, scenarios
+from groupwise.services.selftest.report import Check, Report
+from groupwise.services.selftest.rig import Rig
+from groupwise.services.selftest.survey import survey
+
+_ALWAYS = ["versions", "gpus", "storage", "workers", "broadcast", "gradient", "parity", "resume"]
+
+
+def selftest(config: Config | None, display: Display) -> tuple[list[Check], Path | None]:
+    """The results and, if workers were started and a check failed, the folder that has been kept for their logs."""
+    report = Report([*_ALWAYS, "memory"] if config else _ALWAYS, lambda check: display.say(str(check)))
+    scratch = None
+    try:
+        with report.catching():
+            report.begin("storage")
+            scratch = _make_scratch(config)
+            report.begin("versions")
+            with cluster.connect() as cluster_env:
+                _Selftest(report, display, scratch, cluster_env).run(config)
+        checks = report.finish()
+    except BaseException:
+        _remove(scratch)
+        raise
+    if all(check.passed for check in checks) or not (scratch and any(scratch.glob("*/logs/*"))):
+        _remove(scratch)
+        return checks, None
+    for path in scratch.rglob("*.safetensors"):
+        path.unlink()
+    return checks, scratch
+
+
+def _remove(scratch: Path | None) -> None:
+    if scratch:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _make_scratch(config: Config | None) -> Path:
+    """On the storage that a run would use, beside the run and never in it, unless the run is a volume of its own."""
+    if config:
+        paths.check_output_dir(config)
+        run = config.output_dir
+        storage = run if run.is_mount() else next(parent for parent in run.parents if parent.is_dir())
+    elif runs := os.environ.get("GROUPWISE_RUNS_DIR"):
+        storage = Path(runs)
+    else:
+        storage = Path(tempfile.gettempdir()) if paths.is_in_job_folder(Path.cwd()) else Path.cwd()
+    scratch = Path(tempfile.mkdtemp(prefix=".groupwise-selftest-", dir=storage.absolute()))
+    scratch.chmod(storage.stat().st_mode & 0o2777 | 0o700)
+    return scratch
+
+
+class _Selftest:
+    def __init__(self, report: Report, display: Display, scratch: Path, cluster_env: dict[str, str]) -> None:
+        self._report, self._display, self._scratch, self._cluster_env = report, display, scratch, cluster_env
+        self._surveyed: set[str] = set()
+
+    def run(self, config: Config | None) -> None:
+        report = self._report
+        self._survey_nodes()
+        if not (report.passed("storage") and report.passed("gpus")):
+            return
+        hardware = nodes.hardware()
+        report.begin("memory")
+        plan = make_plan(preflight.at_one_commit(config), hardware) if config else None
+
+        report.begin("workers")
+        model = self._scratch / "model"
+        probe.write_model(model, int(plan.config.rollout.tensor_parallel) if plan else 1)
+        small = make_plan(probe.probe_config(model, self._scratch / "probe", plan and plan.config), hardware).config
+        self._with_workers(small, hardware, lambda rig: scenarios.with_probe(rig, report, self._survey_nodes))
+
+        if plan:
+            report.begin("memory")
+            one_update = {"objective.minibatches": 1, "objective.updates_per_batch": 1}
+            own = plan.config.with_values(
+                {"output_dir": self._scratch / "config", "recovery.max_restarts": 0} | one_update
+            )
+            memory = plan.sized()
+            self._with_workers(own, hardware, lambda rig: scenarios.with_users_model(rig, report, memory))
+
+    def _survey_nodes(self) -> None:
+        """Again once the workers are placed, if an autoscaler has added nodes for them."""
+        if (alive := nodes.alive_ids()) - self._surveyed:
+            self._surveyed = alive
+            for check in survey(self._scratch):
+                self._report.add(check)
+
+    def _with_workers(
+        self, config: Config, hardware: Hardware, scenario: Callable[[Rig], Coroutine[Any, Any, None]]
+    ) -> None:
+        async def run(journal: Journal) -> None:
+            await Rig(config, journal, hardware, self._cluster_env).run(scenario)
+
+        with (
+            contextlib.closing(RunWriter(config.output_dir)) as directory,
+            chatter_to(directory.logs_dir / "driver.log"),
+        ):
+            asyncio.run(run(Journal(directory, self._display)))
