@@ -1,10 +1,13 @@
 """A learner or an engine in a process of its own, with the environment that its actor would have."""
 
 import asyncio
+import contextlib
 import gc
 import multiprocessing
 import os
-from concurrent.futures import Future, ProcessPoolExecutor
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,7 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from benchmarks.work import Work, join_one_rank, peak_memory, seconds
+from benchmarks.work import Work, join_ranks, peak_memory, seconds
 from groupwise import Config
 from groupwise.actor import send_output_to
 from groupwise.services.environment import LOOPBACK_ENV, actor_environment
@@ -33,13 +36,16 @@ def _call(method: str, *args: Any) -> Any:
 
 
 class Apart:
+    """It is ready once it has been entered."""
+
     def __init__(self, kind: type["Side"], config: Config, **env: str) -> None:
         env = LOOPBACK_ENV | actor_environment(config, "learner", os.cpu_count()) | env
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         with mock.patch.dict(os.environ, env):
-            self._pool.submit(_create, kind, config).result()
+            self._created = self._pool.submit(_create, kind, config)
 
     def __enter__(self) -> "Apart":
+        self._created.result()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -51,6 +57,30 @@ class Apart:
 
     def __call__(self, method: str, *args: Any) -> Any:
         return self.start(method, *args).result()
+
+
+def on_gpu(index: int) -> dict[str, str]:
+    """The environment of a process that sees only that one."""
+    return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[index]}
+
+
+@contextlib.contextmanager
+def learner_ranks(config: Config) -> Iterator[Callable[..., Any]]:
+    """Yields a way to call a method on every rank, which returns rank 0's result."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        places = [{"RANK": str(rank)} | on_gpu(rank) for rank in range(config.learner.workers)]
+        ranks = [Apart(LearnerSide, config, RENDEZVOUS=f"{folder}/store", **place) for place in places]
+        for rank in ranks:
+            stack.enter_context(rank)
+
+        def call(method: str, *args: Any) -> Any:
+            calls = [rank.start(method, *args) for rank in ranks]
+            for each in as_completed(calls):
+                each.result()
+            return calls[0].result()
+
+        yield call
+        call("close")  # together, since NCCL's ranks wait for each other as they leave
 
 
 class Side:
@@ -77,7 +107,7 @@ class Side:
 class LearnerSide(Side):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        join_one_rank(config.device)
+        join_ranks(config)
         from groupwise.learner.learner import Learner
         from groupwise.learner.sender import Sender
 
@@ -90,7 +120,8 @@ class LearnerSide(Side):
     def notices(self) -> tuple[str, ...]:
         """After a step. A head that does not compile only gets slower, so that is asked here."""
         paths, compiled = self._learner.paths, torch._dynamo.utils.counters["stats"]["unique_graphs"]
-        unfused = self._config.device == "cuda" and paths.chunked and (compiled < 2 or not paths.fused)
+        uncompiled = compiled < 2 and not os.environ.get("TORCHDYNAMO_DISABLE")
+        unfused = self._config.device == "cuda" and paths.chunked and (uncompiled or not paths.fused)
         return (*paths.notices, *[f"Fused attention: {paths.fused}; compiled graphs: {compiled} of 2."] * unfused)
 
     def step(self, work: Work) -> dict[str, float]:
@@ -108,7 +139,8 @@ class LearnerSide(Side):
         return sum(weight.double().sum().item() for _, weight in self._learner.weights())
 
     def close(self) -> None:
-        torch.distributed.destroy_process_group()
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
 
 
 class EngineSide(Side):

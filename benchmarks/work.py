@@ -17,23 +17,33 @@ from tests.support.tiny import make_completion, make_config, make_group, make_to
 
 SHAPES: dict[str, tuple[str, dict[str, int]]] = {
     "SmolLM2-135M": ("llama", {"hidden": 576, "mlp": 1536, "layers": 30, "heads": 9, "kv": 3, "vocabulary": 49152}),
+    "Qwen2-0.5B": ("qwen2", {"hidden": 896, "mlp": 4864, "layers": 24, "heads": 14, "kv": 2, "vocabulary": 151936}),
     "Qwen2-1.5B": ("qwen2", {"hidden": 1536, "mlp": 8960, "layers": 28, "heads": 12, "kv": 2, "vocabulary": 151936}),
     "tiny": ("qwen2", {"hidden": 64, "mlp": 96, "layers": 2, "heads": 2, "kv": 1, "vocabulary": 264}),
 }
 PADDED = {"packing": "plain", "head": "plain"}
 
 
-def write_model(folder: Path, shape: str, device: str = "cpu") -> str:
-    """Random weights, with a tied head."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+def write_architecture(folder: Path, shape: str) -> Any:
+    """With a tied head."""
+    from transformers import AutoConfig
 
     kind, sizes = SHAPES[shape]
     names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
     settings = dict(zip((*names, "vocab_size"), sizes.values(), strict=True))
+    architecture = AutoConfig.for_model(kind, tie_word_embeddings=True, **settings)
+    architecture.save_pretrained(folder)
+    return architecture
+
+
+def write_model(folder: Path, shape: str, device: str = "cpu") -> str:
+    """Random weights."""
+    from transformers import AutoModelForCausalLM
+
     torch.manual_seed(0)
     with torch.device(device):
-        architecture = AutoConfig.for_model(kind, tie_word_embeddings=True, **settings)
-        AutoModelForCausalLM.from_config(architecture, dtype=torch.bfloat16).save_pretrained(folder)
+        model = AutoModelForCausalLM.from_config(write_architecture(folder, shape), dtype=torch.bfloat16)
+    model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return str(folder)
 
@@ -69,6 +79,15 @@ class Work:
         per_group = weights * (self.prompt + self.size * own) + 2 * layers * hidden * pairs
         return 6 * (self.groups * per_group + self.tokens * hidden * vocabulary)
 
+    @property
+    def limits(self) -> dict[str, Any]:
+        """The sections of a config that allows this work and no more."""
+        return {
+            "data": {"max_prompt_tokens": self.prompt},
+            "sampling": {"group_size": self.size, "max_new_tokens": self.length},
+            "train": {"prompts_per_step": self.groups},
+        }
+
     def batch(self, config: Config) -> list[Group]:
         generator, vocabulary = np.random.default_rng(0), SHAPES[self.shape][1]["vocabulary"]
         return [
@@ -82,9 +101,12 @@ class Work:
         ]
 
 
-def join_one_rank(device: str) -> None:
-    os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", DS_ACCELERATOR=device)
-    dist.init_process_group("nccl" if device == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+def join_ranks(config: Config) -> None:
+    """`RANK` says which this is, and several meet in the file `RENDEZVOUS`."""
+    rank, size = int(os.environ.setdefault("RANK", "0")), config.learner.workers
+    os.environ.update(WORLD_SIZE=str(size), LOCAL_RANK="0", DS_ACCELERATOR=config.device)
+    store = dist.FileStore(os.environ["RENDEZVOUS"], size) if size > 1 else dist.HashStore()
+    dist.init_process_group("nccl" if config.device == "cuda" else "gloo", store=store, rank=rank, world_size=size)
 
 
 def peak_memory(device: str) -> int:

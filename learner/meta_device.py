@@ -19,7 +19,7 @@ class LiveBytes(TorchDispatchMode):
     """Counts the storages that operators make while it is entered, for as long as they last."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.now = self.peak = 0
         self._results: dict[Any, Any] = {}
 

@@ -30,10 +30,11 @@ class ModelProfile:
         self.tower_bytes_per_token = self.width * _tower_values(model, config)
         sizes = [each.numel() for each in model.parameters()]
         trained = [each.numel() for each in model.parameters() if each.requires_grad]
-        self.parameters, self.largest = sum(sizes), max(sizes)
+        self.parameters: int = sum(sizes)
+        self.largest: int = max(sizes)
         self.trained, self.largest_trained = sum(trained), max(trained)
-        self.largest_layer = max((sum(p.numel() for p in each.parameters()) for each in meter.layers), default=0)
-        self.outside_linear_layers = sum(
+        self.largest_layer: int = max((sum(p.numel() for p in each.parameters()) for each in meter.layers), default=0)
+        self.outside_linear_layers: int = sum(
             each.numel()
             for module in model.modules()
             if not isinstance(module, nn.Linear | nn.Embedding)

@@ -86,7 +86,9 @@ class _Selftest:
         report.begin("workers")
         model = self._scratch / "model"
         probe.write_model(model, int(plan.config.rollout.tensor_parallel) if plan else 1)
-        small = make_plan(probe.probe_config(model, self._scratch / "probe", plan and plan.config), hardware).config
+        small = make_plan(
+            probe.probe_config(model, self._scratch / "probe", plan.config if plan else None), hardware
+        ).config
         self._with_workers(small, hardware, lambda rig: scenarios.with_probe(rig, report, self._survey_nodes))
 
         if plan:
