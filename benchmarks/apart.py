@@ -16,9 +16,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from benchmarks.work import Work, join_ranks, peak_memory, seconds
+from benchmarks.work import Work, peak_memory, seconds
 from groupwise import Config
 from groupwise.actor import send_output_to
+from groupwise.learner.process_group import join_ranks
 from groupwise.services.environment import LOOPBACK_ENV, actor_environment
 from groupwise.transfer import Invitation
 from groupwise.wire import Channel
@@ -107,7 +108,11 @@ class Side:
 class LearnerSide(Side):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        join_ranks(config)
+        size = config.learner.workers
+        store = (
+            torch.distributed.FileStore(os.environ["RENDEZVOUS"], size) if size > 1 else torch.distributed.HashStore()
+        )
+        join_ranks(config.device, store, int(os.environ.get("RANK", 0)), size)
         from groupwise.learner.learner import Learner
         from groupwise.learner.sender import Sender
 

@@ -85,13 +85,13 @@ def speed(model: str, device: str, work: Work, ranks: int, budget: int | None, p
             learner("peak_memory")
             times[name] = [learner("step", work)["seconds"] for _ in range(5)]
             real = learner("peak_memory")
-        median, planned = statistics.median(times[name]), learner_memory(config, ModelProfile(config)).tensors
+        median, planned = statistics.median(times[name]), learner_memory(config, ModelProfile(config))
         used = "" if rank else f", {work.flops / median / peak / ranks:.1%} of {peak:.3g} FLOP/s a GPU"
-        within.append(device == "cpu" or real <= planned)
+        within.append(device == "cpu" or planned.holds(real))
         print(
             f"  {name:7} {spread(times[name])} s, {work.tokens / median:,.0f} completion tokens/s{used}; micro-batches "
             f"of {config.learner.micro_batch_tokens}; peak {real / 2**30:.2f} GiB, "
-            f"{'within' if within[-1] else 'ABOVE'} the plan's {planned / 2**30:.2f}"
+            f"{'within' if within[-1] else 'ABOVE'} the plan's {planned.tensors / 2**30:.2f}"
         )
     print(f"  ours against padded: {ratio(times['padded'], times['ours'])}")
     return all(within)

@@ -1,6 +1,5 @@
 """Made-up work for the real learner, and its arithmetic. Nothing here needs Ray, vLLM or a download."""
 
-import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from groupwise import Config
 from groupwise.records import Group
@@ -99,14 +97,6 @@ class Work:
             )
             for _ in range(self.groups)
         ]
-
-
-def join_ranks(config: Config) -> None:
-    """`RANK` says which this is, and several meet in the file `RENDEZVOUS`."""
-    rank, size = int(os.environ.setdefault("RANK", "0")), config.learner.workers
-    os.environ.update(WORLD_SIZE=str(size), LOCAL_RANK="0", DS_ACCELERATOR=config.device)
-    store = dist.FileStore(os.environ["RENDEZVOUS"], size) if size > 1 else dist.HashStore()
-    dist.init_process_group("nccl" if config.device == "cuda" else "gloo", store=store, rank=rank, world_size=size)
 
 
 def peak_memory(device: str) -> int:

@@ -17,18 +17,6 @@ def is_on_hub(model: Model) -> bool:
     return not Path(model.name).is_dir()
 
 
-def _fetch(model: Model, name: str) -> Path | None:
-    """The file in the cache, or None if the model has no such file."""
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(model.name, name, revision=model.revision))
-    except (OSError, ValueError, errors.EntryNotFoundError) as error:
-        if isinstance(error, errors.EntryNotFoundError) and name in _WEIGHTS:
-            return None
-        raise cannot_load(model, error) from error
-
-
 def commit_of(model: Model) -> str:
     """What its revision stands for now. A branch may move while a run lasts."""
     from transformers.utils.hub import cached_file
@@ -40,8 +28,23 @@ def commit_of(model: Model) -> str:
 
 
 def download_weights(model: Model) -> None:
-    """Into this machine's cache, unless they are there: the files that transformers would load, and no other format."""
-    found = next((path for name in _WEIGHTS if (path := _fetch(model, name))), None)
-    if found and found.suffix == ".json":
-        for shard in sorted(set(json.loads(found.read_bytes())["weight_map"].values())):
-            _fetch(model, shard)
+    """Into this machine's cache, unless they are there: the files that transformers would load, and no other format.
+
+    An outage raises the hub's own error, after which a worker that replaces another is tried again.
+    """
+    from huggingface_hub import errors, hf_hub_download
+
+    unreachable: Exception | None = None
+    for name in _WEIGHTS:
+        try:
+            found = Path(hf_hub_download(model.name, name, revision=model.revision))
+        except errors.LocalEntryNotFoundError as error:  # offline, the cache may still have the next
+            unreachable = error
+        except errors.EntryNotFoundError:
+            continue
+        else:
+            shards = json.loads(found.read_bytes())["weight_map"].values() if name.endswith(".json") else ()
+            for shard in sorted(set(shards)):
+                hf_hub_download(model.name, shard, revision=model.revision)
+            return
+    raise unreachable or InputError(f"model.name: {model.name} has no weights; it should have {_WEIGHTS[0]}")

@@ -45,12 +45,19 @@ class Activations:
     head: Phase = field(default_factory=Phase)  # from the last layer's output until that has its gradient
 
 
+def layer_configs(model: Any) -> list[Any]:
+    """Where layers differ, as Gemma 4's do, the model's own config refuses to give one value for all."""
+    text = model.config.get_text_config()
+    return list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]
+
+
 def expected_paths(model: Any, config: Config) -> Paths:
     """What the self-check will choose, as far as that shows without weights. In doubt, what takes more memory."""
-    text = model.config.get_text_config()
     has_sinks = any(hasattr(module, "sinks") for module in model.modules())
     shared = config.learner.packing == "auto" and not unshareable_layers(model) and not has_sinks
-    odd_heads = hasattr(text, "kv_lora_rank") or (getattr(text, "head_dim", None) or 0) > 256
+    odd_heads = any(
+        hasattr(each, "kv_lora_rank") or (getattr(each, "head_dim", None) or 0) > 256 for each in layer_configs(model)
+    )
     fused = shared and attention.can_fuse(model, torch.device(config.device)) and not odd_heads
     return Paths(shared, fused, config.learner.head == "auto", ())
 
@@ -78,14 +85,12 @@ class ActivationMeter:
         if config.lora.rank:
             adapter.add(model, config)
         recompute_layers(model)
-        in_tower = {module for part in vision.tower(model) for module in part.modules()}
-        if in_tower:  # a tower needs its pictures' sizes as values
+        if vision.tower(model):  # a tower needs its pictures' sizes as values
             model.base_model.get_image_features = lambda **_: SimpleNamespace(
                 pooler_output=torch.empty(1, 1, 1, dtype=model.dtype, device=_META)
             )
-        self.layers: list[Any] = [
-            each for each in model.modules() if isinstance(each, GradientCheckpointingLayer) and each not in in_tower
-        ]
+        decoder = model.get_decoder()
+        self.layers: list[Any] = [each for each in decoder.modules() if isinstance(each, GradientCheckpointingLayer)]
         self._counts_as: dict[int, int] = {}  # for each layer that does not run, the one that stands for it
         if not config.objective.aux_coef:  # that loss reads every layer's router
             for members in _kinds(model, self.layers):

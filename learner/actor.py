@@ -3,11 +3,9 @@
 import asyncio
 import errno
 import gc
-import os
 import resource
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -84,22 +82,14 @@ class LearnerActor(Actor):
         return self._learner.paths.notices
 
     def _start(self, rendezvous: tuple[str, int], horizon: int, checkpoint: Path | None) -> None:
-        config, ranks = self._config, int(self._config.learner.workers)
-        # Ray shows each actor only its own GPU, so that is device 0 on every rank.
-        os.environ.update(RANK=str(self._rank), WORLD_SIZE=str(ranks), LOCAL_RANK="0", DS_ACCELERATOR=config.device)
         import torch
-        import torch.distributed as dist
 
+        from groupwise.learner.process_group import join_ranks
         from groupwise.wire import connect_store
 
-        # Before DeepSpeed can do it, and without `device_id`: its own set-up makes a second NCCL group hang.
-        dist.init_process_group(
-            "nccl" if config.device == "cuda" else "gloo",
-            store=self._store or connect_store(*rendezvous, config.timeouts.startup),
-            rank=self._rank,
-            world_size=ranks,
-            timeout=timedelta(days=1),  # the supervisor's deadlines come first, and know about progress
-        )
+        config = self._config
+        store = self._store or connect_store(*rendezvous, config.timeouts.startup)
+        join_ranks(config.device, store, self._rank, int(config.learner.workers))
         with collector_paused():
             from groupwise.learner.learner import Learner
             from groupwise.learner.sender import Sender

@@ -107,12 +107,18 @@ def check(
 @app.command()
 def selftest(
     config: Annotated[
-        Path | None, typer.Argument(metavar="[CONFIG]", help="Also try this config's layout, model and memory.")
+        Path | None, typer.Argument(metavar="CONFIG", help="Also try this config's layout, model and memory.")
     ] = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Prove this machine or Ray cluster in minutes."""
+    """Prove this machine or Ray cluster in minutes.
+
+    Checks every node's versions, GPUs and storage, then the broadcast, the gradient, the samplers and a resume, with a
+    made-up model. It takes the GPUs that a run would, and works in a temporary folder beside the runs.
+    """
+    if config and "=" in str(config) and not config.exists():
+        raise InputError(f"'{config}' is an override, which needs a config file before it")
     settings = _settings(config, overrides) if config else None
     with own_output() as stream, chatter_to(None):
         from groupwise.services.display import Display

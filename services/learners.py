@@ -12,6 +12,8 @@ from groupwise.learner.actor import LearnerActor
 from groupwise.records import PEAK_MEMORY, Metrics
 from groupwise.services.fleet import for_actors
 from groupwise.services.hiring import Hiring
+from groupwise.services.planning.hardware import GIB
+from groupwise.services.planning.learner_memory import LearnerMemory
 from groupwise.services.waiting import together
 from groupwise.services.worker import InputLostError, Worker, WorkerLostError
 
@@ -25,7 +27,7 @@ class LearnerLostError(GroupwiseError):
 
 
 class Learners:
-    def __init__(self, hiring: Hiring, group: PlacementGroup, planned_bytes: int | None = None) -> None:
+    def __init__(self, hiring: Hiring, group: PlacementGroup, planned: LearnerMemory | None = None) -> None:
         config = for_actors(hiring.config)
         self.ranks: list[Worker] = [
             hiring.hire("learner", f"learner-{rank}", LearnerActor, (config, rank), group, rank)
@@ -34,7 +36,7 @@ class Learners:
         for rank in self.ranks:
             rank.team = self.ranks
         self._turns, self._downloads, self._journal = hiring.turns, hiring.downloads, hiring.journal
-        self._planned_gib = planned_bytes and planned_bytes / 2**30
+        self._planned = planned
         self._reported_gib = 0.0
         # Held for every collective, and from a step until its weights are published under their version.
         self.lock = asyncio.Lock()
@@ -77,12 +79,14 @@ class Learners:
 
     def _report_peak(self, peak: float) -> None:
         """Beside the plan's estimate: at the first step, when it has grown by a fifth, and when it passes the plan."""
-        planned, reported = self._planned_gib, self._reported_gib
-        if planned and (peak > 1.2 * reported or peak > planned >= reported):
-            self._reported_gib = peak
-            message = f"The learner's tensors peaked at {peak:.2f} GiB on a GPU; the plan's estimate is {planned:.2f}"
-            ending = ", so the plan is too low for this model." if peak > planned else " at the longest sequence."
-            self._journal.event("memory", message + ending, peak_gib=peak, planned_gib=planned)
+        if (planned := self._planned) is None:
+            return
+        too_low = not planned.holds(peak * GIB)
+        if peak > 1.2 * self._reported_gib or (too_low and planned.holds(self._reported_gib * GIB)):
+            self._reported_gib, estimate = peak, planned.tensors / GIB
+            message = f"The learner's tensors peaked at {peak:.2f} GiB on a GPU; the plan's estimate is {estimate:.2f}"
+            ending = ", so the plan is too low for this model." if too_low else " at the longest sequence."
+            self._journal.event("memory", message + ending, peak_gib=peak, planned_gib=estimate)
 
     async def save(self, folder: Path) -> None:
         await self._all("save", folder, what="a checkpoint")

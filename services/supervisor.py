@@ -47,7 +47,7 @@ class Supervisor:
         cluster_env: dict[str, str],
         signals: Signals,
     ) -> None:
-        config, self._planned_bytes = plan.config, plan.memory.learner.tensors if plan.memory else None
+        config, self._planned = plan.config, plan.memory.learner if plan.memory else None
         self._config, self._task, self._journal, self._hardware = config, task, journal, hardware
         self._limits, self._steps = queue_limits(config, task)
         self._hiring = Hiring(config, journal, hardware, cluster_env)
@@ -114,7 +114,7 @@ class Supervisor:
     async def _recovering(self, group: PlacementGroup) -> bool:
         while True:
             await beside(self._hiring.await_capacity(group, "the learners"), self._control.until_stopped())
-            learners = Learners(self._hiring, group, self._planned_bytes)
+            learners = Learners(self._hiring, group, self._planned)
             try:
                 return await beside(self._attempt(learners), learners.watch())
             except LearnerLostError as error:

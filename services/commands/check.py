@@ -71,10 +71,11 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
         warnings += plan.notices
         for line in (describe(plan.config), *describe_memory(plan.config, memory)):
             say(f"  {line}")
+        if not warnings:
+            say("\nNo warnings.")
     finally:
-        say("\nWarnings" if warnings else "\nNo warnings.")
-        for warning in warnings:
-            say("  - " + warning.replace("\n", "\n    "))
+        if warnings:
+            say("\n".join(["\nWarnings", *("  - " + each.replace("\n", "\n    ") for each in warnings)]))
     return _report(plan.config, memory, warnings)
 
 

@@ -24,6 +24,10 @@ class LearnerMemory:
     def total(self) -> int:
         return self.tensors + self.runtime
 
+    def holds(self, peak_bytes: float) -> bool:
+        """Whether a real peak is as planned. torch counts the kernels' workspaces, part of the runtime, as tensors."""
+        return peak_bytes <= self.tensors + self.runtime / 3
+
 
 class _Rank:
     def __init__(self, config: Config, model: ModelProfile) -> None:

@@ -21,11 +21,12 @@ class ModelProfile:
         """`config` has its device and dtype resolved."""
         from torch import nn
 
-        from groupwise.learner.activations import ActivationMeter  # slow to import
+        from groupwise.learner.activations import ActivationMeter, layer_configs  # slow to import
 
         self._meter = meter = ActivationMeter(config)
         model = meter.model
         self.text: Any = model.config.get_text_config()
+        self._layer_configs = layer_configs(model)
         self.width = 2 if config.model.dtype == "bfloat16" else 4  # bytes of a weight
         self.tower_bytes_per_token = self.width * _tower_values(model, config)
         sizes = [each.numel() for each in model.parameters()]
@@ -41,8 +42,13 @@ class ModelProfile:
             for each in module.parameters(recurse=False)
         )
         experts = [each for name, each in model.named_parameters() if ".experts." in name and each.ndim == 3]
-        chosen = getattr(self.text, "num_experts_per_tok", None) or 0
+        chosen = self.size("num_experts_per_tok")
         self.active = self.parameters - sum(each.numel() - each[:chosen].numel() for each in experts)
+
+    def size(self, name: str) -> int:
+        """A number in the architecture: 0 if it has none, and the largest if its layers differ."""
+        values = [getattr(each, name, None) for each in self._layer_configs]
+        return max(int(max(each) if isinstance(each, list | tuple) else each or 0) for each in values)
 
     def longest_prompt(self, config: Config) -> int:
         return prompt_limit(config, getattr(self.text, "max_position_embeddings", None))[0]
@@ -70,10 +76,14 @@ class ModelProfile:
         return None
 
     def activations(self, batch: "BatchShape", *, recompute: bool = False, backward: bool = True) -> "Activations":
-        from groupwise.learner.activations import Activations
+        from groupwise.learner.activations import Activations, Phase
 
-        if self.unmeasurable:
-            return Activations()
+        if self.unmeasurable:  # what a plain dense model of this size keeps, which is seldom too much
+            hidden, layers = self.size("hidden_size"), self.size("num_hidden_layers")
+            layer = 9 * hidden + 4 * self.active // (3 * layers * hidden)
+            kept = layers * hidden + 2 * layer if recompute or not backward else layers * layer
+            tokens = sum(group.prompt + sum(group.completions) for group in batch)
+            return Activations(layers=Phase(self.width * tokens * kept))
         return self._meter.measure(batch, recompute=recompute, backward=backward)
 
 

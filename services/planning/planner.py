@@ -130,7 +130,7 @@ class _GpuPlanner:
             if splits and (gpus * samplers + ranks > self._free or self._sampling.places(gpus) < samplers):
                 break
             splits = [each, *(fewer for fewer in splits if self._sampler(fewer).sequences)]
-            if self._sampler(each).sequences >= config.sampling.group_size:
+            if (sampler := self._sampler(each)).sequences >= config.sampling.group_size and not sampler.overcommitted:
                 break
         return splits
 
@@ -184,47 +184,51 @@ class _GpuPlanner:
 
     def _judge_sampler(self, config: Config, sampler: SamplerMemory, learner: LearnerMemory) -> None:
         # Quantised or offloaded weights take less than the plan knows.
-        if sampler.sequences or config.rollout.vllm_args.keys() & {"quantization", "cpu_offload_gb"}:
+        if (sampler.possible and not sampler.overcommitted) or config.rollout.vllm_args.keys() & {
+            "quantization",
+            "cpu_offload_gb",
+        }:
             return
         card, beside = self._sampling.gpu_memory, ""
-        remedies = [f"lower sampling.max_new_tokens (now {config.sampling.max_new_tokens})"] if sampler.cache else []
+        remedies = [f"remove rollout.vllm_args.{key}" for key in config.rollout.vllm_args if "memory" in key]
+        if sampler.sequence > GIB and sampler.weights < card:
+            remedies.append(f"lower sampling.max_new_tokens (now {config.sampling.max_new_tokens})")
+        roomy = (each for each in self._possible_splits() if not self._sampler(each).overcommitted)
+        wider = next((int(each.rollout.tensor_parallel) for each in roomy), 0)
         if config.rollout.colocate:
             if learner.total > self._learner_room:  # the learner's own refusal says more
                 return
-            beside = f", and the learner keeps {(learner.waiting + learner.runtime) / GIB:.1f} of it"
+            beside = f", of which the learner keeps {(learner.waiting + learner.runtime) / GIB:.1f}"
             remedies += [] if config.lora.rank else ["train a LoRA adapter (lora.rank)"]
             remedies.append("add a GPU")
-        elif wider := next((each for each in self._possible_splits() if self._sampler(each).sequences), None):
-            remedies.append(f"give each sampler {wider.rollout.tensor_parallel} GPUs (rollout.tensor_parallel)")
+        elif int(config.rollout.tensor_parallel) < wider < self._free:
+            remedies.append(f"give each sampler {wider} GPUs (rollout.tensor_parallel)")
         elif config.rollout.engine != "vllm":
             remedies.append("use vLLM, which can split it over GPUs")
-        remedies += [f"raise rollout.vllm_args.{key}" for key in config.rollout.vllm_args if "memory" in key]
-        self._refuse(
-            f"the sampler does not fit: on {_its(config.rollout.tensor_parallel)} the weights take "
-            f"{sampler.weights / GIB:.1f} GiB, and it needs {sampler.least / GIB:.1f} with one longest sequence; a GPU "
-            f"has {card / GIB:.1f}{beside}; {', or '.join(remedies) or 'use a smaller model or larger GPUs'}",
-            self._sampling,
+        message = (
+            f"on {_its(config.rollout.tensor_parallel)} the weights take {sampler.weights / GIB:.1f} GiB, and it needs "
+            f"about {sampler.least / GIB:.1f} with one longest sequence and a weight update; a GPU has {card / GIB:.1f}"
+            f"{beside}; {', or '.join(remedies) or 'use a smaller model, or more or larger GPUs'}"
         )
+        if sampler.possible:
+            self._notices.append(f"The sampler may not fit: {message}.")
+        else:
+            self._refuse(f"the sampler does not fit: {message}", self._sampling)
 
     def _cautions(self, config: Config, sampler: SamplerMemory) -> Iterator[str]:
-        rollout, size, card = config.rollout, config.sampling.group_size, self._sampling.gpu_memory
+        rollout, size = config.rollout, config.sampling.group_size
         if reason := self._model.unmeasurable:
             yield (
-                f"The plan leaves out this model's activations, which cannot be measured without a GPU ({reason}). "
+                f"This model's activations cannot be measured without a GPU ({reason}), so the plan may be too low. "
                 "`groupwise selftest CONFIG` gives the real peak."
             )
         asked = config.train.prompts_per_step * size * (1 + config.staleness_bound) / int(rollout.workers)
         if rollout.engine != "vllm" and 0 < sampler.sequences < min(rollout.max_sequences, asked):
             yield f"Only {sampler.sequences} longest sequences fit the sampler; lower rollout.max_sequences to that."
-        elif 0 < sampler.sequences < size:
+        elif 0 < sampler.sequences < size and not sampler.overcommitted:
             yield (
                 f"The KV cache holds {sampler.sequences} longest sequences, fewer than a group of {size}, so long "
                 "completions will wait for each other; more GPUs for each sampler would help (rollout.tensor_parallel)."
-            )
-        if sampler.share * card + sampler.reload > card:
-            yield (
-                f"A weight update needs {sampler.reload / GIB:.1f} GiB outside vLLM's share of the GPU; lower "
-                "rollout.vllm_args.gpu_memory_utilization, or remove it."
             )
         time = step_time(config, self._model, self._hardware)
         if time.communicating > max(2 * time.computing, 5):
@@ -238,13 +242,14 @@ class _GpuPlanner:
 def describe_memory(config: Config, memory: MemoryPlan) -> list[str]:
     model, learner, sampler = memory.model, memory.learner, memory.sampler
     unit = "GPU" if config.device == "cuda" else "process"
+    bound = "" if model.unmeasurable else " at most"
     cache = f"; the KV cache holds {sampler.sequences:,} longest sequences" if config.device == "cuda" else ""
     return [
         f"{model.parameters / 1e9:.2f} billion parameters; the longest sequence has {model.longest_sequence(config):,} "
         f"tokens; micro-batches of {config.learner.micro_batch_tokens:,}; gradient checkpointing "
         f"{'on' if config.learner.gradient_checkpointing else 'off'}",
-        f"each learner {unit}: {learner.total / GIB:.1f} GiB at most, of which {learner.state / GIB:.1f} is weights "
-        "and optimizer",
+        f"each learner {unit}: {learner.total / GIB:.1f} GiB{bound}, of which {learner.state / GIB:.1f} is weights and "
+        "optimizer",
         f"each rollout {unit}: {sampler.least / GIB:.1f} GiB at least, of which {sampler.weights / GIB:.1f} is "
         f"weights{cache}",
     ]

@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from groupwise.config.schema import Config
+from groupwise.services.planning.hardware import GIB
 from groupwise.services.planning.learner_memory import RUNTIME
 from groupwise.services.planning.model_profile import ModelProfile
 
 VLLM_SHARE = 0.92  # of a card; vLLM's default
-_PREFILL_TOKENS = 16384  # the most that vLLM computes at once
 
 
 @dataclass(frozen=True)
@@ -20,6 +19,8 @@ class SamplerMemory:
     sequence: int  # the KV cache of one longest sequence
     share: float  # of the card, for all but the reload
     cache: int
+    possible: bool  # whether what is certain fits: the weights, the runtime and one longest sequence
+    overcommitted: bool  # whether all of it, with the reload and other workers, comes to more than the card
 
     @property
     def least(self) -> int:
@@ -28,59 +29,65 @@ class SamplerMemory:
 
     @property
     def sequences(self) -> int:
-        return self.cache // self.sequence
+        return self.cache // self.sequence if self.possible else 0
 
 
-def _key_heads(text: Any) -> int:
-    return int(getattr(text, "num_key_value_heads", None) or text.num_attention_heads)
+def _key_heads(model: ModelProfile) -> int:
+    return model.size("num_key_value_heads") or model.size("num_attention_heads")
 
 
 def why_not_split(model: ModelProfile, gpus: int) -> str | None:
     """What of the model vLLM cannot divide among so many GPUs."""
-    text = model.text
     counts = {
-        "attention heads": text.num_attention_heads,
-        "linear attention heads": getattr(text, "linear_num_key_heads", None),
-        "MLP columns": getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None),
+        "attention heads": model.size("num_attention_heads"),
+        "linear attention heads": model.size("linear_num_key_heads"),
+        "MLP columns": model.size("moe_intermediate_size") or model.size("intermediate_size"),
     }
-    if gpus % _key_heads(text):  # fewer of them than GPUs are copied
-        counts["key-value heads"] = _key_heads(text)
-    return next((f"{count} {name}" for name, count in counts.items() if count and count % gpus), None)
+    if gpus % (_key_heads(model) or 1):  # fewer of them than GPUs are copied
+        counts["key-value heads"] = _key_heads(model)
+    return next((f"{count} {name}" for name, count in counts.items() if count % gpus), None)
 
 
-def _cache_bytes(config: Config, model: ModelProfile) -> int:
+def _cache_bytes(config: Config, model: ModelProfile, prefill: int) -> int:
     """Of one longest sequence."""
-    text, gpus, tokens = model.text, int(config.rollout.tensor_parallel), model.longest_sequence(config)
-    if getattr(text, "kv_lora_rank", None) and config.rollout.engine == "vllm":  # latent attention; no GPU has less
-        per_token = text.kv_lora_rank + text.qk_rope_head_dim
+    size, gpus, tokens = model.size, int(config.rollout.tensor_parallel), model.longest_sequence(config)
+    if size("kv_lora_rank") and config.rollout.engine == "vllm":  # latent attention, which every GPU has whole
+        per_token = size("kv_lora_rank") + size("qk_rope_head_dim")
+    elif size("num_attention_heads"):
+        head = size("qk_head_dim") or size("head_dim") or size("hidden_size") // size("num_attention_heads")
+        per_token = 2 * max(_key_heads(model) // gpus, 1) * head
     else:
-        head = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None)
-        per_token = 2 * max(_key_heads(text) // gpus, 1) * (head or text.hidden_size // text.num_attention_heads)
+        per_token = 0
     per_token *= 1 if str(config.rollout.vllm_args.get("kv_cache_dtype")).startswith("fp8") else model.width
-
-    def layer(kind: str) -> int:
-        if kind == "linear_attention" and hasattr(text, "linear_num_value_heads"):  # a float32 state
-            return int(4 * text.linear_num_value_heads * text.linear_key_head_dim * text.linear_value_head_dim // gpus)
-        window = text.sliding_window + _PREFILL_TOKENS if kind == "sliding_attention" else tokens
-        return int(per_token * min(tokens, window))
-
-    return sum(map(layer, getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers))
+    # A recurrent layer has a float32 state in place of keys and values.
+    state = 4 * size("linear_num_value_heads") * size("linear_key_head_dim") * size("linear_value_head_dim")
+    state = (state or 4 * size("intermediate_size") * size("state_size")) // gpus
+    window = min(tokens, size("sliding_window") + prefill)
+    by_kind = {"linear_attention": state, "sliding_attention": per_token * window}
+    kinds = getattr(model.text, "layer_types", None) or ["full_attention"] * size("num_hidden_layers")
+    return max(sum(by_kind.get(kind) or per_token * tokens or state for kind in kinds), 1)
 
 
 def sampler_memory(config: Config, model: ModelProfile, card: int, taken: float = 0) -> SamplerMemory:
     """`taken` is what other workers hold of the same card."""
-    text, gpus, arguments = model.text, int(config.rollout.tensor_parallel), config.rollout.vllm_args
+    gpus, hidden = int(config.rollout.tensor_parallel), model.size("hidden_size")
+    arguments = config.rollout.vllm_args if config.rollout.engine == "vllm" else {}
     weights = model.width * model.parameters // gpus
     runtime = RUNTIME if config.device == "cuda" else 0
-    mlp = model.active / text.num_hidden_layers / text.hidden_size  # about the sum of its three widths
-    tokens = min(_PREFILL_TOKENS, config.rollout.max_sequences * model.longest_sequence(config))
-    logits = 3 * 4 * config.rollout.max_sequences * text.vocab_size
-    working = int(model.width * tokens * (4 * text.hidden_size + mlp / gpus)) + logits + runtime
+    prefill = arguments.get("max_num_batched_tokens") or (16384 if card >= 70 * GIB else 8192)  # as vLLM chooses
+    mlp = model.active / model.size("num_hidden_layers") / hidden  # about the sum of its three widths
+    tokens = min(prefill, config.rollout.max_sequences * model.longest_sequence(config))
+    logits = 3 * 4 * config.rollout.max_sequences * model.size("vocab_size")
+    working = int(model.width * tokens * (4 * hidden + mlp / gpus)) + logits + runtime
     # Every GPU receives a whole layer while it holds the last, and vLLM builds its own part of it once more.
     layer = model.width * max(model.largest, model.largest_layer)
     reload = int(2 * max(layer, config.learner.bucket_mb * 2**20)) + layer // gpus + runtime // 3
-    share = arguments.get("gpu_memory_utilization") or min(
-        math.floor(100 * (1 - (taken + reload) / card)) / 100, VLLM_SHARE
-    )
+    sequence, free = _cache_bytes(config, model, prefill), card - taken
+    # With too little for both, the sequence comes before the reload's room, which is the less certain.
+    share = max(math.floor(100 * (free - reload) / card), math.ceil(100 * (weights + working + sequence) / card)) / 100
+    share = arguments.get("gpu_memory_utilization") or min(share, VLLM_SHARE, math.floor(100 * free / card) / 100)
     cache = arguments.get("kv_cache_memory_bytes") or share * card - weights - working
-    return SamplerMemory(weights, working, reload, _cache_bytes(config, model), share, max(int(cache), 0))
+    possible = weights + runtime + sequence <= min(free, share * card) and share * card <= free
+    possible &= "kv_cache_memory_bytes" not in arguments or sequence <= cache <= free - weights - runtime
+    overcommitted = weights + working + max(cache, sequence) + reload > free + 1
+    return SamplerMemory(weights, working, reload, sequence, share, max(int(cache), 0), possible, overcommitted)

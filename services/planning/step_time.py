@@ -23,15 +23,15 @@ class StepTime:
 
 
 def step_time(config: Config, model: ModelProfile, hardware: Hardware) -> StepTime:
-    """For prompts and completions of half their limits."""
+    """For prompts and completions at their limits."""
     ranks, stage = int(config.learner.workers), int(config.learner.zero_stage)
-    prompt, completion = model.longest_prompt(config) / 2, config.sampling.max_new_tokens / 2
+    prompt, completion = model.longest_prompt(config), config.sampling.max_new_tokens
     tokens = config.train.prompts_per_step * (prompt + config.sampling.group_size * completion) / ranks
     passes = max(math.ceil(tokens / int(config.learner.micro_batch_tokens)), 2)  # some rank's share is always larger
     forwards = 1 + bool(config.objective.kl_coef)
     products = forwards + (1 if config.lora.rank else 2) + (config.learner.gradient_checkpointing is True)
-    computing = (
-        2 * products * model.active * tokens / _FLOPS + passes * _LAUNCH_PER_LAYER * model.text.num_hidden_layers
+    computing = 2 * products * model.active * tokens / _FLOPS + passes * _LAUNCH_PER_LAYER * model.size(
+        "num_hidden_layers"
     )
 
     gradient = 4 * model.trained

@@ -77,7 +77,7 @@ class _Selftest:
     def run(self, config: Config | None) -> None:
         report = self._report
         self._survey_nodes()
-        if not (report.passed("storage") and report.passed("gpus")):
+        if not report.passed("storage"):
             return
         hardware = nodes.hardware()
         report.begin("memory")

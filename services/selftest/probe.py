@@ -14,6 +14,8 @@ _HEAD_SIZE = 64
 _GROUP_SIZE = 4
 # Every weight, those of the norms too, is about this large, so that one update changes each tensor by a tenth.
 _WEIGHT_SIZE, _LEARNING_RATE = 0.15, 0.02
+# Of a config's arguments for vLLM, those that a machine may need whatever the model.
+_FOR_THE_MACHINE = ("enforce_eager", "attention_backend", "disable_custom_all_reduce", "gpu_memory_utilization")
 _TIMEOUTS = {"capacity": 600.0, "rollout": 120.0, "learner": 300.0, "broadcast": 30.0}
 
 
@@ -59,7 +61,7 @@ def probe_config(model: Path, output_dir: Path, like: Config | None) -> Config:
             "objective": {"correction": "none"},
             "optimizer": {"lr": _LEARNING_RATE, "betas": (FIRST_BETA, 0.999), "max_grad_norm": 0.0},
             "train": {"max_staleness": 0},
-            "rollout": {"max_sequences": 16},
+            "rollout": {"max_sequences": 16, "vllm_args": {"kv_cache_memory_bytes": 2**27}},
             "learner": {"micro_batch_tokens": 128},
             "timeouts": _TIMEOUTS,
             "recovery": {"max_restarts": 0},
@@ -68,9 +70,14 @@ def probe_config(model: Path, output_dir: Path, like: Config | None) -> Config:
     if like is None:
         return config
     learner = ("workers", "zero_stage", "gradient_checkpointing", "offload_optimizer", "packing", "head", "bucket_mb")
+    machine = {key: value for key, value in like.rollout.vllm_args.items() if key in _FOR_THE_MACHINE}
     rollout = ("engine", "workers", "tensor_parallel", "colocate")
     return config.with_values(
-        {"device": like.device, "model.dtype": like.model.dtype}
+        {
+            "device": like.device,
+            "model.dtype": like.model.dtype,
+            "rollout.vllm_args": config.rollout.vllm_args | machine,
+        }
         | {f"learner.{key}": getattr(like.learner, key) for key in learner}
         | {f"rollout.{key}": getattr(like.rollout, key) for key in rollout}
         | {f"timeouts.{key}": getattr(like.timeouts, key) for key in like.timeouts.model_fields_set}

@@ -90,4 +90,6 @@ async def with_users_model(rig: Rig, report: Report, memory: MemoryPlan) -> None
         detail += f"a learner's tensors peaked at {peak:.2f} GiB, and the plan's estimate is {planned:.2f}"
     if config.data.image_column:
         detail += ", without pictures"
-    report.add(Check("memory", True, " ".join([f"{detail}; {sent}.", *notices])))
+    as_planned = config.device == "cpu" or memory.learner.holds(peak * GIB)
+    detail += "" if as_planned else ", so it fitted, but the plan is too low for this model"
+    report.add(Check("memory", as_planned, " ".join([f"{detail}; {sent}.", *notices])))

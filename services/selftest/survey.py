@@ -47,7 +47,7 @@ def _gpus(declared: int) -> tuple[list[str], str | None]:
         ]
         driver = nvml.nvmlSystemGetCudaDriverVersion() // 1000
     except nvml.NVMLError as error:
-        return [], f"declares {declared} GPUs to Ray, and NVIDIA's driver does not answer: {error}"
+        return [], f"declares {declared} GPUs to Ray, and NVML cannot describe them: {error}"
     if len(cards) < declared:
         return cards, f"declares {declared} GPUs to Ray, and has {len(cards)}"
     if torch.version.cuda is None:

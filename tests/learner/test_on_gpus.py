@@ -66,6 +66,12 @@ def test_peak_memory_does_not_grow_with_the_number_of_micro_batches(models, sett
     assert peaks[2] < 1.03 * peaks[1]
 
 
+def test_deepspeeds_own_groups_wait_as_long_as_ours():
+    """With torch's default, NCCL would end a rank that waits 10 minutes for a slower one."""
+    for backend in (dist.Backend.NCCL, dist.Backend.GLOO):
+        assert dist.distributed_c10d._get_default_timeout(backend).total_seconds() == 90
+
+
 def start_and_count(config, checkpoint):
     """How often this rank read weights, and the most weights that it had whole while they were being sharded."""
     from transformers import PreTrainedModel

@@ -204,3 +204,4 @@ def test_reward_model_example_raises_the_sentiment_of_distilgpt2(tmp_path):
     subprocess.run([GROUPWISE, "train", EXAMPLES / "sentiment.yaml", *overrides], check=True)
     before, after = (row["rewards/sentiment/mean"] for row in RunDirectory(tmp_path).evals())
     assert after > before + 0.15
+    assert re.fullmatch("[0-9a-f]{40}", load_config(tmp_path / "config.yaml").model.revision)

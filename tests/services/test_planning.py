@@ -68,7 +68,7 @@ def test_sampler_is_left_room_to_receive_its_largest_tensor_three_times(plan):
     result = plan("4x24", MEDIUM, **LORA)
     assert (1 - result.config.rollout.vllm_args["gpu_memory_utilization"]) * 24 * GIB > 3 * 2 * 152064 * 3584
     [notice] = plan("4x24", MEDIUM, **LORA, rollout={"vllm_args": {"gpu_memory_utilization": 0.95}}).notices
-    assert "lower rollout.vllm_args.gpu_memory_utilization" in notice
+    assert re.match("The sampler may not fit.*remove rollout.vllm_args.gpu_memory_utilization", notice)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +89,18 @@ def test_kv_cache_counts_a_recurrent_layers_state_and_not_its_tokens(plan, name,
         ("8x80", MEDIUM, {"rollout": {"tensor_parallel": 7}}, "18944 MLP columns .* one of 1, 2, 4$"),
         ("64x80", LARGE, {"rollout": {"tensor_parallel": 1}}, r"weights take 135\.4 GiB.*give each sampler 2 GPUs"),
         ("64x80", LARGE, {"rollout": {"engine": "transformers"}}, "sampler does not fit.*use vLLM"),
+        (
+            "64x80",
+            LARGE,
+            {"rollout": {"tensor_parallel": 1, "vllm_args": {"kv_cache_memory_bytes": 2**32}}},
+            "weights take 135",
+        ),
+        (
+            "1x80",
+            MEDIUM,
+            LORA | {"rollout": {"vllm_args": {"gpu_memory_utilization": 0.9}}},
+            "remove rollout.vllm_args",
+        ),
         ("1x24", MEDIUM, LORA, "sampler does not fit.*the learner keeps 1.*add a GPU"),
         (
             "16x80",
@@ -125,8 +137,31 @@ def test_model_that_cannot_be_measured_is_said_to_be_and_recomputes(plan, monkey
 
     monkeypatch.setattr(Qwen2MLP, "forward", lambda _, states: states[states.nonzero()[0].tolist()])
     result = plan("4x80", SMALL)
-    assert "leaves out this model's activations" in result.notices[0]
+    assert "activations cannot be measured" in result.notices[0]
     assert result.config.learner.gradient_checkpointing is True
+    longer = plan("4x80", SMALL, **REASONING).memory.learner
+    assert longer.tensors > longer.state + 32768 * 28 * 1536 * 2, "a rule of thumb stands in"
+
+
+@pytest.mark.parametrize("gpus", ["1x40", "2x22"])
+def test_sampler_that_fits_by_what_is_certain_is_not_refused(plan, gpus):
+    assert plan(gpus, MEDIUM, **LORA).memory.sampler.sequences > 0
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "gemma4_text", "gemma3n_text", "mamba", "deepseek_v3"])
+def test_unusual_architecture_is_planned(tmp_path, kind):
+    """With transformers' default sizes: an unused tower, layers that differ, no attention, and latent attention."""
+    from transformers import AutoConfig
+
+    AutoConfig.for_model(kind, **{"num_hidden_layers": 4} if kind in ("deepseek_v3", "mamba") else {}).save_pretrained(
+        tmp_path
+    )
+    learner = {"micro_batch_tokens": 64, "gradient_checkpointing": True}
+    settings = {"data": {"max_prompt_tokens": 8}, "sampling": {"max_new_tokens": 8}, "learner": learner}
+    config = Config(model={"name": tmp_path}, rewards=["accuracy"], **settings)
+    memory = make_plan(config, described_hardware("16x141"), planning=True).memory
+    assert (memory.learner.tensors > memory.learner.state, memory.sampler.sequences > 0) == (True, True)
+    assert kind not in ("gemma3", "deepseek_v3") or memory.model.unmeasurable is None
 
 
 def test_falling_back_to_transformers_on_gpus_is_said(monkeypatch, models):

@@ -20,19 +20,18 @@ def probe_config(name, **sections):
 
 
 def join_group(path, rank, size):
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0", DS_ACCELERATOR=devices.kind())
     if size > 1 and devices.chosen() == "cuda":  # as Ray does, show each rank its own GPU alone
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[rank]
     import torch
     import torch.distributed as dist
 
     torch.set_num_threads(1)
+    from groupwise.learner.process_group import join_ranks
+
+    join_ranks(devices.kind(), dist.FileStore(str(path), size), rank, size, timedelta(seconds=90))
     import groupwise.learner.learner  # noqa: F401
 
     gc.freeze()  # DeepSpeed collects garbage many times in each start
-    store = dist.FileStore(str(path), size)
-    backend = "nccl" if devices.kind() == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=90))
 
 
 def on_host(tensors):

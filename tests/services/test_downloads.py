@@ -1,0 +1,102 @@
+"""A hub model is fetched at one commit, and once for each cache. The hub is a stand-in on loopback."""
+
+import asyncio
+import json
+import threading
+from hashlib import sha1
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import constants
+
+from groupwise import InputError
+from groupwise.hub import download_weights
+from groupwise.services.downloads import Downloads
+from groupwise.services.planning.preflight import at_one_commit
+from tests.support.tiny import make_config
+
+OLD, NEW = "a" * 40, "b" * 40
+INDEX = json.dumps({"weight_map": {"x": "one.safetensors", "y": "two.safetensors", "z": "two.safetensors"}})
+FILES = {"config.json": "{}", "model.safetensors.index.json": INDEX, "one.safetensors": "1", "two.safetensors": "2"}
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    state = SimpleNamespace(main=OLD, files=FILES | {"pytorch_model.bin": "3"}, sent=[], status=200)
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            revision, name = self.path.split("/")[-2:]
+            commit, text = state.main if revision == "main" else revision, state.files.get(name)
+            self.send_response(404 if text is None and state.status == 200 else state.status)
+            headers = {
+                "X-Repo-Commit": commit,
+                "ETag": sha1(f"{commit}{name}".encode()).hexdigest(),
+                "Content-Length": len(text or ""),
+            }
+            for key, value in (headers | ({"X-Error-Code": "EntryNotFound"} if text is None else {})).items():
+                self.send_header(key, str(value))
+            self.end_headers()
+            if self.command == "GET" and text:
+                state.sent.append((commit, name))
+                self.wfile.write(text.encode())
+
+        do_GET = do_HEAD = answer  # noqa: N815
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        yield state
+        server.shutdown()
+
+
+def test_weights_are_those_of_the_starts_commit_in_one_format_and_are_fetched_once(hub, monkeypatch):
+    model = at_one_commit(make_config("owner/model")).model
+    hub.main = NEW
+    for offline in (False, False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        download_weights(model)
+    assert hub.sent == [(OLD, name) for name in FILES]
+
+
+def test_unreachable_hub_is_no_success_and_no_mistake_of_the_users(hub, monkeypatch):
+    model = at_one_commit(make_config("owner/model")).model
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        with pytest.raises(OSError, match="cache"):
+            download_weights(model)
+    hub.files = {}
+    with pytest.raises(InputError, match="owner/model has no weights"):
+        download_weights(model)
+
+
+def test_one_worker_downloads_alone_and_then_one_on_each_other_node():
+    log = []
+
+    class Worker:
+        def __init__(self, node):
+            self.node = node
+            calls = {name: SimpleNamespace(remote=lambda *_, name=name: name) for name in ("pulse", "download")}
+            self.actor = SimpleNamespace(**calls)
+
+        async def wait(self, call, *_):
+            if call == "download":
+                log.append(f"+{self.node}")
+                await asyncio.sleep(0.01)
+                log.append(f"-{self.node}")
+            return self
+
+    async def start(name):
+        downloads = Downloads(make_config(name).model)
+        await asyncio.gather(*(downloads.before_start(Worker(node)) for node in "aabbcc"))
+
+    asyncio.run(start("."))
+    asyncio.run(start("owner/model"))
+    assert log == ["+a", "-a", "+b", "+c", "-b", "-c"]
