@@ -11,10 +11,22 @@ from groupwise.errors import GroupwiseError, InputError, RunError
 from groupwise.records import RunResult
 
 if TYPE_CHECKING:
+    from groupwise.learner.terms import Tokens
     from groupwise.rollout.episode import Episode, Turn
     from groupwise.services.launch import train
 
-__all__ = ["Config", "Episode", "GroupwiseError", "InputError", "RunError", "RunResult", "Turn", "load_config", "train"]
+__all__ = [
+    "Config",
+    "Episode",
+    "GroupwiseError",
+    "InputError",
+    "RunError",
+    "RunResult",
+    "Tokens",
+    "Turn",
+    "load_config",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -22,6 +34,10 @@ def __getattr__(name: str) -> Any:
         from groupwise.services.launch import train
 
         return train
+    if name == "Tokens":
+        from groupwise.learner.terms import Tokens
+
+        return Tokens
     if name in ("Episode", "Turn"):
         from groupwise.rollout import episode
 

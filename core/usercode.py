@@ -5,22 +5,24 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 from pebble import ProcessPool
 
 from groupwise.actor import die_with_parent
 from groupwise.config.section import suggest
+from groupwise.config.task import IN_MEMORY
 from groupwise.errors import InputError
 
 
@@ -53,20 +55,35 @@ def load_function(
     name: str, given: Callable[..., Any] | None, setting: str, factory_args: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     """What `file.py:name` or `module:name` stands for, unless it was given from Python. Errors name the setting."""
+    function = load_object(name, given, setting, factory_args)
+    if not callable(function):
+        raise InputError(f"{setting}: {name} gives {function!r:.60}, which cannot be called")
+    return cast(Callable[..., Any], function)
+
+
+def load_object(name: str, given: Any, setting: str, factory_args: dict[str, Any] | None = None) -> Any:
+    """The same, for what need not be callable."""
     origin, _, attribute = name.rpartition(":")
-    if not given and origin.endswith(".py") and not Path(origin).is_file():
+    if given is None and origin == IN_MEMORY:
+        raise InputError(f"{setting}: {attribute} was given from Python, so this config can only be run from there")
+    if given is None and origin.endswith(".py") and not Path(origin).is_file():
         raise InputError(f"{setting}: there is no file {origin}")
     try:
-        function = given or _attribute(origin, attribute, setting)
+        function = _attribute(origin, attribute, setting) if given is None else given
         if factory_args is not None:
             function = function(**factory_args)
     except InputError:
         raise
     except (Exception, SystemExit):
         raise InputError(f"{setting}: loading {name} failed:\n{user_traceback()}") from None
-    if not callable(function):
-        raise InputError(f"{setting}: {name} gives {function!r:.60}, which cannot be called")
     return function
+
+
+def keywords_of(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the offered arguments that it takes."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {name: value for name, value in offered.items() if takes_any or name in parameters}
 
 
 def _attribute(origin: str, name: str, setting: str) -> Any:

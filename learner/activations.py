@@ -118,7 +118,11 @@ class ActivationMeter:
             _Watch(self.layers, self._counts_as, list(policy.trained().values()), live) as watch,
         ):
             logprobs, entropy, *others = policy(batch)
-            used = [logprobs, *others, entropy if config.objective.entropy_coef else None]
+            used = [
+                logprobs,
+                *others,
+                entropy if config.objective.entropy_coef or not config.objective.spec.term else None,
+            ]
             if backward:
                 torch.stack([each.sum() for each in used if each is not None]).sum().backward()
         return watch.result

@@ -15,12 +15,13 @@ from groupwise.advantages import batch_factor
 from groupwise.config.schema import Config
 from groupwise.errors import InputError, RunError
 from groupwise.learner import adapter, critic, snapshots, zero
-from groupwise.learner.objectives import Sums, Tokens, Totals, loss_parts, micro_batch_loss, tally_of
+from groupwise.learner.objectives import Sums, Totals, loss_parts, micro_batch_loss, tally_of
 from groupwise.learner.packing import MicroBatch, Piece, filler, lay_out, plan
 from groupwise.learner.policy import Policy, experts_per_token, recompute_layers
 from groupwise.learner.reference import FrozenCopy, WithoutAdapter
 from groupwise.learner.schedules import learning_rate, next_kl_coef
 from groupwise.learner.selfcheck import agree_on_paths
+from groupwise.learner.terms import Tokens
 from groupwise.models import load_model
 from groupwise.records import Group, Metrics
 from groupwise.tally import Tally
@@ -193,7 +194,12 @@ class Learner:
         lengths = [int(completion.loss_mask.sum()) for piece in pieces for completion in piece.completions]
         totals = Totals(len(lengths), sum(lengths), config.sampling.max_new_tokens)
         needed = pieces
-        if config.learner.skip_equal_groups and loss_parts(config.objective) == ["policy_loss"]:
+        # A built-in term is 0 where the advantage is; the user's need not be.
+        if (
+            config.learner.skip_equal_groups
+            and config.objective.spec.term
+            and loss_parts(config.objective) == ["policy_loss"]
+        ):
             needed = [piece for piece in pieces if any(piece.advantages)] or pieces[:1]
 
         shared = self.paths.shared

@@ -1,131 +1,54 @@
-"""The objectives: each is a per-token term, and a normaliser turns the terms into a loss.
-
-Tensors are flat over the T loss tokens of a micro-batch, so there is no padding to mask.
-`docs/objectives.md` gives the formulas.
-"""
+"""A micro-batch's loss: its objective's per-token term, with the correction, the KL term and the normaliser."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from groupwise.config.objective import Objective, ObjectiveType
+from groupwise.config.objective import Objective
+from groupwise.errors import RunError
+from groupwise.learner import terms
 from groupwise.learner.critic import Targets
+from groupwise.learner.out_of_memory import is_out_of_memory
+from groupwise.learner.terms import Term, Tokens
 from groupwise.tally import Tally
+from groupwise.usercode import keywords_of, load_function, user_traceback
 
-MAX_LOG_RATIO = 20.0
 KL_LINEAR_FROM = 10.0
 
 
-@dataclass(frozen=True)
-class Tokens:
-    logprobs: Tensor  # [T] the policy's, with gradient
-    old_logprobs: Tensor  # [T] the policy's at the start of the step
-    sampler_logprobs: Tensor  # [T]
-    reference_logprobs: Tensor | None  # [T]
-    entropy: Tensor  # [T]
-    owners: Tensor  # [T] which completion the token is in
-    completion_advantages: Tensor  # [S]
-    values: Tensor | None = None  # [T] the critic's, with gradient
-    targets: Targets | None = None
-
-    def sums(self, values: Tensor) -> Tensor:
-        """[S] the sum over each completion."""
-        return torch.zeros_like(self.completion_advantages).index_add(0, self.owners, values)
-
-    def completion_sum(self, values: Tensor) -> Tensor:
-        """For each token, the sum over its completion."""
-        return self.sums(values)[self.owners]
-
-    @cached_property
-    def lengths(self) -> Tensor:
-        return self.completion_sum(torch.ones_like(self.old_logprobs))
-
-    @cached_property
-    def advantages(self) -> Tensor:
-        return self.targets.advantages if self.targets else self.completion_advantages[self.owners]
-
-    @cached_property
-    def log_ratio(self) -> Tensor:
-        return (self.logprobs - self.old_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+def load_term(objective: Objective) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The objective's function, and its arguments."""
+    if name := objective.spec.term:
+        function, offered = getattr(terms, name), dict(objective)
+    else:
+        function, offered = load_function(objective.type, objective.term, "objective.type"), objective.args
+    return function, keywords_of(function, offered)
 
 
-@dataclass(frozen=True)
-class Term:
-    loss: Tensor  # [T]
-    clipped_low: Tensor | None = None  # [T] bool; None for an objective that does not clip
-    clipped_high: Tensor | None = None
-    observed: dict[str, Tensor] = field(default_factory=dict)  # metrics of its own, each a mean of these values
-
-
-def _clipped(ratio: Tensor, advantages: Tensor, weight: Tensor, objective: Objective) -> Term:
-    low, high = 1 - objective.clip_low, 1 + objective.clip_high
-    ceiling = objective.dual_clip or math.inf
-    # min(r·A, clip(r)·A), written by the sign of A.
-    bounded = torch.where(advantages >= 0, ratio.clamp(max=high), ratio.clamp(low, ceiling))
-    above = ((ratio > high) & (advantages > 0)) | ((ratio > ceiling) & (advantages < 0))
-    return Term(-weight * bounded * advantages, (ratio < low) & (advantages < 0), above)
-
-
-def token_clip(tokens: Tokens, weight: Tensor, objective: Objective) -> Term:
-    return _clipped(tokens.log_ratio.exp(), tokens.advantages, weight, objective)
-
-
-def gspo(tokens: Tokens, weight: Tensor, objective: Objective) -> Term:
-    ratio = (tokens.completion_sum(tokens.log_ratio) / tokens.lengths).exp()
-    return _clipped(ratio, tokens.advantages, weight, objective)
-
-
-def gspo_token(tokens: Tokens, weight: Tensor, objective: Objective) -> Term:
-    """The sequence's ratio in value, with a gradient that reaches each token through its own term alone."""
-    sequence = (tokens.completion_sum(tokens.log_ratio) / tokens.lengths).detach()
-    ratio = (sequence + (tokens.logprobs - tokens.logprobs.detach())).exp()
-    return _clipped(ratio, tokens.advantages, weight, objective)
-
-
-def cispo(tokens: Tokens, weight: Tensor, objective: Objective) -> Term:
-    ratio = tokens.log_ratio.detach().exp()
-    low, high = 1 - objective.clip_low, 1 + objective.clip_high
-    loss = -weight * ratio.clamp(low, high) * tokens.advantages * tokens.logprobs
-    acts = tokens.advantages != 0
-    return Term(loss, (ratio < low) & acts, (ratio > high) & acts)
-
-
-def sapo(tokens: Tokens, weight: Tensor, objective: Objective) -> Term:
-    tau = torch.where(tokens.advantages > 0, objective.sapo_tau_pos, objective.sapo_tau_neg)
-    gate = torch.sigmoid(tau * (tokens.log_ratio.exp() - 1)) * 4 / tau
-    return Term(-weight * gate * tokens.advantages)
-
-
-def vespo(tokens: Tokens, weight: Tensor, objective: Objective) -> Term:
-    """The sampler's weight goes inside the kernel, as part of the sequence's ratio."""
-    kept = weight > 0
-    log_weight = weight.log() / (tokens.lengths if objective.correction_level == "sequence" else 1)
-    log_ratio = tokens.completion_sum(torch.where(kept, tokens.log_ratio.detach() + log_weight, 0.0))
-    log_ratio = log_ratio.clamp(math.log(1e-8), MAX_LOG_RATIO)
-    positive = tokens.advantages >= 0
-    power = torch.where(positive, objective.vespo_k_pos, objective.vespo_k_neg)
-    decay = torch.where(positive, objective.vespo_lambda_pos, objective.vespo_lambda_neg)
-    kernel = (power * log_ratio + decay * (1 - log_ratio.exp())).exp()
-    return Term(-(kernel * kept) * tokens.advantages * tokens.logprobs)
-
-
-def preference(tokens: Tokens, _weight: Tensor, objective: Objective) -> Term:
-    """Completions come in pairs, with an advantage of 1 and of -1. Every token of a pair has the pair's loss."""
-    assert tokens.reference_logprobs is not None
-    beta = objective.kl_coef
-    logprobs, gains = tokens.sums(tokens.logprobs), tokens.sums(tokens.logprobs - tokens.reference_logprobs)
-    margin = (gains * tokens.completion_advantages).view(-1, 2).sum(1)
-    loss = (margin - 1 / (2 * beta)) ** 2 if objective.dpo_loss == "ipo" else -nn.functional.logsigmoid(beta * margin)
-    observed = {"rewards/margins": beta * margin, "rewards/accuracies": margin > 0}
-    ranking = tokens.completion_advantages.view(-1, 2).argsort(descending=True)  # a mask would need the host
-    for side, members in (("chosen", ranking[:, :1]), ("rejected", ranking[:, 1:])):
-        logprob, gain = (each.view(-1, 2).gather(1, members)[:, 0] for each in (logprobs, gains))
-        observed |= {f"logps/{side}": logprob, f"rewards/{side}": beta * gain}
-    return Term(loss[tokens.owners // 2], observed=observed)
+def term_of(tokens: Tokens, objective: Objective) -> Term:
+    function, arguments = load_term(objective)
+    where = f"objective.type: {objective.type.rpartition(':')[2]}"
+    try:
+        result = function(tokens, **arguments)
+    except Exception as error:
+        if objective.spec.term or is_out_of_memory(error):
+            raise
+        hint = (
+            "" if tokens.reference_logprobs is not None else "\n(reference_logprobs is None unless kl_coef is above 0)"
+        )
+        raise RunError(f"{where} failed:\n{user_traceback()}{hint if 'NoneType' in str(error) else ''}") from None
+    term = result if isinstance(result, Term) else Term(result)
+    if not isinstance(term.loss, Tensor) or term.loss.shape != tokens.logprobs.shape:
+        got = f"the shape {tuple(term.loss.shape)}" if isinstance(term.loss, Tensor) else type(term.loss).__name__
+        raise RunError(
+            f"{where} returned {got} for {len(tokens.logprobs)} tokens; it should return a tensor with one value for "
+            "each, and leave sums and means to objective.normalizer"
+        )
+    return term
 
 
 def value_term(values: Tensor, targets: Targets, objective: Objective) -> tuple[Tensor, Tensor]:
@@ -134,20 +57,6 @@ def value_term(values: Tensor, targets: Targets, objective: Objective) -> tuple[
     bounded = values.clamp(targets.old_values - reach, targets.old_values + reach)
     plain, clipped = ((each - targets.returns) ** 2 for each in (values, bounded))
     return torch.maximum(plain, clipped) / 2, clipped > plain
-
-
-TERMS: dict[ObjectiveType, Callable[[Tokens, Tensor, Objective], Term]] = {
-    "grpo": token_clip,
-    "dapo": token_clip,
-    "dr_grpo": token_clip,
-    "gspo": gspo,
-    "gspo_token": gspo_token,
-    "cispo": cispo,
-    "sapo": sapo,
-    "vespo": vespo,
-    "ppo": token_clip,
-    "online_dpo": preference,
-}
 
 
 def sampler_weight(tokens: Tokens, objective: Objective) -> tuple[Tensor, Tensor]:
@@ -207,9 +116,9 @@ def micro_batch_loss(
     """This micro-batch's part of the update's loss, and of its metrics."""
     share = shares(tokens, totals, objective)
     weight, capped = sampler_weight(tokens, objective)
-    term = TERMS[objective.type](tokens, weight, objective)
+    term = term_of(replace(tokens, correction=weight), objective)
     gap = (tokens.old_logprobs - tokens.sampler_logprobs).abs()
-    parts = {"policy_loss": (share * term.loss).sum()}
+    parts = {"policy_loss": (share * (term.loss if term.corrected else weight * term.loss)).sum()}
     averaged = {"entropy": tokens.entropy, "sampling/sampling_logp_difference/mean": gap} | term.observed
 
     if tokens.reference_logprobs is not None:

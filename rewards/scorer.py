@@ -10,6 +10,7 @@ from groupwise.config.schema import Config
 from groupwise.config.task import Reward
 from groupwise.records import Group, RewardFailure, Rollout, Scores, Visuals
 from groupwise.rewards.builtin import score_on_error
+from groupwise.rewards.estimator import estimate
 from groupwise.rewards.functions import SERVICES, arguments
 from groupwise.rewards.http import HttpArgs, HttpGrader
 from groupwise.rewards.inputs import Sample, TrainerState, Verdict
@@ -85,12 +86,16 @@ def combine(config: Config, rollout: Rollout, verdicts: list[Verdict]) -> Group:
         label: [None if i in unusable else value for i, value in enumerate(values)] for label, values in rewards.items()
     }
     signal = learning_signal(usable, weights, config.objective)
+    if config.objective.advantage:
+        advantages = estimate(config.objective, signal, [len(each.sampled_ids) for each in rollout.completions])
+    else:
+        advantages = group_advantages(signal, config.objective)
     scores = Scores.of(
         rollout.completions,
         rewards=rewards,
         totals=tuple(weighted_sum(usable, weights)),
         signal=tuple(signal),
-        advantages=tuple(group_advantages(signal, config.objective)),
+        advantages=tuple(advantages),
         failures=tuple(failures),
         logged=tuple(pair for verdict in verdicts for pair in verdict.logged),
         unusable_gold=next((verdict.unusable_gold for verdict in verdicts if verdict.unusable_gold), None),

@@ -12,7 +12,7 @@ import cloudpickle
 from pebble import ProcessExpired, ProcessPool
 from pydantic_core import to_json
 
-from groupwise.config.episode import Function
+from groupwise.config.functions import Function
 from groupwise.config.schema import Config
 from groupwise.conversation.calls import ToolCall
 from groupwise.conversation.tools import Tool, load_tools

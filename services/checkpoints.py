@@ -51,7 +51,8 @@ def restore(
     state = checkpoint.state()
     now = flatten(config)
     # A key that a later version added has its default. A reward that was added is a change.
-    then = {key: value for key, value in now.items() if not fnmatchcase(key, "rewards.*.name")} | state["config"]
+    defaults = flatten(config.with_values({"objective.advantage": None, "objective.args": {}}))
+    then = {key: value for key, value in defaults.items() if not fnmatchcase(key, "rewards.*.name")} | state["config"]
     standing = Standing(**state["standing"])
     # After going back, the checkpoint that was the best at the time may have been pruned since.
     best_is_gone = standing.best_step not in (None, 0, *(each.step for each in journal.directory.checkpoints()))
@@ -152,6 +153,7 @@ class Checkpoints:
         protected = {self.standing.best_step, self.standing.healthy_step, *self._doctor.good_checkpoints}
         directory.prune(self._config.checkpoint.keep, protected)
         self._journal.event("checkpoint", seconds=self._last_time - started, healthy=self.standing.healthy_step == step)
+        self._journal.callbacks.call("on_checkpoint", directory.checkpoint(step).path)
 
     async def export(self) -> None:
         """Writes the final model, and the best one if a metric was chosen."""

@@ -50,6 +50,8 @@ def _results() -> Iterator[Callable[[str], None]]:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     with own_output() as stream, chatter_to(STANDARD_ERROR):
         yield lambda text: print(text, file=stream)
+        return
+    raise typer.Exit  # the reader has gone, as `head` does
 
 
 def _warn(notices: list[str]) -> None:
@@ -81,7 +83,8 @@ def train(
     settings = load_config(config, overrides or ())
     from groupwise.services import launch
 
-    launch.train(settings, fresh=fresh, from_step=from_step, allow_changes=allow_changes)
+    with own_output() as stream:
+        launch.Launch(settings, stream, chatter_to).run(fresh=fresh, from_step=from_step, allow_changes=allow_changes)
 
 
 @app.command()

@@ -23,14 +23,8 @@ def number(value: float | None, style: str = ".3f") -> str:
 
 
 def explain_loss(objective: Objective) -> str:
-    if objective.has_critic:
-        return "A negative loss is normal for PPO. Watch the reward, and the variance that the critic explains."
-    if objective.compares_pairs:
-        return "The loss is on new pairs at every step, so it need not fall as the model learns. Watch the reward."
-    if objective.type in ("cispo", "vespo"):
-        return "This objective's loss is a weighted log-probability: its sign and size say nothing. Watch the reward."
     kl = ", and the KL part rises from 0 as the model learns" if objective.kl_coef else ""
-    return f"A loss near 0 is normal: advantages cancel in its value, not in its gradient{kl}. Watch the reward."
+    return objective.spec.explanation.format(kl=kl)
 
 
 class Display:

@@ -49,7 +49,7 @@ def for_actors(config: Config, *, with_rewards: bool = False, with_episodes: boo
     )
     if not with_episodes:
         config = config.with_values({"tools": (), "episode.function": None})
-    return config.with_values({"data.train": (), "data.eval": (), "rewards": rewards})
+    return config.with_values({"data.train": (), "data.eval": (), "callbacks": (), "rewards": rewards})
 
 
 class Fleet:

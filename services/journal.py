@@ -1,16 +1,26 @@
-"""Everything that a run says: to its directory, to the terminal, and to TensorBoard and Weights & Biases."""
+"""Everything that a run says: to its directory, to the terminal, to trackers and to the user's callbacks."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
 from groupwise.records import Metrics
+from groupwise.rundir.files import encode
 from groupwise.rundir.writer import RunWriter
+from groupwise.services.callbacks import Callbacks
 from groupwise.services.display import Display
 from groupwise.services.trackers import Tracker
 
 
 class Journal:
-    def __init__(self, directory: RunWriter, display: Display, trackers: Sequence[Tracker] = ()) -> None:
+    def __init__(
+        self,
+        directory: RunWriter,
+        display: Display,
+        trackers: Sequence[Tracker] = (),
+        callbacks: Callbacks | None = None,
+    ) -> None:
+        self.callbacks = callbacks or Callbacks()
         self.directory = directory
         self.display = display
         self.step = 0
@@ -39,11 +49,13 @@ class Journal:
         self.directory.add_metrics(_row(step, metrics))
         self.display.step(step, metrics)
         self._track(step, metrics, "train")
+        self.callbacks.call("on_step", _row(step, metrics))
 
     def evaluation(self, step: int, metrics: Metrics) -> None:
         self.directory.add_evaluation(_row(step, metrics))
         self.display.evaluation(step, metrics)
         self._track(step, metrics, "eval")
+        self.callbacks.call("on_evaluation", _row(step, metrics))
 
     def _track(self, step: int, metrics: Metrics, prefix: str) -> None:
         observed = {f"{prefix}/{name}": value for name, value in metrics.items() if value is not None}
@@ -52,5 +64,6 @@ class Journal:
 
 
 def _row(step: int, metrics: Metrics) -> Metrics:
-    """The step comes first, and no metric that a reward logs can replace it."""
-    return {"step": step} | metrics | {"step": step}
+    """As the run's file has it. The step comes first, and no metric that a reward logs can replace it."""
+    row: Metrics = json.loads(encode({"step": step} | metrics | {"step": step}))
+    return row

@@ -5,20 +5,28 @@ import contextlib
 import errno
 import logging
 import os
+import sys
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
 
+from pydantic import ValidationError
+
+from groupwise.config import loading
+from groupwise.config.functions import Callback
 from groupwise.config.loading import load_config
 from groupwise.config.schema import Config
 from groupwise.data.task import Task
-from groupwise.errors import GroupwiseError, RunError
+from groupwise.errors import GroupwiseError, InputError, RunError
 from groupwise.records import RunResult
 from groupwise.rundir.writer import RunWriter
 from groupwise.services import paths, resuming
+from groupwise.services.callbacks import Callbacks
 from groupwise.services.control import Signals
 from groupwise.services.display import Display, explain_loss
 from groupwise.services.journal import Journal
-from groupwise.services.output import chatter_to, own_output
+from groupwise.services.output import logging_to
 from groupwise.services.planning import preflight
 from groupwise.services.planning.planner import describe_memory, make_plan
 from groupwise.services.planning.resources import describe
@@ -29,6 +37,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+Divert = Callable[[Path | None], contextlib.AbstractContextManager[Any]]
+
 
 def train(
     config: Config | str | os.PathLike[str],
@@ -36,27 +46,39 @@ def train(
     fresh: bool = False,
     from_step: int | None = None,
     allow_changes: bool = False,
+    callbacks: Sequence[Any] = (),
 ) -> RunResult:
     """Trains, or resumes the run that `output_dir` holds.
 
     `fresh` moves that run aside and starts again, `from_step` goes back to an earlier checkpoint, and
-    `allow_changes` resumes although the config changes what is learned. Raises `InputError` if the
-    run cannot start as described, and `RunError` if it fails later.
+    `allow_changes` resumes although the config changes what is learned. `callbacks` follow the config's.
+    Raises `InputError` if the run cannot start as described, and `RunError` if it fails later.
     """
-    config = paths.with_absolute_paths(config if isinstance(config, Config) else load_config(config))
-    paths.check_output_dir(config)
-    with own_output() as stream:
-        display = Display(stream)
-        with display.live(), chatter_to(None):
-            display.activity("reading the data")
-            config = preflight.at_one_commit(config)
-            task = preflight.prepare(config)
-            from groupwise.models import model_identity
+    config = config if isinstance(config, Config) else load_config(config)
+    try:
+        config = config.with_values({"callbacks": (*config.callbacks, *map(Callback.model_validate, callbacks))})
+    except ValidationError as error:
+        raise InputError(f"callbacks: {loading.describe(error)}") from None
+    return Launch(config, sys.stdout).run(fresh=fresh, from_step=from_step, allow_changes=allow_changes)
 
-            identity = {"model": model_identity(config.model), "seed": str(config.seed)} | task.identity()
-            if (lora := config.lora).rank:
-                identity["lora"] = f"rank={lora.rank} alpha={lora.alpha} targets={lora.targets}"
-            identity |= {"model.freeze_vision": "true"} if config.model.freeze_vision else {}
+
+class Launch:
+    """One start of a run."""
+
+    def __init__(self, config: Config, stream: TextIO, divert: Divert = lambda _: contextlib.nullcontext()) -> None:
+        """`divert` is the command line's way to send what libraries print to a log, or with None nowhere."""
+        self._config = paths.with_absolute_paths(config)
+        paths.check_output_dir(self._config)
+        self._display, self._divert = Display(stream), divert
+
+    def run(self, *, fresh: bool, from_step: int | None, allow_changes: bool) -> RunResult:
+        display = self._display
+        with display.live(), self._divert(None):
+            display.activity("reading the data")
+            callbacks = Callbacks(self._config.callbacks)
+            config = preflight.at_one_commit(self._config)
+            task = preflight.prepare(config)
+            identity = _identity(config, task)
             with contextlib.closing(RunWriter(config.output_dir)) as directory:
                 start = resuming.find_start(
                     directory, config, identity, fresh=fresh, from_step=from_step, allow_changes=allow_changes
@@ -67,53 +89,71 @@ def train(
                         "finished", directory.status().step, directory.path, directory.model_dir, directory.evals()
                     )
                 else:
-                    result = _run(config, task, directory, display, start, identity)
+                    result = self._train(config, task, directory, start, identity, callbacks)
         display.summary(result)
-    return result
+        callbacks.call("on_end", result)
+        return result
+
+    def _train(
+        self,
+        config: Config,
+        task: Task,
+        directory: RunWriter,
+        start: resuming.Start,
+        identity: dict[str, str],
+        callbacks: Callbacks,
+    ) -> RunResult:
+        from groupwise.services import cluster, nodes
+        from groupwise.services.supervisor import Supervisor
+
+        display = self._display
+        display.activity("starting Ray")
+        signals = Signals()
+        with cluster.connect() as cluster_env:
+            hardware = nodes.hardware()
+            display.activity("planning")
+            plan = make_plan(config, hardware)
+            config = plan.config
+            notices = plan.notices + _make_room(directory, config, start)
+            directory.begin(config, identity | {"run_id": start.run_id})
+            with (
+                self._divert(log := directory.logs_dir / "driver.log"),
+                logging_to(log),
+                open_trackers(config, directory.tensorboard_dir, start.run_id) as trackers,
+                signals.caught(),
+            ):
+                journal = Journal(directory, display, trackers, callbacks)
+                journal.step = start.checkpoint.step if start.checkpoint else 0
+                supervisor = Supervisor(plan, task, journal, hardware, cluster_env, signals)
+                directory.report_status_from(supervisor.status)
+                opening = [f"Training {config.model.name} in {directory.path}", describe(config)]
+                opening += describe_memory(config, plan.memory) if plan.memory else []
+                journal.event("start", "\n".join(opening))
+                for notice in (*task.notices, *notices, *cluster.job_notices()):
+                    journal.notice(notice)
+                display.say(explain_loss(config.objective))
+                _supervise(supervisor, journal)
+        if supervisor.state == "stopped" and supervisor.eviction:  # a failure is what makes a RayJob try again
+            raise RunError(f"{supervisor.eviction} Run the same command again to go on from step {journal.step}")
+        if supervisor.state == "finished":
+            return RunResult("finished", journal.step, directory.path, directory.model_dir, directory.evals())
+        return RunResult("stopped", journal.step, directory.path, None, directory.evals())
+
+
+def _identity(config: Config, task: Task) -> dict[str, str]:
+    """What must be the same for a run to be resumed."""
+    from groupwise.models import model_identity
+
+    identity = {"model": model_identity(config.model), "seed": str(config.seed)} | task.identity()
+    if (lora := config.lora).rank:
+        identity["lora"] = f"rank={lora.rank} alpha={lora.alpha} targets={lora.targets}"
+    return identity | ({"model.freeze_vision": "true"} if config.model.freeze_vision else {})
 
 
 def _has_finished(directory: RunWriter, config: Config, start: resuming.Start) -> bool:
     if start.saved is None or not directory.model_dir.is_dir() or directory.status().state != "finished":
         return False
     return start.saved.train == config.train and start.saved.eval.patience == config.eval.patience
-
-
-def _run(
-    config: Config, task: Task, directory: RunWriter, display: Display, start: resuming.Start, identity: dict[str, str]
-) -> RunResult:
-    from groupwise.services import cluster, nodes
-    from groupwise.services.supervisor import Supervisor
-
-    display.activity("starting Ray")
-    signals = Signals()
-    with cluster.connect() as cluster_env:
-        hardware = nodes.hardware()
-        display.activity("planning")
-        plan = make_plan(config, hardware)
-        config = plan.config
-        notices = plan.notices + _make_room(directory, config, start)
-        directory.begin(config, identity | {"run_id": start.run_id})
-        with (
-            chatter_to(directory.logs_dir / "driver.log"),
-            open_trackers(config, directory.tensorboard_dir, start.run_id) as trackers,
-            signals.caught(),
-        ):
-            journal = Journal(directory, display, trackers)
-            journal.step = start.checkpoint.step if start.checkpoint else 0
-            supervisor = Supervisor(plan, task, journal, hardware, cluster_env, signals)
-            directory.report_status_from(supervisor.status)
-            opening = [f"Training {config.model.name} in {directory.path}", describe(config)]
-            opening += describe_memory(config, plan.memory) if plan.memory else []
-            journal.event("start", "\n".join(opening))
-            for notice in (*task.notices, *notices, *cluster.job_notices()):
-                journal.notice(notice)
-            display.say(explain_loss(config.objective))
-            _supervise(supervisor, journal)
-    if supervisor.state == "stopped" and supervisor.eviction:  # a failure is what makes a RayJob try again
-        raise RunError(f"{supervisor.eviction} Run the same command again to go on from step {journal.step}")
-    if supervisor.state == "finished":
-        return RunResult("finished", journal.step, directory.path, directory.model_dir, directory.evals())
-    return RunResult("stopped", journal.step, directory.path, None, directory.evals())
 
 
 def _make_room(directory: RunWriter, config: Config, start: resuming.Start) -> list[str]:

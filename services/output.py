@@ -1,6 +1,7 @@
 """Keeps groupwise's own output apart from what libraries print, and keeps text from driving the terminal."""
 
 import contextlib
+import logging
 import os
 import re
 import sys
@@ -37,6 +38,19 @@ def chatter_to(log: Path | int | None) -> Iterator[None]:
         for descriptor, original in saved.items():
             os.dup2(original, descriptor)
             os.close(original)
+
+
+@contextlib.contextmanager
+def logging_to(log: Path) -> Iterator[None]:
+    """Copies groupwise's own log records to a file."""
+    handler, logger = logging.FileHandler(log, delay=True, errors="replace"), logging.getLogger("groupwise")
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        with contextlib.suppress(OSError):  # the log's disk is full
+            handler.close()
 
 
 @contextlib.contextmanager

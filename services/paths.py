@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from groupwise.config.episode import Function
+from groupwise.config.functions import Function
 from groupwise.config.schema import Config
 from groupwise.config.section import is_template_file
 from groupwise.config.task import Reward
@@ -27,9 +27,12 @@ def relative_to_job(path: str) -> str:
 def with_paths(config: Config, change: Callable[[str], str]) -> Config:
     """Applies a function to each setting that may name a file or folder that an actor reads."""
 
+    def renamed(reference: str) -> str:
+        file, _, name = reference.rpartition(":")
+        return f"{change(file)}:{name}" if file.endswith(".py") else reference
+
     def changed(code: Code) -> Code:
-        file, _, name = code.name.rpartition(":")
-        return code.model_copy(update={"name": f"{change(file)}:{name}"}) if file.endswith(".py") else code
+        return code.model_copy(update={"name": renamed(code.name)})
 
     rewards = []
     for reward in map(changed, config.rewards):
@@ -42,6 +45,8 @@ def with_paths(config: Config, change: Callable[[str], str]) -> Config:
             "rewards": tuple(rewards),
             "tools": tuple(map(changed, config.tools)),
             "episode.function": config.episode.function and changed(config.episode.function),
+            "objective.type": renamed(config.objective.type),
+            "objective.advantage": config.objective.advantage and changed(config.objective.advantage),
             "model.name": change(config.model.name),
             "model.chat_template": change(template) if template and is_template_file(template) else template,
         }

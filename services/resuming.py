@@ -43,7 +43,9 @@ def flatten(config: Config) -> dict[str, Any]:
         flat["model.chat_template"] = template.rpartition("/")[2]
     del flat["model.revision"]  # the run's identity has the commit, however it was asked for
     flat["tools"] = [name.rpartition("/")[2] for name in flat["tools"]]
-    flat["episode.function"] = flat["episode.function"] and flat["episode.function"].rpartition("/")[2]
+    for key in ("episode.function", "objective.type", "objective.advantage"):
+        flat[key] = flat[key] and flat[key].rpartition("/")[2]
+    del flat["callbacks"]  # they only watch
     for index, reward in enumerate(flat.pop("rewards")):
         reward["name"] = reward["name"].rpartition("/")[2]
         flat |= {f"rewards.{index}.{key}": item for key, item in reward.items()}

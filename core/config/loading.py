@@ -18,6 +18,10 @@ DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 # On the command line these are taken as typed: YAML would read `Answer: yes` as a mapping.
 _TEXT_KEYS = {"system_prompt", "prompt_template", "chat_template", "output_dir", "revision", "name", "label"}
+_CODE_KEYS = {
+    *(("rewards",), ("rewards", "name"), ("tools",), ("episode", "function")),
+    *(("objective", "type"), ("objective", "advantage"), ("callbacks",)),
+}
 
 
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
@@ -158,7 +162,7 @@ def _anchor(value: Any, keys: tuple[str, ...], base: Path) -> Any:
             return absolute(value) if is_path or os.path.exists(absolute(value)) else value
         case ("model", "chat_template") if is_template_file(value):
             return absolute(value)
-        case ("rewards",) | ("rewards", "name") | ("tools",) | ("episode", "function") if ".py:" in value:
+        case _ if keys in _CODE_KEYS and ".py:" in value:
             file, _, name = value.rpartition(":")
             return f"{absolute(file)}:{name}"
     return value

@@ -1,45 +1,29 @@
-"""The `objective` section, and the published defaults that each objective's name brings."""
+"""The `objective` section."""
 
+from collections.abc import Callable
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
-from groupwise.config.section import Section
-
-ObjectiveType = Literal["grpo", "dapo", "dr_grpo", "gspo", "gspo_token", "cispo", "sapo", "vespo", "ppo", "online_dpo"]
-
-# Where a paper differs from the field defaults below, which are GRPO's.
-_PUBLISHED: dict[str, dict[str, Any]] = {
-    "dapo": {"normalizer": "token", "clip_high": 0.28},
-    "dr_grpo": {"normalizer": "constant", "advantage_scale": "none"},
-    "gspo": {"clip_low": 3e-4, "clip_high": 4e-4},
-    "gspo_token": {"clip_low": 3e-4, "clip_high": 4e-4},
-    "cispo": {"normalizer": "token", "clip_low": 1.0, "clip_high": 4.0},
-    "vespo": {"normalizer": "token"},
-    "ppo": {"normalizer": "token", "kl_coef": 0.05},
-    "online_dpo": {"kl_coef": 0.1, "correction": "none"},
-}
-# Settings that one type alone reads, and those that a type has no use for.
-_ONLY_FOR = {
-    "ppo": ("gamma", "gae_lambda", "whiten", "value_coef", "value_clip", "value_lr_ratio"),
-    "online_dpo": ("dpo_loss",),
-    "sapo": ("sapo_tau_pos", "sapo_tau_neg"),
-    "vespo": ("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"),
-}
-_NOT_FOR = {
-    "cispo": ("dual_clip",),
-    **dict.fromkeys(("sapo", "vespo"), ("clip_low", "clip_high", "dual_clip")),
-    "ppo": ("advantage_scale", "leave_one_out", "normalize_rewards", "dynamic_sampling", "kl_ratio"),
-    "online_dpo": (
-        *("advantage_scale", "leave_one_out", "mask_truncated", "normalizer"),
-        *("correction", "correction_level", "correction_cap"),
-        *("clip_low", "clip_high", "dual_clip", "kl_ratio", "kl_target"),
-    ),
-}
+from groupwise.config.functions import Function, is_reference
+from groupwise.config.objective_specs import SPECS, USERS_LOSS, ObjectiveSpec
+from groupwise.config.section import Section, suggest
+from groupwise.config.task import name_in_memory
 
 
 class Objective(Section):
-    type: ObjectiveType = "grpo"
+    type: str = "grpo"  # a name in `SPECS`, or the user's loss: `file.py:name`, `module:name` or a callable
+    term: Callable[..., Any] | None = Field(default=None, exclude=True, repr=False)  # that callable
+    advantage: Function | None = None
+    args: dict[str, Any] = Field(default_factory=dict)  # for those two
     normalizer: Literal["completion", "token", "constant"] = "completion"
 
     clip_low: float = Field(default=0.2, ge=0, le=1)
@@ -86,8 +70,19 @@ class Objective(Section):
     def _fill_published_defaults(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
+        if callable(term := values.get("type")):
+            values = values | {"type": name_in_memory(term), "term": term}
         one_pass = {"updates_per_batch": values["minibatches"]} if "minibatches" in values else {}
-        return _PUBLISHED.get(str(values.get("type")), {}) | one_pass | values
+        return {**SPECS.get(str(values.get("type")), USERS_LOSS).defaults, **one_pass, **values}
+
+    @field_validator("type")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if name not in SPECS and not is_reference(name):
+            raise ValueError(
+                f"{name!r:.60} is no objective, nor a file.py:name of your own; {suggest(name, list(SPECS))}"
+            )
+        return name
 
     @model_validator(mode="after")
     def _refuse_settings_without_effect(self) -> Self:
@@ -96,10 +91,13 @@ class Objective(Section):
                 f"{self.updates_per_batch} updates would leave some of the {self.minibatches} mini-batches "
                 "untrained; raise updates_per_batch or leave it out"
             )
-        others = (key for kind, keys in _ONLY_FOR.items() if kind != self.type for key in keys)
-        for key in (*others, *_NOT_FOR.get(self.type, ())):
-            if getattr(self, key) != _PUBLISHED.get(self.type, {}).get(key, type(self).model_fields[key].default):
-                raise ValueError(f"{key} has no meaning for type {self.type}; remove it")
+        others = (key for spec in SPECS.values() if spec is not self.spec for key in spec.own_keys)
+        if key := self._first_changed(*others, *self.spec.unused_keys):
+            raise ValueError(f"{key} has no meaning for type {self.type}; remove it")
+        if self.advantage and (key := self._first_changed("advantage_scale", "leave_one_out")):
+            raise ValueError(f"{key} has no meaning with an advantage estimator of your own; remove it")
+        if self.args and self.spec.term and not self.advantage:
+            raise ValueError("args are for a loss or an advantage estimator of your own, and there is none")
         if self.compares_pairs and not self.kl_coef:
             raise ValueError("kl_coef is online_dpo's beta, and must be above 0")
         for key in ("kl_target", "reference_reset_every"):
@@ -109,15 +107,25 @@ class Objective(Section):
             raise ValueError(f"dual_clip must be above 1 + clip_high = {1 + self.clip_high:g}")
         return self
 
+    def _first_changed(self, *keys: str) -> str | None:
+        fields = type(self).model_fields
+        return next(
+            (key for key in keys if getattr(self, key) != self.spec.defaults.get(key, fields[key].default)), None
+        )
+
+    @property
+    def spec(self) -> ObjectiveSpec:
+        return SPECS.get(self.type, USERS_LOSS)
+
     @property
     def has_critic(self) -> bool:
-        return self.type == "ppo"
+        return self.spec.advantage == "critic"
 
     @property
     def compares_pairs(self) -> bool:
-        return self.type == "online_dpo"
+        return self.spec.advantage == "pairs"
 
     @property
     def kl_in_loss(self) -> bool:
         """PPO has it in the reward, and DPO in what it compares."""
-        return not (self.has_critic or self.compares_pairs)
+        return self.spec.advantage == "group"

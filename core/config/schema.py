@@ -14,7 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from groupwise.config.episode import EPISODE_REWARD, EpisodeSettings, Function
+from groupwise.config.episode import EPISODE_REWARD, EpisodeSettings
+from groupwise.config.functions import Callback, Function
 from groupwise.config.objective import Objective
 from groupwise.config.section import Section
 from groupwise.config.task import Data, Reward, Scoring
@@ -219,6 +220,7 @@ class Config(Section):
     data: Data
     rewards: tuple[Reward, ...] = Field(min_length=1)
     tools: tuple[Function, ...] = ()
+    callbacks: tuple[Callback, ...] = ()
     episode: EpisodeSettings = EpisodeSettings()
     scoring: Scoring = Scoring()
     sampling: Sampling = Sampling()

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from groupwise.config.episode import Function
+from groupwise.config.functions import Function
 from groupwise.config.loading import describe
 from groupwise.errors import InputError
 from groupwise.usercode import load_function

@@ -17,6 +17,7 @@ from groupwise.errors import InputError
 from groupwise.records import Group, Metrics, Request, Rollout, opened_thinking
 from groupwise.rewards.answers import UnusableGoldError, gold_text
 from groupwise.rundir.files import encode
+from groupwise.services.callbacks import Callbacks
 from groupwise.services.commands.local import LocalSampler, LocalScorer, this_machine
 from groupwise.services.commands.problems import reward_problems
 from groupwise.services.commands.score import written_completion
@@ -49,6 +50,7 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
     """Says what it finds as it goes, and raises `InputError` for what would stop a run. Returns its JSON report."""
     from groupwise.models import load_tokenizer
 
+    Callbacks(config.callbacks)
     task = preflight.prepare(config, weights=sample or hardware is None)
     requests = _first_requests(task)
     warnings = task.notices + _data(task, requests[0], say)

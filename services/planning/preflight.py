@@ -19,6 +19,7 @@ from groupwise.rewards.functions import arguments, check_reward
 from groupwise.rewards.unit_tests import WITHOUT_BUBBLEWRAP, UnitTestArgs, bubblewrap
 from groupwise.rollout.sampler import load_dialogue, load_episode_function
 from groupwise.services.measures import evaluation_metrics
+from groupwise.services.planning.objective_trial import try_objective
 from groupwise.services.trackers import check_installed
 
 
@@ -124,6 +125,7 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
         check_reward(reward)
     load_episode_function(config)
     load_tools(config.tools)
+    try_objective(config.objective)
     check_installed(config)
     _check_model_folder(config, weights=weights)
     _check_best_metric(config)

@@ -5,7 +5,7 @@ from typing import Literal
 import pytest
 
 from groupwise import InputError
-from groupwise.config.episode import Function
+from groupwise.config.functions import Function
 from groupwise.conversation.calls import UNREADABLE, ToolCall
 from groupwise.conversation.tools import Tool
 from groupwise.rollout.sampler import load_dialogue

@@ -1,5 +1,7 @@
 """One batch gives one loss, one gradient and the same metrics, however it is cut."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from tests.support.tiny import make_batch
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 OBJECTIVES = {
     "grpo": {"kl_coef": 0.1, "entropy_coef": 0.01},
     "dapo": {"dual_clip": 1.3, "mask_truncated": True, "correction": "mask"},
@@ -21,6 +24,11 @@ OBJECTIVES = {
     "vespo": {"correction": "none"},
     "ppo": {"minibatches": 2, "updates_per_batch": 3, "gamma": 0.9, "value_clip": 0.01, "value_lr_ratio": 0.5},
     "online_dpo": {"kl_coef": 0.5},
+    "own": {
+        "type": f"{EXAMPLES}/own_loss.py:penalised",
+        "advantage": f"{EXAMPLES}/maxrl.py:maxrl",
+        "args": {"strength": 2, "epsilon": 1},
+    },
 }
 PLAIN = {"packing": "plain", "head": "plain"}
 # Each objective meets every ZeRO stage, both packings and both heads, on one rank and on two.
@@ -122,7 +130,7 @@ def test_offloaded_reference_changes_nothing_and_can_be_reset(models, two_ranks,
 @pytest.mark.parametrize("kind", OBJECTIVES)
 def test_bfloat16_agrees_with_float32_at_its_own_tolerance(models, two_ranks, kind):
     def config(dtype, **learner):
-        objective = {"type": kind, "correction": "none", "kl_coef": 0.1}
+        objective = {"type": OBJECTIVES[kind].get("type", kind), "correction": "none", "kl_coef": 0.1}
         return probe_config(models(), model={"dtype": dtype}, objective=objective, learner=learner)
 
     batches = [make_batch(config("float32"))]

@@ -1,16 +1,17 @@
 """The objectives on values worked by hand."""
 
 import math
-from typing import get_args
 
 import pytest
 import torch
 
-from groupwise.config.objective import Objective, ObjectiveType
+from groupwise.config.objective import Objective
+from groupwise.config.objective_specs import SPECS
 from groupwise.config.schema import Optimizer
 from groupwise.learner.head import ChunkedHead, LogitTransform
-from groupwise.learner.objectives import Tokens, Totals, k3, micro_batch_loss
+from groupwise.learner.objectives import Totals, k3, micro_batch_loss
 from groupwise.learner.schedules import learning_rate, next_kl_coef
+from groupwise.learner.terms import Tokens
 
 
 def tokens(logprobs, advantages, owners=None, old=None, sampler=None, reference=None):
@@ -81,7 +82,7 @@ def test_k3_and_its_derivative():
     assert (value.item(), logprob.grad.item()) == pytest.approx((0.306853, -1), abs=1e-6)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in get_args(ObjectiveType) if kind not in ("ppo", "online_dpo")])
+@pytest.mark.parametrize("kind", [kind for kind in SPECS if kind not in ("ppo", "online_dpo")])
 @pytest.mark.parametrize("level", ["token", "sequence"])
 @pytest.mark.parametrize("gap", [200.0, -200.0])
 def test_huge_log_ratios_keep_the_gradient_finite(kind, level, gap):

@@ -120,13 +120,10 @@ def test_auxiliary_loss_is_refused_for_a_dense_model(models):
 
 
 def flip_sign(monkeypatch):
-    from groupwise.learner import objectives
+    from groupwise.learner import terms
 
-    def flipped(*args):
-        term = objectives.token_clip(*args)
-        return dataclasses.replace(term, loss=-term.loss)
-
-    monkeypatch.setitem(objectives.TERMS, "grpo", flipped)
+    clipped = terms._clipped
+    monkeypatch.setattr(terms, "_clipped", lambda *args: dataclasses.replace(clipped(*args), loss=-clipped(*args).loss))
 
 
 def drop_mask(monkeypatch):

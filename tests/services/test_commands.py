@@ -178,6 +178,14 @@ def test_score_prints_a_line_per_row_and_groups_neighbours(config):
     assert [row["reward"] for row in rows] == pytest.approx([1 + 2 * (0.5 - 1 / 7), 0, 0, None])
 
 
+def test_score_ends_quietly_when_its_reader_has_gone(config):
+    config.with_name("done.csv").write_text("prompt,completion\nq,a\nq,b\n")
+    command = [GROUPWISE, "score", config, config.with_name("done.csv"), "rewards=[tag_count]"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == ("", 0)
+
+
 @pytest.mark.slow
 def test_accuracy_agrees_with_the_published_gsm8k_labels(config, gsm8k):
     questions = [json.loads(line) for line in (gsm8k / "example_model_solutions.jsonl").read_text().splitlines()]

@@ -239,9 +239,10 @@ def test_terminal_shows_a_live_line_and_ctrl_c_checkpoints_and_stops(tmp_path, m
     assert all(word in screen for word in (b"\x1b[2K", b"/100000", b"reward", b"kl", b"left", b"Stopped at step"))
 
 
-def test_script_trains_twice_with_a_callable_and_rows_in_memory(tmp_path, models):
+def test_script_trains_twice_with_its_own_code_and_rows_in_memory_and_keeps_its_output(tmp_path, models):
     script = tmp_path / "script.py"
     script.write_text(f"""
+import logging
 import groupwise
 
 bonus = 10
@@ -250,17 +251,38 @@ async def weighted(completion_ids, weight, trainer_state, log_metric, **kwargs):
     log_metric("seen_max_steps", trainer_state.max_steps)
     return [bonus * w + ids[0] % 2 for w, ids in zip(weight, completion_ids)]
 
+def loss(tokens, scale):
+    return scale * tokens.advantages * tokens.logprobs / tokens.logprobs.detach()
+
+class Watcher:
+    def on_step(self, metrics):
+        print("step seen", metrics["step"], round(metrics["policy_loss"]))
+        logging.getLogger("script").warning("logged at %d", metrics["step"])
+
+    def on_checkpoint(self, path):
+        print("saved", path.name, (path / "state.json").exists())
+
+    def on_end(self, result):
+        print("ended", result.state)
+
+logging.basicConfig(format="script says %(message)s")
 settings = dict(
+    objective={{"type": loss, "advantage": lambda rewards, lengths: [3] * len(rewards),
+               "args": {{"scale": 2}}, "correction": "none"}},
     device="cpu", model={{"name": {models()!r}}}, rewards=[weighted],
     data={{"train": [{{"prompt": f"p{{i}}", "weight": i}} for i in range(5)]}},
     sampling={{"group_size": 2, "max_new_tokens": 3}}, train={{"epochs": 1, "prompts_per_step": 2}},
     rollout={{"engine": "transformers"}}, logging={{"samples": "all"}},
 )
-results = [groupwise.train(groupwise.Config(output_dir=name, **settings)) for name in ("first", "run")]
+configs = [groupwise.Config(output_dir=name, **settings) for name in ("first", "run")]
+results = [groupwise.train(config, callbacks=[Watcher]) for config in configs]
 print([(result.state, result.step, result.model_dir.is_dir()) for result in results])
 """)
     done = subprocess.run([Path(GROUPWISE).with_name("python"), script], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.splitlines()[-1:] == [str([("finished", 3, True)] * 2)], done.stderr
+    heard = [line for line in done.stdout.splitlines() if line.startswith(("step seen", "saved", "ended"))]
+    assert heard == [*(f"step seen {step} 6" for step in (1, 2, 3)), "saved step-000003 True", "ended finished"] * 2
+    assert done.stderr.count("script says logged at 2") == 2
     from groupwise.rundir.directory import RunDirectory
 
     run = RunDirectory(tmp_path / "run")
