@@ -18,7 +18,7 @@ from pathlib import Path
 from benchmarks.figures import draw, ratio, spread
 from benchmarks.harness import GROUPWISE
 from groupwise.rundir.directory import RunDirectory
-from groupwise.services.environment import CPU_ALLOCATOR_ENV
+from groupwise.services.cluster.actor_env import CPU_ALLOCATOR_ENV
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TARGET = 0.6

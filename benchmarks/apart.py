@@ -20,9 +20,9 @@ from benchmarks.work import Work, peak_memory, seconds
 from groupwise import Config
 from groupwise.actor import send_output_to
 from groupwise.learner.process_group import join_ranks
-from groupwise.services.environment import LOOPBACK_ENV, actor_environment
-from groupwise.transfer import Invitation
-from groupwise.wire import Channel
+from groupwise.services.cluster.actor_env import LOOPBACK_ENV, actor_environment
+from groupwise.weight_sync.channel import Channel
+from groupwise.weight_sync.protocol import Invitation
 
 _held: list[Any] = []
 
@@ -151,7 +151,7 @@ class LearnerSide(Side):
 class EngineSide(Side):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        from groupwise.rollout.engine import create_engine
+        from groupwise.rollout.engines.factory import create_engine
 
         async def create() -> Any:
             return create_engine(config)

@@ -16,10 +16,11 @@ from unittest import mock
 import groupwise
 from benchmarks import digits
 from groupwise.rundir.directory import RunDirectory
-from groupwise.services import cluster, fleet
+from groupwise.services.cluster import connect
 from groupwise.services.doctor.diagnosis import diagnose
 from groupwise.services.doctor.history import Finding
 from groupwise.services.doctor.sources import read_history
+from groupwise.services.workers import producers
 from tests.support.tiny import merged
 
 WITHIN = 10
@@ -92,7 +93,7 @@ def train(case: Case, folder: Path, base: dict[str, Any]) -> None:
     for last, changes in stages:
         config = groupwise.Config(**merged(merged(settings, changes), {"train": {"steps": last}}))
         with (
-            mock.patch.object(fleet, "RolloutActor", case.sampler or fleet.RolloutActor),
+            mock.patch.object(producers, "RolloutActor", case.sampler or producers.RolloutActor),
             contextlib.redirect_stdout(io.StringIO()),
             contextlib.suppress(groupwise.RunError),  # some faults end the run; what it logged until then counts
         ):
@@ -134,8 +135,8 @@ def main() -> None:
             folder = root / case.name.replace(",", "").replace(" ", "-")
             if not RunDirectory(folder).metrics():
                 if not joined:  # one cluster serves all the runs
-                    shared = contextlib.nullcontext(stack.enter_context(cluster.connect()))
-                    joined = stack.enter_context(mock.patch.object(cluster, "connect", lambda shared=shared: shared))
+                    shared = contextlib.nullcontext(stack.enter_context(connect.connect()))
+                    joined = stack.enter_context(mock.patch.object(connect, "connect", lambda shared=shared: shared))
                 train(case, folder, base)
             passed, text = judge(case, folder)
             right.append(passed)

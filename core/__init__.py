@@ -12,8 +12,8 @@ from groupwise.records import RunResult
 
 if TYPE_CHECKING:
     from groupwise.learner.terms import Tokens
-    from groupwise.rollout.episode import Episode, Turn
-    from groupwise.services.launch import train
+    from groupwise.rollout.episodes.episode import Episode, Turn
+    from groupwise.services.train import train
 
 __all__ = [
     "Config",
@@ -31,7 +31,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "train":
-        from groupwise.services.launch import train
+        from groupwise.services.train import train
 
         return train
     if name == "Tokens":
@@ -39,7 +39,7 @@ def __getattr__(name: str) -> Any:
 
         return Tokens
     if name in ("Episode", "Turn"):
-        from groupwise.rollout import episode
+        from groupwise.rollout.episodes import episode
 
         return getattr(episode, name)
     raise AttributeError(f"module 'groupwise' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""What every actor has: a log file, an identity, and a pulse that shows whether it is getting anywhere."""
+"""What every actor has: a log file, an identity, and a heartbeat that shows whether it is getting anywhere."""
 
 import asyncio
 import contextlib
@@ -12,14 +12,14 @@ from pathlib import Path
 
 import psutil
 
-from groupwise.config.schema import Model
+from groupwise.config.schema import ModelConfig
 from groupwise.hub import download_weights
 
 _PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
     pid: int
     node: str
     progress: int  # changes whenever work gets done
@@ -40,7 +40,7 @@ def send_output_to(log: Path) -> None:
 
 
 class Actor:
-    """Base of the classes that Ray hosts. Constructors stay cheap, so that the pulse answers during `start`."""
+    """Base of the classes that Ray hosts. Constructors stay cheap, so that the heartbeat answers during `start`."""
 
     def __init__(self, log: Path) -> None:
         send_output_to(log)
@@ -49,13 +49,13 @@ class Actor:
         """A count of work done, or None while starting. Raises if the actor can do no more."""
         return None
 
-    async def download(self, model: Model) -> None:
-        """Before `start`, so that the pulse shows the bytes arriving."""
+    async def download(self, model: ModelConfig) -> None:
+        """Before `start`, so that the heartbeat shows the bytes arriving."""
         await asyncio.to_thread(download_weights, model)
 
-    async def pulse(self) -> Pulse:
+    async def heartbeat(self) -> Heartbeat:
         progress = self._progress()
-        return Pulse(os.getpid(), socket.gethostname(), _footprint() if progress is None else progress)
+        return Heartbeat(os.getpid(), socket.gethostname(), _footprint() if progress is None else progress)
 
 
 def _footprint() -> int:

@@ -3,21 +3,21 @@
 import json
 from pathlib import Path
 
-from groupwise.config.schema import Model
+from groupwise.config.schema import ModelConfig
 from groupwise.errors import InputError
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
-def cannot_load(model: Model, error: Exception) -> InputError:
+def cannot_load(model: ModelConfig, error: Exception) -> InputError:
     return InputError(f"model.name: cannot load {model.name}: {str(error).strip()[:400]}")
 
 
-def is_on_hub(model: Model) -> bool:
+def is_on_hub(model: ModelConfig) -> bool:
     return not Path(model.name).is_dir()
 
 
-def commit_of(model: Model) -> str:
+def commit_of(model: ModelConfig) -> str:
     """What its revision stands for now. A branch may move while a run lasts."""
     from transformers.utils.hub import cached_file
 
@@ -27,7 +27,7 @@ def commit_of(model: Model) -> str:
         raise cannot_load(model, error) from error
 
 
-def download_weights(model: Model) -> None:
+def download_weights(model: ModelConfig) -> None:
     """Into this machine's cache, unless they are there: the files that transformers would load, and no other format.
 
     An outage raises the hub's own error, after which a worker that replaces another is tried again.

@@ -9,44 +9,44 @@ import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from groupwise.config.schema import Model
+from groupwise.config.schema import ModelConfig
 from groupwise.config.section import is_template_file
 from groupwise.errors import InputError
 from groupwise.hub import cannot_load, commit_of, is_on_hub
 from groupwise.vision import family_of, tower
 
 
-def _origin(model: Model) -> dict[str, Any]:
+def _origin(model: ModelConfig) -> dict[str, Any]:
     return {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
 
 
-def _load(loader: Any, model: Model, **kwargs: Any) -> Any:
+def _load(loader: Any, model: ModelConfig, **kwargs: Any) -> Any:
     try:
         return loader.from_pretrained(model.name, **_origin(model), **kwargs)
     except (OSError, ValueError, SafetensorError) as error:
         raise cannot_load(model, error) from error
 
 
-def load_architecture(model: Model) -> Any:
+def load_architecture(model: ModelConfig) -> Any:
     return _load(AutoConfig, model)
 
 
-def context_length(model: Model) -> int | None:
+def context_length(model: ModelConfig) -> int | None:
     return getattr(load_architecture(model).get_text_config(), "max_position_embeddings", None)
 
 
-def sees_images(model: Model) -> bool:
+def sees_images(model: ModelConfig) -> bool:
     try:
         return family_of(load_architecture(model)) is not None
     except InputError:  # a tokenizer alone is enough for some commands
         return False
 
 
-def _model_class(model: Model) -> Any:
+def _model_class(model: ModelConfig) -> Any:
     return transformers.AutoModelForImageTextToText if sees_images(model) else AutoModelForCausalLM
 
 
-def load_processor(model: Model) -> Any:
+def load_processor(model: ModelConfig) -> Any:
     try:
         processor = _load(transformers.AutoProcessor, model, **model.processor_kwargs)
     except ImportError as error:
@@ -57,7 +57,7 @@ def load_processor(model: Model) -> Any:
     return processor
 
 
-def load_tokenizer(model: Model) -> Any:
+def load_tokenizer(model: ModelConfig) -> Any:
     tokenizer = _load(AutoTokenizer, model)
     if sees_images(model):
         tokenizer.chat_template = load_processor(model).chat_template or tokenizer.chat_template
@@ -71,7 +71,7 @@ def load_tokenizer(model: Model) -> Any:
     return tokenizer
 
 
-def load_model(model: Model, *, weights: bool = True) -> Any:
+def load_model(model: ModelConfig, *, weights: bool = True) -> Any:
     """The model on the CPU, in evaluation mode: dropout would make the learner disagree with the sampler.
 
     Without `weights`, its parameters are on the meta device.
@@ -93,14 +93,14 @@ def load_model(model: Model, *, weights: bool = True) -> Any:
     return loaded.eval()
 
 
-def load_skeleton(model: Model) -> Any:
+def load_skeleton(model: ModelConfig) -> Any:
     """The model's names and shapes, without weights."""
     loader = _model_class(model)
     with torch.device("meta"):
         return loader.from_config(load_architecture(model), trust_remote_code=model.trust_remote_code)
 
 
-def end_token_ids(model: Model, tokenizer: Any) -> frozenset[int]:
+def end_token_ids(model: ModelConfig, tokenizer: Any) -> frozenset[int]:
     """Every id that the checkpoint calls an end of text; nothing else is taken from its generation config."""
     try:
         declared = GenerationConfig.from_pretrained(model.name, revision=model.revision).eos_token_id
@@ -110,7 +110,7 @@ def end_token_ids(model: Model, tokenizer: Any) -> frozenset[int]:
     return frozenset(token for token in [*ids, tokenizer.eos_token_id] if token is not None)
 
 
-def model_identity(model: Model) -> str:
+def model_identity(model: ModelConfig) -> str:
     """Tells one model from another without reading it all: a hub commit, or samples of a folder's weights."""
     if is_on_hub(model):
         return f"{model.name}@{commit_of(model)}"

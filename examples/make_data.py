@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from groupwise.services.commands.init import split, sums
+from groupwise.services.cli.init import split, sums
 
 FOLDER = Path(__file__).parent / "data"
 

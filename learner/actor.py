@@ -17,7 +17,7 @@ from groupwise.errors import RunError
 from groupwise.imports import collector_paused
 from groupwise.learner import out_of_memory
 from groupwise.records import PEAK_MEMORY, Group, Metrics
-from groupwise.transfer import Invitation
+from groupwise.weight_sync.protocol import Invitation
 
 if TYPE_CHECKING:
     from groupwise.learner.learner import Learner
@@ -38,7 +38,7 @@ class LearnerActor(Actor):
         self._store: Any = None
         self._longest: int | None = None  # the tokens of the longest sequence in the step under way
         self._counts_nothing = True  # while it loads or exports, when its footprint shows the progress
-        # All of torch's work stays on one thread, which leaves the event loop free for the pulse.
+        # All of torch's work stays on one thread, which leaves the event loop free for the heartbeat.
         self._thread = ThreadPoolExecutor(1)
 
     def _progress(self) -> int | None:
@@ -69,7 +69,7 @@ class LearnerActor(Actor):
 
         def work() -> tuple[str, int]:
             with collector_paused():
-                from groupwise.wire import open_store
+                from groupwise.weight_sync.channel import open_store
             self._store, port = open_store(self._host, self._config.timeouts.startup)
             return self._host, port
 
@@ -85,7 +85,7 @@ class LearnerActor(Actor):
         import torch
 
         from groupwise.learner.process_group import join_ranks
-        from groupwise.wire import connect_store
+        from groupwise.weight_sync.channel import connect_store
 
         config = self._config
         store = self._store or connect_store(*rendezvous, config.timeouts.startup)

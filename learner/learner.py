@@ -25,8 +25,8 @@ from groupwise.learner.terms import Tokens
 from groupwise.models import load_model
 from groupwise.records import Group, Metrics
 from groupwise.tally import Tally
-from groupwise.transfer import TensorSpec
-from groupwise.wire import plan_buckets
+from groupwise.weight_sync.channel import plan_buckets
+from groupwise.weight_sync.protocol import TensorSpec
 
 _GAP_METRICS = ("sampling/sampling_logp_difference/mean", "sampling/sampling_logp_difference/max")
 
@@ -94,7 +94,7 @@ class Learner:
         self.trained = policy.trained()
         if checkpoint and zero.loads_weights(config):
             snapshots.load_weights(self.trained, checkpoint, "weights")
-        self.engine = zero.Engine(policy, config, self.device, policy.value_head)
+        self.engine = zero.ZeroEngine(policy, config, self.device, policy.value_head)
         self.reference: WithoutAdapter | FrozenCopy | None = None
         if self.state.kl_coef and config.lora.rank:
             self.reference = WithoutAdapter(self.model, self.engine)

@@ -19,7 +19,7 @@ from groupwise.models import load_model
 class WithoutAdapter:
     """Under LoRA the base model is the reference, and costs no memory."""
 
-    def __init__(self, model: nn.Module, engine: zero.Engine) -> None:
+    def __init__(self, model: nn.Module, engine: zero.ZeroEngine) -> None:
         self._model, self._engine = model, engine
 
     def logprobs(self, batches: Sequence[MicroBatch]) -> Iterator[Tensor]:

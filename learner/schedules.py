@@ -3,10 +3,10 @@
 import math
 
 from groupwise.config.objective import Objective
-from groupwise.config.schema import Optimizer
+from groupwise.config.schema import OptimizerConfig
 
 
-def learning_rate(done: int, horizon: int, optimizer: Optimizer) -> float:
+def learning_rate(done: int, horizon: int, optimizer: OptimizerConfig) -> float:
     """The rate of the update that follows `done` others, of `horizon` in all. The first is never 0."""
     warmup = optimizer.warmup_updates or math.ceil(round(optimizer.warmup_ratio * horizon, 9))
     if done < warmup:

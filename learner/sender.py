@@ -4,8 +4,8 @@ from collections import deque
 from typing import Any
 
 from groupwise.learner.learner import Learner
-from groupwise.transfer import BroadcastError, Invitation
-from groupwise.wire import Channel, abort, open_store
+from groupwise.weight_sync.channel import Channel, abort, open_store
+from groupwise.weight_sync.protocol import BroadcastError, Invitation
 
 
 class Sender:

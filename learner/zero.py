@@ -140,7 +140,7 @@ def copy_weights(source: nn.Module, target: nn.Module) -> None:
             copy.partition()  # type: ignore[attr-defined]
 
 
-class Engine:
+class ZeroEngine:
     """Accumulates gradients over any number of micro-batches, summed over ranks, and applies AdamW."""
 
     def __init__(

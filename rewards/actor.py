@@ -6,7 +6,7 @@ from pathlib import Path
 from groupwise.actor import Actor
 from groupwise.config.schema import Config
 from groupwise.records import Group, Rollout, Scores
-from groupwise.rewards.inputs import TrainerState, Verdict
+from groupwise.rewards.inputs import RewardResult, TrainerState
 from groupwise.rewards.model import RewardModel, RewardModelArgs
 from groupwise.rewards.scorer import Scorer
 
@@ -27,7 +27,9 @@ class RewardActor(Actor):
         await self._scorer.start()
         self._started = True
 
-    async def score(self, rollout: Rollout, state: TrainerState, modelled: dict[str, Verdict]) -> tuple[Scores, Group]:
+    async def score(
+        self, rollout: Rollout, state: TrainerState, modelled: dict[str, RewardResult]
+    ) -> tuple[Scores, Group]:
         """Two return values: the driver reads the scores, and passes the group on by reference."""
         group = await self._scorer.score(rollout, state, modelled)
         return group.scores, group
@@ -45,6 +47,6 @@ class RewardModelActor(Actor):
     async def start(self) -> None:
         self._model = await asyncio.to_thread(RewardModel, self._args, "cuda" if self._args.gpus else "cpu")
 
-    async def score(self, rollout: Rollout) -> Verdict:
+    async def score(self, rollout: Rollout) -> RewardResult:
         assert self._model is not None
         return await self._model.score(rollout.request.prompt, [completion.text for completion in rollout.completions])

@@ -21,12 +21,12 @@ from groupwise.records import Completion, Messages
 from groupwise.rewards.answers import UnusableGoldError, is_correct
 from groupwise.rewards.builtin import BUILTIN, NEEDS_MATH
 from groupwise.rewards.http import HttpArgs
-from groupwise.rewards.inputs import Sample, Verdict
+from groupwise.rewards.inputs import RewardResult, Sample
 from groupwise.rewards.model import RewardModelArgs
-from groupwise.rewards.unit_tests import UnitTestArgs
+from groupwise.rewards.sandbox.unit_tests import UnitTestArgs
 from groupwise.usercode import load_function
 
-RewardFunction = Callable[[Sample], Verdict]
+RewardFunction = Callable[[Sample], RewardResult]
 # The built-ins that do not run in the pool.
 SERVICES: dict[str, type[Section]] = {
     "http": HttpArgs,
@@ -82,11 +82,11 @@ def load(reward: Reward) -> RewardFunction:
     return _UserFunction(load_function(reward.name, reward.function, f"reward {reward.label}", reward.args))
 
 
-def _call_builtin(function: Callable[[Sample], list[float]], sample: Sample) -> Verdict:
+def _call_builtin(function: Callable[[Sample], list[float]], sample: Sample) -> RewardResult:
     try:
-        return Verdict(list(function(sample)))
+        return RewardResult(list(function(sample)))
     except UnusableGoldError as error:
-        return Verdict([None] * len(sample.completions), unusable_gold=str(error))
+        return RewardResult([None] * len(sample.completions), unusable_gold=str(error))
 
 
 class _UserFunction:
@@ -104,7 +104,7 @@ class _UserFunction:
         ]
         self._runner = asyncio.Runner()  # one loop for all calls: a client that the function keeps is bound to it
 
-    def __call__(self, sample: Sample) -> Verdict:
+    def __call__(self, sample: Sample) -> RewardResult:
         prompt, count = sample.prompt, len(sample.completions)
         logged: list[tuple[str, float]] = []
         extras: dict[str, list[Any]] = {}
@@ -123,7 +123,7 @@ class _UserFunction:
         if inspect.iscoroutine(returned):
             returned = self._runner.run(returned)
         extras = {column: values for column, values in extras.items() if len(values) == count}
-        return replace(Verdict.of(returned, count), logged=logged, extras=extras)
+        return replace(RewardResult.of(returned, count), logged=logged, extras=extras)
 
 
 def _messages(completion: Completion) -> Messages:

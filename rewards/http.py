@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from groupwise.config.section import Section
 from groupwise.errors import InputError
-from groupwise.rewards.inputs import Sample, Verdict
+from groupwise.rewards.inputs import RewardResult, Sample
 
 _WORTH_RETRYING = {408, 425, 429, 500, 502, 503, 504}
 _LONGEST_PAUSE = 30.0
@@ -36,7 +36,7 @@ class HttpGrader:
         self._client = httpx.AsyncClient(headers=headers, timeout=None, limits=httpx.Limits(max_connections=None))
         self.attempts = 0
 
-    async def score(self, sample: Sample, timeout: float) -> Verdict:
+    async def score(self, sample: Sample, timeout: float) -> RewardResult:
         prompt, count = sample.prompt, len(sample.completions)
         body = {
             "prompt": prompt.content,
@@ -67,14 +67,14 @@ class HttpGrader:
                 break
             if (asked := response.headers.get("Retry-After", "")).isdecimal():
                 pause = max(pause, float(asked))
-        return Verdict.failed(count, f"the grader at {self._args.url.host} {problem}")
+        return RewardResult.failed(count, f"the grader at {self._args.url.host} {problem}")
 
     async def close(self) -> None:
         await self._client.aclose()
 
 
-def _read(response: httpx.Response, count: int) -> Verdict:
+def _read(response: httpx.Response, count: int) -> RewardResult:
     try:
-        return Verdict.of(response.json()["rewards"], count)
+        return RewardResult.of(response.json()["rewards"], count)
     except (ValueError, KeyError, TypeError):
-        return Verdict.failed(count, f'the grader answered {response.text[:200]!r}, not {{"rewards": [...]}}')
+        return RewardResult.failed(count, f'the grader answered {response.text[:200]!r}, not {{"rewards": [...]}}')

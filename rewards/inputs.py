@@ -43,7 +43,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RewardResult:
     """One reward's answer for a sample. A completion in `errors` has no value that can be used."""
 
     values: list[float | None]
@@ -53,11 +53,11 @@ class Verdict:
     unusable_gold: str | None = None
 
     @classmethod
-    def failed(cls, count: int, message: str) -> "Verdict":
+    def failed(cls, count: int, message: str) -> "RewardResult":
         return cls([None] * count, dict.fromkeys(range(count), message))
 
     @classmethod
-    def of(cls, returned: Any, count: int) -> "Verdict":
+    def of(cls, returned: Any, count: int) -> "RewardResult":
         """Checks what a function or a service returned."""
         values = returned.tolist() if hasattr(returned, "tolist") else returned
         if not isinstance(values, list | tuple) or len(values) != count:

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt
 from groupwise.config.section import Section, suggest
 from groupwise.errors import InputError
 from groupwise.records import Prompt
-from groupwise.rewards.inputs import Verdict
+from groupwise.rewards.inputs import RewardResult
 
 
 class RewardModelArgs(Section):
@@ -56,7 +56,7 @@ class RewardModel:
         self._limit = min(
             self._tokenizer.model_max_length, getattr(self._model.config, "max_position_embeddings", 2**20)
         )
-        self._waiting: list[tuple[list[list[int]], asyncio.Future[Verdict]]] = []
+        self._waiting: list[tuple[list[list[int]], asyncio.Future[RewardResult]]] = []
         self._running = asyncio.Lock()
         self.batches = 0
 
@@ -79,18 +79,18 @@ class RewardModel:
         )["input_ids"]
         return ids or [self._tokenizer.eos_token_id or 0]
 
-    async def score(self, prompt: Prompt, completions: list[str]) -> Verdict:
-        result: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
+    async def score(self, prompt: Prompt, completions: list[str]) -> RewardResult:
+        result: asyncio.Future[RewardResult] = asyncio.get_running_loop().create_future()
         self._waiting.append(([self._encode(prompt, text) for text in completions], result))
         async with self._running:
             if not result.done():
                 taken, self._waiting = self._waiting, []
                 try:
                     values = iter(await asyncio.to_thread(self._classify, [ids for rows, _ in taken for ids in rows]))
-                    verdicts = [Verdict.of([next(values) for _ in rows], len(rows)) for rows, _ in taken]
+                    verdicts = [RewardResult.of([next(values) for _ in rows], len(rows)) for rows, _ in taken]
                 except Exception as error:  # every group of the batch needs an answer
                     hint = " (lower args.batch_size?)" * isinstance(error, RuntimeError | MemoryError)
-                    verdicts = [Verdict.failed(len(rows), f"{error!r:.300}{hint}") for rows, _ in taken]
+                    verdicts = [RewardResult.failed(len(rows), f"{error!r:.300}{hint}") for rows, _ in taken]
                 for (_, future), verdict in zip(taken, verdicts, strict=True):
                     future.set_result(verdict)
         return result.result()

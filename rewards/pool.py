@@ -11,7 +11,7 @@ from pebble import ProcessExpired
 from groupwise.config.task import Reward
 from groupwise.errors import InputError
 from groupwise.rewards import functions
-from groupwise.rewards.inputs import Sample, Verdict
+from groupwise.rewards.inputs import RewardResult, Sample
 from groupwise.usercode import killable_pool, user_traceback
 
 # In each process of the pool: the loaded rewards, or why one could not be loaded.
@@ -32,7 +32,7 @@ def _confirm_loaded() -> None:
             raise InputError(str(function))
 
 
-def _call(label: str, sample: Sample) -> Verdict | str:
+def _call(label: str, sample: Sample) -> RewardResult | str:
     function = _loaded[label]
     if isinstance(function, InputError):
         return str(function)
@@ -53,10 +53,10 @@ class RewardPool:
         except (ProcessExpired, RuntimeError) as error:
             raise InputError(f"a reward's process ended while the rewards were being loaded: {error}") from None
 
-    async def _attempt(self, label: str, sample: Sample, timeout: float) -> Verdict | str:
+    async def _attempt(self, label: str, sample: Sample, timeout: float) -> RewardResult | str:
         """The clock starts when a process takes the job, not while it waits for one."""
         try:
-            result: Verdict | str = await asyncio.wrap_future(
+            result: RewardResult | str = await asyncio.wrap_future(
                 self._pool.schedule(_call, [label, sample], timeout=timeout)
             )
         except TimeoutError:
@@ -67,14 +67,14 @@ class RewardPool:
             self.attempts += 1
         return result
 
-    async def score(self, label: str, sample: Sample, timeout: float) -> Verdict:
+    async def score(self, label: str, sample: Sample, timeout: float) -> RewardResult:
         """If the whole group fails, each completion is tried alone, so that one does not cost its siblings."""
         count = len(sample.completions)
         whole = await self._attempt(label, sample, timeout)
-        if isinstance(whole, Verdict):
+        if isinstance(whole, RewardResult):
             return whole
         if count == 1:
-            return Verdict.failed(1, whole)
+            return RewardResult.failed(1, whole)
 
         alone = await asyncio.gather(*(self._attempt(label, sample.select([index]), timeout) for index in range(count)))
         errors = {index: each for index, each in enumerate(alone) if isinstance(each, str)}
@@ -82,7 +82,7 @@ class RewardPool:
         # A reward may compare completions with each other, so the scores of single ones are never used.
         again = await self._attempt(label, sample.select(sound), timeout) if sound else whole
         if isinstance(again, str):
-            return Verdict([None] * count, errors | dict.fromkeys(sound, again))
+            return RewardResult([None] * count, errors | dict.fromkeys(sound, again))
 
         def spread(values: list[Any]) -> list[Any]:
             placed = dict(zip(sound, values, strict=True))

@@ -13,9 +13,9 @@ from groupwise.rewards.builtin import score_on_error
 from groupwise.rewards.estimator import estimate
 from groupwise.rewards.functions import SERVICES, arguments
 from groupwise.rewards.http import HttpArgs, HttpGrader
-from groupwise.rewards.inputs import Sample, TrainerState, Verdict
+from groupwise.rewards.inputs import RewardResult, Sample, TrainerState
 from groupwise.rewards.pool import RewardPool
-from groupwise.rewards.unit_tests import UnitTestArgs, UnitTester
+from groupwise.rewards.sandbox.unit_tests import UnitTestArgs, UnitTester
 
 
 class Scorer:
@@ -38,12 +38,12 @@ class Scorer:
     def progress(self) -> int:
         return self._pool.attempts + sum(grader.attempts for grader in self._graders.values())
 
-    async def score(self, rollout: Rollout, state: TrainerState, modelled: Mapping[str, Verdict]) -> Group:
+    async def score(self, rollout: Rollout, state: TrainerState, modelled: Mapping[str, RewardResult]) -> Group:
         """`modelled` holds the verdicts of the reward models, which run elsewhere."""
         prompt = replace(rollout.request.prompt, visuals=Visuals())  # pixels would be copied for every call
         sample = Sample(prompt, rollout.completions, self._config.sampling.max_new_tokens, state)
 
-        async def verdict(reward: Reward) -> Verdict:
+        async def verdict(reward: Reward) -> RewardResult:
             timeout = reward.timeout or self._config.scoring.timeout
             if reward.label in modelled:
                 return modelled[reward.label]
@@ -61,13 +61,13 @@ class Scorer:
         self._pool.close()
 
 
-def _returned_by_episodes(sample: Sample) -> Verdict:
+def _returned_by_episodes(sample: Sample) -> RewardResult:
     transcripts = [completion.transcript for completion in sample.completions]
     errors = {index: each.error for index, each in enumerate(transcripts) if each and each.error}
-    return Verdict([each.reward if each else None for each in transcripts], errors)
+    return RewardResult([each.reward if each else None for each in transcripts], errors)
 
 
-def combine(config: Config, rollout: Rollout, verdicts: list[Verdict]) -> Group:
+def combine(config: Config, rollout: Rollout, verdicts: list[RewardResult]) -> Group:
     rewards: dict[str, tuple[float | None, ...]] = {}
     failures = []
     unusable: set[int] = set()

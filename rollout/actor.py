@@ -11,7 +11,7 @@ from groupwise.config.schema import Config
 from groupwise.errors import RunError
 from groupwise.records import Request, Rollout
 from groupwise.rollout.sampler import Sampler
-from groupwise.transfer import Invitation
+from groupwise.weight_sync.protocol import Invitation
 
 _FATAL = re.compile(
     r"EngineCore (?:encountered a fatal error|failed to start).*?\] ([\w.]+(?:Error|Exception): [^\n]*)", re.S

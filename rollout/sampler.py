@@ -11,10 +11,11 @@ from groupwise.config.schema import Config
 from groupwise.conversation.dialogue import Dialogue
 from groupwise.errors import InputError
 from groupwise.records import Request, Rollout
-from groupwise.rollout.engine import Engine, Query, Reply, SamplingError, create_engine, stop_ids
-from groupwise.rollout.episode import Episode, Play, Stage
-from groupwise.rollout.toolbox import Toolbox
-from groupwise.rollout.userloop import UserLoop
+from groupwise.rollout.engines.factory import create_engine
+from groupwise.rollout.engines.protocol import Engine, Query, Reply, SamplingError, stop_ids
+from groupwise.rollout.episodes.episode import Episode, EpisodeResources, EpisodeRunner
+from groupwise.rollout.episodes.toolbox import Toolbox
+from groupwise.rollout.episodes.user_loop import UserLoop
 from groupwise.usercode import load_function
 
 _LINGER = 0.02  # seconds that a turn waits for others to go to the engine with
@@ -71,9 +72,9 @@ class Sampler:
     def __init__(self, config: Config, engine: Engine | None = None) -> None:
         self._config = config
         self._function = load_episode_function(config)
-        self._stage = None
+        self._resources = None
         if config.has_episodes:
-            self._stage = Stage(load_dialogue(config), Toolbox(config), UserLoop())
+            self._resources = EpisodeResources(load_dialogue(config), Toolbox(config), UserLoop())
         self._imager = None
         if config.data.image_column:
             from groupwise.rollout.imaging import Imager
@@ -118,8 +119,8 @@ class Sampler:
             finally:
                 self._turns -= 1
 
-        plays = [Play(self._config, self._stage, request, seed, ask) for seed in request.seeds]
-        tasks = [asyncio.ensure_future(play.run(self._function)) for play in plays]
+        runners = [EpisodeRunner(self._config, self._resources, request, seed, ask) for seed in request.seeds]
+        tasks = [asyncio.ensure_future(runner.run(self._function)) for runner in runners]
         self._groups += 1
         try:
             completions = await asyncio.gather(*tasks)
@@ -127,12 +128,12 @@ class Sampler:
             self._groups -= 1
             for task in tasks:
                 task.cancel()
-        version = min((version for play in plays for version in play.versions), default=self.engine.version)
+        version = min((version for runner in runners for version in runner.versions), default=self.engine.version)
         return Rollout(request, tuple(completions), version)
 
     def close(self) -> None:
         self.engine.close()
         self._imaging.shutdown(cancel_futures=True)
-        if self._stage:
-            self._stage.toolbox.close()
-            self._stage.user_loop.close()
+        if self._resources:
+            self._resources.toolbox.close()
+            self._resources.user_loop.close()

@@ -42,7 +42,7 @@ async def together(awaitables: Iterable[Awaitable[T]]) -> list[T]:
         await cancel(tasks)
 
 
-async def beside(main: Coroutine[Any, Any, T], *helpers: Coroutine[Any, Any, Any]) -> T:
+async def run_with_background(main: Coroutine[Any, Any, T], *helpers: Coroutine[Any, Any, Any]) -> T:
     """Runs `main` while helpers run for ever. An error in any ends them all."""
     tasks = [asyncio.ensure_future(each) for each in (*helpers, main)]
     try:

@@ -13,6 +13,11 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DI
 for variable in ("RAY_ADDRESS", "GROUPWISE_RUNS_DIR"):
     os.environ.pop(variable, None)
 
+LONGEST = [
+    *("test_training", "test_supervisor", "test_rendered", "test_recovery", "test_ray_jobs", "test_engines"),
+    *("test_helm_test", "test_emulated_gpus", "test_selftest", "test_commands", "test_invariance", "test_vision"),
+]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -20,6 +25,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     meaning = "where the tests marked `device` run; `emulated` is tests/support/emulation, and no GPU"
     parser.addoption("--device", choices=["cpu", "cuda", "emulated"], default="cpu", help=meaning)
+    parser.addoption("--one-case-each", action="store_true", help="of a parametrised test, run only the last case")
 
 
 def pytest_configure(config):
@@ -38,8 +44,13 @@ def pytest_collection_modifyitems(config, items):
             return False
         return all(config.option.device in marker.args for marker in item.iter_markers("only_on"))
 
-    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    items[:] = filter(applies, items)
+    kept = list(filter(applies, items))
+    if config.option.one_case_each:
+        last_cases = {(item.path, item.originalname): item for item in kept}
+        kept = [item for item in kept if last_cases[item.path, item.originalname] is item]
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    # The files that take minutes go first, so that the workers finish together.
+    items[:] = sorted(kept, key=lambda item: LONGEST.index(item.path.stem) if item.path.stem in LONGEST else 99)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from groupwise.config.section import Section
 EPISODE_REWARD = "episode"  # the built-in reward that is what the episode function returned
 
 
-class EpisodeSettings(Section):
+class EpisodeConfig(Section):
     function: Function | None = None
     max_turns: PositiveInt = 8
     max_turn_tokens: PositiveInt | None = None

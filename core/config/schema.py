@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from groupwise.config.episode import EPISODE_REWARD, EpisodeSettings
+from groupwise.config.episode import EPISODE_REWARD, EpisodeConfig
 from groupwise.config.functions import Callback, Function
 from groupwise.config.objective import Objective
 from groupwise.config.section import Section
@@ -26,7 +26,7 @@ MIN_TEMPERATURE = 0.01  # vLLM silently raises anything lower to this
 MAX_TEMPERATURE = 2.0  # and refuses anything higher
 
 
-class Model(Section):
+class ModelConfig(Section):
     name: str = Field(min_length=1)
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     revision: str = "main"
@@ -42,7 +42,7 @@ class Model(Section):
         return str(value) if isinstance(value, Path) else value
 
 
-class Lora(Section):
+class LoraConfig(Section):
     rank: PositiveInt | None = None  # without one, all weights train
     alpha: PositiveFloat = 32.0
     targets: tuple[str, ...] = ()
@@ -54,7 +54,7 @@ class Lora(Section):
         return self
 
 
-class Sampling(Section):
+class SamplingConfig(Section):
     group_size: PositiveInt = 8
     max_new_tokens: PositiveInt = 256
     temperature: float = Field(default=1.0, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)
@@ -70,7 +70,7 @@ class Sampling(Section):
         return self.top_p < 1 or self.top_k > 0 or self.repetition_penalty != 1
 
 
-class Optimizer(Section):
+class OptimizerConfig(Section):
     lr: NonNegativeFloat = 1e-6
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     eps: PositiveFloat = 1e-8
@@ -89,7 +89,7 @@ class Optimizer(Section):
         return self
 
 
-class Train(Section):
+class TrainConfig(Section):
     steps: PositiveInt | None = None
     epochs: PositiveFloat | None = None
     prompts_per_step: PositiveInt = 8
@@ -110,7 +110,7 @@ class Train(Section):
         return self
 
 
-class Rollout(Section):
+class RolloutConfig(Section):
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     workers: PositiveInt | Auto = "auto"
     tensor_parallel: PositiveInt | Auto = "auto"
@@ -119,7 +119,7 @@ class Rollout(Section):
     vllm_args: dict[str, Any] = Field(default_factory=dict)
 
 
-class Learner(Section):
+class LearnerConfig(Section):
     workers: PositiveInt | Auto = "auto"
     zero_stage: Literal[0, 1, 2, 3, "auto"] = "auto"
     micro_batch_tokens: PositiveInt | Auto = "auto"
@@ -132,7 +132,7 @@ class Learner(Section):
     bucket_mb: PositiveFloat = 64.0
 
 
-class Eval(Section):
+class EvalConfig(Section):
     every: PositiveInt | None = 25
     temperature: float = Field(default=0.0, ge=0, le=MAX_TEMPERATURE)
     completions: PositiveInt = 1
@@ -158,19 +158,19 @@ class Eval(Section):
         return self.also_greedy and self.temperature > 0
 
 
-class Checkpoint(Section):
+class CheckpointConfig(Section):
     every: PositiveInt | None = 25
     every_minutes: PositiveFloat | None = 30.0
     keep: PositiveInt = 2
 
 
-class Logging(Section):
+class LoggingConfig(Section):
     samples: NonNegativeInt | Literal["all"] = 2
     tensorboard: bool = False
     wandb_project: str | None = None
 
 
-class Timeouts(Section):
+class TimeoutsConfig(Section):
     """Seconds without progress after which a wait fails."""
 
     capacity: PositiveFloat = 1800.0
@@ -181,7 +181,7 @@ class Timeouts(Section):
     broadcast: PositiveFloat = 120.0
 
 
-class Recovery(Section):
+class RecoveryConfig(Section):
     max_restarts: NonNegativeInt = 3
 
 
@@ -206,7 +206,7 @@ FindingCode = Literal[
 ]
 
 
-class Doctor(Section):
+class DoctorConfig(Section):
     stop_on_error: bool = False
     ignore: tuple[FindingCode, ...] = ()
 
@@ -215,26 +215,26 @@ class Config(Section):
     output_dir: Path = Path("runs/run")
     seed: NonNegativeInt = Field(default=0, lt=2**63)
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    model: Model
-    lora: Lora = Lora()
+    model: ModelConfig
+    lora: LoraConfig = LoraConfig()
     data: Data
     rewards: tuple[Reward, ...] = Field(min_length=1)
     tools: tuple[Function, ...] = ()
     callbacks: tuple[Callback, ...] = ()
-    episode: EpisodeSettings = EpisodeSettings()
+    episode: EpisodeConfig = EpisodeConfig()
     scoring: Scoring = Scoring()
-    sampling: Sampling = Sampling()
+    sampling: SamplingConfig = SamplingConfig()
     objective: Objective = Objective()
-    optimizer: Optimizer = Optimizer()
-    train: Train = Train()
-    rollout: Rollout = Rollout()
-    learner: Learner = Learner()
-    eval: Eval = Eval()
-    checkpoint: Checkpoint = Checkpoint()
-    logging: Logging = Logging()
-    timeouts: Timeouts = Timeouts()
-    recovery: Recovery = Recovery()
-    doctor: Doctor = Doctor()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    learner: LearnerConfig = LearnerConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    logging: LoggingConfig = LoggingConfig()
+    timeouts: TimeoutsConfig = TimeoutsConfig()
+    recovery: RecoveryConfig = RecoveryConfig()
+    doctor: DoctorConfig = DoctorConfig()
 
     @model_validator(mode="before")
     @classmethod
@@ -254,7 +254,7 @@ class Config(Section):
             raise ValueError(f"tools: two are called '{twice}'; rename one of the functions")
         if not self.episode.function and any(reward.name == EPISODE_REWARD for reward in self.rewards):
             raise ValueError("rewards: episode is what episode.function returns, and there is none; remove it")
-        if not self.has_episodes and self.episode != EpisodeSettings():
+        if not self.has_episodes and self.episode != EpisodeConfig():
             raise ValueError("episode: these settings have no effect on a single turn; give tools or episode.function")
         return self
 

@@ -26,7 +26,9 @@ def trailing_sum(values: Column | NDArray[np.bool_], window: int) -> Column:
 
 
 @dataclass(frozen=True)
-class Spell:
+class Span:
+    """The rows of a run in which something was seen."""
+
     first: int  # rows, both included
     last: int
     ongoing: bool
@@ -38,13 +40,13 @@ class Spell:
         return self.last - self.first + 1
 
 
-def spell(seen: NDArray[np.bool_], times: int, within: int) -> Spell | None:
+def recurring(seen: NDArray[np.bool_], times: int, within: int) -> Span | None:
     """The latest stretch in which something was seen so many times within so many rows.
 
     A history too short for that counts if it was seen in every row.
     """
     if FEWEST_ROWS <= len(seen) < times and seen.all():
-        return Spell(0, len(seen) - 1, True)
+        return Span(0, len(seen) - 1, True)
     rows = np.flatnonzero(seen)
     if len(rows) < times:
         return None
@@ -55,21 +57,21 @@ def spell(seen: NDArray[np.bool_], times: int, within: int) -> Spell | None:
         return None
     breaks = np.flatnonzero(starts[1:] - ends[:-1] > within)
     first = starts[breaks[-1] + 1 if len(breaks) else 0]
-    return Spell(int(first), int(ends[-1]), bool(starts[-1] >= len(seen) - within))
+    return Span(int(first), int(ends[-1]), bool(starts[-1] >= len(seen) - within))
 
 
-def unlikely_streak(seen: NDArray[np.bool_]) -> Spell | None:
+def unlikely_streak(seen: NDArray[np.bool_]) -> Span | None:
     """The streak that the history ends with, if its earlier rows make it too long to be chance.
 
     With one prompt a step, or a reward that is rarely earned, several empty steps in a row are ordinary.
     """
     others = np.flatnonzero(~seen)
     if not len(others):
-        return spell(seen, 5, 5)
+        return recurring(seen, 5, 5)
     first = int(others[-1]) + 1
     share = (first - len(others) + 0.5) / (first + 1)
     needed = min(max(math.log(0.005 / len(others)) / math.log(share), FEWEST_ROWS), 50)
-    return Spell(first, len(seen) - 1, True) if len(seen) - first >= needed else None
+    return Span(first, len(seen) - 1, True) if len(seen) - first >= needed else None
 
 
 def noise(values: Column) -> float:

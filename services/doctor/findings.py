@@ -1,7 +1,7 @@
 """From a stretch of rows to a finding."""
 
 from groupwise.config.schema import FindingCode
-from groupwise.services.doctor.evidence import Spell
+from groupwise.services.doctor.evidence import Span
 from groupwise.services.doctor.history import Finding, History, Severity
 
 
@@ -18,7 +18,7 @@ def way_back(history: History, good_step: int) -> tuple[int | None, str]:
 
 def during(
     history: History,
-    rows: Spell,
+    rows: Span,
     code: FindingCode,
     severity: Severity,
     evidence: str,

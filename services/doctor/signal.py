@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from groupwise.config.episode import EPISODE_REWARD
 from groupwise.rundir.series import Series
-from groupwise.services.doctor.evidence import Spell, mean, spell, unlikely_streak
+from groupwise.services.doctor.evidence import Span, mean, recurring, unlikely_streak
 from groupwise.services.doctor.findings import during
 from groupwise.services.doctor.history import Finding, History, Severity
 
@@ -21,7 +21,7 @@ def _equal_rewards(metrics: Series) -> NDArray[np.bool_]:
     return np.where(np.isnan(share) | ("value_loss" in metrics), metrics["reward_std"] == 0, share > 0.99)
 
 
-def _without_signal(metrics: Series) -> Spell | None:
+def _without_signal(metrics: Series) -> Span | None:
     return unlikely_streak(_equal_rewards(metrics) | (metrics["grad_norm"] == 0))
 
 
@@ -119,7 +119,7 @@ def identical_completions(history: History) -> Iterator[Finding]:
     share = metrics["completions/frac_identical_groups"]
     # Other trainers do not count them, but their lengths give them away.
     alike = (metrics["completions/min_length"] == metrics["completions/max_length"]) & _equal_rewards(metrics)
-    if (found := spell((share >= 0.85) | (alike & (metrics["completions/clipped_ratio"] == 0)), 3, 3)) is None:
+    if (found := recurring((share >= 0.85) | (alike & (metrics["completions/clipped_ratio"] == 0)), 3, 3)) is None:
         return
     evidence = (
         f"In {mean(found.of(share)):.0%} of the groups all completions were the same."
@@ -173,7 +173,7 @@ def reward_errors(history: History) -> Iterator[Finding]:
     metrics = history.metrics
     for name in _rewards(metrics, "errors"):
         errors = metrics[f"rewards/{name}/errors"]
-        if found := spell(errors > 0, 3, 10):
+        if found := recurring(errors > 0, 3, 10):
             lost = mean(found.of(metrics["completions/frac_unusable"])[-3:])
             yield during(
                 history,
@@ -190,7 +190,7 @@ def reward_errors(history: History) -> Iterator[Finding]:
 
 def tools_failing(history: History) -> Iterator[Finding]:
     share = history.metrics["tools/failure_frequency"]
-    if found := spell(share > 0.5, 4, 5):
+    if found := recurring(share > 0.5, 4, 5):
         yield during(
             history,
             found,
@@ -206,9 +206,9 @@ def mostly_truncated(history: History) -> Iterator[Finding]:
     metrics = history.metrics
     share, length = metrics["completions/clipped_ratio"], metrics["completions/mean_length"]
     if "completions/clipped_ratio" in metrics:
-        found = spell(share > 0.6, 4, 5)
+        found = recurring(share > 0.6, 4, 5)
     else:  # older logs have only the mean length, which then stands at the cap
-        found = spell((length == np.nan_to_num(length).max()) & (length >= 16), 4, 5)
+        found = recurring((length == np.nan_to_num(length).max()) & (length >= 16), 4, 5)
     if found is None:
         return
     cut = (

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from groupwise.services.doctor.evidence import mean, spell
+from groupwise.services.doctor.evidence import mean, recurring
 from groupwise.services.doctor.findings import during
 from groupwise.services.doctor.history import Finding, History
 
@@ -11,7 +11,7 @@ def learner_starved(history: History) -> Iterator[Finding]:
     metrics = history.metrics
     waited, step_time = metrics["time/wait"], metrics["step_time"]
     # With a deep queue, groups arrive in bursts, and only every second or third step waits.
-    if (found := spell(waited > 0.6 * step_time, 3, 3 * (history.max_staleness + 1))) is None:
+    if (found := recurring(waited > 0.6 * step_time, 3, 3 * (history.max_staleness + 1))) is None:
         return
     share = mean(found.of(waited)) / mean(found.of(step_time))
     if share < 0.5:
@@ -44,7 +44,7 @@ def rollout_idle(history: History) -> Iterator[Finding]:
         return
     metrics = history.metrics
     idle = metrics["time/frac_rollout_idle"]
-    if found := spell((idle > 0.7) & (metrics["time/wait"] < 0.3 * metrics["step_time"]), 7, 9):
+    if found := recurring((idle > 0.7) & (metrics["time/wait"] < 0.3 * metrics["step_time"]), 7, 9):
         spare = metrics["rollout/workers"][found.last] > 1
         yield during(
             history,

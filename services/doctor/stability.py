@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from groupwise.rundir.series import Column, Series
-from groupwise.services.doctor.evidence import Spell, fall, mean, rise, spell, trailing_sum
+from groupwise.services.doctor.evidence import Span, fall, mean, recurring, rise, trailing_sum
 from groupwise.services.doctor.findings import during, way_back
 from groupwise.services.doctor.history import Finding, History
 from groupwise.services.doctor.signal import solved
@@ -19,12 +19,12 @@ def kl_spike(history: History) -> Iterator[Finding]:
     kl = np.abs(np.nan_to_num(history.metrics["kl"]))
     floor = 50 if history.trainer == "trl_ppo" else 0.5  # PPO logs a completion's sum, GRPO a token's mean
     before = trailing_sum(kl, _RECENT)[:-1] / np.minimum(np.arange(1, len(kl)), _RECENT)
-    if (found := spell(np.r_[False, kl[1:] > np.maximum(8 * before, floor)], 1, _RECENT)) is None:
+    if (found := recurring(np.r_[False, kl[1:] > np.maximum(8 * before, floor)], 1, _RECENT)) is None:
         return
     usual = before[found.first - 1]
     high = kl[found.first :] > max(4 * usual, floor)
     if lasting := bool(len(high) >= 3 and high[-3:].all() and high.mean() > 0.8):
-        found = Spell(found.first, len(kl) - 1, True)
+        found = Span(found.first, len(kl) - 1, True)
     yield during(
         history,
         found,
@@ -44,7 +44,7 @@ def reward_falling(history: History) -> Iterator[Finding]:
     metrics = history.metrics
     if (found := fall(metrics["reward"])) is None:
         return
-    rows = Spell(found.onset, len(metrics) - 1, True)
+    rows = Span(found.onset, len(metrics) - 1, True)
     evidence = f"The reward fell from {found.peak:.3g} to {found.now:.3g}"
     kl_then = mean(np.abs(metrics["kl"][max(found.onset - found.window, 0) : found.onset]))
     kl_now = mean(np.abs(metrics["kl"][-found.window :]))
@@ -77,7 +77,7 @@ def entropy_collapse(history: History) -> Iterator[Finding]:
     # A model that is learning a narrow task sheds most of its entropy too, so there only next to none counts.
     reward = history.metrics["reward"][~np.isnan(history.metrics["reward"])]
     ceiling = 0.04 if len(reward) and rise(reward)[2] else math.inf
-    if found := spell((entropy < min(0.1 * start, ceiling)) & (start > 0), 2 if len(entropy) < 10 else 3, 3):
+    if found := recurring((entropy < min(0.1 * start, ceiling)) & (start > 0), 2 if len(entropy) < 10 else 3, 3):
         finished = solved(history.metrics)
         yield during(
             history,
@@ -96,7 +96,7 @@ def entropy_collapse(history: History) -> Iterator[Finding]:
 def critic_not_learning(history: History) -> Iterator[Finding]:
     explained = history.metrics["value/explained_variance"]
     settled = np.arange(len(explained)) >= _RECENT  # a new critic explains nothing
-    if (found := spell((explained < 0.05) & settled, 9, _RECENT)) and not solved(history.metrics):
+    if (found := recurring((explained < 0.05) & settled, 9, _RECENT)) and not solved(history.metrics):
         yield during(
             history,
             found,
@@ -125,7 +125,7 @@ def sampler_mismatch(history: History) -> Iterator[Finding]:
     # Rounding sets the gap of the same weights. Older ones add what the policy has learned since.
     rounding = 1e-3 if history.float32 else 0.1
     usual = np.where(stale, np.maximum(_stale_gap(metrics), rounding), rounding) + history.reshaped_sampling
-    if (found := spell(gap > usual, 3, 4)) is None:
+    if (found := recurring(gap > usual, 3, 4)) is None:
         return
     lagging = stale[found.first : found.last + 1].any()
     yield during(
@@ -145,7 +145,7 @@ def sampler_mismatch(history: History) -> Iterator[Finding]:
 
 def updates_skipped(history: History) -> Iterator[Finding]:
     skipped = np.diff(np.nan_to_num(history.metrics["updates_skipped"]), prepend=0).clip(0)
-    if (found := spell(skipped > 0, 1, _RECENT)) is None:
+    if (found := recurring(skipped > 0, 1, _RECENT)) is None:
         return
     ours = history.trainer == "groupwise"
     yield during(

@@ -16,11 +16,11 @@ from groupwise.imports import collector_paused
 from groupwise.records import EpisodeCounts, Scores
 from groupwise.rewards.builtin import NEEDS_ANSWER
 from groupwise.rewards.functions import arguments, check_reward
-from groupwise.rewards.unit_tests import WITHOUT_BUBBLEWRAP, UnitTestArgs, bubblewrap
+from groupwise.rewards.sandbox.unit_tests import WITHOUT_BUBBLEWRAP, UnitTestArgs, bubblewrap
 from groupwise.rollout.sampler import load_dialogue, load_episode_function
-from groupwise.services.measures import evaluation_metrics
 from groupwise.services.planning.objective_trial import try_objective
-from groupwise.services.trackers import check_installed
+from groupwise.services.reporting.metrics import evaluation_metrics
+from groupwise.services.reporting.trackers import check_installed
 
 
 def needs_answer(config: Config) -> bool:

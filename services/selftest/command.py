@@ -11,13 +11,13 @@ from typing import Any
 
 from groupwise.config.schema import Config
 from groupwise.rundir.writer import RunWriter
-from groupwise.services import cluster, nodes, paths
-from groupwise.services.display import Display
-from groupwise.services.journal import Journal
-from groupwise.services.output import chatter_to
+from groupwise.services.cluster import connect, nodes, shared_paths
 from groupwise.services.planning import preflight
 from groupwise.services.planning.hardware import Hardware
 from groupwise.services.planning.planner import make_plan
+from groupwise.services.reporting.console import Display
+from groupwise.services.reporting.output import chatter_to
+from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.selftest import probe, scenarios
 from groupwise.services.selftest.report import Check, Report
 from groupwise.services.selftest.rig import Rig
@@ -35,7 +35,7 @@ def selftest(config: Config | None, display: Display) -> tuple[list[Check], Path
             report.begin("storage")
             scratch = _make_scratch(config)
             report.begin("versions")
-            with cluster.connect() as cluster_env:
+            with connect.connect() as cluster_env:
                 _Selftest(report, display, scratch, cluster_env).run(config)
         checks = report.finish()
     except BaseException:
@@ -57,13 +57,13 @@ def _remove(scratch: Path | None) -> None:
 def _make_scratch(config: Config | None) -> Path:
     """On the storage that a run would use, beside the run and never in it, unless the run is a volume of its own."""
     if config:
-        paths.check_output_dir(config)
+        shared_paths.check_output_dir(config)
         run = config.output_dir
         storage = run if run.is_mount() else next(parent for parent in run.parents if parent.is_dir())
     elif runs := os.environ.get("GROUPWISE_RUNS_DIR"):
         storage = Path(runs)
     else:
-        storage = Path(tempfile.gettempdir()) if paths.is_in_job_folder(Path.cwd()) else Path.cwd()
+        storage = Path(tempfile.gettempdir()) if shared_paths.is_in_job_folder(Path.cwd()) else Path.cwd()
     scratch = Path(tempfile.mkdtemp(prefix=".groupwise-selftest-", dir=storage.absolute()))
     scratch.chmod(storage.stat().st_mode & 0o2777 | 0o700)
     return scratch
@@ -110,11 +110,11 @@ class _Selftest:
     def _with_workers(
         self, config: Config, hardware: Hardware, scenario: Callable[[Rig], Coroutine[Any, Any, None]]
     ) -> None:
-        async def run(journal: Journal) -> None:
-            await Rig(config, journal, hardware, self._cluster_env).run(scenario)
+        async def run(run_logger: RunLogger) -> None:
+            await Rig(config, run_logger, hardware, self._cluster_env).run(scenario)
 
         with (
             contextlib.closing(RunWriter(config.output_dir)) as directory,
             chatter_to(directory.logs_dir / "driver.log"),
         ):
-            asyncio.run(run(Journal(directory, self._display)))
+            asyncio.run(run(RunLogger(directory, self._display)))

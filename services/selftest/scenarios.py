@@ -22,7 +22,7 @@ _STATES = ("weights", "exp_avg", "exp_avg_sq")
 
 
 async def with_probe(rig: Rig, report: Report, once_placed: Callable[[], None]) -> None:
-    """The driver's own arithmetic runs on threads, so that it goes on hearing the workers' pulses."""
+    """The driver's own arithmetic runs on threads, so that it goes on hearing the workers' heartbeats."""
     config = rig.config
     notices = await rig.start()
     report.add(Check("workers", True, " ".join([describe(config), *notices])))
@@ -59,7 +59,7 @@ async def _timed_broadcast(rig: Rig, size: int) -> str:
 async def _resume(rig: Rig, checkpoint: Path) -> Check:
     groups = probe.batch(int(rig.config.learner.workers))
     unbroken = (await rig.step(groups))["grad_norm"] or math.nan
-    rig.learners.dismiss()
+    rig.learners.remove()
     await rig.start_learners(checkpoint)
     again = await rig.save("resumed")
     for kind in _STATES:

@@ -11,7 +11,7 @@ from pathlib import Path
 import ray
 
 from groupwise.errors import RunError
-from groupwise.services import nodes
+from groupwise.services.cluster import nodes, ray_compat
 from groupwise.services.planning.hardware import GIB
 from groupwise.services.selftest.report import Check
 
@@ -38,7 +38,7 @@ def _gpus(declared: int) -> tuple[list[str], str | None]:
     """From NVML, which takes no GPU from a job that may be using it."""
     import torch
 
-    nvml = nodes.nvml()
+    nvml = ray_compat.nvml()
     try:
         nvml.nvmlInit()
         handles = [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]

@@ -7,7 +7,7 @@ from groupwise import Config, InputError, load_config
 from groupwise.config.objective import Objective
 from groupwise.config.section import Section
 from groupwise.config.task import Reward, Source
-from groupwise.services.paths import with_absolute_paths
+from groupwise.services.cluster.shared_paths import with_absolute_paths
 
 ROOT = Path(__file__).parents[2]
 MINIMAL = "model: {name: org/model}\ndata: {train: rows.jsonl}\nrewards: [accuracy, 'mine.py:f']\n"
@@ -110,7 +110,7 @@ def test_example_is_valid(example):
 
 
 def test_resume_overlooks_only_the_autos_that_the_layout_decides(load):
-    from groupwise.services.resuming import differences, flatten
+    from groupwise.services.orchestrator.resume import differences, flatten
 
     before = load("", "data.chat=false", "learner.workers=2")
     assert list(differences(flatten(before), flatten(load()))) == ["data.chat"]

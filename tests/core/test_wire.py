@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from groupwise.transfer import BroadcastError, Invitation, TensorSpec, WeightMismatchError
-from groupwise.wire import Channel, check_manifest, open_store, plan_buckets
+from groupwise.weight_sync.channel import Channel, check_manifest, open_store, plan_buckets
+from groupwise.weight_sync.protocol import BroadcastError, Invitation, TensorSpec, WeightMismatchError
 from tests.support import devices
 
 pytestmark = pytest.mark.device

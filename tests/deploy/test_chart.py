@@ -12,8 +12,8 @@ import yaml
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 
 from groupwise import load_config
-from groupwise.services import nodes
 from groupwise.services.api.prometheus import _GAUGES
+from groupwise.services.cluster import nodes
 from groupwise.services.planning.hardware import GIB, MAX_NODES, Gpu, Hardware
 from groupwise.services.planning.planner import make_plan
 from tests.support.chart import CHART, ROOT, api_server, only, pod_templates, ray_groups, render, start_parameters, tool

@@ -169,11 +169,11 @@ def accumulate(config, gradients_by_rank):
     """Through the engine alone: each backward pass gives every one of five weights the listed gradient."""
     import torch.distributed as dist
 
-    from groupwise.learner.zero import Engine
+    from groupwise.learner.zero import ZeroEngine
 
     dtype = getattr(torch, config.model.dtype)
     module = torch.nn.Linear(5, 1, bias=False, dtype=dtype)
-    engine = Engine(module, config, devices.device())
+    engine = ZeroEngine(module, config, devices.device())
     seen = []
     for gradients in gradients_by_rank[dist.get_rank()]:
         for gradient in gradients:

@@ -7,7 +7,7 @@ import torch
 
 from groupwise.config.objective import Objective
 from groupwise.config.objective_specs import SPECS
-from groupwise.config.schema import Optimizer
+from groupwise.config.schema import OptimizerConfig
 from groupwise.learner.head import ChunkedHead, LogitTransform
 from groupwise.learner.objectives import Totals, k3, micro_batch_loss
 from groupwise.learner.schedules import learning_rate, next_kl_coef
@@ -129,7 +129,9 @@ def test_chunked_head_with_bias_scale_and_cap_has_autograds_gradient():
     ],
 )
 def test_schedules(settings, expected):
-    assert [learning_rate(done, 40, Optimizer(lr=1, **settings)) for done in (0, 10, 20, 99)] == pytest.approx(expected)
+    assert [learning_rate(done, 40, OptimizerConfig(lr=1, **settings)) for done in (0, 10, 20, 99)] == pytest.approx(
+        expected
+    )
 
 
 @pytest.mark.parametrize(("kl", "expected"), [(10.0, 1.1), (0.11, 1.05), (0.0, 0.9), (None, 1.0)])

@@ -93,11 +93,13 @@ def test_non_finite_update_is_skipped_counted_and_fatal_if_it_goes_on(models, st
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_bfloat16_keeps_small_updates_in_its_masters(stage):
-    from groupwise.learner.zero import Engine
+    from groupwise.learner.zero import ZeroEngine
 
     module = torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
     module.weight.data.fill_(1)
-    engine = Engine(module, make_config(model={"dtype": "bfloat16"}, learner={"zero_stage": stage}), devices.device())
+    engine = ZeroEngine(
+        module, make_config(model={"dtype": "bfloat16"}, learner={"zero_stage": stage}), devices.device()
+    )
     for _ in range(100):
         engine.backward(engine(torch.ones(1, 1, dtype=torch.bfloat16, device=devices.device())).sum())
         engine.step(1e-6)

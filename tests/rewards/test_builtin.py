@@ -111,7 +111,7 @@ def test_tag_opened_by_the_template_counts():
 
 
 def test_tags_that_are_special_tokens_reach_the_rewards(models):
-    from groupwise.rollout.engine import Decoder
+    from groupwise.rollout.engines.protocol import Decoder
     from tests.support.tiny import make_config, make_tokenizer
 
     tokenizer = make_tokenizer()

@@ -11,7 +11,7 @@ import pytest
 
 from groupwise import InputError
 from groupwise.records import Request, Rollout
-from groupwise.rewards.inputs import TrainerState, Verdict
+from groupwise.rewards.inputs import RewardResult, TrainerState
 from groupwise.rewards.scorer import Scorer, combine
 from tests.support.tiny import make_completion, make_config, make_prompt, make_tokenizer
 
@@ -98,7 +98,7 @@ def test_none_drops_a_term_while_an_error_drops_the_completion_unless_on_error_s
 
 def test_completion_that_hangs_the_checker_gets_the_worst_score_of_each_reward_that_uses_it():
     config = make_config("m", rewards=["accuracy", "length", {"name": "cosine", "args": {"wrong": [-1, -3]}}])
-    group = combine(config, rollout(["9^9^9^9", "1"]), [Verdict([None, 1.0], {0: "timed out"})] * 3)
+    group = combine(config, rollout(["9^9^9^9", "1"]), [RewardResult([None, 1.0], {0: "timed out"})] * 3)
     assert group.scores.totals == (-3.5, 3)
 
 

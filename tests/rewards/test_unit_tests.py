@@ -14,7 +14,7 @@ import pytest
 from groupwise import InputError
 from groupwise.rewards.answers import UnusableGoldError
 from groupwise.rewards.inputs import Sample
-from groupwise.rewards.unit_tests import UnitTestArgs, UnitTester, last_python_block, read_tests
+from groupwise.rewards.sandbox.unit_tests import UnitTestArgs, UnitTester, last_python_block, read_tests
 from tests.support.needs import require
 from tests.support.tiny import make_completion, make_prompt
 

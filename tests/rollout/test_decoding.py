@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from groupwise.rollout.decoding import SPARE_TOKENS, make_room, share_key_heads
+from groupwise.rollout.engines.transformers.decoding import SPARE_TOKENS, make_room, share_key_heads
 
 PROMPT, LENGTH = 5, 5 + SPARE_TOKENS + 10
 

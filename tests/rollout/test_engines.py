@@ -9,11 +9,12 @@ from unittest import mock
 import pytest
 import torch
 
-from groupwise.config.episode import EpisodeSettings
+from groupwise.config.episode import EpisodeConfig
 from groupwise.rollout.actor import with_root_cause
-from groupwise.rollout.engine import Decoder, SamplingError, create_engine
+from groupwise.rollout.engines.factory import create_engine
+from groupwise.rollout.engines.protocol import Decoder, SamplingError
 from groupwise.rollout.sampler import Sampler
-from groupwise.transfer import BroadcastError, WeightMismatchError
+from groupwise.weight_sync.protocol import BroadcastError, WeightMismatchError
 from tests.support import devices, reference
 from tests.support.ranks import probe_config, train
 from tests.support.sync import PROMPTS, Pair
@@ -106,7 +107,7 @@ async def three_turns(episode):
 
 
 def play(pair, function, **kwargs):
-    episode = EpisodeSettings(function=function, max_turn_tokens=6)
+    episode = EpisodeConfig(function=function, max_turn_tokens=6)
     config = pair.config.with_values({"episode": episode, "sampling.max_new_tokens": 300})
 
     async def playing():

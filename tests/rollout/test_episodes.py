@@ -15,12 +15,12 @@ from groupwise.data.prompting import Prompter
 from groupwise.records import Request
 from groupwise.rewards.inputs import TrainerState
 from groupwise.rewards.scorer import Scorer
-from groupwise.rollout.engine import SamplingError
-from groupwise.rollout.episode import until_no_tool_is_called
+from groupwise.rollout.engines.protocol import SamplingError
+from groupwise.rollout.episodes.episode import until_no_tool_is_called
 from groupwise.rollout.sampler import Sampler, load_episode_function
 from groupwise.rundir import files
 from groupwise.rundir.groups import group_from_json, group_to_json
-from groupwise.services.measures import reward_metrics
+from groupwise.services.reporting.metrics import reward_metrics
 from tests.support.chats import ScriptedEngine, save_chat_tokenizer
 from tests.support.tiny import SHAPE, make_config, make_prompt
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from groupwise.rollout.engine import create_engine
+from groupwise.rollout.engines.factory import create_engine
 from tests.support import devices
 from tests.support.sync import Pair
 from tests.support.tiny import make_config

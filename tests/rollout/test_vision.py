@@ -10,9 +10,9 @@ from PIL import Image
 
 from groupwise.learner import snapshots
 from groupwise.records import Request, Rollout
-from groupwise.rewards.inputs import Verdict
+from groupwise.rewards.inputs import RewardResult
 from groupwise.rewards.scorer import combine
-from groupwise.rollout.engine import create_engine
+from groupwise.rollout.engines.factory import create_engine
 from groupwise.rollout.imaging import Imager
 from tests.support import devices
 from tests.support.ranks import GRADIENT_PROBE, train
@@ -73,7 +73,7 @@ def make_batch(config, tokens=None):
                 tuple(make_completion(tokens or generator.integers(3, 200, size=length)) for length in (1, 4, 9)),
                 0,
             ),
-            [Verdict([1.0, 0.0, 2.0])],
+            [RewardResult([1.0, 0.0, 2.0])],
         )
         for prompt in prompts(config)
     ]

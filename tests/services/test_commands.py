@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from benchmarks.harness import GROUPWISE, write_task
 from groupwise import InputError, load_config
-from groupwise.services.cli import app
+from groupwise.services.cli.app import app
 from tests.support.tiny import make_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -54,15 +54,13 @@ def test_help_and_actor_shells_do_not_import_torch_and_the_learner_does_not_impo
             subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
         )
 
-    assert not {"torch", "ray"} & imported("groupwise.services.cli", "groupwise.services.launch")
-    assert "torch" not in imported("groupwise.services.supervisor")
+    assert not {"torch", "ray"} & imported("groupwise.services.cli.app", "groupwise.services.train")
+    assert "torch" not in imported("groupwise.services.orchestrator.supervisor")
 
 
 @pytest.mark.slow
 def test_learner_and_transformers_engine_import_without_ray():
-    code = (
-        "import sys; sys.modules['ray'] = None; import groupwise.learner.learner, groupwise.rollout.transformers_engine"
-    )
+    code = "import sys; sys.modules['ray'] = None; import groupwise.learner.learner, groupwise.rollout.engines.transformers.engine"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
 

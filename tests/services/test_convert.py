@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 from groupwise import InputError, load_config
-from groupwise.services.commands.convert import convert
-from groupwise.services.commands.recipe_keys import DEFAULTS, REFUSED, reason_for
+from groupwise.services.cli.convert import convert
+from groupwise.services.cli.recipe_keys import DEFAULTS, REFUSED, reason_for
 
 BASE = {"model_name_or_path": "org/model", "dataset_name": "org/maths"}
 

@@ -12,8 +12,8 @@ from huggingface_hub import constants
 
 from groupwise import InputError
 from groupwise.hub import download_weights
-from groupwise.services.downloads import Downloads
 from groupwise.services.planning.preflight import at_one_commit
+from groupwise.services.workers.downloads import Downloads
 from tests.support.tiny import make_config
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -83,7 +83,7 @@ def test_one_worker_downloads_alone_and_then_one_on_each_other_node():
     class Worker:
         def __init__(self, node):
             self.node = node
-            calls = {name: SimpleNamespace(remote=lambda *_, name=name: name) for name in ("pulse", "download")}
+            calls = {name: SimpleNamespace(remote=lambda *_, name=name: name) for name in ("heartbeat", "download")}
             self.actor = SimpleNamespace(**calls)
 
         async def wait(self, call, *_):

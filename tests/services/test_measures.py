@@ -2,8 +2,8 @@ import io
 
 import pytest
 
-from groupwise.services.display import Display
-from groupwise.services.measures import confidence_interval, group_metrics, pass_at, reward_metrics
+from groupwise.services.reporting.console import Display
+from groupwise.services.reporting.metrics import confidence_interval, group_metrics, pass_at, reward_metrics
 from tests.support.tiny import make_completion, make_config, make_group
 
 

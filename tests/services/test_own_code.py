@@ -8,9 +8,9 @@ from groupwise import InputError, load_config
 from groupwise.config.functions import Callback
 from groupwise.config.objective import Objective
 from groupwise.errors import RunError
-from groupwise.services import resuming
-from groupwise.services.callbacks import Callbacks
+from groupwise.services.orchestrator import resume
 from groupwise.services.planning.objective_trial import try_objective
+from groupwise.services.reporting.callbacks import Callbacks
 from tests.support import reference
 from tests.support.ranks import probe_config, train
 from tests.support.tiny import make_batch, make_config
@@ -89,11 +89,11 @@ def test_files_are_found_beside_the_config_and_a_resume_compares_their_names_and
         config = load_config(tmp_path / folder / "c.yaml")
         names = (config.objective.type, config.objective.advantage.name, config.callbacks[0].name)
         assert {name.rpartition(":")[0] for name in names} == {str(tmp_path / folder / "my.py")}
-        return resuming.flatten(config)
+        return resume.flatten(config)
 
     first = flat("first")
-    assert resuming.learning_changes(first, flat("moved")) == []
-    assert [each.split(":")[0] for each in resuming.learning_changes(first, flat("other", ", args: {a: 1}"))] == [
+    assert resume.learning_changes(first, flat("moved")) == []
+    assert [each.split(":")[0] for each in resume.learning_changes(first, flat("other", ", args: {a: 1}"))] == [
         "objective.args"
     ]
 

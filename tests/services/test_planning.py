@@ -7,9 +7,9 @@ import pytest
 
 from groupwise import Config, InputError
 from groupwise.learner import out_of_memory
-from groupwise.services import nodes
-from groupwise.services.commands.check import described_hardware
-from groupwise.services.environment import actor_environment
+from groupwise.services.cli.check import described_hardware
+from groupwise.services.cluster import nodes
+from groupwise.services.cluster.actor_env import actor_environment
 from groupwise.services.planning import defaults
 from groupwise.services.planning.hardware import GIB, Gpu, Hardware, Node
 from groupwise.services.planning.planner import make_plan

@@ -5,7 +5,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from groupwise.services.replay import MAX_STRIKES, Limits, ReplayQueue
+from groupwise.services.orchestrator.replay_queue import MAX_STRIKES, Limits, ReplayQueue
 
 
 def started(*limits, **more):

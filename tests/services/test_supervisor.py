@@ -12,9 +12,10 @@ import groupwise
 from benchmarks.harness import audit, write_task
 from groupwise import InputError, RunError
 from groupwise.rundir.directory import Command, RunDirectory
-from groupwise.services import cluster, fleet, learners
-from groupwise.services.checkpoints import Checkpoints
+from groupwise.services.cluster import connect
+from groupwise.services.orchestrator.checkpointer import Checkpointer
 from groupwise.services.planning import preflight
+from groupwise.services.workers import learner_group, producers
 from tests.support.doubles import FakeLearnerActor, FakeRolloutActor
 
 pytestmark = pytest.mark.slow
@@ -42,7 +43,7 @@ def broken(**kwargs):
 
 @pytest.fixture(scope="module")
 def ray_cluster():
-    with cluster.connect() as environment:
+    with connect.connect() as environment:
         yield environment
 
 
@@ -70,9 +71,9 @@ class Scenario:
 def scenario(ray_cluster, tmp_path, models, monkeypatch):
     import contextlib
 
-    monkeypatch.setattr(cluster, "connect", lambda: contextlib.nullcontext(ray_cluster))
-    monkeypatch.setattr(fleet, "RolloutActor", FakeRolloutActor)
-    monkeypatch.setattr(learners, "LearnerActor", FakeLearnerActor)
+    monkeypatch.setattr(connect, "connect", lambda: contextlib.nullcontext(ray_cluster))
+    monkeypatch.setattr(producers, "RolloutActor", FakeRolloutActor)
+    monkeypatch.setattr(learner_group, "LearnerActor", FakeLearnerActor)
     return Scenario(tmp_path, models())
 
 
@@ -301,7 +302,7 @@ def test_best_model_counts_an_evaluation_made_after_its_checkpoint_and_none_unde
 
 def test_run_whose_last_prompts_fail_during_a_checkpoint_still_gets_its_final_evaluation(scenario, monkeypatch):
     task = preflight.prepare(groupwise.load_config(write_task(scenario.folder, scenario.model)))
-    save = Checkpoints.save
+    save = Checkpointer.save
 
     async def slow_save(self, queue):
         if queue.ledger["step"] == 0:  # the first evaluation, whose rows have the same numbers, is over
@@ -311,7 +312,7 @@ def test_run_whose_last_prompts_fail_during_a_checkpoint_still_gets_its_final_ev
             await asyncio.sleep(0.05)
         await save(self, queue)
 
-    monkeypatch.setattr(Checkpoints, "save", slow_save)
+    monkeypatch.setattr(Checkpointer, "save", slow_save)
     result = scenario.train(
         train={"steps": None, "epochs": 1, "max_staleness": 0},
         checkpoint={"every": 5},

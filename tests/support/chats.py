@@ -6,7 +6,7 @@ import json
 import re
 from pathlib import Path
 
-from groupwise.rollout.engine import Decoder, Reply
+from groupwise.rollout.engines.protocol import Decoder, Reply
 from tests.support.tiny import make_tokenizer
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")

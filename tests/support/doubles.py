@@ -10,7 +10,7 @@ import random
 from groupwise.learner.actor import LearnerActor
 from groupwise.records import Rollout
 from groupwise.rollout.actor import RolloutActor
-from groupwise.rollout.engine import SamplingError
+from groupwise.rollout.engines.protocol import SamplingError
 from tests.support.tiny import make_completion
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from groupwise.services.environment import PRIVATE_RAY_ENV
+from groupwise.services.cluster.actor_env import PRIVATE_RAY_ENV
 
 BIN = Path(sys.executable).parent
 # The switch that keeps Ray to loopback also makes `ray start` refuse to join a cluster. This lifts only the refusal.

@@ -9,7 +9,7 @@ from groupwise.learner.learner import Learner
 from groupwise.learner.packing import Piece, lay_out
 from groupwise.learner.sender import Sender
 from groupwise.records import Request
-from groupwise.rewards.inputs import Verdict
+from groupwise.rewards.inputs import RewardResult
 from groupwise.rewards.scorer import combine
 from groupwise.rollout.sampler import Sampler
 from tests.support import devices
@@ -56,7 +56,7 @@ class Pair:
         return await asyncio.gather(*self.start(*args, **kwargs))
 
     def train(self, rollouts):
-        groups = [combine(self.config, each, [Verdict(list(range(len(each.completions))))]) for each in rollouts]
+        groups = [combine(self.config, each, [RewardResult(list(range(len(each.completions))))]) for each in rollouts]
         return self.learner.step(groups)
 
     def gaps(self, rollouts):

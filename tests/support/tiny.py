@@ -6,7 +6,7 @@ import numpy as np
 
 from groupwise import Config
 from groupwise.records import Completion, Prompt, Request, Rollout
-from groupwise.rewards.inputs import Verdict
+from groupwise.rewards.inputs import RewardResult
 from groupwise.rewards.scorer import combine
 from tests.support import devices
 
@@ -136,7 +136,7 @@ def make_prompt(token_ids=(1, 5, 6), content="question", text=None, **fields):
 
 def make_group(config, prompt_ids, completions, rewards, version=0):
     request = Request(make_prompt(prompt_ids), tuple(range(len(completions))), config.sampling.temperature)
-    return combine(config, Rollout(request, tuple(completions), version), [Verdict(list(rewards))])
+    return combine(config, Rollout(request, tuple(completions), version), [RewardResult(list(rewards))])
 
 
 # Prompt length, completion lengths, rewards: uneven work, an unusable completion, and a group with equal rewards.

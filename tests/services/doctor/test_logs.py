@@ -123,7 +123,7 @@ def test_what_is_no_log_is_refused(tmp_path):
 
 def test_command_reads_a_pasted_log_and_neither_it_nor_the_service_imports_torch_or_ray():
     code = (
-        "import atexit, sys, groupwise.services.api.app; from groupwise.services.cli import main;"
+        "import atexit, sys, groupwise.services.api.app; from groupwise.services.cli.app import main;"
         "atexit.register(lambda: print({'torch', 'ray'} & set(sys.modules), file=sys.stderr)); main()"
     )
     command = [sys.executable, "-c", code, "doctor", "-", "--json"]

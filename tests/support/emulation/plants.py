@@ -6,8 +6,8 @@ import threading
 WITHHELD = "model.layers.2.mlp.up_proj.weight"
 MODULES = {
     "host_tensor": "groupwise.learner.packing",
-    "withheld_tensor": "groupwise.rollout.transformers_engine",
-    "blocked_broadcast": "groupwise.rollout.transformers_engine",
+    "withheld_tensor": "groupwise.rollout.engines.transformers.engine",
+    "blocked_broadcast": "groupwise.rollout.engines.transformers.engine",
 }
 
 

@@ -1,0 +1,267 @@
+"""The weight broadcast: one sender, any number of receivers, NCCL on GPUs and gloo on CPUs.
+
+The group has its own store and is unknown to `torch.distributed`, so it disturbs neither
+DeepSpeed's groups nor vLLM's, and can be dropped and rebuilt when its members change.
+"""
+
+import contextlib
+import ctypes
+import math
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, TCPStore
+
+from groupwise.weight_sync.protocol import BroadcastError, Invitation, TensorSpec, WeightMismatchError
+
+_ALIGNMENT = 16  # bytes; lets a slice of a bucket be viewed as any dtype
+_ABORT_KEY = "abort"
+# When a member dies, torch's watchdog would sleep for a minute, which the group's destructor waits out, and then end
+# the process.
+_NO_WATCHDOG = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+}
+_ONE_AT_A_TIME = threading.Lock()
+
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
+
+
+@contextlib.contextmanager
+def _without_dns(host: str) -> Iterator[None]:
+    """For its log, torch asks the name server what `::ffff:127.0.0.1` is called, and has no switch against that.
+
+    Meanwhile glibc's resolver makes no attempts on this thread: `_res.retry`, its second field, is 0.
+    """
+    if host != "127.0.0.1":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.__res_init()
+    libc.__res_state.restype = ctypes.POINTER(ctypes.c_int)
+    resolver = libc.__res_state()
+    attempts, resolver[1] = resolver[1], 0
+    try:
+        yield
+    finally:
+        resolver[1] = attempts
+
+
+@contextlib.contextmanager
+def _without_watchdog() -> Iterator[None]:
+    """torch reads these as each group is constructed, so DeepSpeed's and vLLM's groups keep their watchdogs."""
+    with _ONE_AT_A_TIME:
+        before = {name: os.environ[name] for name in _NO_WATCHDOG if name in os.environ}
+        os.environ.update(_NO_WATCHDOG)
+        try:
+            yield
+        finally:
+            for name in _NO_WATCHDOG:
+                del os.environ[name]
+            os.environ.update(before)
+
+
+def open_store(host: str, timeout: float) -> tuple[TCPStore, int]:
+    """A store on a free port of `host` alone; torch by itself would listen on every interface."""
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    port = listener.getsockname()[1]
+    with _without_dns(host):
+        store = TCPStore(
+            host,
+            port,
+            is_master=True,
+            timeout=timedelta(seconds=timeout),
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+    return store, port
+
+
+def connect_store(host: str, port: int, timeout: float) -> TCPStore:
+    with _without_dns(host):
+        return TCPStore(host, port, is_master=False, timeout=timedelta(seconds=timeout))
+
+
+def check_manifest(manifest: Sequence[TensorSpec], expected: Mapping[str, Sequence[int]]) -> None:
+    """Raises unless the update would replace every one of a receiver's weights."""
+    sent = {spec.name: spec.shape for spec in manifest}
+    problems = [f"{name} is missing" for name in expected if name not in sent]
+    problems += [f"{name} is unknown" for name in sent if name not in expected]
+    problems += [
+        f"{name} has shape {shape}, not {tuple(expected[name])}"
+        for name, shape in sent.items()
+        if name in expected and shape != tuple(expected[name])
+    ]
+    if problems:
+        raise WeightMismatchError(f"the learner's weights do not fit the sampler's model: {'; '.join(problems[:5])}")
+
+
+def _dtype(spec: TensorSpec) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, spec.dtype)
+    return dtype
+
+
+def _bytes(spec: TensorSpec) -> int:
+    return math.prod(spec.shape) * _dtype(spec).itemsize
+
+
+def plan_buckets(manifest: Sequence[TensorSpec], limit: int) -> list[tuple[int, list[tuple[TensorSpec, int]]]]:
+    """Each bucket's size and its tensors with their offsets, in bytes. A tensor over the limit goes alone."""
+    buckets: list[tuple[int, list[tuple[TensorSpec, int]]]] = []
+    for spec in manifest:
+        size = -(-_bytes(spec) // _ALIGNMENT) * _ALIGNMENT
+        used, slots = buckets.pop() if buckets and buckets[-1][0] + size <= limit else (0, [])
+        buckets.append((used + size, [*slots, (spec, used)]))
+    return buckets
+
+
+def _view(bucket: torch.Tensor, spec: TensorSpec, offset: int) -> torch.Tensor:
+    return bucket[offset : offset + _bytes(spec)].view(_dtype(spec)).view(spec.shape)
+
+
+def _broadcast(group: Any, tensor: torch.Tensor) -> Any:
+    options = dist.BroadcastOptions()
+    options.rootRank = 0
+    return group.broadcast([tensor], options)
+
+
+class Channel:
+    """One member's end of a broadcast group. After any error it is closed, and the group must be rebuilt."""
+
+    def __init__(self, invitation: Invitation, rank: int, device: torch.device, store: TCPStore | None = None):
+        self._timeout = invitation.timeout
+        self._buckets = plan_buckets(invitation.manifest, invitation.bucket_bytes)
+        self._destination = device
+        self._device = torch.device("cpu") if invitation.through_host else device
+        self._rank = rank
+        self._group: Any = None
+        self._work: Any = None
+        self._store: Any = store
+        with self._closing_on_error():
+            if store is None:
+                self._store = connect_store(invitation.host, invitation.port, self._timeout)
+            # Creating a group blocks inside the backend until everyone is there, so make sure of that first.
+            self._store.set(f"present/{rank}", "")
+            everyone = [f"present/{member}" for member in range(invitation.size)]
+            self._await(lambda: self._store.check(everyone), "every member to join")
+            # NCCL blocks in a group's first operation too, for ever if a member has just died.
+            connecting: Future[Any] = Future()
+            threading.Thread(target=self._connect, args=(invitation, connecting), daemon=True).start()
+            self._await(connecting.done, "the members to connect")
+            self._group = connecting.result()
+
+    def _connect(self, invitation: Invitation, result: Future[Any]) -> None:
+        try:
+            if self._device.type == "cuda":
+                torch.cuda.set_device(self._device)
+            # A connection of its own: a store serves one call at a time, and the abort key must stay readable.
+            store = PrefixStore("group", connect_store(invitation.host, invitation.port, self._timeout))
+            group = self._create_group(store, invitation.size)
+            _broadcast(group, torch.zeros(1, device=self._device)).wait()
+            result.set_result(group)
+        except Exception as error:
+            result.set_exception(error)
+
+    def _create_group(self, store: PrefixStore, size: int) -> Any:
+        if self._device.type == "cuda":
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = timedelta(seconds=2 * self._timeout)
+            with _without_watchdog():
+                return dist.ProcessGroupNCCL(store, self._rank, size, options)
+        return dist.ProcessGroupGloo(store, self._rank, size, timedelta(seconds=self._timeout + 1))
+
+    def send(self, tensors: NamedTensors) -> None:
+        """Sends the manifest's tensors, in its order. One bucket is filled while the last one travels."""
+        source = iter(tensors)
+        with self._closing_on_error():
+            for size, slots in self._buckets:
+                bucket = torch.empty(size, dtype=torch.uint8, device=self._device)
+                for spec, offset in slots:
+                    name, tensor = next(source, ("nothing", bucket))
+                    if name != spec.name:
+                        raise WeightMismatchError(f"{spec.name} was due to be sent, and {name} came instead")
+                    _view(bucket, spec, offset).copy_(tensor)
+                self._finish()
+                self._start(bucket)
+            self._finish()
+
+    def receive(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields one update. Buckets are never reused, so the caller may keep a tensor."""
+        with self._closing_on_error():
+            for size, slots in self._buckets:
+                bucket = torch.empty(size, dtype=torch.uint8, device=self._device)
+                self._start(bucket)
+                self._finish()
+                bucket = bucket.to(self._destination)
+                for spec, offset in slots:
+                    yield spec.name, _view(bucket, spec, offset)
+
+    def _start(self, bucket: torch.Tensor) -> None:
+        if self._group is None:
+            raise BroadcastError("the broadcast group is closed")
+        self._work = _broadcast(self._group, bucket)
+
+    def _finish(self) -> None:
+        if self._work is not None:
+            self._await(self._work.is_completed, "a bucket of weights")
+            self._work.wait()
+            self._work = None
+
+    def _await(self, done: Any, what: str) -> None:
+        """Polls under our own deadline: left to torch, an NCCL timeout ends the process."""
+        start = looked = time.monotonic()
+        while not done():
+            time.sleep(0.0005)
+            now = time.monotonic()
+            if now - start > self._timeout:
+                raise BroadcastError(f"waited {self._timeout:g} s for {what} (timeouts.broadcast)")
+            if now - looked > 0.1:
+                looked = now
+                if self._store.check([_ABORT_KEY]):
+                    raise BroadcastError(self._store.get(_ABORT_KEY).decode())
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.close(f"member {self._rank} of the broadcast failed: {error!r}")
+            if isinstance(error, RuntimeError):
+                raise BroadcastError(f"the weight broadcast failed: {error}") from error
+            raise
+
+    def interrupt(self) -> None:
+        """From another thread. Ends a NCCL operation that a gather is waiting behind, where no deadline reaches."""
+        if (group := self._group) is not None and self._device.type == "cuda":
+            group.abort()
+
+    def close(self, reason: str = "the broadcast group was closed") -> None:
+        """Leaves the group without blocking, and tells whoever is still waiting in it why."""
+        if self._store is not None:
+            abort(self._store, reason)
+        group, work, self._group, self._work = self._group, self._work, None, None
+        if group is not None and self._device.type == "cuda":
+            group.abort()
+        elif work is not None:
+            # gloo cannot abandon an operation, and its destructor waits for one.
+            threading.Thread(target=_outlast, args=(group, work), daemon=True).start()
+
+
+def abort(store: TCPStore, reason: str) -> None:
+    """Ends every member's wait. The first reason given stands."""
+    with contextlib.suppress(RuntimeError):  # the store went with its sender, which ends the waits too
+        store.compare_set(_ABORT_KEY, "", reason)
+
+
+def _outlast(_group: Any, work: Any) -> None:
+    with contextlib.suppress(RuntimeError):
+        work.wait()

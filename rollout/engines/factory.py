@@ -1,0 +1,15 @@
+"""Creates the engine that a config names. Only that one is imported."""
+
+from groupwise.config.schema import Config
+from groupwise.imports import collector_paused
+from groupwise.rollout.engines.protocol import Engine
+
+
+def create_engine(config: Config) -> Engine:
+    if config.rollout.engine == "vllm":
+        with collector_paused():
+            from groupwise.rollout.engines.vllm.engine import VllmEngine
+        return VllmEngine(config)
+    with collector_paused():
+        from groupwise.rollout.engines.transformers.engine import TransformersEngine
+    return TransformersEngine(config)

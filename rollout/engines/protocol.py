@@ -1,0 +1,95 @@
+"""What a rollout worker needs of an inference engine, and what all engines do alike."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from groupwise.config.schema import Config
+from groupwise.errors import GroupwiseError
+from groupwise.records import Completion, FinishReason, TokenIds, Visuals
+from groupwise.weight_sync.protocol import Invitation
+
+
+class SamplingError(GroupwiseError):
+    """One request went wrong, and the engine is still sound."""
+
+
+@dataclass(frozen=True)
+class Query:
+    """Asks for one turn. Temperature 0 is greedy."""
+
+    token_ids: TokenIds  # the prompt, and the episode so far
+    seed: int
+    temperature: float
+    max_tokens: int
+    known: int = 0  # how many of the tokens the episode had when its last turn ended
+    may_go_on: bool = False
+    visuals: Visuals = field(default_factory=Visuals)
+
+
+@dataclass(frozen=True)
+class Reply:
+    completion: Completion
+    version: int  # the oldest weights that had a part in it
+
+
+class Engine(Protocol):
+    version: int
+
+    def progress(self) -> int:
+        """Rises while tokens are sampled or weights arrive. Raises if the engine has died."""
+
+    def generate(self, queries: Sequence[Query]) -> list[asyncio.Future[Reply]]:
+        """Starts queries that belong together. Cancelling a future abandons its query."""
+
+    async def join(self, invitation: Invitation, first_rank: int) -> None:
+        """Enters a broadcast group with one rank for each of the engine's devices, leaving any other."""
+
+    async def sleep(self) -> None:
+        """Gives up its weights and cache, so that the learner has the device. `receive` wakes it."""
+
+    async def receive(self, version: int) -> None:
+        """Pauses at a token boundary, takes new weights and resumes. After a failure it stays paused."""
+
+    def close(self) -> None: ...
+
+
+def stop_ids(config: Config, tokenizer: Any) -> frozenset[int]:
+    from groupwise.models import end_token_ids
+
+    return end_token_ids(config.model, tokenizer) | set(config.sampling.stop_token_ids)
+
+
+class Decoder:
+    """Turns sampled ids into a `Completion`. The text is for rewards and people, and is never tokenised again."""
+
+    def __init__(self, config: Config) -> None:
+        from groupwise.models import load_tokenizer
+
+        self._tokenizer = load_tokenizer(config.model)
+        self._stop_strings = config.sampling.stop
+        self.stop_ids = stop_ids(config, self._tokenizer)
+        # Other special tokens stay in the text: for some models `<think>` is one.
+        self._silent = self.stop_ids | {self._tokenizer.pad_token_id, self._tokenizer.bos_token_id}
+
+    def _text(self, token_ids: Sequence[int]) -> str:
+        spoken = [token for token in token_ids if token not in self._silent]
+        return str(self._tokenizer.decode(spoken, clean_up_tokenization_spaces=False))
+
+    def ends(self, token_ids: Sequence[int]) -> bool:
+        """Whether the newest token stops the completion."""
+        if token_ids[-1] in self.stop_ids:
+            return True
+        # A token holds at least one byte, so a stop string spans at most as many tokens as it has bytes.
+        return any(stop in self._text(token_ids[-len(stop.encode()) - 1 :]) for stop in self._stop_strings)
+
+    def completion(self, token_ids: Sequence[int], logprobs: Sequence[float]) -> Completion:
+        values = np.asarray(logprobs, np.float32)
+        if not token_ids or len(values) != len(token_ids) or not np.isfinite(values).all():
+            raise SamplingError("the engine returned a completion whose log-probs are missing or not finite")
+        reason: FinishReason = "stop" if self.ends(token_ids) else "length"
+        mask = np.ones(len(token_ids), np.bool_)
+        return Completion(np.asarray(token_ids, np.int32), values, mask, reason, self._text(token_ids))

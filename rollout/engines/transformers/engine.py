@@ -1,0 +1,238 @@
+"""The embedded engine: transformers' own `generate`, in batches, on a thread."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from groupwise.config.schema import Config, SamplingConfig
+from groupwise.errors import RunError
+from groupwise.models import load_model
+from groupwise.rollout.engines.protocol import Decoder, Query, Reply, SamplingError
+from groupwise.rollout.engines.transformers.decoding import share_key_heads
+from groupwise.rollout.engines.transformers.prefill import Prefiller
+from groupwise.weight_sync.channel import Channel, check_manifest
+from groupwise.weight_sync.protocol import BroadcastError, Invitation
+
+
+@dataclass(frozen=True)
+class _Job:
+    query: Query
+    wave: int  # which call of `generate` it came with
+    result: Future[Reply]
+
+
+class _Batch:
+    """The state of one call of `model.generate`. Each row draws from its own seed, whatever its neighbours."""
+
+    def __init__(
+        self,
+        jobs: list[_Job],
+        sampling: SamplingConfig,
+        deliver: Callable[[int, list[int], list[float]], None],
+        decoder: Decoder,
+    ) -> None:
+        self._jobs, self._deliver, self._decoder = jobs, deliver, decoder
+        seeds = [job.query.seed for job in jobs]
+        self.limit = max(job.query.max_tokens for job in jobs)
+        self._temperature = jobs[0].query.temperature
+        self._uniforms = torch.from_numpy(np.stack([np.random.default_rng(seed).random(self.limit) for seed in seeds]))
+        self._tokens: list[list[int]] = [[] for _ in seeds]
+        self._logprobs: list[list[float]] = [[] for _ in seeds]
+        self._position = 0
+        self.done = [False] * len(seeds)
+        self._shaping = transformers.LogitsProcessorList()
+        if sampling.repetition_penalty != 1:
+            self._shaping.append(transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty))
+        if self._temperature not in (0, 1):
+            self._shaping.append(transformers.TemperatureLogitsWarper(self._temperature))
+        if self._temperature and sampling.top_k:
+            self._shaping.append(transformers.TopKLogitsWarper(sampling.top_k))
+        if self._temperature and sampling.top_p < 1:
+            self._shaping.append(transformers.TopPLogitsWarper(sampling.top_p))
+
+    def choose(self, input_ids: Any, scores: Any) -> Tensor:
+        """A logits processor that samples, and leaves greedy `generate` no other choice."""
+        live = [row for row, done in enumerate(self.done) if not done]
+        logprobs = self._shaping(input_ids[live], scores[live]).log_softmax(-1)
+        if self._temperature:
+            cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+            draws = self._uniforms[live, self._position, None].to(scores.device) * cumulative[:, -1:]
+            chosen = torch.searchsorted(cumulative, draws, right=True).clamp_(max=scores.shape[1] - 1)
+        else:
+            chosen = logprobs.argmax(-1, keepdim=True)
+        self._position += 1
+        for row, token, logprob in zip(
+            live, chosen[:, 0].tolist(), logprobs.gather(1, chosen)[:, 0].tolist(), strict=True
+        ):
+            self._tokens[row].append(token)
+            self._logprobs[row].append(logprob)
+            job = self._jobs[row]
+            self.done[row] = job.result.cancelled()
+            if self._position == job.query.max_tokens or self._decoder.ends(self._tokens[row]):
+                self.done[row] = True
+                self._deliver(row, self._tokens[row], self._logprobs[row])  # while the rest of the batch goes on
+        forced: Tensor = torch.zeros_like(scores)
+        forced[live, chosen[:, 0]] = 1.0
+        return forced
+
+
+class TransformersEngine:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._decoder = Decoder(config)
+        self._device = torch.device("cuda", 0) if config.device == "cuda" else torch.device("cpu")
+        share_key_heads()
+        self._model = load_model(config.model).to(self._device)
+        self._model.generation_config = transformers.GenerationConfig()  # the checkpoint's must have no say
+        self._shapes = {name: each.shape for name, each in self._model.named_parameters()}
+        self._prefiller = Prefiller(self._model, self._device, config.rollout.max_sequences)
+        self._channel: Channel | None = None
+        self.version = self._updates = self._waves = self._progress = 0
+        self._failure: BaseException | None = None
+        self._waiting: deque[_Job] = deque()
+        self._arrival = threading.Condition()
+        self._closed = False
+        self._model_lock = threading.Lock()
+        self._whole = threading.Event()  # clear from the start of an update until one has succeeded
+        self._whole.set()
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def progress(self) -> int:
+        if self._failure is not None:
+            raise self._failure
+        return self._progress
+
+    def generate(self, queries: Sequence[Query]) -> list[asyncio.Future[Reply]]:
+        self._waves += 1
+        jobs = [_Job(query, self._waves, Future()) for query in queries]
+        with self._arrival:
+            self._waiting += jobs
+            self._arrival.notify()
+        return [asyncio.wrap_future(job.result) for job in jobs]
+
+    def _next_jobs(self) -> list[_Job]:
+        # A synchronous run never mixes waves, so its batches, and with them its rounding, do not depend on timing.
+        # The later turns of episodes come when they will.
+        mix = self._config.staleness_bound > 0 or self._config.has_episodes
+        with self._arrival:
+            self._arrival.wait_for(lambda: self._waiting or self._closed)
+            if self._closed:
+                return []
+            jobs = [self._waiting.popleft()]
+            while self._waiting and len(jobs) < self._config.rollout.max_sequences:
+                first, job = jobs[0], self._waiting[0]
+                if job.query.temperature != first.query.temperature or not (mix or job.wave == first.wave):
+                    break
+                jobs.append(self._waiting.popleft())
+            return jobs
+
+    def _serve(self) -> None:
+        while jobs := self._next_jobs():
+            self._take_model()
+            try:
+                if wanted := [job for job in jobs if not job.result.cancelled()]:
+                    self._sample(wanted)
+            except Exception as error:
+                self._failure = error
+                if "out of memory" in str(error) or "can't allocate memory" in str(error):
+                    self._failure = RunError("the sampler ran out of memory; lower rollout.max_sequences")
+                for job in jobs:
+                    with suppress(InvalidStateError):
+                        job.result.set_exception(self._failure)
+            finally:
+                self._model_lock.release()
+
+    def _take_model(self) -> None:
+        while True:
+            self._whole.wait()
+            self._model_lock.acquire()
+            if self._whole.is_set():
+                return
+            self._model_lock.release()
+
+    @torch.inference_mode()
+    def _sample(self, jobs: list[_Job]) -> None:
+        version, updates = self.version, self._updates
+        inputs = self._prefiller.prefill([job.query for job in jobs])
+
+        def deliver(row: int, tokens: list[int], logprobs: list[float]) -> None:
+            job = jobs[row]
+            if job.query.may_go_on and updates == self._updates:
+                self._prefiller.keep(inputs, row, job.query, tokens)
+            with suppress(InvalidStateError):  # cancelled
+                try:
+                    job.result.set_result(Reply(self._decoder.completion(tokens, logprobs), version))
+                except SamplingError as error:
+                    job.result.set_exception(error)
+
+        batch = _Batch(jobs, self._config.sampling, deliver, self._decoder)
+
+        def at_token_boundary(*_: Any, **__: Any) -> Tensor:
+            self._progress += 1
+            self._model_lock.release()
+            self._take_model()
+            return torch.tensor(batch.done, device=self._device)
+
+        self._model.generate(
+            input_ids=inputs.input_ids,
+            attention_mask=inputs.mask,
+            generation_config=transformers.GenerationConfig(max_new_tokens=batch.limit),
+            logits_processor=transformers.LogitsProcessorList([batch.choose]),
+            stopping_criteria=transformers.StoppingCriteriaList([at_token_boundary]),
+            **({} if inputs.positions is None else {"position_ids": inputs.positions}),
+            **({} if inputs.cache is None else {"past_key_values": inputs.cache}),
+        )
+
+    async def join(self, invitation: Invitation, first_rank: int) -> None:
+        if self._channel is not None:
+            self._channel.close()
+            self._channel = None
+        check_manifest(invitation.manifest, self._shapes)
+        self._channel = await asyncio.to_thread(Channel, invitation, first_rank, self._device)
+
+    async def sleep(self) -> None:
+        await asyncio.to_thread(self._sleep)
+
+    def _sleep(self) -> None:
+        self._whole.clear()
+        with self._model_lock:
+            self._prefiller.forget()
+            for parameter in self._model.parameters():
+                parameter.data = parameter.new_empty(0)
+        torch.cuda.empty_cache()
+
+    async def receive(self, version: int) -> None:
+        await asyncio.to_thread(self._receive, version)
+
+    def _receive(self, version: int) -> None:
+        if self._channel is None:
+            raise BroadcastError("there is no broadcast group")
+        self._whole.clear()
+        with self._model_lock:
+            self._prefiller.forget()
+            self._updates += 1
+            parameters = dict(self._model.named_parameters())
+            for name, tensor in self._channel.receive():
+                if parameters[name].shape != tensor.shape:  # asleep
+                    parameters[name].data = parameters[name].new_empty(tensor.shape)
+                parameters[name].data.copy_(tensor)
+                self._progress += 1
+            self.version = version
+        self._whole.set()
+
+    def close(self) -> None:
+        if self._channel is not None:
+            self._channel.close()
+        with self._arrival:
+            self._closed = True
+            self._arrival.notify()

@@ -1,0 +1,143 @@
+"""For the transformers engine: computing a batch's contexts, and no token of them twice."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from groupwise import vision
+from groupwise.records import TokenIds
+from groupwise.rollout.engines.protocol import Query
+from groupwise.rollout.engines.transformers.decoding import make_room
+
+States = list[Tensor]  # each layer's keys and then its values, as [heads, tokens, d]
+
+
+def _states(cache: Any, row: int) -> States:
+    return [each[row] for layer in cache.layers for each in (layer.keys, layer.values)]
+
+
+def _common_start(contexts: list[TokenIds]) -> int:
+    """How many tokens all begin with, such as a system prompt's. Each keeps at least two of its own."""
+    starts = np.stack([ids[: max(min(map(len, contexts)) - 2, 0)] for ids in contexts])
+    return int((starts == starts[0]).all(0).cumprod().sum()) if len(contexts) > 1 else 0
+
+
+def _allows_gaps(config: Any) -> bool:
+    """Whether padding may stand inside a row: windows, chunks and convolutions would count it as distance."""
+    layers = getattr(config, "layer_types", None)
+    local = set(layers) != {"full_attention"} if layers else getattr(config, "sliding_window", None)
+    return bool(getattr(config, "rope_parameters", None)) and not local and not getattr(config, "alibi", False)
+
+
+def _key(query: Query, token_ids: TokenIds) -> bytes:
+    return token_ids.tobytes() + "".join(picture.digest for picture in query.visuals.pictures).encode()
+
+
+def _before_pictures(query: Query) -> TokenIds:
+    pictures = query.visuals.pictures
+    return query.token_ids[: pictures[0].span.start] if pictures else query.token_ids
+
+
+@dataclass(frozen=True)
+class Prefilled:
+    """A row for each query. The cache, if there is one, covers all but the last column."""
+
+    input_ids: Tensor
+    mask: Tensor
+    positions: Tensor | None  # if `generate` cannot count them itself
+    cache: Any
+
+
+class Prefiller:
+    def __init__(self, model: Any, device: torch.device, capacity: int) -> None:
+        self._model, self._device, self._capacity = model, device, capacity
+        self._gaps = _allows_gaps(model.config.get_text_config()) and not model._is_stateful
+        # By an episode's tokens so far, the states of all but the last.
+        self._kept: OrderedDict[bytes, States] = OrderedDict()
+
+    def forget(self) -> None:
+        self._kept.clear()
+
+    def keep(self, batch: Prefilled, row: int, query: Query, sampled: list[int]) -> None:
+        """For the episode's next turn. Call this when the last token has just been chosen."""
+        if not self._gaps or batch.cache is None:
+            return
+        states = _states(batch.cache, row)
+        real = torch.nn.functional.pad(batch.mask[row], (0, states[0].shape[1] - batch.mask.shape[1]), value=1).bool()
+        self._kept[_key(query, np.append(query.token_ids, np.array(sampled, np.int32)))] = [
+            each[:, real] for each in states
+        ]
+        while len(self._kept) > self._capacity:
+            self._kept.popitem(last=False)
+
+    def prefill(self, queries: Sequence[Query]) -> Prefilled:
+        """A row is what is known of it already, then the rest; each part is padded on its left."""
+        distinct = {_key(query, query.token_ids): query for query in queries}
+        places = {key: place for place, key in enumerate(distinct)}
+        rows = torch.tensor([places[_key(query, query.token_ids)] for query in queries], device=self._device)
+        contexts = [query.token_ids for query in distinct.values()]
+        known = self._known(list(distinct.values()))
+        counts = [0 if states is None else states[0].shape[1] for states in known]
+        middle, rest = max(counts), max(len(ids) - count for ids, count in zip(contexts, counts, strict=True))
+
+        mask = np.zeros((len(contexts), middle + rest), np.int64)
+        # Padding repeats a token, so that the repetition penalty sees no new one.
+        padded = np.repeat([[ids[0]] for ids in contexts], middle + rest, axis=1).astype(np.int64)
+        axes, placed = np.zeros((3, *mask.shape), np.int64), []
+        for row, (query, count) in enumerate(zip(distinct.values(), counts, strict=True)):
+            ids = query.token_ids
+            mask[row, middle - count : middle] = mask[row, middle + rest - len(ids) + count :] = 1
+            padded[row, mask[row] == 1] = ids
+            axes[:, row, mask[row] == 1] = query.visuals.positions(len(ids))
+            start = row * (rest - 1) + rest - len(ids)  # of the context, were it all among the inputs below
+            placed += [(picture, start) for picture in query.visuals.pictures if picture.span.start >= count]
+        input_ids, attended, positions = (torch.from_numpy(each).to(self._device) for each in (padded, mask, axes))
+
+        cache, sees = self._stacked(known, middle), vision.tower(self._model)
+        if rest > 1 and not self._model._is_stateful:
+            new = input_ids[:, middle:-1]
+            three_axes = any(query.visuals.rotary is not None for query in queries)
+            cache = self._model.base_model(
+                **({"inputs_embeds": vision.embed(self._model, new, placed)} if sees else {"input_ids": new}),
+                attention_mask=attended[:, :-1],
+                position_ids=(positions if three_axes else positions[0])[..., middle:-1],
+                past_key_values=cache,
+                use_cache=True,
+            ).past_key_values
+        if cache is not None:
+            cache.reorder_cache(rows)
+            make_room(cache)
+        # What is left is text, whose three axes are alike.
+        return Prefilled(input_ids[rows], attended[rows], positions[0, rows] if sees else None, cache)
+
+    def _known(self, queries: list[Query]) -> list[States | None]:
+        """For each, the states of its first tokens: from its episode's last turn, or of the start that all share."""
+        known = [self._kept.get(_key(query, query.token_ids[: query.known])) for query in queries]
+        for query in queries:  # only now, since episodes that are alike so far share one
+            self._kept.pop(_key(query, query.token_ids[: query.known]), None)
+        others = [_before_pictures(query) for query, states in zip(queries, known, strict=True) if states is None]
+        if not others or not self._gaps or not (common := _common_start(others)):
+            return known
+        start = torch.from_numpy(others[0][None, :common]).to(self._device, torch.long)
+        positions = torch.arange(common, device=self._device)[None]
+        output = self._model.base_model(input_ids=start, position_ids=positions, use_cache=True)
+        shared = _states(output.past_key_values, 0)
+        return [shared if states is None else states for states in known]
+
+    def _stacked(self, known: list[States | None], width: int) -> Any:
+        if (example := next((states for states in known if states is not None), None)) is None:
+            return None
+        stacked = [each.new_zeros(len(known), len(each), width, each.shape[2]) for each in example]
+        for row, states in enumerate(known):
+            for whole, own in zip(stacked, states or (), strict=False):
+                whole[row, :, width - own.shape[1] :] = own
+        cache = DynamicCache(config=self._model.config)
+        for layer in range(len(stacked) // 2):
+            cache.update(stacked[2 * layer], stacked[2 * layer + 1], layer)
+        return cache

@@ -1,0 +1,236 @@
+"""`groupwise check`: finds mistakes before any GPU is taken."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from groupwise.advantages import standardise
+from groupwise.config.episode import EPISODE_REWARD
+from groupwise.config.schema import Config
+from groupwise.config.secrets import redacted
+from groupwise.data.task import OverlongPromptError, Part, Task
+from groupwise.errors import InputError
+from groupwise.records import Group, Metrics, Request, Rollout, opened_thinking
+from groupwise.rewards.answers import UnusableGoldError, gold_text
+from groupwise.rundir.files import encode
+from groupwise.services.cli.local import LocalSampler, LocalScorer, this_machine
+from groupwise.services.cli.problems import reward_problems
+from groupwise.services.cli.score import written_completion
+from groupwise.services.planning import preflight
+from groupwise.services.planning.defaults import resolve_sampler
+from groupwise.services.planning.hardware import GIB, Gpu, Hardware, Node
+from groupwise.services.planning.planner import MemoryPlan, Plan, describe_memory, make_plan
+from groupwise.services.planning.resources import describe
+from groupwise.services.reporting.callbacks import Callbacks
+from groupwise.services.reporting.console import number
+from groupwise.services.reporting.metrics import group_metrics, has_signal, reward_metrics
+from groupwise.services.waiting import together
+
+_MEASURED_ROWS = 2000
+_TRIED_ROWS = 32
+_SAMPLED_GROUPS = 8
+_GPUS_PER_NODE = 8
+
+Say = Callable[[str], None]
+
+
+def described_hardware(text: str) -> Hardware:
+    match = re.fullmatch(r"\s*([1-9]\d{0,4})\s*[x×*]\s*([1-9]\d{0,3})\s*(?:gi?b?)?\s*", text.lower())
+    if not match:
+        raise InputError(f"--gpus {text}: write the number of GPUs and the memory of each in GB, such as 8x80")
+    full, rest = divmod(int(match[1]), _GPUS_PER_NODE)
+    return Hardware((Node(64, _GPUS_PER_NODE, full), Node(64, rest, gpu=Gpu(int(match[2]) * GIB))))
+
+
+async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | None) -> dict[str, Any]:
+    """Says what it finds as it goes, and raises `InputError` for what would stop a run. Returns its JSON report."""
+    from groupwise.models import load_tokenizer
+
+    Callbacks(config.callbacks)
+    task = preflight.prepare(config, weights=sample or hardware is None)
+    requests = _first_requests(task)
+    warnings = task.notices + _data(task, requests[0], say)
+    if config.data.image_column:
+        warnings += _images(config, task, requests, say)
+    async with LocalScorer.open(config) as scorer:
+        tokenizer = load_tokenizer(config.model)
+        trials = [
+            Rollout(each, tuple(written_completion(text, tokenizer) for text in _trial_texts(config, each)), 0)
+            for each in requests
+        ]
+        warnings += _rewards(await together(map(scorer.score, trials)), say)
+        if sample:
+            async with LocalSampler.open(resolve_sampler(config, this_machine()), scorer) as sampler:
+                groups = await sampler.groups(requests[:_SAMPLED_GROUPS], warnings.append)
+                warnings += _samples(config, groups, say)
+    try:
+        plan = _layout(config, hardware, say)
+        memory = plan.sized()
+        warnings += plan.notices
+        for line in (describe(plan.config), *describe_memory(plan.config, memory)):
+            say(f"  {line}")
+        if not warnings:
+            say("\nNo warnings.")
+    finally:
+        if warnings:
+            say("\n".join(["\nWarnings", *("  - " + each.replace("\n", "\n    ") for each in warnings)]))
+    return _report(plan.config, memory, warnings)
+
+
+def _report(config: Config, memory: MemoryPlan, warnings: list[str]) -> dict[str, Any]:
+    shown = redacted(json.loads(encode(config.model_dump())))
+    numbers = {key: value for key, value in config.rollout.vllm_args.items() if isinstance(value, int | float)}
+    shown["rollout"]["vllm_args"] |= numbers  # no secrets, and the plan may have set one
+    return {
+        "config": shown,
+        "learner_gib": memory.learner.total / GIB,
+        "learner_tensors_gib": memory.learner.tensors / GIB,
+        "sampler_gib": memory.sampler.least / GIB,
+        "longest_sequence": memory.model.longest_sequence(config),
+        "kv_cache_sequences": memory.sampler.sequences if config.device == "cuda" else None,
+        "warnings": warnings,
+    }
+
+
+def _first_requests(task: Task) -> list[Request]:
+    requests = []
+    for draw in range(task.order.epoch_size):
+        try:
+            requests.append(task.request(draw))
+        except OverlongPromptError:
+            continue
+        if len(requests) == _TRIED_ROWS:
+            break
+    if not requests:
+        raise InputError(f"every prompt is over the limit of {task.prompter.limit} tokens ({task.prompter.limit_name})")
+    return requests
+
+
+def _data(task: Task, first: Request, say: Say) -> list[str]:
+    say("Data")
+    for use, parts in (("train", task.train), ("eval", task.evaluation)):
+        for part in parts:
+            rows = part.rows[:: -(-len(part.rows) // _MEASURED_ROWS)].tolist()
+            low, median, high, top = np.percentile(task.lengths(part.examples, rows), [0, 50, 95, 100], method="higher")
+            basis = f" (of {len(rows):,} measured)" if len(rows) < len(part.rows) else ""
+            say(f"  {use}: {len(part.rows):,} prompts from {part.examples.table.name}")
+            say(f"    tokens{basis}: min {low}, median {median}, 95th percentile {high}, max {top}")
+
+    def hashes(parts: Sequence[Part]) -> np.ndarray:
+        return np.concatenate([part.examples.prompt_hashes[part.rows] for part in parts])
+
+    warnings = []
+    if task.evaluation:
+        held_out = hashes(task.evaluation)
+        overlap = int(np.isin(held_out, hashes(task.train)).sum())
+        say(f"  overlap: {overlap:,} of {len(held_out):,} evaluation prompts are also in the training data")
+        if overlap:
+            warnings.append(
+                f"{overlap:,} evaluation prompts are trained on, so the evaluation overstates what is learned."
+            )
+    say(f"\nThe first prompt, as the model sees it ({len(first.prompt.token_ids)} tokens)")
+    say("\n".join(f"  | {line}" for line in first.prompt.text.split("\n")))
+    return warnings
+
+
+def _images(config: Config, task: Task, requests: list[Request], say: Say) -> list[str]:
+    from groupwise.rollout.imaging import Imager
+
+    imager, lengths, problems = Imager(config), [0], []
+    for request in requests:
+        try:
+            lengths.append(len(imager.prepare(request.prompt).token_ids))
+        except InputError as error:
+            problems.append(f"{task.where(request.group_id)}: {error}")
+    say(f"\nThose lengths leave out images. With them, {len(requests)} prompts have up to {max(lengths)} tokens.")
+    return [
+        f"{len(problems)} of {len(requests)} prompts would be set aside. The first, {each}." for each in problems[:1]
+    ]
+
+
+def _trial_texts(config: Config, request: Request) -> list[str]:
+    """The row's own answer, bare and in tags, and two completions that are no answer."""
+    try:
+        gold = gold_text(request.prompt.answer)
+    except UnusableGoldError:
+        gold = "42"
+    if any(reward.name == "unit_tests" for reward in config.rewards):
+        gold = f"```python\n{request.prompt.answer or 'pass'}\n```\n"
+    opening = "" if opened_thinking(request.prompt.text) else "<think>"
+    return [gold, f"{opening}\nLet me see.\n</think>\n<answer>{gold}</answer>", "I do not know.", ""]
+
+
+def _rewards(groups: list[Group], say: Say) -> list[str]:
+    scores = [group.scores for group in groups]
+    problems = reward_problems(scores)
+    say(f"\nRewards, as means over {len(groups)} rows")
+    width = max(map(len, scores[0].rewards))
+    say(f"  {'':{width}}" + "".join(f"{name:>16}" for name in ("the answer", "in tags", "no answer", "empty")))
+    for label in scores[0].rewards:
+        columns = zip(*(each.rewards[label] for each in scores), strict=True)
+        means = (np.mean(present) if (present := [v for v in column if v is not None]) else None for column in columns)
+        say(f"  {label:{width}}" + "".join(f"{number(mean and float(mean)):>16}" for mean in means))
+        failed = [failure for each in scores for failure in each.failures if failure.label == label]
+        if sum(failure.completions for failure in failed) == sum(len(each.totals) for each in scores):
+            raise InputError(f"reward {label} failed on every completion that was tried:\n{failed[0].message}")
+    for label in scores[0].rewards:
+        if label == EPISODE_REWARD:
+            say("  No episode was played; --sample plays some.")
+        elif len({value for each in scores for value in each.rewards[label]}) == 1:
+            say(f"  {label} gave every trial the same score; --sample shows whether it tells real completions apart.")
+    return problems
+
+
+def _samples(config: Config, groups: list[Group], say: Say) -> list[str]:
+    scores = [group.scores for group in groups]
+    metrics = reward_metrics(scores) | group_metrics(scores)
+    truncated, identical = metrics["completions/clipped_ratio"] or 0, metrics["completions/frac_identical_groups"] or 0
+    say(f"\nSamples: {len(groups)} groups of {config.sampling.group_size}")
+    say(f"  mean length {metrics['completions/mean_length']:.1f} tokens, {truncated:.0%} truncated")
+    if config.sampling.group_size > 1:
+        say(f"  {sum(any(standardise(each.totals)) for each in scores)} groups have unequal rewards")
+    warnings = reward_problems(scores) + (_episodes(config, groups, metrics, say) if config.has_episodes else [])
+    for label in scores[0].rewards:
+        say(
+            f"  {label}: mean {number(metrics[f'rewards/{label}/mean'])}, "
+            f"deviation {number(metrics[f'rewards/{label}/std'])}"
+        )
+        if not any(value for each in scores for value in each.rewards[label]):
+            warnings.append(f"Reward {label} never fired: no sampled completion got anything but 0 from it.")
+    first = groups[0].rollout.completions[0]
+    messages = first.transcript.messages if first.transcript else []
+    shown = "\n".join(f"{each['role']}: {each['content'][:300]}" for each in messages) or first.text[:600]
+    say("\n".join(f"  | {line}" for line in shown.split("\n")))
+    if identical >= 0.5:
+        warnings.append(f"In {identical:.0%} of the groups all completions are identical; raise sampling.temperature.")
+    if truncated >= 0.5:
+        cap = "sampling.max_new_tokens" + (" or episode.max_turn_tokens" if config.episode.max_turn_tokens else "")
+        warnings.append(f"{truncated:.0%} of the completions were truncated; raise {cap}.")
+    if not has_signal(metrics, config.objective):
+        warnings.append("Every group had equal rewards, so these samples would teach nothing.")
+    return warnings
+
+
+def _episodes(config: Config, groups: list[Group], metrics: Metrics, say: Say) -> list[str]:
+    endings = Counter(episode.ending for group in groups for episode in group.scores.episodes)
+    ended = ", ".join(f"{count} {ending}" for ending, count in endings.most_common())
+    say(f"  {metrics['episodes/mean_turns']:.1f} turns an episode; endings: {ended}")
+    if not config.tools:
+        return []
+    calls, failing = metrics["tools/call_frequency"], metrics["tools/failure_frequency"]
+    if failing is None:
+        return ["No episode called a tool, so these samples would teach nothing about them; ask for one in the prompt."]
+    say(f"  {calls:.1f} tool calls an episode, of which {failing:.0%} failed")
+    return [f"{failing:.0%} of the tool calls failed."] if failing > 0.5 else []
+
+
+def _layout(config: Config, hardware: Hardware | None, say: Say) -> Plan:
+    if hardware is None:
+        say("\nLayout on this machine (for another, give --gpus 8x80)")
+        return make_plan(config, this_machine())
+    say(f"\nLayout on {hardware.gpus} × {hardware.gpu_memory // GIB} GB")
+    return make_plan(config.with_values({"device": "cuda"}), hardware, planning=True)

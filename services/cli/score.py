@@ -1,0 +1,92 @@
+"""`groupwise score`."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from groupwise.config.schema import Config
+from groupwise.config.section import suggest
+from groupwise.config.task import Source
+from groupwise.data.examples import Examples
+from groupwise.data.prompting import Prompter
+from groupwise.data.tables import Table, column_key, open_table
+from groupwise.errors import InputError
+from groupwise.records import Completion, Prompt, Request, Rollout, Scores
+from groupwise.rewards.functions import check_reward
+from groupwise.services.cli.local import LocalScorer
+from groupwise.services.cli.problems import reward_problems
+from groupwise.services.planning.preflight import check_unit_tests, needs_answer
+from groupwise.services.waiting import together
+
+_GROUPS_AT_ONCE = 256
+
+
+def written_completion(text: str, tokenizer: Any) -> Completion:
+    """A completion that was not sampled here, so that its tokens have to come from its text."""
+    ids = np.array(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.int32)
+    return Completion.written(ids, text)
+
+
+def _completion_texts(table: Table) -> Iterator[str]:
+    for index in range(len(table)):
+        row = {column_key(name): value for name, value in table.row(index).items()}
+        if "completion" not in row:
+            raise InputError(f"{table.where(index)} has no column 'completion'; {suggest('completion', list(row))}")
+        value = row["completion"]
+        if isinstance(value, list) and value and isinstance(value[-1], dict):
+            value = value[-1].get("content")
+        if not isinstance(value, str | int | float):
+            raise InputError(f"{table.where(index)}: a completion is text or a list of messages, not {value!r:.60}")
+        yield str(value)
+
+
+def _rollouts(config: Config, examples: Examples) -> Iterator[Rollout]:
+    """Neighbouring rows that differ only in their completion are a group."""
+    from groupwise.models import load_tokenizer
+
+    tokenizer = load_tokenizer(config.model)
+    prompter = Prompter(config, tokenizer, None)
+
+    def prompt_of(row: tuple[int, str]) -> tuple[Any, Any, dict[str, Any]]:
+        example = examples[row[0]]
+        return (
+            example.question,
+            example.answer,
+            {k: v for k, v in example.columns.items() if column_key(k) != "completion"},
+        )
+
+    for (question, answer, columns), members in itertools.groupby(
+        enumerate(_completion_texts(examples.table)), prompt_of
+    ):
+        rows = list(members)
+        content, text = prompter.render(question)
+        prompt = Prompt(examples.label, rows[0][0], content, text, prompter.tokenise([text])[0], answer, columns)
+        yield Rollout(Request(prompt, (), 0.0), tuple(written_completion(text, tokenizer) for _, text in rows), 0)
+
+
+async def score_file(config: Config, file: Path, emit: Callable[[dict[str, Any]], None]) -> list[str]:
+    """Emits a result for each row, in order. Returns notices."""
+    for reward in config.rewards:
+        check_reward(reward)
+    source = Source(path=str(file.absolute()))
+    table = open_table(source)
+    for _ in _completion_texts(table):  # a bad row stops the command before any output
+        pass
+    examples = Examples(table, source, config.data, needs_answer=needs_answer(config), needs_prompt=False)
+    notices = check_unit_tests(config, [examples])
+    if config.has_episodes:
+        notices.append("No episode is played here: rewards see a completion's last message, and episode is null.")
+    rollouts = _rollouts(config, examples)
+    seen: list[Scores] = []
+    async with LocalScorer.open(config) as scorer:
+        while batch := list(itertools.islice(rollouts, _GROUPS_AT_ONCE)):
+            for scores in (group.scores for group in await together(map(scorer.score, batch))):
+                seen.append(scores)
+                for index, total in enumerate(scores.totals):
+                    emit(
+                        {"rewards": {label: values[index] for label, values in scores.rewards.items()}, "reward": total}
+                    )
+    return notices + reward_problems(seen)

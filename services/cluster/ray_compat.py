@@ -1,0 +1,37 @@
+"""Every private name of Ray that groupwise uses. `tests/services/test_ray_compat.py` fails when one goes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+
+def nvml() -> Any:
+    """The bindings to NVIDIA's management library that come with Ray."""
+    from ray._private.thirdparty import pynvml
+
+    return pynvml
+
+
+def draining_nodes() -> Any:
+    """By id, those that have been told to shut down."""
+    from ray._private.state import state
+
+    return state.get_draining_nodes()
+
+
+def forget_token() -> None:
+    """Ray remembers the first token that a process reads, and each private cluster has its own."""
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]  # not in Ray's stub
+
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextlib.contextmanager
+def on_loopback_through(popen: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile `ray.init` keeps to loopback, and starts its processes with this function."""
+    with (
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # read at import
+        mock.patch("ray._private.services.ConsolePopen", popen),
+    ):
+        yield

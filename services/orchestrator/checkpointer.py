@@ -1,0 +1,179 @@
+"""When a checkpoint is due, what the driver puts into it, and which ones are kept."""
+
+import math
+import time
+from dataclasses import asdict, dataclass
+from fnmatch import fnmatchcase
+
+from groupwise.config.schema import Config
+from groupwise.data.task import Task
+from groupwise.errors import InputError
+from groupwise.records import Group, Metrics
+from groupwise.rundir.directory import FORMAT_VERSION, Checkpoint
+from groupwise.rundir.groups import group_from_json, group_to_json
+from groupwise.services.orchestrator.dispatcher import QueueSnapshot
+from groupwise.services.orchestrator.health import Watch
+from groupwise.services.orchestrator.replay_queue import Limits, ReplayQueue
+from groupwise.services.orchestrator.resume import differences, flatten, learning_changes
+from groupwise.services.reporting.metrics import has_signal
+from groupwise.services.reporting.run_logger import RunLogger
+from groupwise.services.workers.learner_group import LearnerGroup
+from groupwise.services.workers.producers import fetch
+
+# After a change to one of these, evaluations cannot be compared with earlier ones.
+_RANKING_KEYS = (
+    *(f"eval.{key}" for key in ("best_metric", "best_is", "temperature", "completions", "max_prompts")),
+    *("rewards.", "sampling.max_new_tokens", "data.system_prompt", "model.chat_template"),
+    "model.processor_kwargs",
+    *("tools", "episode.function", "episode.max_"),
+)
+
+
+@dataclass
+class RunProgress:
+    """How the run has gone so far. It is saved with each checkpoint."""
+
+    horizon: int  # the schedule's length in steps, fixed when the run begins
+    evaluation_data: str = ""
+    best_step: int | None = None
+    best_value: float | None = None
+    evaluations_since_best: int = 0
+    evaluated_step: int = 0  # evaluations up to this step are counted above, or cannot be compared
+    healthy_step: int | None = None  # the latest checkpoint that followed sound steps
+
+
+def restore(
+    config: Config, limits: Limits, steps: int, checkpoint: Checkpoint | None, run_logger: RunLogger, task: Task
+) -> tuple[RunProgress, ReplayQueue, list[Group]]:
+    evaluation_data = " ".join(part.examples.fingerprint for part in task.evaluation)
+    if checkpoint is None:
+        return RunProgress(steps, evaluation_data), ReplayQueue(limits), []
+    state = checkpoint.state()
+    now = flatten(config)
+    # A key that a later version added has its default. A reward that was added is a change.
+    defaults = flatten(config.with_values({"objective.advantage": None, "objective.args": {}}))
+    then = {key: value for key, value in defaults.items() if not fnmatchcase(key, "rewards.*.name")} | state["config"]
+    progress = RunProgress(**state["standing"])
+    # After going back, the checkpoint that was the best at the time may have been pruned since.
+    best_is_gone = progress.best_step not in (None, 0, *(each.step for each in run_logger.directory.checkpoints()))
+    if (
+        best_is_gone
+        or progress.evaluation_data != evaluation_data
+        or any(key.startswith(_RANKING_KEYS) and not key.endswith(".timeout") for key in differences(then, now))
+    ):
+        progress = RunProgress(
+            progress.horizon, evaluation_data, evaluated_step=checkpoint.step, healthy_step=progress.healthy_step
+        )
+    # Groups that were sampled and scored under other settings are sampled again.
+    queue = ReplayQueue.restore(limits, state["queue"], keep_groups=not learning_changes(then, now))
+    return progress, queue, [group_from_json(row) for row in run_logger.directory.queued_groups(checkpoint)]
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        config: Config,
+        run_logger: RunLogger,
+        learners: LearnerGroup,
+        doctor: Watch,
+        progress: RunProgress,
+        step: int,
+    ) -> None:
+        self._config, self._run_logger, self._learners, self._doctor = config, run_logger, learners, doctor
+        self.progress = progress
+        self.last_step = step
+        self._last_time = time.monotonic()
+        self._skips: float | None = None
+        self._sound, self._learning = True, False
+
+    def note_step(self, metrics: Metrics) -> None:
+        """A checkpoint is healthy if, since the last one, some group had a signal and no update was skipped."""
+        only_ties = metrics.get("frac_groups_skipped") == 1
+        self._sound &= (only_ties or metrics["grad_norm"] is not None) and self._skips in (
+            None,
+            metrics["updates_skipped"],
+        )
+        self._skips = metrics["updates_skipped"]
+        self._learning |= has_signal(metrics, self._config.objective)
+
+    def note_evaluation(self, step: int, metrics: Metrics) -> None:
+        settings, progress = self._config.eval, self.progress
+        progress.evaluated_step = step
+        if settings.best_metric is None:
+            return
+        if settings.best_metric not in metrics:
+            raise InputError(
+                f"eval.best_metric: there is no '{settings.best_metric}'; choose from {', '.join(metrics)}"
+            )
+        value, sign = metrics[settings.best_metric], 1 if settings.best_is == "highest" else -1
+        if value is not None and sign * value > (
+            -math.inf if progress.best_value is None else sign * progress.best_value
+        ):
+            progress.best_step, progress.best_value, progress.evaluations_since_best = step, value, 0
+        else:
+            progress.evaluations_since_best += 1
+
+    def note_late_evaluation(self) -> None:
+        """A step is evaluated after its checkpoint was taken if, for instance, a stop cut the first attempt short."""
+        for row in self._run_logger.directory.evals():
+            if row["step"] == self.last_step > self.progress.evaluated_step:
+                self.note_evaluation(self.last_step, row)
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self.progress.evaluations_since_best >= (self._config.eval.patience or math.inf)
+
+    def due(self, step: int) -> bool:
+        settings = self._config.checkpoint
+        by_steps = settings.every is not None and step % settings.every == 0
+        by_time = time.monotonic() - self._last_time >= 60 * (settings.every_minutes or math.inf)
+        return by_steps or by_time or step == self.progress.best_step
+
+    async def save(self, queue: QueueSnapshot) -> None:
+        """Does nothing at a step that has its checkpoint, nor at step 0, where the base model is one."""
+        step, directory = queue.ledger["step"], self._run_logger.directory
+        if step == self.last_step:
+            return
+        started = time.monotonic()
+        if self._sound and self._learning and not self._doctor.gone_bad:
+            self.progress.healthy_step = step
+        # Groups with pictures are sampled again after a resume, rather than saved with their pixels.
+        groups = [] if self._config.data.image_column else await fetch(queue.groups, self._config.timeouts.rollout)
+        ledger = queue.ledger
+        if len(groups) < len(queue.groups):
+            ledger, groups = (
+                ledger | {"pending": ledger["pending"] + [draw for draw, *_ in ledger["queued"]], "queued": []},
+                [],
+            )
+        state = {
+            "format_version": FORMAT_VERSION,
+            "standing": asdict(self.progress),
+            "queue": ledger,
+            "config": flatten(self._config),
+        }
+        async with self._learners.lock:
+            with directory.new_checkpoint(step, state, map(group_to_json, groups)) as draft:
+                await self._learners.save(draft)
+        self.last_step, self._last_time = step, time.monotonic()
+        self._sound, self._learning = True, False
+        protected = {self.progress.best_step, self.progress.healthy_step, *self._doctor.good_checkpoints}
+        directory.prune(self._config.checkpoint.keep, protected)
+        self._run_logger.event(
+            "checkpoint", seconds=self._last_time - started, healthy=self.progress.healthy_step == step
+        )
+        self._run_logger.callbacks.call("on_checkpoint", directory.checkpoint(step).path)
+
+    async def export(self) -> None:
+        """Writes the final model, and the best one if a metric was chosen."""
+        directory, best = self._run_logger.directory, self.progress.best_step
+        for step, target in ((self.last_step, directory.model_dir), (best, directory.best_dir)):
+            if step:
+                with directory.draft_of(target) as draft:
+                    await self._learners.export(directory.checkpoint(step).path, draft)
+        if best is not None:
+            where = f"it is in {directory.best_dir}" if best else "training did not improve on the base model"
+            self._run_logger.event(
+                "best_model",
+                f"The best {self._config.eval.best_metric}, {self.progress.best_value:.4g}, was at step {best}; "
+                f"{where}",
+            )

@@ -1,0 +1,88 @@
+"""Stop, checkpoint and scale, asked for by a signal or by a file in the run's `control/`."""
+
+import asyncio
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+from groupwise.errors import GroupwiseError, InputError
+from groupwise.rundir.directory import Command
+from groupwise.services.reporting.run_logger import RunLogger
+from groupwise.services.waiting import Changes
+
+
+class StopRequestedError(GroupwiseError):
+    """Unwinds the run to a point where it can stop."""
+
+
+class Signals:
+    """Counts Ctrl-C and SIGTERM. The first asks for a checkpoint and a stop; the second for a stop at once."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def _handle(self, *_: object) -> None:
+        self.count += 1
+
+    @contextlib.contextmanager
+    def caught(self) -> Iterator[None]:
+        kinds = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {kind: signal.signal(kind, self._handle) for kind in kinds}
+        try:
+            yield
+        finally:
+            for kind, handler in before.items():
+                signal.signal(kind, handler)
+
+
+class Control:
+    def __init__(self, run_logger: RunLogger, changes: Changes, signals: Signals, scale: Callable[[int], None]) -> None:
+        self._run_logger, self._changes, self._signals, self._scale = run_logger, changes, signals, scale
+        self.stopping = False
+        self.reason: str | None = None  # for a stop that nobody asked for
+        self._checkpoint_wanted = False
+
+    def take_checkpoint_request(self) -> bool:
+        wanted, self._checkpoint_wanted = self._checkpoint_wanted, False
+        return wanted
+
+    def stop(self, reason: str) -> None:
+        self.reason = reason
+        self._run_logger.event("stopping", reason)
+        self._obey(Command(action="stop"))
+
+    async def until_stopped(self) -> None:
+        await self._changes.until(lambda: self.stopping)
+        raise StopRequestedError
+
+    async def listen(self) -> None:
+        """Runs until cancelled, or until a second signal."""
+        while self._signals.count < 2:
+            if self._signals.count and not self.stopping:
+                self._run_logger.event("signal", "Stopping after a checkpoint. Interrupt again to stop without one.")
+                self._obey(Command(action="stop"))
+            for name, command in self._run_logger.directory.take_commands():
+                try:
+                    if command is None:
+                        raise InputError(
+                            'a command is {"action": "stop" | "checkpoint" | "scale", "rollout_workers": N}'
+                        )
+                    self._obey(command)
+                except InputError as error:
+                    self._run_logger.event("command", f"Refused the command {name}: {error}", id=name, accepted=False)
+                else:
+                    self._run_logger.event(
+                        "command", f"Asked to {command.action}.", id=name, accepted=True, **command.model_dump()
+                    )
+            await asyncio.sleep(0.2)
+        raise StopRequestedError
+
+    def _obey(self, command: Command) -> None:
+        if command.action == "scale":
+            if command.rollout_workers is None:
+                raise InputError("scale needs rollout_workers")
+            self._scale(command.rollout_workers)
+        self.stopping |= command.action == "stop"
+        self._checkpoint_wanted |= command.action == "checkpoint"
+        self._changes.announce()

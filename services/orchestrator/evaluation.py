@@ -1,0 +1,20 @@
+"""Scoring the held-out prompts, with any way of turning requests into scores."""
+
+from collections.abc import Awaitable, Callable
+
+from groupwise.config.schema import EvalConfig
+from groupwise.data.task import Task
+from groupwise.records import Metrics, Request, Scores
+from groupwise.services.reporting.metrics import evaluation_metrics
+
+Producer = Callable[[list[Request]], Awaitable[list[Scores]]]
+
+
+async def evaluate(task: Task, settings: EvalConfig, produce: Producer, report: Callable[[str], None]) -> Metrics:
+    metrics = evaluation_metrics(
+        await produce(task.evaluation_requests(settings.temperature, settings.completions, report))
+    )
+    if settings.has_greedy_pass:
+        greedy = evaluation_metrics(await produce(task.evaluation_requests(0.0, 1, report)))
+        metrics |= {f"greedy/{name}": value for name, value in greedy.items()}
+    return metrics

@@ -1,0 +1,109 @@
+"""Decides where a run starts from, and whether its config and data still describe the same run."""
+
+import json
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+from groupwise.config.loading import read_yaml, validate
+from groupwise.config.schema import Config
+from groupwise.config.secrets import FREE_FORM, redacted
+from groupwise.config.section import is_template_file
+from groupwise.errors import InputError
+from groupwise.rundir.directory import Checkpoint, RunDirectory
+from groupwise.rundir.files import encode
+from groupwise.services.cluster.shared_paths import relative_to_job, with_paths
+
+# These may change freely. Paths are among them: what they point to is compared by its content.
+_FREE_SECTIONS = ("rollout", "learner", "scoring", "eval", "checkpoint", "logging", "timeouts", "recovery", "doctor")
+_FREE = (
+    *(f"{section}." for section in _FREE_SECTIONS),
+    *(f"model.{key}" for key in ("name", "revision", "dtype", "trust_remote_code")),
+    *(f"data.{key}" for key in ("train", "eval", "prompt_column", "answer_column", "max_prompt_tokens")),
+    *("output_dir", "device", "train.steps", "train.epochs", "optimizer.max_skipped_updates"),
+    *("episode.tool_timeout", "episode.processes"),
+)
+
+
+@dataclass(frozen=True)
+class Start:
+    run_id: str
+    checkpoint: Checkpoint | None = None
+    saved: Config | None = None  # the config that the directory was last run with
+
+
+def flatten(config: Config) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in json.loads(encode(with_paths(config, relative_to_job).model_dump())).items():
+        flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+    # Each job and each submission over HTTP has a folder of its own, so files count by their names alone.
+    for source in (*flat["data.train"], *flat["data.eval"]):
+        source["path"] = source["path"].rpartition("/")[2]
+    if is_template_file(template := flat["model.chat_template"]):
+        flat["model.chat_template"] = template.rpartition("/")[2]
+    del flat["model.revision"]  # the run's identity has the commit, however it was asked for
+    flat["tools"] = [name.rpartition("/")[2] for name in flat["tools"]]
+    for key in ("episode.function", "objective.type", "objective.advantage"):
+        flat[key] = flat[key] and flat[key].rpartition("/")[2]
+    del flat["callbacks"]  # they only watch
+    for index, reward in enumerate(flat.pop("rewards")):
+        reward["name"] = reward["name"].rpartition("/")[2]
+        flat |= {f"rewards.{index}.{key}": item for key, item in reward.items()}
+    return flat
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
+    undecided = {key for key, value in new.items() if value == "auto" and key.startswith(_FREE)}
+    changed = (key for key in old | new if old.get(key) != new.get(key) and key not in undecided)
+
+    def shown(key: str, side: dict[str, Any]) -> str:
+        return f"{redacted(side.get(key), free_form=key.endswith(FREE_FORM))!r:.200}"
+
+    return {key: f"{key}: {shown(key, old)} -> {shown(key, new)}" for key in changed}
+
+
+def learning_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """The differences between two flattened configs that change what is learned."""
+    return [
+        text for key, text in differences(old, new).items() if not (key.startswith(_FREE) or key.endswith(".timeout"))
+    ]
+
+
+def saved_config(directory: RunDirectory) -> Config:
+    return validate(read_yaml(directory.config_file), str(directory.config_file))
+
+
+def find_start(
+    directory: RunDirectory,
+    config: Config,
+    identity: dict[str, str],
+    *,
+    fresh: bool,
+    from_step: int | None,
+    allow_changes: bool,
+) -> Start:
+    """Reads only. Raises `InputError` if the directory holds a run that this config cannot continue."""
+    if fresh and from_step is not None:
+        raise InputError("give --fresh or --from-step, not both")
+    checkpoint = (
+        directory.checkpoint(from_step) if from_step is not None or (not fresh and directory.checkpoints()) else None
+    )
+    if checkpoint is None:
+        return Start(uuid.uuid4().hex[:12])
+
+    recorded = directory.identity()
+    run_id = recorded.pop("run_id")
+    way_out = "start again with --fresh, or choose another output_dir"
+    if changed := differences(recorded, identity):
+        raise InputError(
+            f"{directory.path} was trained on another model, data or seed; {way_out}\n" + "\n".join(changed.values())
+        )
+    saved = saved_config(directory)
+    if (changes := learning_changes(flatten(saved), flatten(config))) and not allow_changes:
+        raise InputError(
+            f"the config changes what {directory.path} learns; resume with --allow-changes, {way_out}\n"
+            + "\n".join(changes)
+        )
+    if config.train.steps and config.train.steps < checkpoint.step:
+        raise InputError(f"train.steps: the run is already at step {checkpoint.step}; use --from-step to go back")
+    return Start(run_id, checkpoint, saved)

@@ -1,0 +1,106 @@
+"""What a person watching a run sees: a live line on a terminal, plain lines anywhere else."""
+
+import contextlib
+import re
+import statistics
+from collections import deque
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.table import Table
+
+from groupwise.config.objective import Objective
+from groupwise.records import Metrics, RunResult
+from groupwise.services.doctor.history import Diagnosis, Verdict
+from groupwise.services.reporting.output import printable
+
+
+def number(value: float | None, style: str = ".3f") -> str:
+    return "-" if value is None else format(value, style)
+
+
+def explain_loss(objective: Objective) -> str:
+    kl = ", and the KL part rises from 0 as the model learns" if objective.kl_coef else ""
+    return objective.spec.explanation.format(kl=kl)
+
+
+class Display:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._console = Console(file=stream, markup=False, highlight=False, emoji=False, force_terminal=stream.isatty())
+        self._live = Progress(
+            SpinnerColumn(),
+            BarColumn(bar_width=16),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=not stream.isatty(),
+        )
+        self._task = self._live.add_task("starting", total=None)
+        self._step_times: deque[float] = deque(maxlen=10)
+        self._line = ""
+        self._verdict: Verdict | None = None
+        self.steps = 0
+
+    @contextlib.contextmanager
+    def live(self) -> Iterator[None]:
+        with self._live if not self._live.disable else contextlib.nullcontext():
+            yield
+
+    def say(self, text: str) -> None:
+        with contextlib.suppress(OSError):  # a closed pipe or terminal must not end a run
+            if self._live.disable:
+                print(printable(text), file=self._stream, flush=True)
+            else:
+                self._console.print(printable(text), soft_wrap=True)
+
+    def activity(self, text: str) -> None:
+        self._live.update(self._task, description=text)
+
+    def step(self, step: int, metrics: Metrics) -> None:
+        self._step_times.append(metrics["step_time"] or 0.0)
+        left = timedelta(seconds=round(statistics.fmean(self._step_times) * max(self.steps - step, 0)))
+        head = f"step {step}/{self.steps}  reward {number(metrics['reward'])}  kl {number(metrics.get('kl'), '.4f')}"
+        tail = f"{number(metrics['tokens_per_second'], ',.0f')} tok/s  {left} left"
+        if self._live.disable:
+            middle = f"loss {number(metrics['loss'], '+.4f')}  grad {number(metrics['grad_norm'], '.2f')}"
+            self.say(f"{head}  {middle}  length {number(metrics['completions/mean_length'], '.1f')}  {tail}")
+        self._line = f"{head}  {tail}"
+        self._live.update(self._task, description=self._line, completed=step, total=self.steps)
+
+    def health(self, diagnosis: Diagnosis) -> None:
+        """Follows each step and evaluation."""
+        self._verdict = verdict = diagnosis.verdict
+        word = diagnosis.findings[0].code if verdict.health in ("warning", "error") else verdict.health
+        if verdict.health != "unknown":
+            self.activity(f"{self._line}  {word}")
+
+    def evaluation(self, step: int, metrics: Metrics) -> None:
+        values = "  ".join(f"{name} {number(metrics[key])}" for key, name in _headlines(metrics).items())
+        self.say(f"evaluation at step {step}, {metrics['prompts']} prompts:  {values}")
+
+    def summary(self, result: RunResult) -> None:
+        if len(result.evals) > 1:
+            before, after = result.evals[0], result.evals[-1]
+            table = Table("held-out", f"before (step {before['step']})", f"after (step {after['step']})", box=None)
+            for key, name in _headlines(after).items():
+                table.add_row(printable(name), number(before.get(key)), number(after[key]))
+            with contextlib.suppress(OSError):
+                self._console.print(table)
+        if self._verdict and self._verdict.health != "unknown":
+            self.say(f"{self._verdict.health}: {self._verdict.summary}")
+        if result.model_dir:
+            self.say(f"Finished at step {result.step}. The model is in {result.model_dir}")
+        else:
+            self.say(f"Stopped at step {result.step}. Run the same command again to resume.")
+
+
+def _headlines(metrics: Metrics) -> dict[str, str]:
+    matches = (re.fullmatch(r"(greedy/)?rewards/(.+)/mean", key) for key in metrics)
+    return {match[0]: match[2] + (" (greedy)" if match[1] else "") for match in matches if match}

@@ -1,0 +1,69 @@
+"""Everything that a run says: to its directory, to the terminal, to trackers and to the user's callbacks."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from groupwise.records import Metrics
+from groupwise.rundir.files import encode
+from groupwise.rundir.writer import RunWriter
+from groupwise.services.reporting.callbacks import Callbacks
+from groupwise.services.reporting.console import Display
+from groupwise.services.reporting.trackers import Tracker
+
+
+class RunLogger:
+    def __init__(
+        self,
+        directory: RunWriter,
+        display: Display,
+        trackers: Sequence[Tracker] = (),
+        callbacks: Callbacks | None = None,
+    ) -> None:
+        self.callbacks = callbacks or Callbacks()
+        self.directory = directory
+        self.display = display
+        self.step = 0
+        self._trackers = trackers
+        self._noticed: set[str] = set()
+
+    def event(self, kind: str, message: str | None = None, *, show: bool = True, **details: Any) -> None:
+        self.directory.add_event({"step": self.step, "kind": kind, "message": message} | details)
+        if message and show:
+            self.display.say(message)
+
+    def notice(self, message: str) -> None:
+        """Said once, however often it comes up."""
+        if message not in self._noticed:
+            self._noticed.add(message)
+            self.event("notice", message)
+
+    def rewind(self, step: int) -> None:
+        self.step = step
+        self.directory.rewind(step)
+        for tracker in self._trackers:
+            tracker.rewind(step)
+
+    def metrics(self, step: int, metrics: Metrics) -> None:
+        self.step = step
+        self.directory.add_metrics(_row(step, metrics))
+        self.display.step(step, metrics)
+        self._track(step, metrics, "train")
+        self.callbacks.call("on_step", _row(step, metrics))
+
+    def evaluation(self, step: int, metrics: Metrics) -> None:
+        self.directory.add_evaluation(_row(step, metrics))
+        self.display.evaluation(step, metrics)
+        self._track(step, metrics, "eval")
+        self.callbacks.call("on_evaluation", _row(step, metrics))
+
+    def _track(self, step: int, metrics: Metrics, prefix: str) -> None:
+        observed = {f"{prefix}/{name}": value for name, value in metrics.items() if value is not None}
+        for tracker in self._trackers:
+            tracker.log(step, observed)
+
+
+def _row(step: int, metrics: Metrics) -> Metrics:
+    """As the run's file has it. The step comes first, and no metric that a reward logs can replace it."""
+    row: Metrics = json.loads(encode({"step": step} | metrics | {"step": step}))
+    return row

@@ -1,0 +1,206 @@
+"""`groupwise.train`: from a config to a finished run directory."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from pydantic import ValidationError
+
+from groupwise.config import loading
+from groupwise.config.functions import Callback
+from groupwise.config.loading import load_config
+from groupwise.config.schema import Config
+from groupwise.data.task import Task
+from groupwise.errors import GroupwiseError, InputError, RunError
+from groupwise.records import RunResult
+from groupwise.rundir.writer import RunWriter
+from groupwise.services.cluster import shared_paths
+from groupwise.services.orchestrator import resume
+from groupwise.services.orchestrator.control import Signals
+from groupwise.services.planning import preflight
+from groupwise.services.planning.planner import describe_memory, make_plan
+from groupwise.services.planning.resources import describe
+from groupwise.services.reporting.callbacks import Callbacks
+from groupwise.services.reporting.console import Display, explain_loss
+from groupwise.services.reporting.output import logging_to
+from groupwise.services.reporting.run_logger import RunLogger
+from groupwise.services.reporting.trackers import open_trackers
+
+if TYPE_CHECKING:
+    from groupwise.services.orchestrator.supervisor import Supervisor
+
+logger = logging.getLogger(__name__)
+
+Divert = Callable[[Path | None], contextlib.AbstractContextManager[Any]]
+
+
+def train(
+    config: Config | str | os.PathLike[str],
+    *,
+    fresh: bool = False,
+    from_step: int | None = None,
+    allow_changes: bool = False,
+    callbacks: Sequence[Any] = (),
+) -> RunResult:
+    """Trains, or resumes the run that `output_dir` holds.
+
+    `fresh` moves that run aside and starts again, `from_step` goes back to an earlier checkpoint, and
+    `allow_changes` resumes although the config changes what is learned. `callbacks` follow the config's.
+    Raises `InputError` if the run cannot start as described, and `RunError` if it fails later.
+    """
+    config = config if isinstance(config, Config) else load_config(config)
+    try:
+        config = config.with_values({"callbacks": (*config.callbacks, *map(Callback.model_validate, callbacks))})
+    except ValidationError as error:
+        raise InputError(f"callbacks: {loading.describe(error)}") from None
+    return Launch(config, sys.stdout).run(fresh=fresh, from_step=from_step, allow_changes=allow_changes)
+
+
+class Launch:
+    """One start of a run."""
+
+    def __init__(self, config: Config, stream: TextIO, divert: Divert = lambda _: contextlib.nullcontext()) -> None:
+        """`divert` is the command line's way to send what libraries print to a log, or with None nowhere."""
+        self._config = shared_paths.with_absolute_paths(config)
+        shared_paths.check_output_dir(self._config)
+        self._display, self._divert = Display(stream), divert
+
+    def run(self, *, fresh: bool, from_step: int | None, allow_changes: bool) -> RunResult:
+        display = self._display
+        with display.live(), self._divert(None):
+            display.activity("reading the data")
+            callbacks = Callbacks(self._config.callbacks)
+            config = preflight.at_one_commit(self._config)
+            task = preflight.prepare(config)
+            identity = _identity(config, task)
+            with contextlib.closing(RunWriter(config.output_dir)) as directory:
+                start = resume.find_start(
+                    directory, config, identity, fresh=fresh, from_step=from_step, allow_changes=allow_changes
+                )
+                if from_step is None and _has_finished(directory, config, start):
+                    display.say("This run has finished. Raise train.steps to go on, or use --fresh to start again.")
+                    result = RunResult(
+                        "finished", directory.status().step, directory.path, directory.model_dir, directory.evals()
+                    )
+                else:
+                    result = self._train(config, task, directory, start, identity, callbacks)
+        display.summary(result)
+        callbacks.call("on_end", result)
+        return result
+
+    def _train(
+        self,
+        config: Config,
+        task: Task,
+        directory: RunWriter,
+        start: resume.Start,
+        identity: dict[str, str],
+        callbacks: Callbacks,
+    ) -> RunResult:
+        from groupwise.services.cluster import connect, nodes
+        from groupwise.services.orchestrator.supervisor import Supervisor
+
+        display = self._display
+        display.activity("starting Ray")
+        signals = Signals()
+        with connect.connect() as cluster_env:
+            hardware = nodes.hardware()
+            display.activity("planning")
+            plan = make_plan(config, hardware)
+            config = plan.config
+            notices = plan.notices + _make_room(directory, config, start)
+            directory.begin(config, identity | {"run_id": start.run_id})
+            with (
+                self._divert(log := directory.logs_dir / "driver.log"),
+                logging_to(log),
+                open_trackers(config, directory.tensorboard_dir, start.run_id) as trackers,
+                signals.caught(),
+            ):
+                run_logger = RunLogger(directory, display, trackers, callbacks)
+                run_logger.step = start.checkpoint.step if start.checkpoint else 0
+                supervisor = Supervisor(plan, task, run_logger, hardware, cluster_env, signals)
+                directory.report_status_from(supervisor.status)
+                opening = [f"Training {config.model.name} in {directory.path}", describe(config)]
+                opening += describe_memory(config, plan.memory) if plan.memory else []
+                run_logger.event("start", "\n".join(opening))
+                for notice in (*task.notices, *notices, *connect.job_notices()):
+                    run_logger.notice(notice)
+                display.say(explain_loss(config.objective))
+                _supervise(supervisor, run_logger)
+        if supervisor.state == "stopped" and supervisor.eviction:  # a failure is what makes a RayJob try again
+            raise RunError(f"{supervisor.eviction} Run the same command again to go on from step {run_logger.step}")
+        if supervisor.state == "finished":
+            return RunResult("finished", run_logger.step, directory.path, directory.model_dir, directory.evals())
+        return RunResult("stopped", run_logger.step, directory.path, None, directory.evals())
+
+
+def _identity(config: Config, task: Task) -> dict[str, str]:
+    """What must be the same for a run to be resumed."""
+    from groupwise.models import model_identity
+
+    identity = {"model": model_identity(config.model), "seed": str(config.seed)} | task.identity()
+    if (lora := config.lora).rank:
+        identity["lora"] = f"rank={lora.rank} alpha={lora.alpha} targets={lora.targets}"
+    return identity | ({"model.freeze_vision": "true"} if config.model.freeze_vision else {})
+
+
+def _has_finished(directory: RunWriter, config: Config, start: resume.Start) -> bool:
+    if start.saved is None or not directory.model_dir.is_dir() or directory.status().state != "finished":
+        return False
+    return start.saved.train == config.train and start.saved.eval.patience == config.eval.patience
+
+
+def _make_room(directory: RunWriter, config: Config, start: resume.Start) -> list[str]:
+    """Moves aside what the run is about to leave behind, and says how it starts."""
+    if start.checkpoint is None or start.saved is None:
+        worth_keeping = directory.metrics() or directory.checkpoints() or directory.model_dir.exists()
+        return [f"Starting from step 0. The earlier run is now in {directory.set_aside()}"] if worth_keeping else []
+    step = start.checkpoint.step
+    changes = resume.differences(resume.flatten(start.saved), resume.flatten(config))
+    notices = [
+        "\n  ".join([f"Resuming from step {step}" + (", with these changes:" if changes else "."), *changes.values()])
+    ]
+    later = [each.path for each in directory.checkpoints() if each.step > step]
+    if moved := directory.set_aside([*reversed(later), directory.model_dir, directory.best_dir]):
+        notices.append(f"Later checkpoints and exported models are now in {moved}")
+    return notices
+
+
+def _supervise(supervisor: "Supervisor", run_logger: RunLogger) -> None:
+    """Runs the event loop on a thread of its own, since a notebook's main thread already has one."""
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, supervisor.run()).result()
+    except Exception as cause:
+        error = _explained(cause, run_logger.directory)
+        supervisor.state, supervisor.error = "failed", str(error)
+        with contextlib.suppress(OSError, RunError):
+            run_logger.event("failed", str(error), show=False)
+        if error is cause:
+            raise
+        raise error from cause
+    run_logger.event(supervisor.state)
+
+
+def _explained(error: Exception, directory: RunWriter) -> GroupwiseError:
+    # By its text, since it may come from any library on any node.
+    if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+        kept = (
+            f"the checkpoint of step {saved[-1].step} is whole"
+            if (saved := directory.checkpoints())
+            else "there is no checkpoint yet"
+        )
+        return RunError(
+            f"the disk that holds {directory.path} is full; {kept}. Free some space and run the same command again"
+        )
+    if isinstance(error, GroupwiseError):
+        return error
+    logger.error("the driver failed", exc_info=error)
+    return RunError(f"{type(error).__name__}: {error} (see {directory.logs_dir / 'driver.log'})")

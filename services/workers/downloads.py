@@ -1,0 +1,32 @@
+"""Has a hub model's weights downloaded once into each cache, before the workers that share the cache load them."""
+
+import asyncio
+from collections import defaultdict
+
+from groupwise.config.schema import ModelConfig
+from groupwise.hub import is_on_hub
+from groupwise.services.workers.handle import WorkerHandle
+
+
+class Downloads:
+    def __init__(self, model: ModelConfig) -> None:
+        self._model = model if is_on_hub(model) else None  # a folder needs none
+        self._done: set[str] = set()  # nodes
+        self._first = asyncio.Lock()
+        self._on_node: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def before_start(self, worker: WorkerHandle) -> None:
+        """The first worker goes alone, as all nodes may share its cache. Then one on each node looks in its own."""
+        if self._model is None:
+            return
+        node = (await worker.wait(worker.actor.heartbeat.remote(), "its start", "startup")).node
+        async with self._first:
+            if not self._done:
+                await self._download(worker, node)
+        async with self._on_node[node]:
+            if node not in self._done:
+                await self._download(worker, node)
+
+    async def _download(self, worker: WorkerHandle, node: str) -> None:
+        await worker.wait(worker.actor.download.remote(self._model), "the model's download", "startup")
+        self._done.add(node)

@@ -1,0 +1,146 @@
+"""The driver's view of one actor. `wait` gives a call to it a deadline."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError
+
+from groupwise.config.schema import TimeoutsConfig
+from groupwise.errors import GroupwiseError
+from groupwise.rundir.directory import Role, WorkerState, WorkerStatus
+
+_TICK = 0.5
+_HEARTBEAT = "a heartbeat"
+
+logger = logging.getLogger(__name__)
+
+
+class WorkerLostError(GroupwiseError):
+    """The worker died, hung or broke, and has been removed. `raised` means that its own code gave the error."""
+
+    def __init__(self, message: str, *, raised: bool = False) -> None:
+        super().__init__(message)
+        self.raised = raised
+
+
+class UnplacedError(WorkerLostError):
+    """The node went away before the worker could be created on it."""
+
+
+class WorkerHandle:
+    def __init__(
+        self, role: Role, name: str, actor: Any, timeouts: TimeoutsConfig, on_change: Callable[[], None]
+    ) -> None:
+        self.role, self.name, self.actor = role, name, actor
+        self.state: WorkerState = "starting"
+        self.load = 0  # calls under way
+        self.version: int | None = None  # of a rollout worker's weights
+        self.paused = False  # by a broadcast, so that it owes no completions
+        self.team = [self]  # whose progress counts as its own: a rank that waits for the others is not stuck
+        self.loss: asyncio.Future[WorkerLostError] = asyncio.get_running_loop().create_future()
+        self._timeouts = timeouts
+        self._on_change = on_change
+        self._pid: int | None = None
+        self._node: str | None = None
+        self._progress = 0
+        self._monitor = asyncio.ensure_future(self._watch())
+
+    @property
+    def has_answered(self) -> bool:
+        return self._pid is not None
+
+    def status(self) -> WorkerStatus:
+        return WorkerStatus(role=self.role, name=self.name, pid=self._pid, node=self._node, state=self.state)
+
+    async def _watch(self) -> None:
+        try:
+            while True:
+                key = "startup" if self.state == "starting" else "heartbeat"
+                heartbeat = await self.wait(self.actor.heartbeat.remote(), _HEARTBEAT, key)
+                self._pid, self._node, self._progress = heartbeat.pid, heartbeat.node, heartbeat.progress
+                await asyncio.sleep(_TICK)
+        except GroupwiseError as error:
+            self.remove(WorkerLostError(f"{self.name}: {error}", raised=True))
+
+    async def wait(
+        self,
+        reference: Any,
+        what: str,
+        timeout: str,
+        *,
+        seconds: float | None = None,
+        excused: Callable[[], bool] = bool,
+    ) -> Any:
+        """The result of a call, unless the worker goes without progress for the timeout of that name.
+
+        A `GroupwiseError` from the call is raised as it is, and leaves the worker in service.
+        """
+        limit = seconds or getattr(self._timeouts, timeout)
+        result = asyncio.wrap_future(reference.future())
+        watched = [self] if what == _HEARTBEAT else self.team
+        idle, progress, looked = 0.0, [each._progress for each in watched], time.monotonic()
+        try:
+            while not (result.done() or self.loss.done()):
+                await asyncio.wait((result, self.loss), timeout=_TICK, return_when=asyncio.FIRST_COMPLETED)
+                now, latest = time.monotonic(), [each._progress for each in watched]
+                # Time in which the driver itself stood still is not held against the worker.
+                idle = idle + min(now - looked, 2 * _TICK) if progress == latest and not excused() else 0.0
+                progress, looked = latest, now
+                if idle > limit and not result.done():
+                    stuck = f"{self.name} made no progress for {limit:g} s while {what} was awaited"
+                    self.remove(WorkerLostError(f"{stuck} (timeouts.{timeout})"))
+            if result.done():
+                return result.result()
+        except RayError as error:
+            cause = error.cause if isinstance(error, RayTaskError) else None
+            if isinstance(cause, GroupwiseError):
+                raise cause from None
+            if isinstance(cause or error, ray.exceptions.ObjectLostError):
+                raise InputLostError(f"the input of {what} was lost with its node") from None
+            self.remove(_as_loss(self.name, what, error))
+        finally:
+            result.add_done_callback(lambda future: future.cancelled() or future.exception())  # marks it as seen
+        loss = self.loss.result()
+        raise type(loss)(str(loss), raised=loss.raised)
+
+    def mark_ready(self) -> None:
+        if self.state != "dead":
+            self.state = "ready"
+            self._on_change()
+
+    def remove(self, reason: WorkerLostError | None = None) -> None:
+        """Kills the actor and ends every wait on it."""
+        if self.state == "dead":
+            return
+        self.state = "dead"
+        self.loss.set_result(reason or WorkerLostError(f"{self.name} was removed"))
+        self._monitor.cancel()
+        ray.kill(self.actor)
+        self._on_change()
+
+
+class InputLostError(GroupwiseError):
+    """An object that a call was given no longer exists. The worker is sound."""
+
+
+def _as_loss(name: str, what: str, error: RayError) -> WorkerLostError:
+    logger.warning("%s was lost in %s: %s", name, what, error)
+    if isinstance(error, RayTaskError):
+        cause = f"{type(error.cause).__name__}: {error.cause!s:.600}"
+        return WorkerLostError(
+            f"{name} failed in {what}: {cause} (see logs/driver.log and logs/{name}.log)", raised=True
+        )
+    if isinstance(error, RayActorError) and error.actor_init_failed:
+        return WorkerLostError(f"{name} could not be created: {str(error).strip().splitlines()[-1]}", raised=True)
+    if all(words in str(error) for words in ("its node has died", "never ran")):  # Ray keeps these only as text
+        return UnplacedError(f"{name} has no node to start on")
+    if isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in str(error):
+        return WorkerLostError(
+            f"{name} was killed because its node ran out of memory; "
+            "give the node more memory or, on a CPU, lower learner.micro_batch_tokens or rollout.max_sequences"
+        )
+    return WorkerLostError(f"{name} died")
