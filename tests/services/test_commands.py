@@ -60,7 +60,8 @@ def test_help_and_actor_shells_do_not_import_torch_and_the_learner_does_not_impo
 
 @pytest.mark.slow
 def test_learner_and_transformers_engine_import_without_ray():
-    code = "import sys; sys.modules['ray'] = None; import groupwise.learner.learner, groupwise.rollout.engines.transformers.engine"
+    modules = "groupwise.learner.learner, groupwise.rollout.engines.transformers.engine, benchmarks.gpu"
+    code = f"import sys; sys.modules['ray'] = None; import {modules}"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
 
