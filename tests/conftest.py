@@ -10,6 +10,8 @@ from tests.support.needs import SHARED, require
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
+if "PYTEST_XDIST_WORKER" in os.environ:  # the cores are taken, and OpenMP's threads would spin while they wait for one
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 for variable in ("RAY_ADDRESS", "GROUPWISE_RUNS_DIR"):
     os.environ.pop(variable, None)
 

@@ -79,7 +79,7 @@ def test_check_shows_prompt_lengths_overlap_rewards_and_layout(config):
 
 def test_check_plans_for_gpus_without_weights_and_prints_json(config, architectures):
     settings = [f"model.name={architectures('Qwen3-8B')}", "lora.rank=16", "sampling.max_new_tokens=32704"]
-    settings.append("rollout.engine=vllm")
+    settings += ["rollout.engine=vllm", "model.dtype=auto"]
     secret = "rollout.vllm_args={hf_token: hf_secret, max_num_seqs: 9}"
     report = json.loads(invoke("check", config, *settings, secret, "--gpus", "8x80", "--json"))
     assert (report["warnings"], report["longest_sequence"]) == ([], 32768)

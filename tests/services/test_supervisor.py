@@ -139,7 +139,7 @@ def test_spent_budget_fails_the_run_with_the_first_real_error(scenario):
     ("faults", "sections", "message"),
     [
         ({"constructor": 1}, {}, "rollout-0 could not be created: ValueError: no such device"),
-        ({"memory": 1}, {}, r"out of memory; lower learner\.micro_batch_tokens"),
+        ({"memory": 1}, {}, r"out of memory; .* lower learner\.micro_batch_tokens"),
         (
             {},
             {"reward": "constant", "objective": {"dynamic_sampling": 4}},

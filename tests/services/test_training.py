@@ -18,7 +18,7 @@ from benchmarks.harness import GROUPWISE, Trainer, audit, write_task
 from groupwise import load_config
 from groupwise.services.doctor.diagnosis import diagnose
 from groupwise.services.doctor.sources import read_history
-from tests.support import reference
+from tests.support import devices, reference
 from tests.support.tiny import make_model, make_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -180,13 +180,20 @@ def test_finished_run_is_not_trained_again(finished):
     assert (again.returncode, again.stdout.splitlines()[0][:21]) == (0, "This run has finished")
 
 
+@pytest.mark.skipif(devices.lacks_vllm(), reason="this GPU machine has no vLLM for its CPU")
 def test_gsm8k_example_trains_with_two_vllm_workers_and_two_ranks(tmp_path, gsm8k):
     config = tmp_path / "config.yaml"
     config.write_text((EXAMPLES / "gsm8k.yaml").read_text().replace("runs/gsm8k", str(tmp_path / "run")))
     overrides = [
         f"model.name={make_model(tmp_path / 'model', 'llama_tied')}",
         *(f"data.train={gsm8k / 'train.jsonl'}", f"data.eval={gsm8k / 'test.jsonl'}"),
-        *("model.dtype=float32", "learner.zero_stage=3", "sampling.max_new_tokens=8", "sampling.temperature=0.7"),
+        *(
+            "device=cpu",
+            "model.dtype=float32",
+            "learner.zero_stage=3",
+            "sampling.max_new_tokens=8",
+            "sampling.temperature=0.7",
+        ),
         *(
             "train.steps=3",
             "train.max_staleness=0",

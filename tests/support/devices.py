@@ -29,12 +29,16 @@ def too_few_gpus_for(members):
     return chosen() == "cuda" and torch.cuda.device_count() < members
 
 
-def vllm_marks():
-    """The emulation cannot run vLLM, and a machine has its build for either a CPU or a GPU."""
-    import pytest
-
+def lacks_vllm():
+    """A machine with a GPU has vLLM's build for that, or none."""
     from groupwise.services.planning.defaults import engine_for
 
-    missing = chosen() != "emulated" and engine_for(kind()) != "vllm" and bool(shutil.which("nvidia-smi"))
-    skip = pytest.mark.skipif(missing, reason=f"this GPU machine has no vLLM for {kind()}")
+    return bool(shutil.which("nvidia-smi")) and engine_for(kind()) != "vllm"
+
+
+def vllm_marks():
+    """The emulation cannot run vLLM."""
+    import pytest
+
+    skip = pytest.mark.skipif(lacks_vllm(), reason=f"this GPU machine has no vLLM for {kind()}")
     return [pytest.mark.slow, pytest.mark.only_on("cpu", "cuda"), skip]

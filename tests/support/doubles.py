@@ -94,12 +94,8 @@ class FakeLearnerActor(LearnerActor):
         self._steps = int((checkpoint / "steps").read_text()) if checkpoint else 0
         return ()
 
-    async def step(self, references):
-        await asyncio.gather(*references)
+    def _step(self, groups):
         self._steps += 1
-        return await self._run(self._step)
-
-    def _step(self):
         trace(self._config, "learn")
         if strikes(self._config, f"raise-{self._steps}"):
             raise ValueError("the first real error")
