@@ -142,7 +142,8 @@ def main() -> None:
         torch.cuda.empty_cache()
         try:
             passed = [gradients(model, device, small, ranks), weights(model, device, small)]
-            passed.append(speed(model, device, Work(shape, 8, 512, 512), ranks, arguments.budget, arguments.peak))
+            timed = small if shape == "tiny" else Work(shape, 8, 512, 512)
+            passed.append(speed(model, device, timed, ranks, arguments.budget, arguments.peak))
         except Exception:
             print(Path(model, "log").read_text()[-6000:], file=sys.stderr)
             raise

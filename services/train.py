@@ -77,8 +77,8 @@ class Launch:
         with display.live(), self._divert(None):
             display.activity("reading the data")
             callbacks = Callbacks(self._config.callbacks)
-            config = preflight.at_one_commit(self._config)
-            task = preflight.prepare(config)
+            task = preflight.prepare(self._config)
+            config = task.config
             identity = _identity(config, task)
             with contextlib.closing(RunWriter(config.output_dir)) as directory:
                 start = resume.find_start(

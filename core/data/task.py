@@ -51,7 +51,7 @@ def _places(examples: Examples, rows: Sequence[int] | Rows) -> str:
 
 class Task:
     def __init__(self, config: Config, train: list[Examples], evaluation: list[Examples], prompter: Prompter) -> None:
-        self._config = config
+        self.config = config
         self.prompter = prompter
         self.notices: list[str] = []
         # Reward functions get the same keyword arguments whichever source a row is from.
@@ -128,8 +128,8 @@ class Task:
         draw = self.order[number]
         part = self.train[draw.source]
         row = int(part.rows[draw.index])
-        sampling = self._config.sampling
-        seeds = training_seeds(self._config.seed, draw, row, sampling.group_size)
+        sampling = self.config.sampling
+        seeds = training_seeds(self.config.seed, draw, row, sampling.group_size)
         return Request(self.prompt(part.examples, row), seeds, sampling.temperature, number, draw.epoch)
 
     def where(self, number: int) -> str:
@@ -140,18 +140,18 @@ class Task:
     def evaluation_requests(self, temperature: float, completions: int, report: Callable[[str], None]) -> list[Request]:
         """The first `eval.max_prompts` rows, taken from the sources in turn."""
         columns = (
-            [(source, row) for row in part.rows[: self._config.eval.max_prompts].tolist()]
+            [(source, row) for row in part.rows[: self.config.eval.max_prompts].tolist()]
             for source, part in enumerate(self.evaluation)
         )
         picks = (pick for turn in zip_longest(*columns) for pick in turn if pick)
         requests = []
-        for source, row in islice(picks, self._config.eval.max_prompts):
+        for source, row in islice(picks, self.config.eval.max_prompts):
             try:
                 prompt = self.prompt(self.evaluation[source].examples, row)
             except (OverlongPromptError, InputError) as error:
                 report(f"Left out of the evaluation: {error}.")
                 continue
-            requests.append(Request(prompt, evaluation_seeds(self._config.seed, source, row, completions), temperature))
+            requests.append(Request(prompt, evaluation_seeds(self.config.seed, source, row, completions), temperature))
         return requests
 
     def identity(self) -> dict[str, str]:

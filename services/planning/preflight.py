@@ -119,6 +119,7 @@ def _check_first_images(config: Config, task: Task) -> None:
 
 
 def prepare(config: Config, *, training: bool = True, weights: bool = True) -> Task:
+    """The task's `config` has a hub model's revision as a commit."""
     if training and not config.data.train:
         raise InputError("data.train is required: a file, a saved dataset or a hub id")
     for reward in config.rewards:
@@ -135,6 +136,7 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
     with collector_paused():
         from groupwise.models import context_length, load_skeleton, load_tokenizer  # slow to import
 
+    config = at_one_commit(config)
     if config.lora.targets:
         from groupwise.learner import adapter
 
