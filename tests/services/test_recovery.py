@@ -27,9 +27,9 @@ def weights(folder):
 
 
 def untimed(rows):
-    return [
-        {key: value for key, value in row.items() if "time" not in key and key != "tokens_per_second"} for row in rows
-    ]
+    """Without what measures the machine."""
+    measured = ("tokens_per_second", "memory/learner_peak_gib")
+    return [{key: value for key, value in row.items() if "time" not in key and key not in measured} for row in rows]
 
 
 def test_run_that_is_killed_and_resumed_ends_with_the_weights_of_an_unbroken_one(tmp_path, models):
