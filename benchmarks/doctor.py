@@ -20,7 +20,7 @@ from groupwise.services.cluster import connect
 from groupwise.services.doctor.diagnosis import diagnose
 from groupwise.services.doctor.history import Finding
 from groupwise.services.doctor.sources import read_history
-from groupwise.services.workers import producers
+from groupwise.services.workers import pools
 from tests.support.tiny import merged
 
 WITHIN = 10
@@ -93,7 +93,7 @@ def train(case: Case, folder: Path, base: dict[str, Any]) -> None:
     for last, changes in stages:
         config = groupwise.Config(**merged(merged(settings, changes), {"train": {"steps": last}}))
         with (
-            mock.patch.object(producers, "RolloutActor", case.sampler or producers.RolloutActor),
+            mock.patch.object(pools, "RolloutActor", case.sampler or pools.RolloutActor),
             contextlib.redirect_stdout(io.StringIO()),
             contextlib.suppress(groupwise.RunError),  # some faults end the run; what it logged until then counts
         ):

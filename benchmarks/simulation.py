@@ -65,7 +65,7 @@ class InstantLearner(SleepingLearner):
 def run(folder: Path, learner: type, workers: int, **train: int) -> tuple[list[float], float]:
     """Seconds from each step to the next, once the queue has filled, and the learner's busy share of them."""
     from benchmarks.simulation import SleepingRolloutActor  # under the name by which the actors can import it
-    from groupwise.services.workers import learner_group, producers
+    from groupwise.services.workers import learner_group, pools
 
     config = groupwise.Config(
         output_dir=tempfile.mkdtemp(dir=folder),
@@ -79,7 +79,7 @@ def run(folder: Path, learner: type, workers: int, **train: int) -> tuple[list[f
         train=train,
     )
     with (
-        mock.patch.object(producers, "RolloutActor", SleepingRolloutActor),
+        mock.patch.object(pools, "RolloutActor", SleepingRolloutActor),
         mock.patch.object(learner_group, "LearnerActor", learner),
         contextlib.redirect_stdout(io.StringIO()),
     ):

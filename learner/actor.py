@@ -4,7 +4,7 @@ import asyncio
 import errno
 import gc
 import resource
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import ray
 
 from groupwise.actor import Actor
-from groupwise.config.schema import Config
+from groupwise.config.planned import PlannedConfig
 from groupwise.errors import RunError
 from groupwise.imports import collector_paused
 from groupwise.learner import out_of_memory
@@ -30,23 +30,26 @@ class LearnerActor(Actor):
     _learner: "Learner"
     _sender: "Sender"
 
-    def __init__(self, log: Path, config: Config, rank: int) -> None:
+    def __init__(self, log: Path, config: PlannedConfig, rank: int) -> None:
         super().__init__(log)
         self._config = config
         self._rank = rank
-        self._host: str = ray.util.get_node_ip_address()
         self._store: Any = None
         self._longest: int | None = None  # the tokens of the longest sequence in the step under way
         self._counts_nothing = True  # while it loads or exports, when its footprint shows the progress
         # All of torch's work stays on one thread, which leaves the event loop free for the heartbeat.
         self._thread = ThreadPoolExecutor(1)
 
+    @property
+    def _host(self) -> str:
+        return str(ray.util.get_node_ip_address())
+
     def _progress(self) -> int | None:
         return None if self._counts_nothing else self._learner.progress
 
     def _then_free_cache(self, work: Callable[..., T], args: tuple[Any, ...]) -> T:
         result = work(*args)
-        if self._config.rollout.colocate is True and self._config.device == "cuda":
+        if self._config.rollout.colocate and self._config.device == "cuda":
             import torch
 
             torch.cuda.empty_cache()  # the sampler wakes into this memory
@@ -89,7 +92,7 @@ class LearnerActor(Actor):
 
         config = self._config
         store = self._store or connect_store(*rendezvous, config.timeouts.startup)
-        join_ranks(config.device, store, self._rank, int(config.learner.workers))
+        join_ranks(config.device, store, self._rank, config.learner.workers)
         with collector_paused():
             from groupwise.learner.learner import Learner
             from groupwise.learner.sender import Sender
@@ -100,7 +103,7 @@ class LearnerActor(Actor):
         if config.device == "cuda":  # DeepSpeed flattens the weights on the GPU only if it finds room there
             torch.cuda.reset_peak_memory_stats()
 
-    async def step(self, references: list[Any]) -> Metrics:
+    async def step(self, references: Sequence[Awaitable[Group]]) -> Metrics:
         groups: list[Group] = await asyncio.gather(*references)
         self._longest = max(group.rollout.longest_sequence for group in groups)
         metrics = await self._run(self._step, groups)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from groupwise.advantages import batch_factor
-from groupwise.config.schema import Config
+from groupwise.config.planned import PlannedConfig
 from groupwise.errors import InputError, RunError
 from groupwise.learner import adapter, critic, snapshots, zero
 from groupwise.learner.objectives import Sums, Totals, loss_parts, micro_batch_loss, tally_of
@@ -59,7 +59,7 @@ class _MiniBatch:
 
 
 class Learner:
-    def __init__(self, config: Config, horizon: int, checkpoint: Path | None = None) -> None:
+    def __init__(self, config: PlannedConfig, horizon: int, checkpoint: Path | None = None) -> None:
         """`config` has no `auto` left in it; `horizon` is the schedule's length in steps."""
         self.config = config
         self.device = (
@@ -85,7 +85,7 @@ class Learner:
         self.paths = agree_on_paths(self.model, config, self.device)
         if config.lora.rank:
             adapter.add(self.model, config)
-        if config.learner.gradient_checkpointing is True:
+        if config.learner.gradient_checkpointing:
             recompute_layers(self.model)
         balance, has_critic = config.objective.aux_coef > 0, config.objective.has_critic
         policy = Policy(
@@ -203,7 +203,7 @@ class Learner:
             needed = [piece for piece in pieces if any(piece.advantages)] or pieces[:1]
 
         shared = self.paths.shared
-        plans = plan(needed, int(config.learner.micro_batch_tokens), dist.get_world_size(), shared=shared)
+        plans = plan(needed, config.learner.micro_batch_tokens, dist.get_world_size(), shared=shared)
         passes = [_Pass(lay_out(batch, self.device, shared=shared), real=True) for batch in plans[dist.get_rank()]]
         # ZeRO-2 and 3 communicate in every pass, so all ranks make the same number; every stage needs one.
         least = max(map(len, plans)) if config.learner.zero_stage in (2, 3) else 1

@@ -1,19 +1,19 @@
 """What to tell a user whose learner has run out of memory. Importing it does not import torch."""
 
-from groupwise.config.schema import Config
+from groupwise.config.planned import PlannedConfig
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error)
 
 
-def advice(config: Config, longest: int | None) -> str:
+def advice(config: PlannedConfig, longest: int | None) -> str:
     """Only settings that would lower this config's memory. `longest` is the step's longest sequence, if in a step."""
     learner, remedies = config.learner, []
     if longest is not None:
         if not learner.gradient_checkpointing:
             remedies.append("set learner.gradient_checkpointing to true")
-        if int(learner.micro_batch_tokens) > longest:  # a sequence is never split
+        if learner.micro_batch_tokens > longest:  # a sequence is never split
             remedies.append(f"lower learner.micro_batch_tokens (now {learner.micro_batch_tokens})")
         else:
             remedies.append(f"lower sampling.max_new_tokens (a sequence had {longest:,} tokens)")

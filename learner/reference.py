@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from groupwise.config.schema import Config
+from groupwise.config.planned import PlannedConfig
 from groupwise.learner import adapter, snapshots, zero
 from groupwise.learner.packing import MicroBatch
 from groupwise.learner.policy import Policy, share_prompts
@@ -29,7 +29,7 @@ class WithoutAdapter:
 
 
 class FrozenCopy:
-    def __init__(self, config: Config, paths: Paths, device: torch.device, saved: Path | None) -> None:
+    def __init__(self, config: PlannedConfig, paths: Paths, device: torch.device, saved: Path | None) -> None:
         """The base model, or the reference that a checkpoint has saved."""
         self.model: Any = load_model(config.model, weights=zero.loads_weights(config))
         if paths.shared:

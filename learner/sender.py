@@ -26,7 +26,7 @@ class Sender:
         config = self._learner.config
         self._store, port = open_store(self._host, config.timeouts.broadcast)
         bucket_bytes = self._learner.bucket_bytes
-        manifest, colocated = self._learner.manifest(), config.rollout.colocate is True
+        manifest, colocated = self._learner.manifest(), config.rollout.colocate
         return Invitation(self._host, port, receivers + 1, manifest, bucket_bytes, config.timeouts.broadcast, colocated)
 
     def connect(self, invitation: Invitation) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from groupwise.config.schema import Config
+from groupwise.config.planned import PlannedConfig
 from groupwise.learner.head import tokens_in_a_chunk
 from groupwise.records import Completion, Group, Prompt, Request, Rollout, Scores, TokenIds
 
@@ -20,12 +20,12 @@ class GroupShape:
 BatchShape = tuple[GroupShape, ...]
 
 
-def fullest_batches(config: Config, prompt: int, vocabulary: int, *, shared: bool) -> list[BatchShape]:
+def fullest_batches(config: PlannedConfig, prompt: int, vocabulary: int, *, shared: bool) -> list[BatchShape]:
     """Memory is highest with one of these. `prompt` is the longest prompt; the first has the longest sequence.
 
     Short completions matter too: each has its own copy of its prompt's keys, or its own padded row.
     """
-    budget, longest = int(config.learner.micro_batch_tokens), config.sampling.max_new_tokens
+    budget, longest = config.learner.micro_batch_tokens, config.sampling.max_new_tokens
     least = 2 if config.objective.compares_pairs else 1  # completions that are never split
     size = 2 if config.objective.compares_pairs else config.sampling.group_size
     groups = config.train.prompts_per_step

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from deepspeed import utils as fragments
 from torch import Tensor, nn
 
-from groupwise.config.schema import Config
+from groupwise.config.planned import PlannedConfig
 from groupwise.errors import RunError
 from groupwise.learner import zero_buffers
 
@@ -38,7 +38,7 @@ class _GuardedAdamW(torch.optim.AdamW):
         return None if self.overflow else super().step(closure)
 
 
-def _settings(config: Config) -> dict[str, Any]:
+def _settings(config: PlannedConfig) -> dict[str, Any]:
     stage = config.learner.zero_stage
     settings: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": 1,
@@ -71,7 +71,7 @@ def _move_buffers(module: nn.Module, device: torch.device) -> None:
         buffer.data = buffer.data.to(device)
 
 
-def loads_weights(config: Config) -> bool:
+def loads_weights(config: PlannedConfig) -> bool:
     """Whether this rank reads the model's weights. Under ZeRO-3 rank 0 alone does, and sends each rank its shard."""
     return config.learner.zero_stage != 3 or dist.get_rank() == 0
 
@@ -100,7 +100,7 @@ def _partition(module: nn.Module, settings: dict[str, Any], device: torch.device
     deepspeed.zero.Init(module=module, **options)
 
 
-def frozen(module: nn.Module, config: Config, device: torch.device) -> nn.Module:
+def frozen(module: nn.Module, config: PlannedConfig, device: torch.device) -> nn.Module:
     """A model for forward passes only, sharded when the trained one is."""
     module.requires_grad_(False)
     offload = config.learner.offload_reference
@@ -144,7 +144,7 @@ class ZeroEngine:
     """Accumulates gradients over any number of micro-batches, summed over ranks, and applies AdamW."""
 
     def __init__(
-        self, module: nn.Module, config: Config, device: torch.device, critic: nn.Module | None = None
+        self, module: nn.Module, config: PlannedConfig, device: torch.device, critic: nn.Module | None = None
     ) -> None:
         """`critic` is a part of the module that has a learning rate of its own."""
         self._stage = config.learner.zero_stage

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from groupwise.actor import Actor
-from groupwise.config.schema import Config
+from groupwise.config.planned import PlannedConfig
 from groupwise.errors import RunError
 from groupwise.records import Request, Rollout
 from groupwise.rollout.sampler import Sampler
@@ -37,7 +37,7 @@ def with_root_cause(log: Path) -> Iterator[None]:
 class RolloutActor(Actor):
     _sampler: Sampler
 
-    def __init__(self, log: Path, config: Config) -> None:
+    def __init__(self, log: Path, config: PlannedConfig) -> None:
         super().__init__(log)
         self._log, self._config = log, config
         self._started = False
@@ -54,7 +54,7 @@ class RolloutActor(Actor):
     async def start(self) -> None:
         with with_root_cause(self._log):
             self._sampler = await asyncio.to_thread(self._create_sampler)
-            if self._config.rollout.colocate is True:
+            if self._config.rollout.colocate:
                 await self._sampler.engine.sleep()
         self._started = True
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
+from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
 from groupwise.conversation.dialogue import Dialogue
 from groupwise.errors import InputError
@@ -69,7 +70,7 @@ class _Wave:
 
 
 class Sampler:
-    def __init__(self, config: Config, engine: Engine | None = None) -> None:
+    def __init__(self, config: PlannedConfig, engine: Engine | None = None) -> None:
         self._config = config
         self._function = load_episode_function(config)
         self._resources = None

@@ -104,14 +104,14 @@ class Launch:
         identity: dict[str, str],
         callbacks: Callbacks,
     ) -> RunResult:
-        from groupwise.services.cluster import connect, nodes
+        from groupwise.services.cluster import connect
         from groupwise.services.orchestrator.supervisor import Supervisor
 
         display = self._display
         display.activity("starting Ray")
         signals = Signals()
-        with connect.connect() as cluster_env:
-            hardware = nodes.hardware()
+        with connect.connect() as cluster:
+            hardware = cluster.hardware()
             display.activity("planning")
             plan = make_plan(config, hardware)
             config = plan.config
@@ -124,8 +124,7 @@ class Launch:
                 signals.caught(),
             ):
                 run_logger = RunLogger(directory, display, trackers, callbacks)
-                run_logger.step = start.checkpoint.step if start.checkpoint else 0
-                supervisor = Supervisor(plan, task, run_logger, hardware, cluster_env, signals)
+                supervisor = Supervisor(plan, task, cluster, hardware, run_logger, signals)
                 directory.report_status_from(supervisor.status)
                 opening = [f"Training {config.model.name} in {directory.path}", describe(config)]
                 opening += describe_memory(config, plan.memory) if plan.memory else []
@@ -135,10 +134,10 @@ class Launch:
                 display.say(explain_loss(config.objective))
                 _supervise(supervisor, run_logger)
         if supervisor.state == "stopped" and supervisor.eviction:  # a failure is what makes a RayJob try again
-            raise RunError(f"{supervisor.eviction} Run the same command again to go on from step {run_logger.step}")
+            raise RunError(f"{supervisor.eviction} Run the same command again to go on from step {supervisor.step}")
         if supervisor.state == "finished":
-            return RunResult("finished", run_logger.step, directory.path, directory.model_dir, directory.evals())
-        return RunResult("stopped", run_logger.step, directory.path, None, directory.evals())
+            return RunResult("finished", supervisor.step, directory.path, directory.model_dir, directory.evals())
+        return RunResult("stopped", supervisor.step, directory.path, None, directory.evals())
 
 
 def _identity(config: Config, task: Task) -> dict[str, str]:

@@ -8,7 +8,10 @@ T = TypeVar("T")
 
 
 class Changes:
-    """Lets tasks sleep until a condition holds; whoever may have changed it calls `announce`."""
+    """Lets tasks sleep until a condition holds; whoever may have changed it calls `announce`.
+
+    An `asyncio.Condition` can be notified only under its lock, which the callbacks that announce cannot wait for.
+    """
 
     def __init__(self) -> None:
         self._event = asyncio.Event()
@@ -34,7 +37,7 @@ async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
 
 
 async def together(awaitables: Iterable[Awaitable[T]]) -> list[T]:
-    """All the results, or the first error, which cancels the rest."""
+    """All the results, or the first error, which cancels the rest. A `TaskGroup` would raise it inside a group."""
     tasks = [asyncio.ensure_future(each) for each in awaitables]
     try:
         return await asyncio.gather(*tasks)

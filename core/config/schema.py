@@ -290,11 +290,6 @@ class Config(Section):
         """Whether a completion may be more than one turn."""
         return bool(self.tools or self.episode.function)
 
-    @property
-    def staleness_bound(self) -> int:
-        """Roles that take turns cannot overlap, so sampling ahead would only make the groups stale."""
-        return 0 if self.rollout.colocate is True else self.train.max_staleness
-
     def with_values(self, values: Mapping[str, Any]) -> Self:
         """A copy with `key` or `section.key` set to values that are known to be valid."""
         config = self

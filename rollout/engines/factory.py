@@ -1,11 +1,11 @@
 """Creates the engine that a config names. Only that one is imported."""
 
-from groupwise.config.schema import Config
+from groupwise.config.planned import PlannedConfig
 from groupwise.imports import collector_paused
 from groupwise.rollout.engines.protocol import Engine
 
 
-def create_engine(config: Config) -> Engine:
+def create_engine(config: PlannedConfig) -> Engine:
     if config.rollout.engine == "vllm":
         with collector_paused():
             from groupwise.rollout.engines.vllm.engine import VllmEngine

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 
+from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
 from groupwise.errors import GroupwiseError, RunError
 from groupwise.records import Group, Request, Rollout
@@ -63,8 +64,7 @@ class LocalSampler:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def open(cls, config: Config, scorer: LocalScorer) -> AsyncIterator["LocalSampler"]:
-        """`config` has its device, dtype and engine resolved."""
+    async def open(cls, config: PlannedConfig, scorer: LocalScorer) -> AsyncIterator["LocalSampler"]:
         for key, value in LOOPBACK_ENV.items():
             os.environ.setdefault(key, value)
         try:

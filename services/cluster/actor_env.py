@@ -3,7 +3,7 @@
 import json
 import os
 
-from groupwise.config.schema import Config
+from groupwise.config.planned import PlannedConfig
 
 LOOPBACK_ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
@@ -31,12 +31,12 @@ CPU_ALLOCATOR_ENV = {
 }
 
 
-def actor_environment(config: Config, role: str, cpus: int) -> dict[str, str]:
+def actor_environment(config: PlannedConfig, role: str, cpus: int) -> dict[str, str]:
     """What the user's own environment sets wins, except for the NCCL settings."""
     env = {"OMP_NUM_THREADS": str(min(cpus, 4)), "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
     if config.device == "cpu":
         peers = {"learner": config.learner.workers, "rollout": config.rollout.workers}.get(role, 1)
-        env["OMP_NUM_THREADS"] = str(max(cpus // int(peers), 1))
+        env["OMP_NUM_THREADS"] = str(max(cpus // peers, 1))
         env["GOMP_SPINCOUNT"] = "2000"  # the roles share cores, and a spinning thread takes one from a working one
         env |= CPU_ALLOCATOR_ENV if role != "reward" else {}
     elif role == "learner" and "PYTORCH_ALLOC_CONF" not in os.environ:  # vLLM's sleep mode cannot have it

@@ -23,26 +23,28 @@ os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # results of abandone
 
 import ray
 
+from groupwise.services.cluster.cluster import Cluster
+
 
 @contextlib.contextmanager
-def connect() -> Iterator[dict[str, str]]:
-    """Yields the environment variables that this cluster's actors need."""
+def connect() -> Iterator[Cluster]:
+    """The cluster that this process has joined already, else that at `RAY_ADDRESS`, else a private one."""
     if ray.is_initialized():
-        yield {}
+        yield Cluster()
     elif address := os.environ.get("RAY_ADDRESS"):  # `ray job submit` sets it too
         try:
             ray.init(log_to_driver=False, logging_level=logging.WARNING)
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
             raise InputError(f"cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
         try:
-            yield {}
+            yield Cluster()
         finally:
             ray.shutdown()
     else:
         with _private_cluster() as token:
             # Actors get the user's HOME back, for the model cache and reward code.
             env = {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-            yield env | ({"RAY_AUTH_TOKEN_PATH": str(token)} if token.exists() else {})
+            yield Cluster(env | ({"RAY_AUTH_TOKEN_PATH": str(token)} if token.exists() else {}))
 
 
 def job_notices() -> Iterator[str]:

@@ -12,6 +12,7 @@ from groupwise.config.section import is_template_file
 from groupwise.config.task import Reward
 from groupwise.errors import InputError
 
+AnyConfig = TypeVar("AnyConfig", bound=Config)
 Code = TypeVar("Code", Reward, Function)
 
 # The working directory of `ray job submit`: a temporary copy, made anew on each node.
@@ -24,7 +25,7 @@ def relative_to_job(path: str) -> str:
     return f"./{path[match.end() :]}" if match else path
 
 
-def with_paths(config: Config, change: Callable[[str], str]) -> Config:
+def with_paths(config: AnyConfig, change: Callable[[str], str]) -> AnyConfig:
     """Applies a function to each setting that may name a file or folder that an actor reads."""
 
     def renamed(reference: str) -> str:

@@ -12,7 +12,7 @@ from groupwise.records import Group, Metrics
 from groupwise.rundir.directory import FORMAT_VERSION, Checkpoint
 from groupwise.rundir.groups import group_from_json, group_to_json
 from groupwise.services.orchestrator.dispatcher import QueueSnapshot
-from groupwise.services.orchestrator.health import Watch
+from groupwise.services.orchestrator.health import HealthMonitor
 from groupwise.services.orchestrator.replay_queue import Limits, ReplayQueue
 from groupwise.services.orchestrator.resume import differences, flatten, learning_changes
 from groupwise.services.reporting.metrics import has_signal
@@ -75,7 +75,7 @@ class Checkpointer:
         config: Config,
         run_logger: RunLogger,
         learners: LearnerGroup,
-        doctor: Watch,
+        doctor: HealthMonitor,
         progress: RunProgress,
         step: int,
     ) -> None:
@@ -120,8 +120,12 @@ class Checkpointer:
                 self.note_evaluation(self.last_step, row)
 
     @property
-    def out_of_patience(self) -> bool:
-        return self.progress.evaluations_since_best >= (self._config.eval.patience or math.inf)
+    def out_of_patience(self) -> str | None:
+        """Why the run should stop early, if it should."""
+        settings = self._config.eval
+        if settings.patience and self.progress.evaluations_since_best >= settings.patience:
+            return f"no better {settings.best_metric} in {settings.patience} evaluations"
+        return None
 
     def due(self, step: int) -> bool:
         settings = self._config.checkpoint

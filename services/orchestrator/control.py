@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, TypeVar
 
 from groupwise.errors import GroupwiseError, InputError
 from groupwise.rundir.directory import Command
 from groupwise.services.reporting.run_logger import RunLogger
-from groupwise.services.waiting import Changes
+from groupwise.services.waiting import Changes, run_with_background
+
+T = TypeVar("T")
 
 
 class StopRequestedError(GroupwiseError):
@@ -52,7 +55,11 @@ class Control:
         self._run_logger.event("stopping", reason)
         self._obey(Command(action="stop"))
 
-    async def until_stopped(self) -> None:
+    async def interruptible(self, work: Coroutine[Any, Any, T]) -> T:
+        """Raises `StopRequestedError` if a stop is asked for before the work is done."""
+        return await run_with_background(work, self._until_stopped())
+
+    async def _until_stopped(self) -> None:
         await self._changes.until(lambda: self.stopping)
         raise StopRequestedError
 

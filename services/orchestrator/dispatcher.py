@@ -2,21 +2,30 @@
 
 import asyncio
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ray
-
-from groupwise.data.task import OverlongPromptError, Task
+from groupwise.data.task import OverlongPromptError
 from groupwise.errors import InputError
-from groupwise.records import Group
+from groupwise.records import Group, Metrics, Request
 from groupwise.rewards.inputs import TrainerState
 from groupwise.rollout.engines.protocol import SamplingError
+from groupwise.services.cluster.cluster import Reference
 from groupwise.services.orchestrator.circuit_breakers import CircuitBreakers
 from groupwise.services.orchestrator.replay_queue import MAX_STRIKES, ReplayQueue, Ticket
-from groupwise.services.waiting import Changes, cancel
+from groupwise.services.waiting import Changes, cancel, run_with_background
 from groupwise.services.workers.handle import InputLostError, WorkerLostError
 from groupwise.services.workers.producers import Producers, Scored
+
+
+@dataclass(frozen=True)
+class Draws:
+    """What the queue's draw numbers stand for."""
+
+    request: Callable[[int], Request]
+    where: Callable[[int], str]  # the draw's row, for messages
+    state: Callable[[int], TrainerState]  # what rewards are told at a step
 
 
 @dataclass(frozen=True)
@@ -30,31 +39,26 @@ class StepBatch:
 @dataclass(frozen=True)
 class QueueSnapshot:
     ledger: dict[str, Any]
-    groups: list[Any]  # references to the queued groups
+    groups: list[Reference[Group]]  # those that are queued
 
 
 class Dispatcher:
+    """Samples and scores a queue's draws, and asks again for those that are lost."""
+
     def __init__(
         self,
         queue: ReplayQueue,
-        restored: list[Group],
-        task: Task,
+        draws: Draws,
         producers: Producers,
         breakers: CircuitBreakers,
         changes: Changes,
-        steps: int,
+        restored: Sequence[Group] = (),
     ) -> None:
-        self.queue = queue
-        self._task, self._producers, self._breakers, self._changes, self._steps = (
-            task,
-            producers,
-            breakers,
-            changes,
-            steps,
-        )
+        self.queue, self.draws = queue, draws
+        self._producers, self._breakers, self._changes = producers, breakers, changes
         wanted = set(queue.queued_draws())
         self._groups = {
-            group.rollout.request.group_id: Scored(group.rollout.version, group.scores, ray.put(group))
+            group.rollout.request.group_id: producers.restore(group)
             for group in restored
             if group.rollout.request.group_id in wanted
         }
@@ -62,11 +66,6 @@ class Dispatcher:
             raise InputError("the checkpoint's queue.jsonl is damaged; use --from-step to go back to an earlier one")
         self._under_way: dict[Ticket, asyncio.Task[Scored]] = {}
         self._landed: list[Ticket] = []
-
-    def state(self, step: int) -> TrainerState:
-        ledger = self.queue.ledger()
-        dealt_with = ledger["trained"] + ledger["filtered"] + ledger["failed"]
-        return TrainerState(step, self._steps, dealt_with / self._task.order.epoch_size)
 
     def publish(self, version: int) -> None:
         self.queue.publish(version)
@@ -91,12 +90,12 @@ class Dispatcher:
         while self._producers.serving() and (tickets := self.queue.admit()):
             for ticket in tickets:
                 try:
-                    admitted[ticket] = self._task.request(ticket.draw)
+                    admitted[ticket] = self.draws.request(ticket.draw)
                 except (OverlongPromptError, InputError) as error:
                     self._lose(ticket, error, MAX_STRIKES)
                     self._changes.announce()
         if admitted:
-            tasks = self._producers.produce(list(admitted.values()), self.state(next(iter(admitted)).version))
+            tasks = self._producers.produce(list(admitted.values()), self.draws.state(next(iter(admitted)).version))
             for ticket, task in zip(admitted, tasks, strict=True):
                 self._under_way[ticket] = task
                 task.add_done_callback(functools.partial(self._land, ticket))
@@ -113,20 +112,35 @@ class Dispatcher:
         except SamplingError as error:
             self._lose(ticket, error, 1)
         else:
-            self._breakers.scored(scored.scores, self._task.where(ticket.draw))
+            self._breakers.scored(scored.scores, self.draws.where(ticket.draw))
             if self.queue.finish(ticket, scored.version, informative=scored.scores.informative):
                 self._groups[ticket.draw] = scored
 
     def _lose(self, ticket: Ticket, error: Exception, strikes: int) -> None:
         if self.queue.lose(ticket, strikes=strikes):
-            self._breakers.set_aside(self._task.where(ticket.draw), error)
+            self._breakers.set_aside(self.draws.where(ticket.draw), error)
+
+    async def changed(self) -> None:
+        """Returns when `take` may have another answer, or a command has come."""
+        await self._changes.next()
+
+    def usage(self) -> Metrics:
+        """Of the samplers, since it was last asked."""
+        return self._producers.usage()
+
+    async def score_all(self) -> list[Scored]:
+        """For a queue whose one batch is all of its draws: those that are not set aside, in their order."""
+        self.publish(0)
+        await run_with_background(self._changes.until(lambda: self.queue.done or self.queue.take()), self.flow())
+        return [self._groups[draw] for draw in sorted(self._groups)]
 
     def take(self) -> StepBatch | None:
         if (batch := self.queue.take()) is None:
             return None
         self._changes.announce()
         trained, filtered = ([self._groups.pop(each.draw) for each in part] for part in (batch.trained, batch.filtered))
-        return StepBatch(batch.step, trained, filtered, self.state(batch.step).epoch)
+        self._breakers.assembled([each.scores for each in (*trained, *filtered)])
+        return StepBatch(batch.step, trained, filtered, self.draws.state(batch.step).epoch)
 
     def snapshot(self) -> QueueSnapshot:
         return QueueSnapshot(

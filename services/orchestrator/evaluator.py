@@ -1,42 +1,54 @@
-"""An evaluation's requests, on the workers of a run."""
+"""Evaluation on the workers of a run."""
 
-from groupwise.records import Request, Scores
+import functools
+import time
+
+from groupwise.config.schema import EvalConfig
+from groupwise.data.task import Task
+from groupwise.records import Metrics, Request, Scores
 from groupwise.rewards.inputs import TrainerState
-from groupwise.rollout.engines.protocol import SamplingError
 from groupwise.services.orchestrator.circuit_breakers import CircuitBreakers
-from groupwise.services.orchestrator.evaluation import Producer
-from groupwise.services.orchestrator.replay_queue import MAX_STRIKES
-from groupwise.services.waiting import Changes, cancel
-from groupwise.services.workers.handle import InputLostError, WorkerLostError
+from groupwise.services.orchestrator.dispatcher import Dispatcher, Draws
+from groupwise.services.orchestrator.evaluation import evaluate
+from groupwise.services.orchestrator.replay_queue import Limits, ReplayQueue
+from groupwise.services.reporting.run_logger import RunLogger
+from groupwise.services.waiting import Changes
 from groupwise.services.workers.producers import Producers
 
 
-def on_workers(producers: Producers, changes: Changes, breakers: CircuitBreakers, state: TrainerState) -> Producer:
-    """The learner waits during an evaluation, so a request made again still meets the same version."""
+class Evaluator:
+    """The learner waits during an evaluation, so a request that is made again still meets the same version."""
 
-    async def produce(requests: list[Request]) -> list[Scores]:
-        scores: dict[int, Scores] = {}
-        strikes = dict.fromkeys(range(len(requests)), 0)
-        while strikes:
-            await changes.until(producers.serving)
-            tasks = dict(zip(strikes, producers.produce([requests[index] for index in strikes], state), strict=True))
-            try:
-                for index, task in tasks.items():
-                    where = f"evaluation row {requests[index].prompt.row} of {requests[index].prompt.source}"
-                    try:
-                        scores[index] = (await task).scores
-                    except (WorkerLostError, InputLostError):
-                        continue
-                    except SamplingError as error:
-                        strikes[index] += 1
-                        if strikes[index] < MAX_STRIKES:
-                            continue
-                        breakers.set_aside(where, error)
-                    else:
-                        breakers.scored(scores[index], where)
-                    del strikes[index]
-            finally:
-                await cancel(tasks.values())
-        return [scores[index] for index in sorted(scores)]
+    def __init__(
+        self,
+        settings: EvalConfig,
+        task: Task,
+        producers: Producers,
+        breakers: CircuitBreakers,
+        run_logger: RunLogger,
+        changes: Changes,
+    ) -> None:
+        self._settings, self._task, self._run_logger = settings, task, run_logger
+        self._producers, self._breakers, self._changes = producers, breakers, changes
+        self._evaluated = {row["step"] for row in run_logger.directory.evals()}
 
-    return produce
+    def due(self, step: int, *, last: bool) -> bool:
+        every = self._settings.every
+        wanted = step == 0 or last or bool(every and step % every == 0)
+        return wanted and bool(self._task.evaluation) and step not in self._evaluated
+
+    async def run(self, state: TrainerState) -> Metrics:
+        self._run_logger.display.activity(f"step {state.global_step}: evaluating")
+        started, score = time.monotonic(), functools.partial(self._score, state)
+        metrics = await evaluate(self._task, self._settings, score, self._run_logger.notice)
+        self._evaluated.add(state.global_step)
+        return metrics | {"time/evaluation": time.monotonic() - started}
+
+    async def _score(self, state: TrainerState, requests: list[Request]) -> list[Scores]:
+        def where(draw: int) -> str:
+            return f"evaluation row {requests[draw].prompt.row} of {requests[draw].prompt.source}"
+
+        queue = ReplayQueue(Limits(batch_size=len(requests), max_staleness=0, max_draws=len(requests)))
+        draws = Draws(requests.__getitem__, where, lambda _: state)
+        dispatcher = Dispatcher(queue, draws, self._producers, self._breakers, self._changes)
+        return [each.scores for each in await dispatcher.score_all()]

@@ -1,6 +1,6 @@
 """The doctor during a run."""
 
-from groupwise.config.schema import Config
+from groupwise.config.schema import DoctorConfig
 from groupwise.services.doctor.diagnosis import diagnose
 from groupwise.services.doctor.history import Finding
 from groupwise.services.doctor.sources import RunHistory
@@ -11,17 +11,17 @@ _GRACE_STEPS = 10  # for a changed config to cure an error that the run was resu
 _SPOILING = ("kl_spike", "entropy_collapse", "eval_falling")  # warnings that are about the weights
 
 
-class Watch:
-    def __init__(self, config: Config, run_logger: RunLogger) -> None:
-        self._config, self._run_logger = config, run_logger
+class HealthMonitor:
+    def __init__(self, settings: DoctorConfig, run_logger: RunLogger, step: int) -> None:
+        self._stop_on_error, self._run_logger = settings.stop_on_error, run_logger
         self._settings = run_logger.directory.settings()
         self._history = RunHistory(run_logger.directory)
         self._last_seen: dict[tuple[str, str | None, str], int] = {}
         self._findings = diagnose(self._history.current(self._settings)).findings
         self._excused = {each.code for each in self._findings if each.severity == "error"}
-        self._first_step = run_logger.step
+        self._first_step = step
 
-    def examine(self) -> None:
+    def examine(self, step: int) -> None:
         """Call after each step and evaluation."""
         run_logger = self._run_logger
         diagnosis = diagnose(self._history.current(self._settings))
@@ -31,9 +31,9 @@ class Watch:
             if finding.severity == "info":
                 continue
             key = (finding.code, finding.subject, finding.severity)
-            if run_logger.step - self._last_seen.get(key, -_QUIET_STEPS) >= _QUIET_STEPS:
+            if step - self._last_seen.get(key, -_QUIET_STEPS) >= _QUIET_STEPS:
                 run_logger.event("finding", str(finding), finding=finding.model_dump())
-            self._last_seen[key] = run_logger.step
+            self._last_seen[key] = step
 
     @property
     def gone_bad(self) -> bool:
@@ -47,8 +47,7 @@ class Watch:
     def good_checkpoints(self) -> set[int | None]:
         return {each.last_good_checkpoint for each in self._findings}
 
-    @property
-    def reason_to_stop(self) -> Finding | None:
-        excused = self._excused if self._run_logger.step < self._first_step + _GRACE_STEPS else ()
+    def reason_to_stop(self, step: int) -> Finding | None:
+        excused = self._excused if step < self._first_step + _GRACE_STEPS else ()
         errors = (each for each in self._findings if each.severity == "error" and each.code not in excused)
-        return next(errors, None) if self._config.doctor.stop_on_error else None
+        return next(errors, None) if self._stop_on_error else None

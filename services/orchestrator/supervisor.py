@@ -1,35 +1,35 @@
 """Starts the workers, runs the training loop, and runs it again from the last checkpoint if a learner is lost."""
 
 import asyncio
+import functools
 import math
 import time
 
-from ray.util.placement_group import PlacementGroup
-
-from groupwise.config.schema import Config
+from groupwise.config.planned import PlannedConfig
 from groupwise.data.task import Task
-from groupwise.errors import RunError
-from groupwise.rundir.directory import RunState, Status
-from groupwise.services.cluster import nodes
+from groupwise.rewards.inputs import TrainerState
+from groupwise.rundir.directory import Checkpoint, RunState, Status
+from groupwise.services.cluster.cluster import Cluster, Reservation
 from groupwise.services.orchestrator.checkpointer import Checkpointer, restore
 from groupwise.services.orchestrator.circuit_breakers import CircuitBreakers
 from groupwise.services.orchestrator.control import Control, Signals, StopRequestedError
-from groupwise.services.orchestrator.dispatcher import Dispatcher
-from groupwise.services.orchestrator.health import Watch
+from groupwise.services.orchestrator.dispatcher import Dispatcher, Draws
+from groupwise.services.orchestrator.evaluator import Evaluator
+from groupwise.services.orchestrator.health import HealthMonitor
 from groupwise.services.orchestrator.loop import Loop
-from groupwise.services.orchestrator.replay_queue import Limits
+from groupwise.services.orchestrator.replay_queue import Limits, ReplayQueue
+from groupwise.services.orchestrator.step_report import StepReporter
 from groupwise.services.orchestrator.weight_sync import WeightSync
 from groupwise.services.planning.hardware import Hardware
 from groupwise.services.planning.planner import Plan
-from groupwise.services.planning.resources import check_fits, gpus_each
+from groupwise.services.planning.resources import check_fits
 from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.waiting import run_with_background
 from groupwise.services.workers.learner_group import LearnerGroup, LearnerLostError
-from groupwise.services.workers.placement import Placement
-from groupwise.services.workers.producers import Producers
+from groupwise.services.workers.run_workers import RunWorkers
 
 
-def queue_limits(config: Config, task: Task) -> tuple[Limits, int]:
+def queue_limits(config: PlannedConfig, task: Task) -> tuple[Limits, int]:
     """The queue's limits, and how many steps they come to if no group is filtered out."""
     train = config.train
     draws = max(round(train.epochs * task.order.epoch_size), 1) if train.epochs else None
@@ -40,142 +40,146 @@ def queue_limits(config: Config, task: Task) -> tuple[Limits, int]:
 
 class Supervisor:
     def __init__(
-        self,
-        plan: Plan,
-        task: Task,
-        run_logger: RunLogger,
-        hardware: Hardware,
-        cluster_env: dict[str, str],
-        signals: Signals,
+        self, plan: Plan, task: Task, cluster: Cluster, hardware: Hardware, run_logger: RunLogger, signals: Signals
     ) -> None:
-        config, self._planned = plan.config, plan.memory.learner if plan.memory else None
-        self._config, self._task, self._run_logger, self._hardware = config, task, run_logger, hardware
+        config = self._config = plan.config
+        self._task, self._cluster, self._hardware, self._run_logger = task, cluster, hardware, run_logger
         self._limits, self._steps = queue_limits(config, task)
-        self._placement = Placement(config, run_logger, hardware, cluster_env)
-        self._producers = Producers(self._placement)
+        self._first_step = max((each.step for each in run_logger.directory.checkpoints()), default=0)
+        self._workers = RunWorkers(config, cluster, hardware, run_logger, lambda: self.step)
         self._breakers = CircuitBreakers(config, run_logger, self._steps * config.train.prompts_per_step)
-        self._control = Control(run_logger, self._placement.changes, signals, self._scale)
+        self._reporter = StepReporter(config, plan.memory.learner if plan.memory else None, run_logger)
+        self._control = Control(run_logger, self._workers.changes, signals, self._scale)
         self._loop: Loop | None = None
-        self._lost_at: float | None = None
         self.state: RunState = "starting"
         self.error: str | None = None
         self.eviction: str | None = None  # why the cluster made the run stop
         run_logger.display.steps = self._steps
+        run_logger.date_events_by(lambda: self.step)
+
+    @property
+    def step(self) -> int:
+        return self._loop.step if self._loop else self._first_step
 
     def status(self) -> Status:
         """Also called from the heartbeat's thread."""
-        workers = list(self._placement.workers.values())
-        stalled = self._placement.awaiting_capacity and (
-            self.state == "starting" or not any(w.role == "rollout" and w.state == "ready" for w in workers)
+        workers, loop = self._workers.placement.statuses(), self._loop
+        stalled = self._workers.placement.awaiting_capacity and (
+            self.state == "starting" or not any(each.role == "rollout" and each.state == "ready" for each in workers)
         )
         return Status(
             state="waiting_for_capacity" if stalled else self.state,
-            step=self._run_logger.step,
+            step=self.step,
             steps=self._steps,
             error=self.error or self._control.reason,
-            ledger=self._loop.dispatcher.queue.ledger() if self._loop else {},
-            updates_skipped=self._loop.updates_skipped if self._loop else 0,
-            restarts=self._placement.budget.restarts,
-            workers=[worker.status() for worker in workers if worker.state != "dead"],
+            ledger=loop.dispatcher.queue.ledger() if loop else {},
+            updates_skipped=loop.updates_skipped if loop else 0,
+            restarts=self._workers.restarts.count,
+            workers=workers,
         )
 
     def _scale(self, samplers: int) -> None:
         check_fits(self._config.with_values({"rollout.workers": samplers}), self._hardware)
-        self._producers.samplers.scale(samplers)
+        self._workers.pools.samplers.scale(samplers)
 
     async def run(self) -> None:
         """Leaves `state` finished or stopped, or raises."""
         try:
             finished = await run_with_background(self._with_workers(), self._control.listen())
-        except StopRequestedError:  # without a checkpoint, so the run stands at its last one
+        except StopRequestedError:
             finished = False
-            self._run_logger.step = max((each.step for each in self._run_logger.directory.checkpoints()), default=0)
+            if self._loop:
+                self._loop.abandon()
         finally:
-            self._placement.remove_all()
+            self._workers.placement.remove_all()
         self.state = "finished" if finished else "stopped"
 
     async def _with_workers(self) -> bool:
-        ranks, gpus = int(self._config.learner.workers), gpus_each(self._config, "learner")
-        with self._placement.reservation("learner", ranks, gpus) as group:
-            return await run_with_background(self._learners_first(group), self._stop_before_eviction(group))
+        with self._workers.reserve_for_learners() as reservation:
+            return await run_with_background(self._learners_first(reservation), self._stop_before_eviction(reservation))
 
-    async def _learners_first(self, group: PlacementGroup) -> bool:
+    async def _learners_first(self, reservation: Reservation) -> bool:
         """Places the learners before any other worker, since they gain most from being on few nodes."""
-        await run_with_background(self._placement.await_capacity(group, "the learners"), self._control.until_stopped())
-        return await run_with_background(self._recovering(group), self._producers.supervise())
+        await self._await_capacity(reservation)
+        training = self._workers.restarts.keep_running(
+            "learners",
+            functools.partial(self._with_new_learners, reservation),
+            has_started=lambda: self.state == "running",
+            remedy="going back to the last checkpoint",
+            details={"role": "learner"},
+        )
+        return await run_with_background(training, self._workers.pools.supervise())
 
-    async def _stop_before_eviction(self, learners: PlacementGroup) -> None:
+    async def _await_capacity(self, reservation: Reservation) -> None:
+        await self._control.interruptible(self._workers.placement.await_capacity(reservation, "the learners"))
+
+    async def _stop_before_eviction(self, learners: Reservation) -> None:
         """Runs until cancelled. An eviction signals `ray start`, which drains its node; the driver hears nothing."""
         while True:
-            if not self._control.stopping and (node := await asyncio.to_thread(nodes.vital_node_draining, learners)):
+            node = await asyncio.to_thread(self._cluster.vital_node_draining, learners)
+            if node and not self._control.stopping:
                 self.eviction = f"Stopping because {node} is shutting down."
                 self._control.stop(self.eviction)
             await asyncio.sleep(1)
 
-    async def _recovering(self, group: PlacementGroup) -> bool:
-        while True:
-            await run_with_background(
-                self._placement.await_capacity(group, "the learners"), self._control.until_stopped()
-            )
-            learners = LearnerGroup(self._placement, group, self._planned)
-            try:
-                return await run_with_background(self._attempt(learners), learners.watch())
-            except LearnerLostError as error:
-                if error.loss.raised and self._loop is None:  # nothing says that a second start would go better
-                    raise RunError(str(error)) from None
-                self._placement.budget.charge("learners", error.loss)
-                self._run_logger.event("worker_lost", f"{error}; going back to the last checkpoint.", role="learner")
-                self._lost_at = time.monotonic()
-            finally:
-                learners.remove()
+    async def _with_new_learners(self, reservation: Reservation, lost_at: float | None) -> bool:
+        await self._await_capacity(reservation)
+        learners = self._workers.new_learners(reservation)
+        try:
+            return await run_with_background(self._from_last_checkpoint(learners, lost_at), learners.watch())
+        except LearnerLostError as error:
+            raise error.loss from None
+        finally:
+            learners.remove()
 
-    async def _attempt(self, learners: LearnerGroup) -> bool:
-        config, run_logger, placement = self._config, self._run_logger, self._placement
-        checkpoint = next(reversed(run_logger.directory.checkpoints()), None)
-        progress, queue, groups = restore(config, self._limits, self._steps, checkpoint, run_logger, self._task)
+    async def _from_last_checkpoint(self, learners: LearnerGroup, lost_at: float | None) -> bool:
+        checkpoint = next(reversed(self._run_logger.directory.checkpoints()), None)
+        loop = self._loop = self._new_loop(learners, checkpoint)
+        await self._control.interruptible(self._start(loop, checkpoint, lost_at))
+        self.state = "running"
+        self._run_logger.display.activity(f"step {loop.step}/{self._steps}")
+        return await run_with_background(loop.run(), loop.dispatcher.flow(), loop.weight_sync.sync_new_workers())
+
+    async def _start(self, loop: Loop, checkpoint: Checkpoint | None, lost_at: float | None) -> None:
+        run_logger, horizon = self._run_logger, loop.checkpoints.progress.horizon
+        if self._steps > horizon and self._config.optimizer.schedule != "constant":
+            run_logger.notice(
+                f"The schedule keeps its {horizon} steps; after them the rate stays at optimizer.min_lr_ratio."
+            )
+        run_logger.display.activity("starting the workers")
+        started = time.monotonic()
+        for notice in await loop.learners.start(horizon, checkpoint.path if checkpoint else None):
+            run_logger.notice(notice)
+        now = time.monotonic()
+        message = f"The learner is back at step {loop.step} after {now - lost_at:.0f} s." if lost_at else None
+        run_logger.event("worker_ready", message, role="learner", seconds=now - started)
+        if self.state == "starting":
+            await self._workers.pools.until_ready()
+
+    def _new_loop(self, learners: LearnerGroup, checkpoint: Checkpoint | None) -> Loop:
+        """Also takes back what the run has logged since that checkpoint."""
+        config, task, run_logger = self._config, self._task, self._run_logger
+        producers, changes = self._workers.producers, self._workers.changes
+        progress, queue, groups = restore(config, self._limits, self._steps, checkpoint, run_logger, task)
         run_logger.rewind(queue.step)
         if queue.step == 0:
             run_logger.directory.rewind(-1)  # the best model is reckoned from the first evaluation, so make that again
-        if self._steps > progress.horizon and config.optimizer.schedule != "constant":
-            run_logger.notice(
-                f"The schedule keeps its {progress.horizon} steps; after them the rate stays at optimizer.min_lr_ratio."
-            )
-
-        async def start() -> None:
-            run_logger.display.activity("starting the workers")
-            started = time.monotonic()
-            for notice in await learners.start(progress.horizon, checkpoint.path if checkpoint else None):
-                run_logger.notice(notice)
-            message = (
-                f"The learner is back at step {queue.step} after {time.monotonic() - self._lost_at:.0f} s."
-                if self._lost_at
-                else None
-            )
-            run_logger.event("worker_ready", message, role="learner", seconds=time.monotonic() - started)
-            if self._loop is None:
-                await self._producers.until_ready()
-
-        await run_with_background(start(), self._control.until_stopped())
-        dispatcher = Dispatcher(
-            queue, groups, self._task, self._producers, self._breakers, placement.changes, self._steps
-        )
-        weight_sync = WeightSync(placement, learners, self._producers.samplers)
-        doctor = Watch(config, run_logger)
-        checkpointer = Checkpointer(config, run_logger, learners, doctor, progress, queue.step)
-        self._loop = Loop(
-            config,
-            self._task,
-            run_logger,
-            self._control,
-            self._breakers,
-            placement,
-            self._producers,
+        draws = Draws(task.request, task.where, functools.partial(self._trainer_state, queue))
+        dispatcher = Dispatcher(queue, draws, producers, self._breakers, changes, groups)
+        doctor = HealthMonitor(config.doctor, run_logger, queue.step)
+        return Loop(
             dispatcher,
             learners,
-            weight_sync,
-            checkpointer,
+            WeightSync(config, learners, self._workers.pools.samplers, run_logger, changes, dispatcher.publish),
+            Evaluator(config.eval, task, producers, self._breakers, run_logger, changes),
+            Checkpointer(config, run_logger, learners, doctor, progress, queue.step),
             doctor,
+            self._control,
+            self._reporter,
+            run_logger,
         )
-        self.state = "running"
-        run_logger.display.activity(f"step {queue.step}/{self._steps}")
-        return await run_with_background(self._loop.run(), dispatcher.flow(), weight_sync.sync_new_workers())
+
+    def _trainer_state(self, queue: ReplayQueue, step: int) -> TrainerState:
+        ledger = queue.ledger()
+        dealt_with = ledger["trained"] + ledger["filtered"] + ledger["failed"]
+        return TrainerState(step, self._steps, dealt_with / self._task.order.epoch_size)

@@ -3,9 +3,21 @@
 from importlib import metadata
 from typing import Any
 
+from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
 from groupwise.services.planning.hardware import IF_AUTOSCALING, Hardware
+
+DEFAULT_BUDGET = 4096
+_SMALLEST = {
+    "rollout.workers": 1,
+    "rollout.tensor_parallel": 1,
+    "rollout.colocate": False,
+    "learner.workers": 1,
+    "learner.zero_stage": 0,
+    "learner.gradient_checkpointing": False,
+    "learner.micro_batch_tokens": DEFAULT_BUDGET,
+}
 
 
 def engine_for(device: str) -> str:
@@ -40,6 +52,11 @@ def fill(config: Config, defaults: dict[str, Any]) -> Config:
     return config.with_values({path: value for path, value in defaults.items() if is_auto(path)})
 
 
+def settle(config: Config, defaults: dict[str, Any] | None = None) -> PlannedConfig:
+    """`fill`, and the smallest layout for what is still `auto`. The device must have been resolved."""
+    return PlannedConfig.of(fill(config, _SMALLEST | (defaults or {})))
+
+
 def resolve_device(config: Config, hardware: Hardware, *, planning: bool = False) -> Config:
     """The device, dtype and engine. With `planning`, the hardware is another machine's, and vLLM is assumed."""
     config = fill(config, {"device": "cuda" if hardware.gpus else "cpu"})
@@ -64,6 +81,6 @@ def resolve_device(config: Config, hardware: Hardware, *, planning: bool = False
     return config
 
 
-def resolve_sampler(config: Config, hardware: Hardware) -> Config:
+def resolve_sampler(config: Config, hardware: Hardware) -> PlannedConfig:
     """For a command that samples in its own process, and trains nothing."""
-    return fill(resolve_device(config, hardware), {"rollout.tensor_parallel": 1})
+    return settle(resolve_device(config, hardware))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from groupwise.config.schema import Config
+from groupwise.config.planned import PlannedConfig
 from groupwise.learner.zero_buffers import PREFETCH, REDUCE_BUCKET, STEP_GROUP
 from groupwise.services.planning.hardware import GIB
 from groupwise.services.planning.model_profile import ModelProfile
@@ -30,9 +30,9 @@ class LearnerMemory:
 
 
 class _Rank:
-    def __init__(self, config: Config, model: ModelProfile) -> None:
+    def __init__(self, config: PlannedConfig, model: ModelProfile) -> None:
         self._config, self._model = config, model
-        self._ranks, self._stage = int(config.learner.workers), int(config.learner.zero_stage)
+        self._ranks, self._stage = config.learner.workers, config.learner.zero_stage
         self._offloaded = config.learner.offload_optimizer
         self._weights = model.width * model.parameters / (self._ranks if self._stage == 3 else 1)
         self._shard = 4 * model.trained / (self._ranks if self._stage else 1)  # of the trained weights, in float32
@@ -89,7 +89,7 @@ class _Rank:
         elif stage == 0:
             yield stepping + 4 * min(model.trained, _ALL_REDUCE_BUCKET + model.largest_trained)
 
-        recompute = config.learner.gradient_checkpointing is True
+        recompute = config.learner.gradient_checkpointing
         for batch in model.fullest_batches(config):
             tower = model.tower_bytes_per_token * sum(group.prompt for group in batch)
             beside = stepping + (tower / 8 if recompute else tower)  # a tower has 12 layers or more
@@ -102,15 +102,15 @@ class _Rank:
                 yield beside + self._weights + max(forward.layers.peak, forward.head.peak)
 
 
-def _runtime(config: Config) -> int:
+def _runtime(config: PlannedConfig) -> int:
     return RUNTIME if config.device == "cuda" else 0
 
 
-def learner_memory(config: Config, model: ModelProfile) -> LearnerMemory:
+def learner_memory(config: PlannedConfig, model: ModelProfile) -> LearnerMemory:
     rank = _Rank(config, model)
     return LearnerMemory(int(rank.state()), int(rank.waiting()), int(max(rank.peaks())), _runtime(config))
 
 
-def learner_fits(config: Config, model: ModelProfile, room: float) -> bool:
+def learner_fits(config: PlannedConfig, model: ModelProfile, room: float) -> bool:
     """Stops measuring at the first phase that does not fit."""
     return all(peak + _runtime(config) <= room for peak in _Rank(config, model).peaks())

@@ -4,14 +4,14 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
-from groupwise.services.planning.defaults import fill
+from groupwise.services.planning.defaults import DEFAULT_BUDGET, fill, settle
 from groupwise.services.planning.hardware import Hardware
 from groupwise.services.planning.learner_memory import learner_fits
 from groupwise.services.planning.model_profile import ModelProfile
 from groupwise.services.planning.step_time import step_time
 
-DEFAULT_BUDGET = 4096
 _BUDGETS = [2**power for power in range(10, 17)]
 _WORTH_MORE_MEMORY = 1.02  # the least gain in speed
 _STAGE, _RECOMPUTE, _BUDGET = "learner.zero_stage", "learner.gradient_checkpointing", "learner.micro_batch_tokens"
@@ -26,10 +26,10 @@ def _stages(config: Config) -> range:
     return range(lowest_stage(config), lowest_stage(config) + 1 if config.learner.workers == 1 else 4)
 
 
-def fastest(config: Config, model: ModelProfile, hardware: Hardware, room: float) -> Config | None:
+def fastest(config: Config, model: ModelProfile, hardware: Hardware, room: float) -> PlannedConfig | None:
     """Of the settings that fit in `room` bytes a GPU, for the config's number of ranks."""
 
-    def seconds(option: Config) -> float:
+    def seconds(option: PlannedConfig) -> float:
         return step_time(option, model, hardware).seconds
 
     if model.unmeasurable:
@@ -37,7 +37,7 @@ def fastest(config: Config, model: ModelProfile, hardware: Hardware, room: float
     # For each stage and recomputation, the budgets that are worth their memory, largest first.
     ladders = []
     for stage, recompute in itertools.product(_stages(config), (False, True)):
-        options = [fill(config, {_STAGE: stage, _RECOMPUTE: recompute, _BUDGET: budget}) for budget in _BUDGETS]
+        options = [settle(config, {_STAGE: stage, _RECOMPUTE: recompute, _BUDGET: budget}) for budget in _BUDGETS]
         enough = next(i for i, each in enumerate(options) if seconds(each) <= _WORTH_MORE_MEMORY * seconds(options[-1]))
         ladders.append(options[max(enough, _BUDGETS.index(DEFAULT_BUDGET)) :: -1])
     best = None
@@ -48,12 +48,12 @@ def fastest(config: Config, model: ModelProfile, hardware: Hardware, room: float
     return best
 
 
-def most_frugal(config: Config) -> Config:
-    return fill(config, {_STAGE: _stages(config)[-1], _RECOMPUTE: True, _BUDGET: _BUDGETS[0]})
+def most_frugal(config: Config) -> PlannedConfig:
+    return settle(config, {_STAGE: _stages(config)[-1], _RECOMPUTE: True, _BUDGET: _BUDGETS[0]})
 
 
-def _changes(config: Config) -> Iterator[tuple[str, dict[str, Any]]]:
-    learner, ranks = config.learner, int(config.learner.workers)
+def _changes(config: PlannedConfig) -> Iterator[tuple[str, dict[str, Any]]]:
+    learner, ranks = config.learner, config.learner.workers
     if not learner.gradient_checkpointing:
         yield "set learner.gradient_checkpointing to true", {_RECOMPUTE: True}
     if learner.zero_stage != 3 and ranks > 1:
@@ -61,13 +61,13 @@ def _changes(config: Config) -> Iterator[tuple[str, dict[str, Any]]]:
     if learner.micro_batch_tokens != _BUDGETS[0]:
         yield "set learner.micro_batch_tokens to auto", {_BUDGET: _BUDGETS[0]}
     if not (learner.offload_optimizer or config.lora.rank):
-        stage = max(int(learner.zero_stage), 2)
+        stage = max(learner.zero_stage, 2)
         yield "set learner.offload_optimizer", {"learner.offload_optimizer": True, _STAGE: stage}
     if config.objective.kl_coef and not (learner.offload_reference or config.lora.rank):
         yield "set learner.offload_reference", {"learner.offload_reference": True}
 
 
-def remedies(config: Config, model: ModelProfile, room: float) -> list[str]:
+def remedies(config: PlannedConfig, model: ModelProfile, room: float) -> list[str]:
     """The changes, in words, of which any one makes the learner fit. Each has been planned to see that it does."""
     found = [text for text, values in _changes(config) if learner_fits(config.with_values(values), model, room)]
     if not config.lora.rank and learner_fits(
@@ -75,13 +75,13 @@ def remedies(config: Config, model: ModelProfile, room: float) -> list[str]:
     ):
         found.append("train a LoRA adapter (lora.rank)")
 
-    def shortened(tokens: int) -> Config:
+    def shortened(tokens: int) -> PlannedConfig:
         return config.with_values({"sampling.max_new_tokens": tokens})
 
     lengths = [2**power for power in range(8, (config.sampling.max_new_tokens - 1).bit_length())]
     if fitting := list(itertools.takewhile(lambda tokens: learner_fits(shortened(tokens), model, room), lengths)):
         found.append(f"lower sampling.max_new_tokens to {fitting[-1]}")
-    more = (int(config.learner.workers) * 2**doublings for doublings in range(1, 6))
+    more = (config.learner.workers * 2**doublings for doublings in range(1, 6))
     sharded = (config.with_values({"learner.workers": ranks, _STAGE: 3}) for ranks in more)
     if larger := next((each for each in sharded if learner_fits(each, model, room)), None):
         found.append(f"give the learner {larger.learner.workers} GPUs")

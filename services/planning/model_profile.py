@@ -4,6 +4,7 @@ import functools
 import logging
 from typing import TYPE_CHECKING, Any
 
+from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
 from groupwise.data.prompting import prompt_limit
 
@@ -56,7 +57,7 @@ class ModelProfile:
     def longest_sequence(self, config: Config) -> int:
         return self.longest_prompt(config) + config.sampling.max_new_tokens
 
-    def fullest_batches(self, config: Config) -> list["BatchShape"]:
+    def fullest_batches(self, config: PlannedConfig) -> list["BatchShape"]:
         from groupwise.learner.worst_case import fullest_batches
 
         return fullest_batches(

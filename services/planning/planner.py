@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
 from groupwise.services.planning import learner_settings
-from groupwise.services.planning.defaults import fill, resolve_device
+from groupwise.services.planning.defaults import fill, resolve_device, settle
 from groupwise.services.planning.hardware import GIB, Hardware
 from groupwise.services.planning.learner_memory import RUNTIME, LearnerMemory, learner_memory
 from groupwise.services.planning.model_profile import ModelProfile
@@ -26,7 +27,7 @@ class MemoryPlan:
 
 @dataclass(frozen=True)
 class Plan:
-    config: Config  # with no `auto` left
+    config: PlannedConfig
     notices: list[str]
     memory: MemoryPlan | None = None  # a run on a CPU needs none
 
@@ -56,19 +57,12 @@ def make_plan(config: Config, hardware: Hardware, *, planning: bool = False) -> 
         config = fill(config, {"learner.workers": 1, "rollout.workers": 1, "rollout.tensor_parallel": 1})
     if config.device == "cuda":
         return _GpuPlanner(config, hardware, notices).plan()
-    config = fill(
-        config,
-        {
-            "learner.zero_stage": lowest,
-            "learner.gradient_checkpointing": False,
-            "learner.micro_batch_tokens": learner_settings.DEFAULT_BUDGET,
-        },
-    )
-    check_fits(config, hardware)
-    return Plan(config, notices)
+    planned = settle(config, {"learner.zero_stage": lowest})
+    check_fits(planned, hardware)
+    return Plan(planned, notices)
 
 
-def _its(gpus: int | str) -> str:
+def _its(gpus: int) -> str:
     return "its GPU" if gpus == 1 else f"each of its {gpus} GPUs"
 
 
@@ -76,9 +70,7 @@ class _GpuPlanner:
     def __init__(self, config: Config, hardware: Hardware, notices: list[str]) -> None:
         self._config, self._hardware, self._notices = config, hardware, notices
         # Before the model is read, refuse what is too much even with the least of everything.
-        check_fits(
-            fill(config, dict.fromkeys(("learner.workers", "rollout.workers", "rollout.tensor_parallel"), 1)), hardware
-        )
+        check_fits(settle(config), hardware)
         self._model = ModelProfile(config)
         self._learning, self._sampling = hardware.open_to("learner"), hardware.open_to("rollout")
         self._free = min(int(hardware.gpus - reward_gpus(config)), hardware.open_to("learner", "rollout").gpus)
@@ -103,58 +95,62 @@ class _GpuPlanner:
             config = config.with_values({"rollout.vllm_args": share | config.rollout.vllm_args})
         return Plan(config, self._notices, MemoryPlan(self._model, learner, sampler))
 
-    def _sampler(self, config: Config, taken: float = 0) -> SamplerMemory:
+    def _sampler(self, config: PlannedConfig, taken: float = 0) -> SamplerMemory:
         return sampler_memory(config, self._model, self._sampling.gpu_memory, taken + self._for_rewards)
 
-    def _possible_splits(self) -> list[Config]:
-        """The config with each tensor parallelism that the model allows and a node has the GPUs for."""
-        counts = range(1, self._sampling.gpus_per_node + 1) if self._config.rollout.engine == "vllm" else [1]
-        allowed = (gpus for gpus in counts if gpus.bit_count() == 1 and not why_not_split(self._model, gpus))
-        return [self._config.with_values({"rollout.tensor_parallel": gpus}) for gpus in allowed]
+    def _split_over(self, gpus: int) -> SamplerMemory:
+        return self._sampler(settle(self._config.with_values({"rollout.tensor_parallel": gpus})))
 
-    def _splits(self) -> list[Config]:
+    def _possible_splits(self) -> list[int]:
+        """Each tensor parallelism that the model allows and a node has the GPUs for."""
+        counts = range(1, self._sampling.gpus_per_node + 1) if self._config.rollout.engine == "vllm" else [1]
+        return [gpus for gpus in counts if gpus.bit_count() == 1 and not why_not_split(self._model, gpus)]
+
+    def _splits(self) -> list[int]:
         """To try, in order: the fewest GPUs that hold a group of longest sequences, then fewer that hold any."""
         config = self._config
         if (gpus := config.rollout.tensor_parallel) != "auto":
             if part := why_not_split(self._model, gpus):
-                choices = ", ".join(str(each.rollout.tensor_parallel) for each in self._possible_splits())
                 raise InputError(
                     f"rollout.tensor_parallel: the model's {part} cannot be divided among {gpus} GPUs; "
-                    f"use auto, or one of {choices}"
+                    f"use auto, or one of {', '.join(map(str, self._possible_splits()))}"
                 )
-            return [config]
-        samplers, ranks = (1 if each == "auto" else each for each in (config.rollout.workers, config.learner.workers))
-        splits: list[Config] = []
-        for each in self._possible_splits():
-            gpus = int(each.rollout.tensor_parallel)
+            return [gpus]
+        least = settle(config)
+        samplers, ranks = least.rollout.workers, least.learner.workers
+        splits: list[int] = []
+        for gpus in self._possible_splits():
             if splits and (gpus * samplers + ranks > self._free or self._sampling.places(gpus) < samplers):
                 break
-            splits = [each, *(fewer for fewer in splits if self._sampler(fewer).sequences)]
-            if (sampler := self._sampler(each)).sequences >= config.sampling.group_size and not sampler.overcommitted:
+            splits = [gpus, *(fewer for fewer in splits if self._split_over(fewer).sequences)]
+            sampler = self._split_over(gpus)
+            if sampler.sequences >= config.sampling.group_size and not sampler.overcommitted:
                 break
         return splits
 
-    def _rank_counts(self, config: Config) -> range:
+    def _rank_counts(self, split: int) -> range:
         """Half of the GPUs learn, or those reserved for it, or more if memory needs it."""
+        config = self._config
         if config.learner.workers != "auto":
             return range(config.learner.workers, config.learner.workers + 1)
         samplers, learning = config.rollout.workers, self._learning.gpus
-        sampling = int(config.rollout.tensor_parallel) * (1 if samplers == "auto" else samplers)
+        sampling = split * (1 if samplers == "auto" else samplers)
         most = max(min(self._free - sampling, learning), 1)
         half = learning if self._hardware.reserves_for("learner") and learning < self._free else self._free // 2
         return range(min(max(half, 1), most) if samplers == "auto" else most, most + 1)
 
-    def _divide_gpus(self, config: Config, ranks: int) -> Config:
+    def _divide_gpus(self, split: int, ranks: int) -> Config:
         """Samplers take the GPUs that so many ranks leave, and those too few for another go to the learner."""
-        gpus = int(config.rollout.tensor_parallel)
-        config = fill(
-            config, {"rollout.workers": max(min((self._free - ranks) // gpus, self._sampling.places(gpus)), 1)}
+        samplers = self._config.rollout.workers
+        if samplers == "auto":
+            samplers = max(min((self._free - ranks) // split, self._sampling.places(split)), 1)
+        learners = max(min(self._free - samplers * split, self._learning.gpus), 1)
+        return fill(
+            self._config, {"rollout.tensor_parallel": split, "rollout.workers": samplers, "learner.workers": learners}
         )
-        left = self._free - int(config.rollout.workers) * gpus
-        return fill(config, {"learner.workers": max(min(left, self._learning.gpus), 1)})
 
-    def _fit_learner(self, config: Config) -> Config | None:
-        layouts = (self._divide_gpus(config, ranks) for ranks in self._rank_counts(config))
+    def _fit_learner(self, split: int) -> PlannedConfig | None:
+        layouts = (self._divide_gpus(split, ranks) for ranks in self._rank_counts(split))
         room = _USABLE * self._learner_room
         found = (learner_settings.fastest(each, self._model, self._hardware, room) for each in layouts)
         return next((each for each in found if each), None)
@@ -167,7 +163,7 @@ class _GpuPlanner:
             f"No GPU node is up yet, so each GPU is taken to have {hardware.gpu_memory // GIB} GiB. Then {message}."
         )
 
-    def _judge_learner(self, config: Config, learner: LearnerMemory) -> None:
+    def _judge_learner(self, config: PlannedConfig, learner: LearnerMemory) -> None:
         room = self._learner_room
         if learner.total <= _USABLE * room:
             return
@@ -182,7 +178,7 @@ class _GpuPlanner:
         else:
             self._notices.append(f"The learner barely fits: {message}.")
 
-    def _judge_sampler(self, config: Config, sampler: SamplerMemory, learner: LearnerMemory) -> None:
+    def _judge_sampler(self, config: PlannedConfig, sampler: SamplerMemory, learner: LearnerMemory) -> None:
         # Quantised or offloaded weights take less than the plan knows.
         if (sampler.possible and not sampler.overcommitted) or config.rollout.vllm_args.keys() & {
             "quantization",
@@ -193,15 +189,14 @@ class _GpuPlanner:
         remedies = [f"remove rollout.vllm_args.{key}" for key in config.rollout.vllm_args if "memory" in key]
         if sampler.sequence > GIB and sampler.weights < card:
             remedies.append(f"lower sampling.max_new_tokens (now {config.sampling.max_new_tokens})")
-        roomy = (each for each in self._possible_splits() if not self._sampler(each).overcommitted)
-        wider = next((int(each.rollout.tensor_parallel) for each in roomy), 0)
+        wider = next((gpus for gpus in self._possible_splits() if not self._split_over(gpus).overcommitted), 0)
         if config.rollout.colocate:
             if learner.total > self._learner_room:  # the learner's own refusal says more
                 return
             beside = f", of which the learner keeps {(learner.waiting + learner.runtime) / GIB:.1f}"
             remedies += [] if config.lora.rank else ["train a LoRA adapter (lora.rank)"]
             remedies.append("add a GPU")
-        elif int(config.rollout.tensor_parallel) < wider < self._free:
+        elif config.rollout.tensor_parallel < wider < self._free:
             remedies.append(f"give each sampler {wider} GPUs (rollout.tensor_parallel)")
         elif config.rollout.engine != "vllm":
             remedies.append("use vLLM, which can split it over GPUs")
@@ -215,14 +210,14 @@ class _GpuPlanner:
         else:
             self._refuse(f"the sampler does not fit: {message}", self._sampling)
 
-    def _cautions(self, config: Config, sampler: SamplerMemory) -> Iterator[str]:
+    def _cautions(self, config: PlannedConfig, sampler: SamplerMemory) -> Iterator[str]:
         rollout, size = config.rollout, config.sampling.group_size
         if reason := self._model.unmeasurable:
             yield (
                 f"This model's activations cannot be measured without a GPU ({reason}), so the plan may be too low. "
                 "`groupwise selftest CONFIG` gives the real peak."
             )
-        asked = config.train.prompts_per_step * size * (1 + config.staleness_bound) / int(rollout.workers)
+        asked = config.train.prompts_per_step * size * (1 + config.staleness_bound) / rollout.workers
         if rollout.engine != "vllm" and 0 < sampler.sequences < min(rollout.max_sequences, asked):
             yield f"Only {sampler.sequences} longest sequences fit the sampler; lower rollout.max_sequences to that."
         elif 0 < sampler.sequences < size and not sampler.overcommitted:
@@ -239,7 +234,7 @@ class _GpuPlanner:
             )
 
 
-def describe_memory(config: Config, memory: MemoryPlan) -> list[str]:
+def describe_memory(config: PlannedConfig, memory: MemoryPlan) -> list[str]:
     model, learner, sampler = memory.model, memory.learner, memory.sampler
     unit = "GPU" if config.device == "cuda" else "process"
     bound = "" if model.unmeasurable else " at most"

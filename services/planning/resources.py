@@ -3,6 +3,7 @@
 import math
 from typing import Literal
 
+from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
 from groupwise.rewards.functions import reward_models
@@ -15,22 +16,18 @@ def reward_gpus(config: Config) -> float:
     return sum(args.gpus for args in reward_models(config).values())
 
 
-def gpus_each(config: Config, role: Literal["learner", "rollout"]) -> float:
+def gpus_each(config: PlannedConfig, role: Literal["learner", "rollout"]) -> float:
     """What one worker reserves. Colocated, they halve what reward models leave of a GPU."""
     if config.device == "cpu":
         return 0
     if config.rollout.colocate:
         return math.floor(50 * (1 - reward_gpus(config) % 1)) / 100
-    return int(config.rollout.tensor_parallel) if role == "rollout" else 1
+    return config.rollout.tensor_parallel if role == "rollout" else 1
 
 
-def check_fits(config: Config, hardware: Hardware) -> None:
+def check_fits(config: PlannedConfig, hardware: Hardware) -> None:
     """Ray would wait for ever for what the cluster can never have."""
-    learners, samplers, parallel = (
-        int(config.learner.workers),
-        int(config.rollout.workers),
-        int(config.rollout.tensor_parallel),
-    )
+    learners, samplers, parallel = config.learner.workers, config.rollout.workers, config.rollout.tensor_parallel
     on_gpus, colocated = config.device == "cuda", config.rollout.colocate
     learning, sampling = learners * gpus_each(config, "learner"), samplers * gpus_each(config, "rollout")
     gpus = learning + sampling + reward_gpus(config)
@@ -72,7 +69,7 @@ def check_fits(config: Config, hardware: Hardware) -> None:
         )
 
 
-def describe(config: Config) -> str:
+def describe(config: PlannedConfig) -> str:
     learner, rollout = config.learner, config.rollout
     parallel = f", {rollout.tensor_parallel} GPUs each" if rollout.tensor_parallel != 1 else ""
     lora = f", LoRA of rank {config.lora.rank}" if config.lora.rank else ""

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from groupwise.config.schema import Config
+from groupwise.config.planned import PlannedConfig
 from groupwise.services.planning.hardware import GIB
 from groupwise.services.planning.learner_memory import RUNTIME
 from groupwise.services.planning.model_profile import ModelProfile
@@ -48,9 +48,9 @@ def why_not_split(model: ModelProfile, gpus: int) -> str | None:
     return next((f"{count} {name}" for name, count in counts.items() if count % gpus), None)
 
 
-def _cache_bytes(config: Config, model: ModelProfile, prefill: int) -> int:
+def _cache_bytes(config: PlannedConfig, model: ModelProfile, prefill: int) -> int:
     """Of one longest sequence."""
-    size, gpus, tokens = model.size, int(config.rollout.tensor_parallel), model.longest_sequence(config)
+    size, gpus, tokens = model.size, config.rollout.tensor_parallel, model.longest_sequence(config)
     if size("kv_lora_rank") and config.rollout.engine == "vllm":  # latent attention, which every GPU has whole
         per_token = size("kv_lora_rank") + size("qk_rope_head_dim")
     elif size("num_attention_heads"):
@@ -68,9 +68,9 @@ def _cache_bytes(config: Config, model: ModelProfile, prefill: int) -> int:
     return max(sum(by_kind.get(kind) or per_token * tokens or state for kind in kinds), 1)
 
 
-def sampler_memory(config: Config, model: ModelProfile, card: int, taken: float = 0) -> SamplerMemory:
+def sampler_memory(config: PlannedConfig, model: ModelProfile, card: int, taken: float = 0) -> SamplerMemory:
     """`taken` is what other workers hold of the same card."""
-    gpus, hidden = int(config.rollout.tensor_parallel), model.size("hidden_size")
+    gpus, hidden = config.rollout.tensor_parallel, model.size("hidden_size")
     arguments = config.rollout.vllm_args if config.rollout.engine == "vllm" else {}
     weights = model.width * model.parameters // gpus
     runtime = RUNTIME if config.device == "cuda" else 0

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from groupwise.config.schema import Config
+from groupwise.config.planned import PlannedConfig
 from groupwise.services.planning.hardware import Hardware
 from groupwise.services.planning.model_profile import ModelProfile
 
@@ -22,14 +22,14 @@ class StepTime:
         return self.computing + self.communicating
 
 
-def step_time(config: Config, model: ModelProfile, hardware: Hardware) -> StepTime:
+def step_time(config: PlannedConfig, model: ModelProfile, hardware: Hardware) -> StepTime:
     """For prompts and completions at their limits."""
-    ranks, stage = int(config.learner.workers), int(config.learner.zero_stage)
+    ranks, stage = config.learner.workers, config.learner.zero_stage
     prompt, completion = model.longest_prompt(config), config.sampling.max_new_tokens
     tokens = config.train.prompts_per_step * (prompt + config.sampling.group_size * completion) / ranks
-    passes = max(math.ceil(tokens / int(config.learner.micro_batch_tokens)), 2)  # some rank's share is always larger
+    passes = max(math.ceil(tokens / config.learner.micro_batch_tokens), 2)  # some rank's share is always larger
     forwards = 1 + bool(config.objective.kl_coef)
-    products = forwards + (1 if config.lora.rank else 2) + (config.learner.gradient_checkpointing is True)
+    products = forwards + (1 if config.lora.rank else 2) + (config.learner.gradient_checkpointing)
     computing = 2 * products * model.active * tokens / _FLOPS + passes * _LAUNCH_PER_LAYER * model.size(
         "num_hidden_layers"
     )

@@ -1,7 +1,7 @@
 """Everything that a run says: to its directory, to the terminal, to trackers and to the user's callbacks."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from groupwise.records import Metrics
@@ -23,12 +23,16 @@ class RunLogger:
         self.callbacks = callbacks or Callbacks()
         self.directory = directory
         self.display = display
-        self.step = 0
+        self._step: Callable[[], int] = int
         self._trackers = trackers
         self._noticed: set[str] = set()
 
+    def date_events_by(self, step: Callable[[], int]) -> None:
+        """Events record the step that this function gives; until then, 0."""
+        self._step = step
+
     def event(self, kind: str, message: str | None = None, *, show: bool = True, **details: Any) -> None:
-        self.directory.add_event({"step": self.step, "kind": kind, "message": message} | details)
+        self.directory.add_event({"step": self._step(), "kind": kind, "message": message} | details)
         if message and show:
             self.display.say(message)
 
@@ -39,13 +43,11 @@ class RunLogger:
             self.event("notice", message)
 
     def rewind(self, step: int) -> None:
-        self.step = step
         self.directory.rewind(step)
         for tracker in self._trackers:
             tracker.rewind(step)
 
     def metrics(self, step: int, metrics: Metrics) -> None:
-        self.step = step
         self.directory.add_metrics(_row(step, metrics))
         self.display.step(step, metrics)
         self._track(step, metrics, "train")

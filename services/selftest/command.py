@@ -9,9 +9,11 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
+from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
 from groupwise.rundir.writer import RunWriter
 from groupwise.services.cluster import connect, nodes, shared_paths
+from groupwise.services.cluster.cluster import Cluster
 from groupwise.services.planning import preflight
 from groupwise.services.planning.hardware import Hardware
 from groupwise.services.planning.planner import make_plan
@@ -35,8 +37,8 @@ def selftest(config: Config | None, display: Display) -> tuple[list[Check], Path
             report.begin("storage")
             scratch = _make_scratch(config)
             report.begin("versions")
-            with connect.connect() as cluster_env:
-                _Selftest(report, display, scratch, cluster_env).run(config)
+            with connect.connect() as cluster:
+                _Selftest(report, display, scratch, cluster).run(config)
         checks = report.finish()
     except BaseException:
         _remove(scratch)
@@ -70,8 +72,8 @@ def _make_scratch(config: Config | None) -> Path:
 
 
 class _Selftest:
-    def __init__(self, report: Report, display: Display, scratch: Path, cluster_env: dict[str, str]) -> None:
-        self._report, self._display, self._scratch, self._cluster_env = report, display, scratch, cluster_env
+    def __init__(self, report: Report, display: Display, scratch: Path, cluster: Cluster) -> None:
+        self._report, self._display, self._scratch, self._cluster = report, display, scratch, cluster
         self._surveyed: set[str] = set()
 
     def run(self, config: Config | None) -> None:
@@ -79,13 +81,13 @@ class _Selftest:
         self._survey_nodes()
         if not report.passed("storage"):
             return
-        hardware = nodes.hardware()
+        hardware = self._cluster.hardware()
         report.begin("memory")
         plan = make_plan(preflight.at_one_commit(config), hardware) if config else None
 
         report.begin("workers")
         model = self._scratch / "model"
-        probe.write_model(model, int(plan.config.rollout.tensor_parallel) if plan else 1)
+        probe.write_model(model, plan.config.rollout.tensor_parallel if plan else 1)
         small = make_plan(
             probe.probe_config(model, self._scratch / "probe", plan.config if plan else None), hardware
         ).config
@@ -108,10 +110,10 @@ class _Selftest:
                 self._report.add(check)
 
     def _with_workers(
-        self, config: Config, hardware: Hardware, scenario: Callable[[Rig], Coroutine[Any, Any, None]]
+        self, config: PlannedConfig, hardware: Hardware, scenario: Callable[[Rig], Coroutine[Any, Any, None]]
     ) -> None:
         async def run(run_logger: RunLogger) -> None:
-            await Rig(config, run_logger, hardware, self._cluster_env).run(scenario)
+            await Rig(config, self._cluster, hardware, run_logger).run(scenario)
 
         with (
             contextlib.closing(RunWriter(config.output_dir)) as directory,

@@ -1,25 +1,21 @@
 """A run's real workers, placed and watched as in training, with no loop round them."""
 
-import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
-import ray
-from ray.util.placement_group import PlacementGroup
-
-from groupwise.config.schema import Config
+from groupwise.config.planned import PlannedConfig
 from groupwise.errors import RunError
 from groupwise.records import Group, Metrics, Request, Rollout
 from groupwise.rewards.inputs import TrainerState
+from groupwise.services.cluster.cluster import Cluster, Reservation
 from groupwise.services.orchestrator.weight_sync import WeightSync
 from groupwise.services.planning.hardware import Hardware
-from groupwise.services.planning.resources import gpus_each
 from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.waiting import run_with_background, together
 from groupwise.services.workers.learner_group import LearnerGroup
-from groupwise.services.workers.placement import Placement
-from groupwise.services.workers.producers import Producers, fetch
+from groupwise.services.workers.producers import fetch
+from groupwise.services.workers.run_workers import RunWorkers
 
 _HORIZON = 10  # steps of the schedule
 
@@ -27,40 +23,43 @@ _HORIZON = 10  # steps of the schedule
 class Rig:
     learners: LearnerGroup
     _weight_sync: WeightSync
-    _group: PlacementGroup
+    _reservation: Reservation
 
-    def __init__(self, config: Config, run_logger: RunLogger, hardware: Hardware, cluster_env: dict[str, str]) -> None:
+    def __init__(self, config: PlannedConfig, cluster: Cluster, hardware: Hardware, run_logger: RunLogger) -> None:
         self.config, self.folder = config, run_logger.directory.path
-        self._placement = Placement(config, run_logger, hardware, cluster_env)
-        self._producers = Producers(self._placement)
+        self._cluster, self._run_logger = cluster, run_logger
+        self._workers = RunWorkers(config, cluster, hardware, run_logger, step=lambda: 0)
         self._version = 0
 
     async def run(self, scenario: Callable[["Rig"], Coroutine[Any, Any, None]]) -> None:
-        ranks, gpus = int(self.config.learner.workers), gpus_each(self.config, "learner")
+        workers = self._workers
         try:
-            with self._placement.reservation("learner", ranks, gpus) as self._group:
-                await self._placement.await_capacity(self._group, "the learners")
-                await run_with_background(scenario(self), self._producers.supervise())
+            with workers.reserve_for_learners() as self._reservation:
+                await workers.placement.await_capacity(self._reservation, "the learners")
+                await run_with_background(scenario(self), workers.pools.supervise())
         finally:
-            self._placement.remove_all()
+            workers.placement.remove_all()
 
     async def start(self) -> Sequence[str]:
         """Returns the learner's notices, once every worker is ready. A run would go on with fewer samplers."""
         notices = await self.start_learners(None)
-        await self._producers.until_ready()
-        samplers = self._producers.samplers
-        await self._placement.changes.until(lambda: len(samplers.ready()) == samplers.size)
-        if samplers.size < int(self.config.rollout.workers):
+        await self._workers.pools.until_ready()
+        samplers = self._workers.pools.samplers
+        await self._workers.changes.until(lambda: len(samplers.ready()) == samplers.size)
+        if samplers.size < self.config.rollout.workers:
             raise RunError(f"the cluster had room for only {samplers.size} of {self.config.rollout.workers} samplers")
         return notices
 
     async def start_learners(self, checkpoint: Path | None) -> Sequence[str]:
-        self.learners = LearnerGroup(self._placement, self._group)
-        self._weight_sync = WeightSync(self._placement, self.learners, self._producers.samplers)
+        workers = self._workers
+        self.learners = workers.new_learners(self._reservation)
+        self._weight_sync = WeightSync(
+            self.config, self.learners, workers.pools.samplers, self._run_logger, workers.changes
+        )
         return await self.learners.start(_HORIZON, checkpoint)
 
     async def step(self, groups: Sequence[Group]) -> Metrics:
-        return await self.learners.step([ray.put(group) for group in groups])
+        return await self.learners.step([self._cluster.put(group) for group in groups])
 
     async def save(self, name: str) -> Path:
         (folder := self.folder / name).mkdir()
@@ -73,8 +72,8 @@ class Rig:
 
     async def sample(self, requests: Sequence[Request]) -> dict[str, Rollout]:
         """One request on each sampler, through a reward worker. Idle samplers are asked in their order."""
-        names = [worker.name for worker in self._producers.serving()]
-        tasks: list[asyncio.Task[Any]] = self._producers.produce(requests, TrainerState(max_steps=1))
+        names = [worker.name for worker in self._workers.producers.serving()]
+        tasks = self._workers.producers.produce(requests, TrainerState(max_steps=1))
         groups = await fetch([each.reference for each in await together(tasks)], self.config.timeouts.rollout)
         if len(groups) < len(names):
             raise RunError("a scored group could not be fetched from the node of its reward worker")

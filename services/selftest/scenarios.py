@@ -34,14 +34,14 @@ async def with_probe(rig: Rig, report: Report, once_placed: Callable[[], None]) 
     report.add(Check("broadcast", True, await _timed_broadcast(rig, reference.weight_bytes)))
 
     report.begin("gradient")
-    groups = probe.batch(int(config.learner.workers))
+    groups = probe.batch(config.learner.workers)
     await rig.step(groups)
     checkpoint = await rig.save("checkpoint")
     report.add(await asyncio.to_thread(reference.check_gradient, groups, checkpoint))
 
     report.begin("parity")
     await rig.publish()
-    rollouts = await rig.sample(probe.requests(int(config.rollout.workers)))
+    rollouts = await rig.sample(probe.requests(config.rollout.workers))
     report.add(await asyncio.to_thread(reference.check_parity, rollouts, read(checkpoint, "weights")))
 
     report.begin("resume")
@@ -57,7 +57,7 @@ async def _timed_broadcast(rig: Rig, size: int) -> str:
 
 
 async def _resume(rig: Rig, checkpoint: Path) -> Check:
-    groups = probe.batch(int(rig.config.learner.workers))
+    groups = probe.batch(rig.config.learner.workers)
     unbroken = (await rig.step(groups))["grad_norm"] or math.nan
     rig.learners.remove()
     await rig.start_learners(checkpoint)
@@ -79,7 +79,7 @@ async def with_users_model(rig: Rig, report: Report, memory: MemoryPlan) -> None
     await rig.publish()
     batches = memory.model.fullest_batches(config)
     for batch in (batches[-1], *batches):  # the optimizer has its state only after a first step
-        metrics = await rig.step(made_up_groups(batch * int(config.learner.workers)))
+        metrics = await rig.step(made_up_groups(batch * config.learner.workers))
         peak = max(peak, metrics[PEAK_MEMORY] or 0.0)
     sent = await _timed_broadcast(rig, memory.model.width * memory.model.parameters)
     detail = f"at the longest sequence of {memory.model.longest_sequence(config):,} tokens, "

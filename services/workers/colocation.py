@@ -2,14 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Sequence
 
+from groupwise.rollout.actor import RolloutActor
 from groupwise.services.workers.handle import WorkerHandle, WorkerLostError
 
 
 class Colocation:
-    def __init__(self, workers: Mapping[str, WorkerHandle], *, colocated: bool) -> None:
-        self._workers, self._colocated = workers, colocated
+    def __init__(self, samplers: Callable[[], Sequence[WorkerHandle[RolloutActor]]], *, colocated: bool) -> None:
+        self._samplers, self._colocated = samplers, colocated
         self._lock = asyncio.Lock()
 
     @contextlib.asynccontextmanager
@@ -19,8 +20,7 @@ class Colocation:
             yield
             return
         async with self._lock:
-            for worker in list(self._workers.values()):
-                if worker.role == "rollout" and worker.state == "ready":
-                    with contextlib.suppress(WorkerLostError):  # a dead one holds no memory either
-                        await worker.wait(worker.actor.sleep.remote(), "its sleep", "rollout")
+            for worker in self._samplers():
+                with contextlib.suppress(WorkerLostError):  # a dead one holds no memory either
+                    await worker.wait(worker.send(RolloutActor.sleep), "its sleep", "rollout")
             yield

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 
+from groupwise.actor import Actor
 from groupwise.config.schema import ModelConfig
 from groupwise.hub import is_on_hub
 from groupwise.services.workers.handle import WorkerHandle
@@ -15,18 +16,18 @@ class Downloads:
         self._first = asyncio.Lock()
         self._on_node: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def before_start(self, worker: WorkerHandle) -> None:
+    async def before_start(self, worker: WorkerHandle[Actor]) -> None:
         """The first worker goes alone, as all nodes may share its cache. Then one on each node looks in its own."""
         if self._model is None:
             return
-        node = (await worker.wait(worker.actor.heartbeat.remote(), "its start", "startup")).node
+        node = (await worker.wait(worker.send(Actor.heartbeat), "its start", "startup")).node
         async with self._first:
             if not self._done:
-                await self._download(worker, node)
+                await self._download(worker, self._model, node)
         async with self._on_node[node]:
             if node not in self._done:
-                await self._download(worker, node)
+                await self._download(worker, self._model, node)
 
-    async def _download(self, worker: WorkerHandle, node: str) -> None:
-        await worker.wait(worker.actor.download.remote(self._model), "the model's download", "startup")
+    async def _download(self, worker: WorkerHandle[Actor], model: ModelConfig, node: str) -> None:
+        await worker.wait(worker.send(Actor.download, model), "the model's download", "startup")
         self._done.add(node)

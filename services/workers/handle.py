@@ -1,17 +1,25 @@
-"""The driver's view of one actor. `wait` gives a call to it a deadline."""
+"""The driver's view of one actor. `send` calls it, and `wait` gives the call a deadline."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Concatenate, Generic, Literal, ParamSpec, TypeVar
 
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
+from groupwise.actor import Actor
 from groupwise.config.schema import TimeoutsConfig
 from groupwise.errors import GroupwiseError
 from groupwise.rundir.directory import Role, WorkerState, WorkerStatus
+from groupwise.services.cluster.cluster import Reference, RemoteActor
+
+A_co = TypeVar("A_co", bound=Actor, covariant=True)
+P = ParamSpec("P")
+T = TypeVar("T")
+U = TypeVar("U")
+Timeout = Literal["startup", "heartbeat", "rollout", "learner"]
 
 _TICK = 0.5
 _HEARTBEAT = "a heartbeat"
@@ -31,16 +39,18 @@ class UnplacedError(WorkerLostError):
     """The node went away before the worker could be created on it."""
 
 
-class WorkerHandle:
+class WorkerHandle(Generic[A_co]):
+    """Its fields are for others to read, and for its own methods to change."""
+
     def __init__(
-        self, role: Role, name: str, actor: Any, timeouts: TimeoutsConfig, on_change: Callable[[], None]
+        self, role: Role, name: str, actor: RemoteActor, timeouts: TimeoutsConfig, on_change: Callable[[], None]
     ) -> None:
-        self.role, self.name, self.actor = role, name, actor
+        self.role, self.name, self._actor = role, name, actor
         self.state: WorkerState = "starting"
         self.load = 0  # calls under way
         self.version: int | None = None  # of a rollout worker's weights
         self.paused = False  # by a broadcast, so that it owes no completions
-        self.team = [self]  # whose progress counts as its own: a rank that waits for the others is not stuck
+        self._team: Sequence[WorkerHandle[Actor]] = [self]
         self.loss: asyncio.Future[WorkerLostError] = asyncio.get_running_loop().create_future()
         self._timeouts = timeouts
         self._on_change = on_change
@@ -59,29 +69,42 @@ class WorkerHandle:
     async def _watch(self) -> None:
         try:
             while True:
-                key = "startup" if self.state == "starting" else "heartbeat"
-                heartbeat = await self.wait(self.actor.heartbeat.remote(), _HEARTBEAT, key)
+                key: Timeout = "startup" if self.state == "starting" else "heartbeat"
+                heartbeat = await self.wait(self.send(Actor.heartbeat), _HEARTBEAT, key)
                 self._pid, self._node, self._progress = heartbeat.pid, heartbeat.node, heartbeat.progress
                 await asyncio.sleep(_TICK)
         except GroupwiseError as error:
             self.remove(WorkerLostError(f"{self.name}: {error}", raised=True))
 
+    def send(
+        self, method: Callable[Concatenate[A_co, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
+    ) -> Reference[T]:
+        """Starts a call of one of the actor's methods."""
+        return self._actor.call(method.__name__, args, kwargs, 1)[0]
+
+    def send_for_pair(
+        self, method: Callable[Concatenate[A_co, P], Awaitable[tuple[T, U]]], *args: P.args, **kwargs: P.kwargs
+    ) -> tuple[Reference[T], Reference[U]]:
+        """The same, with a reference to each of two results, so that the driver need not read the large one."""
+        first, second = self._actor.call(method.__name__, args, kwargs, 2)
+        return first, second
+
     async def wait(
         self,
-        reference: Any,
+        reference: Reference[T],
         what: str,
-        timeout: str,
+        timeout: Timeout,
         *,
         seconds: float | None = None,
         excused: Callable[[], bool] = bool,
-    ) -> Any:
+    ) -> T:
         """The result of a call, unless the worker goes without progress for the timeout of that name.
 
         A `GroupwiseError` from the call is raised as it is, and leaves the worker in service.
         """
         limit = seconds or getattr(self._timeouts, timeout)
         result = asyncio.wrap_future(reference.future())
-        watched = [self] if what == _HEARTBEAT else self.team
+        watched: Sequence[WorkerHandle[Actor]] = [self] if what == _HEARTBEAT else self._team
         idle, progress, looked = 0.0, [each._progress for each in watched], time.monotonic()
         try:
             while not (result.done() or self.loss.done()):
@@ -112,6 +135,30 @@ class WorkerHandle:
             self.state = "ready"
             self._on_change()
 
+    def join_team(self, team: Sequence["WorkerHandle[Actor]"]) -> None:
+        """The team's progress counts as its own: a rank that waits for the others is not stuck."""
+        self._team = team
+
+    def drain(self) -> None:
+        """It gets no new work."""
+        self.state = "draining"
+
+    def take_work(self) -> None:
+        self.load += 1
+
+    def finish_work(self) -> None:
+        self.load -= 1
+
+    def pause_for_weights(self) -> None:
+        self.paused = True
+
+    def resume_with(self, version: int) -> None:
+        self.version, self.paused = version, False
+
+    def forget_weights(self) -> None:
+        """It serves nothing until it has been sent whole weights again."""
+        self.version = None
+
     def remove(self, reason: WorkerLostError | None = None) -> None:
         """Kills the actor and ends every wait on it."""
         if self.state == "dead":
@@ -119,7 +166,7 @@ class WorkerHandle:
         self.state = "dead"
         self.loss.set_result(reason or WorkerLostError(f"{self.name} was removed"))
         self._monitor.cancel()
-        ray.kill(self.actor)
+        self._actor.kill()
         self._on_change()
 
 

@@ -3,27 +3,24 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
-import ray
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.exceptions import RayError
 
-from groupwise.config.schema import Config
+from groupwise.actor import Actor
+from groupwise.config.planned import PlannedConfig
 from groupwise.errors import InputError, RunError
-from groupwise.rundir.directory import Role
-from groupwise.services.cluster import nodes
+from groupwise.rundir.directory import Role, WorkerStatus
 from groupwise.services.cluster.actor_env import actor_environment
+from groupwise.services.cluster.cluster import Cluster, Reservation
 from groupwise.services.cluster.shared_paths import actor_paths
 from groupwise.services.planning.hardware import ROLE_RESOURCES, Hardware
 from groupwise.services.planning.resources import CPU_SHARE
 from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.waiting import Changes
-from groupwise.services.workers.colocation import Colocation
-from groupwise.services.workers.downloads import Downloads
 from groupwise.services.workers.handle import UnplacedError, WorkerHandle
-from groupwise.services.workers.restart_budget import RestartBudget
+
+A = TypeVar("A", bound=Actor)
 
 _MARK = 0.001  # of a role's resource, so that a node which declares 1 has room for any number of workers
 
@@ -37,34 +34,25 @@ class UnsharedPathError(CapacityError, InputError):
 
 
 class Placement:
-    """Reserves room for workers and starts their actors. It also holds what all of a run's workers share."""
+    """Reserves room for workers and starts their actors."""
 
-    def __init__(self, config: Config, run_logger: RunLogger, hardware: Hardware, cluster_env: dict[str, str]) -> None:
-        self.config = config
-        self.run_logger = run_logger
-        self.changes = Changes()
-        self.workers: dict[str, WorkerHandle] = {}
-        self.colocation = Colocation(self.workers, colocated=config.rollout.colocate is True)
-        self.downloads = Downloads(config.model)
+    def __init__(
+        self, config: PlannedConfig, cluster: Cluster, hardware: Hardware, run_logger: RunLogger, changes: Changes
+    ) -> None:
         self.awaiting_capacity: set[str] = set()
-        self.budget = RestartBudget(config.recovery.max_restarts)
-        self._hardware = hardware
-        self._cluster_env = cluster_env
-        self._sharing = {nodes.own_id()}  # the nodes known to see the run's files
+        self._config, self._cluster, self._hardware = config, cluster, hardware
+        self._run_logger, self._changes = run_logger, changes
+        self._workers: dict[str, WorkerHandle[Actor]] = {}
+        self._sharing = {cluster.driver_node()}  # the nodes known to see the run's files
         self._watchers: set[asyncio.Task[None]] = set()
 
-    @contextlib.contextmanager
-    def reservation(self, role: Role, workers: int, gpus: float) -> Iterator[PlacementGroup]:
+    def reserve(self, role: Role, workers: int, gpus: float) -> contextlib.AbstractContextManager[Reservation]:
         """Held while its workers are replaced, so that no other job takes their GPUs in between."""
         bundle = {"CPU": CPU_SHARE} | ({"GPU": gpus} if gpus else {})
         bundle |= {ROLE_RESOURCES[role]: _MARK} if self._hardware.reserves_for(role) else {}
-        group = placement_group([dict(bundle) for _ in range(workers)], strategy="PACK")
-        try:
-            yield group
-        finally:
-            remove_placement_group(group)
+        return self._cluster.reserve([dict(bundle) for _ in range(workers)])
 
-    async def await_capacity(self, group: PlacementGroup, what: str) -> None:
+    async def await_capacity(self, group: Reservation, what: str) -> None:
         started = time.monotonic()
         need = ", ".join(
             f"{sum(each[kind] for each in group.bundle_specs):g} {kind}" if kind in ("CPU", "GPU") else f"on {kind}"
@@ -75,11 +63,11 @@ class Placement:
                 waited = time.monotonic() - started
                 if waited > 3 and what not in self.awaiting_capacity:
                     self.awaiting_capacity.add(what)
-                    self.changes.announce()
-                    self.run_logger.event(
+                    self._changes.announce()
+                    self._run_logger.event(
                         "waiting_for_capacity", f"Waiting for the cluster to have room for {what} ({need})."
                     )
-                if waited > self.config.timeouts.capacity:
+                if waited > self._config.timeouts.capacity:
                     raise CapacityError(
                         f"waited {waited:.0f} s for the cluster to have room for {what} ({need}) (timeouts.capacity)"
                     )
@@ -87,20 +75,20 @@ class Placement:
         finally:
             self.awaiting_capacity.discard(what)
 
-    async def _placed(self, group: PlacementGroup) -> bool:
+    async def _placed(self, group: Reservation) -> bool:
         """Whether the group has nodes. Raises if one of them does not see the run's files."""
-        holding = await asyncio.to_thread(nodes.holding, group)
+        holding = await asyncio.to_thread(self._cluster.nodes_of, group)
         if new := holding - self._sharing:
-            with self.run_logger.directory.marker() as marker:
-                paths = [str(marker), *actor_paths(self.config)]
+            with self._run_logger.directory.marker() as marker:
+                paths = [str(marker), *actor_paths(self._config)]
                 try:
-                    unseen = await asyncio.to_thread(nodes.unseen, new, paths, self.config.timeouts.startup)
-                except ray.exceptions.RayError as error:  # most likely the node has just gone
-                    self.run_logger.notice(f"A node could not be asked about output_dir: {type(error).__name__}.")
+                    unseen = await asyncio.to_thread(self._cluster.unseen, new, paths, self._config.timeouts.startup)
+                except RayError as error:  # most likely the node has just gone
+                    self._run_logger.notice(f"A node could not be asked about output_dir: {type(error).__name__}.")
                     return False
             if unseen:
                 node, path = unseen
-                what = f"output_dir, {self.config.output_dir}" if path == str(marker) else path
+                what = f"output_dir, {self._config.output_dir}" if path == str(marker) else path
                 raise UnsharedPathError(
                     f"the node {node} does not share {what}; put it on storage that every node mounts at that path"
                 )
@@ -108,35 +96,31 @@ class Placement:
         return bool(holding)
 
     def start_actor(
-        self, role: Role, name: str, kind: type, args: tuple[Any, ...], group: PlacementGroup, bundle: int = 0
-    ) -> WorkerHandle:
+        self, role: Role, name: str, kind: type[A], args: tuple[Any, ...], group: Reservation, bundle: int = 0
+    ) -> WorkerHandle[A]:
         cpus = min((int(node.cpus) for node in self._hardware.open_to(role).nodes if node.cpus >= 1), default=1)
-        actor: Any = (
-            ray.remote(kind)
-            .options(
-                num_cpus=CPU_SHARE,
-                num_gpus=group.bundle_specs[bundle].get("GPU", 0),
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
-                runtime_env={"env_vars": self._cluster_env | actor_environment(self.config, role, cpus)},
-                max_concurrency=2**20,  # a call waits for each group in flight, and must not crowd out the heartbeat
-                enable_task_events=False,  # or Ray's head keeps a record of every heartbeat and group
-            )
-            .remote(self.run_logger.directory.logs_dir / f"{name}.log", *args)
+        log = self._run_logger.directory.logs_dir / f"{name}.log"
+        actor = self._cluster.start_actor(
+            kind, (log, *args), group, bundle, actor_environment(self._config, role, cpus)
         )
-        self.workers[name] = WorkerHandle(role, name, actor, self.config.timeouts, self.changes.announce)
-        watcher = asyncio.create_task(self._unless_unplaced(self.workers[name], group))
+        worker: WorkerHandle[A] = WorkerHandle(role, name, actor, self._config.timeouts, self._changes.announce)
+        self._workers[name] = worker
+        watcher = asyncio.create_task(self._unless_unplaced(worker, group))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
-        return self.workers[name]
+        return worker
 
-    @staticmethod
-    async def _unless_unplaced(worker: WorkerHandle, group: PlacementGroup) -> None:
+    async def _unless_unplaced(self, worker: WorkerHandle[Actor], group: Reservation) -> None:
         """Ray learns of a node's death later than of its actors', and would leave their replacements pending."""
         while not worker.has_answered and worker.state != "dead":
-            if not await asyncio.to_thread(nodes.holding, group):
+            if not await asyncio.to_thread(self._cluster.nodes_of, group):
                 worker.remove(UnplacedError(f"{worker.name} has no node to start on"))
             await asyncio.sleep(1)
 
+    def statuses(self) -> list[WorkerStatus]:
+        """Of the living workers. Also called from the heartbeat's thread."""
+        return [worker.status() for worker in list(self._workers.values()) if worker.state != "dead"]
+
     def remove_all(self) -> None:
-        for worker in self.workers.values():
+        for worker in self._workers.values():
             worker.remove()

@@ -1,55 +1,72 @@
 """Interchangeable workers of one kind, kept at a number: the dead are replaced, and the surplus drain."""
 
 import asyncio
-import contextlib
+import functools
 import time
-from typing import Any
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
-from groupwise.errors import RunError
+from groupwise.actor import Actor
 from groupwise.rundir.directory import Role
-from groupwise.services.waiting import cancel
-from groupwise.services.workers.handle import WorkerHandle, WorkerLostError
+from groupwise.services.cluster.cluster import Reservation
+from groupwise.services.reporting.run_logger import RunLogger
+from groupwise.services.waiting import Changes, cancel
+from groupwise.services.workers.handle import WorkerHandle
 from groupwise.services.workers.placement import CapacityError, Placement
+from groupwise.services.workers.restarts import Restarts
+
+A = TypeVar("A", bound=Actor)
 
 
-class WorkerPool:
+@dataclass(frozen=True)
+class WorkerSpec(Generic[A]):
+    """What a pool's workers are."""
+
+    role: Role
+    name: str
+    kind: type[A]
+    args: tuple[Any, ...]
+    start: Callable[[WorkerHandle[A]], Awaitable[None]]  # returns when a new worker is ready
+    gpus: float = 0
+
+
+class WorkerPool(Generic[A]):
     def __init__(
         self,
-        placement: Placement,
-        role: Role,
-        name: str,
-        kind: type,
-        args: tuple[Any, ...],
-        *,
+        spec: WorkerSpec[A],
         size: int,
-        gpus: float = 0,
+        placement: Placement,
+        restarts: Restarts,
+        run_logger: RunLogger,
+        changes: Changes,
     ) -> None:
-        self._placement = placement
-        self._role, self._name, self._kind, self._args, self._gpus = role, name, kind, args, gpus
+        self._spec, self._placement, self._restarts = spec, placement, restarts
+        self._run_logger, self._changes = run_logger, changes
         self._wanted = set(range(size))
         self._next_place = size
-        self._workers: dict[int, WorkerHandle] = {}
+        self._workers: dict[int, WorkerHandle[A]] = {}
         self._has_started = False
 
     @property
     def size(self) -> int:
         return len(self._wanted)
 
-    def started(self) -> list[WorkerHandle]:
+    def started(self) -> list[WorkerHandle[A]]:
         """Ready or draining."""
         return [worker for _, worker in sorted(self._workers.items()) if worker.state in ("ready", "draining")]
 
-    def ready(self) -> list[WorkerHandle]:
+    def ready(self) -> list[WorkerHandle[A]]:
         return [worker for worker in self.started() if worker.state == "ready"]
 
     async def until_ready(self) -> None:
         """Or as near as the cluster has room for: the rest join when it has."""
 
         def reached() -> bool:
-            without_room = sum(f"{self._name}-{place}" in self._placement.awaiting_capacity for place in self._wanted)
+            without_room = sum(self._name(place) in self._placement.awaiting_capacity for place in self._wanted)
             return len(self.ready()) >= max(self.size - without_room, 1)
 
-        await self._placement.changes.until(reached)
+        await self._changes.until(reached)
 
     def scale(self, size: int) -> None:
         while self.size < size:
@@ -58,11 +75,11 @@ class WorkerPool:
         serving = {place for place, worker in self._workers.items() if worker.state == "ready"}
         for place in sorted(self._wanted, key=lambda place: (place not in serving, place))[size:]:
             self._wanted.discard(place)
-        self._placement.changes.announce()
+        self._changes.announce()
 
     async def supervise(self) -> None:
         """Runs until cancelled. Raises when the restart budget is spent."""
-        changes = self._placement.changes
+        changes = self._changes
         places: dict[int, asyncio.Task[None]] = {}
         try:
             while True:
@@ -78,55 +95,49 @@ class WorkerPool:
                     elif place in self._wanted:
                         continue
                     elif worker is not None and worker.state in ("ready", "draining") and worker.load:
-                        worker.state = "draining"
+                        worker.drain()
                     elif not task.cancelling():
                         task.cancel()
-                        self._placement.run_logger.event(
-                            "worker_removed", f"Removed {self._name}-{place}.", worker=f"{self._name}-{place}"
-                        )
+                        name = self._name(place)
+                        self._run_logger.event("worker_removed", f"Removed {name}.", worker=name)
                 await changes.next()
         finally:
             await cancel(places.values())
 
+    def _name(self, place: int) -> str:
+        return f"{self._spec.name}-{place}"
+
     async def _keep_running(self, place: int) -> None:
-        placement, name = self._placement, f"{self._name}-{place}"
-        lost_at = None
-        with placement.reservation(self._role, 1, self._gpus) as group:
+        spec, name = self._spec, self._name(place)
+        with self._placement.reserve(spec.role, 1, spec.gpus) as reservation:
             try:
-                while place in self._wanted:
-                    await placement.await_capacity(group, name)
-                    worker = self._workers[place] = placement.start_actor(
-                        self._role, name, self._kind, self._args, group
-                    )
-                    await self._start(worker, lost_at)
-                    loss = await asyncio.shield(worker.loss)
-                    lost_at = time.monotonic()
-                    placement.budget.charge(name, loss)
-                    placement.run_logger.event("worker_lost", f"{loss}; replacing it.", worker=name, role=self._role)
+                await self._restarts.keep_running(
+                    name,
+                    functools.partial(self._run_worker, place, reservation),
+                    has_started=lambda: self._has_started,
+                    remedy="replacing it",
+                    details={"worker": name, "role": spec.role},
+                )
             except CapacityError as error:
                 if not self._has_started or not self.ready():
                     raise
                 self._wanted.discard(place)
-                placement.run_logger.event("worker_removed", f"Going on without {name}: {error}.", worker=name)
+                self._run_logger.event("worker_removed", f"Going on without {name}: {error}.", worker=name)
             finally:
                 if place in self._workers:
                     self._workers.pop(place).remove()
-                    del placement.workers[name]
 
-    async def _start(self, worker: WorkerHandle, lost_at: float | None) -> None:
-        started = time.monotonic()
-        try:
-            if self._role == "rollout":
-                await self._placement.downloads.before_start(worker)
-            async with self._placement.colocation.alone() if self._role == "rollout" else contextlib.nullcontext():
-                await worker.wait(worker.actor.start.remote(), "its start", "startup")
-        except WorkerLostError as loss:
-            if loss.raised and not self._has_started:  # nothing says that a second try would go better
-                raise RunError(str(loss)) from None
+    async def _run_worker(self, place: int, reservation: Reservation, lost_at: float | None) -> None:
+        """Starts a worker if its place is still wanted, and raises when it is lost."""
+        if place not in self._wanted:
             return
+        spec, name = self._spec, self._name(place)
+        await self._placement.await_capacity(reservation, name)
+        started = time.monotonic()
+        worker = self._workers[place] = self._placement.start_actor(spec.role, name, spec.kind, spec.args, reservation)
+        await spec.start(worker)
         self._has_started = True
         worker.mark_ready()
-        message = f"{worker.name} is back after {time.monotonic() - lost_at:.0f} s." if lost_at else None
-        self._placement.run_logger.event(
-            "worker_ready", message, worker=worker.name, role=self._role, seconds=time.monotonic() - started
-        )
+        message = f"{name} is back after {time.monotonic() - lost_at:.0f} s." if lost_at else None
+        self._run_logger.event("worker_ready", message, worker=name, role=spec.role, seconds=time.monotonic() - started)
+        raise await asyncio.shield(worker.loss)

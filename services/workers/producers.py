@@ -3,23 +3,26 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
+from groupwise.actor import Actor
 from groupwise.config.schema import Config
-from groupwise.records import Group, Metrics, Request, Scores
+from groupwise.records import Group, Metrics, Request, Rollout, Scores
 from groupwise.rewards.actor import RewardActor, RewardModelActor
-from groupwise.rewards.functions import reward_models
-from groupwise.rewards.inputs import TrainerState
-from groupwise.rewards.sandbox.unit_tests import require_sandbox
+from groupwise.rewards.inputs import RewardResult, TrainerState
 from groupwise.rollout.actor import RolloutActor
-from groupwise.services.cluster.shared_paths import relative_to_job, with_paths
-from groupwise.services.planning.resources import gpus_each
-from groupwise.services.waiting import together
+from groupwise.services.cluster.cluster import Cluster, Reference, by_reference
+from groupwise.services.waiting import Changes, together
 from groupwise.services.workers.handle import WorkerHandle, WorkerLostError
-from groupwise.services.workers.placement import Placement
 from groupwise.services.workers.pool import WorkerPool
+from groupwise.services.workers.pools import Pools
+
+A = TypeVar("A", bound=Actor)
+T = TypeVar("T")
+U = TypeVar("U")
+Sampler = WorkerHandle[RolloutActor]
 
 
 @dataclass(frozen=True)
@@ -28,79 +31,35 @@ class Scored:
 
     version: int
     scores: Scores
-    reference: Any  # to the whole `Group`
+    reference: Reference[Group]
     sampling_time: float = 0.0  # seconds from the request to the last token
     scoring_time: float = 0.0
 
 
-async def fetch(references: Sequence[Any], timeout: float) -> list[Group]:
+async def fetch(references: Sequence[Reference[Group]], timeout: float) -> list[Group]:
     """The groups that can still be had: one is lost if the node that scored it is."""
     results = await asyncio.gather(*(asyncio.wait_for(each, timeout) for each in references), return_exceptions=True)
     return [each for each in results if isinstance(each, Group)]
 
 
-def for_actors(config: Config, *, with_rewards: bool = False, with_episodes: bool = False) -> Config:
-    """Without in-memory data, nor the user's callables where they are not needed."""
-    config = with_paths(config, relative_to_job)
-    rewards = (
-        tuple(map(require_sandbox, config.rewards))
-        if with_rewards
-        else tuple(each.model_copy(update={"function": None}) for each in config.rewards)
-    )
-    if not with_episodes:
-        config = config.with_values({"tools": (), "episode.function": None})
-    return config.with_values({"data.train": (), "data.eval": (), "callbacks": (), "rewards": rewards})
-
-
 class Producers:
-    def __init__(self, placement: Placement) -> None:
-        config = placement.config
-        self._changes = placement.changes
+    def __init__(self, config: Config, pools: Pools, cluster: Cluster, changes: Changes) -> None:
+        self._pools, self._cluster, self._changes = pools, cluster, changes
         self._keys = itertools.count()
         self._idle = self._elapsed = 0.0  # worker-seconds since `usage` was last asked
         self._accounted_at = time.monotonic()
-        self.samplers = WorkerPool(
-            placement,
-            "rollout",
-            "rollout",
-            RolloutActor,
-            (for_actors(config, with_episodes=True),),
-            size=int(config.rollout.workers),
-            gpus=gpus_each(config, "rollout"),
-        )
-        self._scorers = WorkerPool(
-            placement,
-            "reward",
-            "reward",
-            RewardActor,
-            (for_actors(config, with_rewards=True),),
-            size=config.scoring.workers,
-        )
-        self._models = {
-            label: WorkerPool(
-                placement, "reward", f"reward-model{index}", RewardModelActor, (args,), size=1, gpus=args.gpus
-            )
-            for index, (label, args) in enumerate(reward_models(for_actors(config)).items())
-        }
         # A scorer ends its own slow calls, so one that is silent for longer is itself stuck. It may have to
         # start a process for a call first, and between two calls of a grader it pauses for up to 30 s.
         slowest = max(reward.timeout or config.scoring.timeout for reward in config.rewards)
         self._scoring_patience = slowest + config.timeouts.rollout
 
-    @property
-    def _pools(self) -> list[WorkerPool]:
-        return [self.samplers, self._scorers, *self._models.values()]
+    def restore(self, group: Group) -> Scored:
+        """For a group from a checkpoint."""
+        return Scored(group.rollout.version, group.scores, self._cluster.put(group))
 
-    async def supervise(self) -> None:
-        await together(pool.supervise() for pool in self._pools)
-
-    async def until_ready(self) -> None:
-        for pool in self._pools:
-            await pool.until_ready()
-
-    def serving(self) -> list[WorkerHandle]:
+    def serving(self) -> list[Sampler]:
         """The samplers that take requests: a new one does not until it has the learner's weights."""
-        return [worker for worker in self.samplers.ready() if worker.version is not None]
+        return [worker for worker in self._pools.samplers.ready() if worker.version is not None]
 
     def _account(self) -> None:
         """Call before a sampler's load changes."""
@@ -122,29 +81,31 @@ class Producers:
         """
         self._account()
         serving = self.serving()
-        waves: dict[WorkerHandle, dict[int, Request]] = {}
+        waves: dict[Sampler, dict[int, Request]] = {}
         places = []
         for request in requests:
             worker, key = min(serving, key=lambda worker: worker.load), next(self._keys)
-            worker.load += 1
+            worker.take_work()
             waves.setdefault(worker, {})[key] = request
             places.append((worker, key))
-        submitted = {worker: worker.actor.submit.remote(wave) for worker, wave in waves.items()}
+        submitted = {worker: worker.send(RolloutActor.submit, wave) for worker, wave in waves.items()}
         return [
             asyncio.create_task(self._score(self._collect(worker, submitted[worker], key), state))
             for worker, key in places
         ]
 
-    def _collect(self, worker: WorkerHandle, submitted: Any, key: int) -> tuple[asyncio.Task[int], Any]:
-        version, rollout = worker.actor.collect.options(num_returns=2).remote(submitted, key)
+    def _collect(
+        self, worker: Sampler, submitted: Reference[None], key: int
+    ) -> tuple[asyncio.Task[int], Reference[Rollout]]:
+        version, rollout = worker.send_for_pair(RolloutActor.collect, by_reference(submitted), key)
 
         def release(task: asyncio.Task[int]) -> None:
             if task.cancelled() and worker.state != "dead":
-                worker.actor.cancel.remote(submitted, key)
+                worker.send(RolloutActor.cancel, by_reference(submitted), key)
             elif not task.cancelled():
                 task.exception()  # marks it as seen, should nobody be waiting any more
             self._account()
-            worker.load -= 1
+            worker.finish_work()
             self._changes.announce()
 
         sampling = asyncio.create_task(
@@ -153,28 +114,35 @@ class Producers:
         sampling.add_done_callback(release)
         return sampling, rollout
 
-    async def _score(self, collected: tuple[asyncio.Task[int], Any], state: TrainerState) -> Scored:
+    async def _score(self, collected: tuple[asyncio.Task[int], Reference[Rollout]], state: TrainerState) -> Scored:
         sampling, rollout = collected
         started = time.monotonic()
         version = await sampling
         sampled = time.monotonic()
-        verdicts = await together(self._ask(pool, 1, rollout) for pool in self._models.values())
-        modelled = {label: verdict for label, (verdict, _) in zip(self._models, verdicts, strict=True)}
-        scores, group = await self._ask(self._scorers, 2, rollout, state, modelled)
+        models = self._pools.reward_models
+        results = await together(self._model_reward(pool, rollout) for pool in models.values())
+        modelled = dict(zip(models, results, strict=True))
+        scores, group = await self._ask(
+            self._pools.scorers,
+            lambda worker: worker.send_for_pair(RewardActor.score, by_reference(rollout), state, modelled),
+        )
         return Scored(version, scores, group, sampled - started, time.monotonic() - sampled)
 
-    async def _ask(self, pool: WorkerPool, returns: int, *args: Any) -> tuple[Any, Any]:
-        """The first return value and a reference to the last. If the worker is lost, another is asked."""
+    async def _model_reward(self, pool: WorkerPool[RewardModelActor], rollout: Reference[Rollout]) -> RewardResult:
+        result, _ = await self._ask(
+            pool, lambda worker: (worker.send(RewardModelActor.score, by_reference(rollout)), None)
+        )
+        return result
+
+    async def _ask(self, pool: WorkerPool[A], send: Callable[[WorkerHandle[A]], tuple[Reference[T], U]]) -> tuple[T, U]:
+        """Waits for the first of the two things that `send` returns. If the worker is lost, another is asked."""
         while True:
             worker = min(await self._changes.until(pool.ready), key=lambda worker: worker.load)
-            references = worker.actor.score.options(num_returns=returns).remote(*args)
-            references = references if returns > 1 else [references]
-            worker.load += 1
+            awaited, other = send(worker)
+            worker.take_work()
             try:
-                return await worker.wait(
-                    references[0], "a group's rewards", "rollout", seconds=self._scoring_patience
-                ), references[-1]
+                return await worker.wait(awaited, "a group's rewards", "rollout", seconds=self._scoring_patience), other
             except WorkerLostError:
-                continue  # the pool's restart budget bounds this loop
+                continue  # the restart budget bounds this loop
             finally:
-                worker.load -= 1
+                worker.finish_work()

@@ -28,7 +28,7 @@ def test_wheel_has_every_source_file_under_one_name_and_runs_outside_the_checkou
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
         wheel.extractall(tmp_path / "site")
 
-    code = "from groupwise.services import cli; print(cli.__file__); cli.app(['init', 'task'])"
+    code = "from groupwise.services.cli import app; print(app.__file__); app.app(['init', 'task'])"
     env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=env, text=True).startswith(
         env["PYTHONPATH"]

@@ -83,8 +83,9 @@ def test_one_worker_downloads_alone_and_then_one_on_each_other_node():
     class Worker:
         def __init__(self, node):
             self.node = node
-            calls = {name: SimpleNamespace(remote=lambda *_, name=name: name) for name in ("heartbeat", "download")}
-            self.actor = SimpleNamespace(**calls)
+
+        def send(self, method, *_):
+            return method.__name__
 
         async def wait(self, call, *_):
             if call == "download":

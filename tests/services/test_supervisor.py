@@ -1,24 +1,29 @@
-"""The real supervisor, queue and reward workers on a real Ray, with faults injected through doubles."""
+"""The real supervisor, queue and reward workers, with faults injected through doubles.
+
+The actors are in this process, except in the tests of what Ray itself reports.
+"""
 
 import asyncio
+import contextlib
 import json
 import re
 import threading
-import time
 
 import pytest
 
 import groupwise
 from benchmarks.harness import audit, write_task
-from groupwise import InputError, RunError
+from groupwise import InputError, RunError, actor
+from groupwise.learner.actor import LearnerActor
+from groupwise.rewards.actor import RewardActor
+from groupwise.rollout.actor import RolloutActor
 from groupwise.rundir.directory import Command, RunDirectory
 from groupwise.services.cluster import connect
 from groupwise.services.orchestrator.checkpointer import Checkpointer
 from groupwise.services.planning import preflight
-from groupwise.services.workers import learner_group, producers
 from tests.support.doubles import FakeLearnerActor, FakeRolloutActor
-
-pytestmark = pytest.mark.slow
+from tests.support.local_cluster import LocalCluster
+from tests.support.nodes import until
 
 REWARDS = """
 def token(completion_ids, **kwargs):
@@ -41,10 +46,26 @@ def broken(**kwargs):
 """
 
 
+DOUBLES = {RolloutActor: FakeRolloutActor, LearnerActor: FakeLearnerActor}
+
+
 @pytest.fixture(scope="module")
 def ray_cluster():
-    with connect.connect() as environment:
-        yield environment
+    with connect.connect() as cluster:
+        start_actor = cluster.start_actor
+        cluster.start_actor = lambda kind, *args: start_actor(DOUBLES.get(kind, kind), *args)
+        yield cluster
+
+
+@contextlib.contextmanager
+def local_cluster():
+    cluster = LocalCluster(DOUBLES)
+    try:
+        yield cluster
+    finally:
+        for each in cluster.actors:
+            if isinstance(each.instance, RewardActor) and hasattr(each.instance, "_scorer"):
+                asyncio.run(each.instance._scorer.close())  # its processes would have ended with its own
 
 
 class Scenario:
@@ -68,12 +89,15 @@ class Scenario:
 
 
 @pytest.fixture
-def scenario(ray_cluster, tmp_path, models, monkeypatch):
-    import contextlib
+def scenario(tmp_path, models, monkeypatch):
+    monkeypatch.setattr(connect, "connect", local_cluster)
+    monkeypatch.setattr(actor, "send_output_to", lambda log: None)
+    return Scenario(tmp_path, models())
 
+
+@pytest.fixture
+def on_ray(ray_cluster, tmp_path, models, monkeypatch):
     monkeypatch.setattr(connect, "connect", lambda: contextlib.nullcontext(ray_cluster))
-    monkeypatch.setattr(producers, "RolloutActor", FakeRolloutActor)
-    monkeypatch.setattr(learner_group, "LearnerActor", FakeLearnerActor)
     return Scenario(tmp_path, models())
 
 
@@ -138,7 +162,6 @@ def test_spent_budget_fails_the_run_with_the_first_real_error(scenario):
 @pytest.mark.parametrize(
     ("faults", "sections", "message"),
     [
-        ({"constructor": 1}, {}, "rollout-0 could not be created: ValueError: no such device"),
         ({"memory": 1}, {}, r"out of memory; .* lower learner\.micro_batch_tokens"),
         (
             {},
@@ -147,12 +170,18 @@ def test_spent_budget_fails_the_run_with_the_first_real_error(scenario):
         ),
         ({}, {"reward": "broken"}, "reward broken failed on every completion of 16 groups in a row.*KeyError"),
     ],
-    ids=["constructor", "memory", "all filtered", "reward"],
+    ids=["memory", "all filtered", "reward"],
 )
 def test_run_fails_with_its_cause(scenario, capsys, faults, sections, message):
     with pytest.raises(RunError, match=message):
         scenario.train(faults, **sections)
     assert capsys.readouterr().out.count("Traceback") == (sections.get("reward") == "broken")
+
+
+@pytest.mark.slow
+def test_error_in_an_actors_constructor_fails_the_run_with_its_cause(on_ray):
+    with pytest.raises(RunError, match="rollout-0 could not be created: ValueError: no such device"):
+        on_ray.train({"constructor": 1})
 
 
 def test_reward_that_cannot_be_loaded_is_bad_input(scenario):
@@ -165,17 +194,18 @@ def test_plan_that_the_cluster_can_never_hold_is_refused_with_need_and_supply(sc
         scenario.train(learner={"workers": 10000})
 
 
-def test_busy_cluster_is_waited_for_until_the_deadline(scenario):
+@pytest.mark.slow
+def test_busy_cluster_is_waited_for_until_the_deadline(on_ray):
     import ray
 
     hog = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
     assert hog.wait(20)
     states = []
-    watcher = threading.Timer(7, lambda: states.append(scenario.run.status().state))
+    watcher = threading.Timer(7, lambda: states.append(on_ray.run.status().state))
     watcher.start()
     try:
         with pytest.raises(RunError, match=r"room for the learners \(0\.25 CPU\) \(timeouts\.capacity\)"):
-            scenario.train(timeouts={"capacity": 8})
+            on_ray.train(timeouts={"capacity": 8})
     finally:
         ray.util.remove_placement_group(hog)
         watcher.join()
@@ -255,9 +285,7 @@ def test_commands_are_acknowledged_and_a_removed_sampler_drains(scenario):
         return [event for event in scenario.run.events() if event["kind"] == kind]
 
     def command():
-        deadline = time.monotonic() + 60
-        while len(scenario.run.metrics()) < 2 and time.monotonic() < deadline:
-            time.sleep(0.05)
+        until(lambda: len(scenario.run.metrics()) == 2, "step 2")
         (scenario.run.control_dir / "typo.json").write_text('{"action": "halt"}')
         for each in (
             Command(action="checkpoint"),
@@ -265,15 +293,19 @@ def test_commands_are_acknowledged_and_a_removed_sampler_drains(scenario):
             Command(action="scale", rollout_workers=1),
         ):
             scenario.run.send(each)
+        until(lambda: len(events("command")) == 4 and len(scenario.kept()) == 1, "the commands to be taken")
+        while_held.extend(events("worker_removed"))
+        for fault in held:
+            (scenario.folder / "faults" / fault).unlink()
 
+    held, while_held = {f"hold-{draw}": 1 for draw in range(8, 12)}, []
     sender = threading.Thread(target=command)
     sender.start()
-    slow = {f"slow-{draw}": 1 for draw in range(8, 12)}
-    scenario.train(slow, rollout={"workers": 2}, train={"max_staleness": 0}, checkpoint={"every": None})
+    scenario.train(held, rollout={"workers": 2}, train={"max_staleness": 0}, checkpoint={"every": None})
     sender.join()
     assert [event["accepted"] for event in events("command")] == [True, False, True, False]
     assert scenario.kept() == [2, 12]
-    assert events("worker_removed")[0]["time"] > events("command")[2]["time"] + 2
+    assert (while_held, len(events("worker_removed"))) == ([], 1)
     assert scenario.run.status().ledger["resampled"] == 0
 
 

@@ -1,16 +1,17 @@
 """Actors without a model, for injecting faults into the real supervisor. A simulation: they learn nothing.
 
-A fault is a file in `faults/` beside the run directory. Its text is how many times it strikes.
+A fault is a file in `faults/` beside the run directory. Its text is how many times it strikes; `hold-N` keeps
+group N in the sampler for as long as it exists.
 """
 
 import asyncio
-import os
 import random
 
 from groupwise.learner.actor import LearnerActor
 from groupwise.records import Rollout
 from groupwise.rollout.actor import RolloutActor
 from groupwise.rollout.engines.protocol import SamplingError
+from tests.support.local_cluster import DiedError
 from tests.support.tiny import make_completion
 
 
@@ -31,7 +32,7 @@ class FakeSampler:
     def __init__(self, config):
         trace(config, "load")
         self._config, self._version, self._progress = config, None, 0
-        self.engine = self
+        self.engine, self._dead = self, False
 
     def progress(self):
         return self._progress
@@ -40,18 +41,23 @@ class FakeSampler:
         return [asyncio.ensure_future(self._sample(request)) for request in requests]
 
     async def _sample(self, request):
+        if self._dead:
+            raise DiedError
         version = self._version
         trace(self._config, "sample")
         if strikes(self._config, f"nan-{request.prompt.row}"):
             raise SamplingError("its log-probs are not finite")
         if strikes(self._config, f"lose-{request.group_id}"):
             await asyncio.Event().wait()
-        for _ in range(12 * strikes(self._config, f"slow-{request.group_id}")):
+        for _ in range(8 * strikes(self._config, f"slow-{request.group_id}")):
             await asyncio.sleep(0.4)
             self._progress += 1
+        while (self._config.output_dir.parent / "faults" / f"hold-{request.group_id}").exists():
+            await asyncio.sleep(0.02)
         if strikes(self._config, f"crash-{request.group_id}"):
             trace(self._config, "sleep")  # death frees the device too
-            os._exit(1)
+            self._dead = True
+            raise DiedError
         self._progress += 1
         completions = [
             make_completion([random.Random(seed).randrange(100), 2], f"version {version}") for seed in request.seeds
@@ -62,7 +68,7 @@ class FakeSampler:
         pass
 
     async def sleep(self):
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.01)
         trace(self._config, "sleep")
 
     async def receive(self, version):
@@ -100,7 +106,7 @@ class FakeLearnerActor(LearnerActor):
         if strikes(self._config, f"raise-{self._steps}"):
             raise ValueError("the first real error")
         if strikes(self._config, f"die-{self._steps}"):
-            os._exit(1)
+            raise DiedError
         if strikes(self._config, "memory"):
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
         skipped = strikes(self._config, f"skip-{self._steps}")
@@ -126,7 +132,7 @@ class FakeLearnerActor(LearnerActor):
     async def save(self, folder):
         if strikes(self._config, f"die-saving-{self._steps}"):
             (folder / "steps").write_text("half")
-            os._exit(1)
+            raise DiedError
         if strikes(self._config, f"full-{self._steps}"):
             (folder / "steps").symlink_to("/dev/full")
         await self._run((folder / "steps").write_text, str(self._steps))

@@ -5,6 +5,7 @@ import json
 import numpy as np
 
 from groupwise import Config
+from groupwise.config.planned import PlannedConfig
 from groupwise.records import Completion, Prompt, Request, Rollout
 from groupwise.rewards.inputs import RewardResult
 from groupwise.rewards.scorer import combine
@@ -116,7 +117,7 @@ def make_config(name="unused", **sections):
     }
     if devices.chosen() == "cuda":  # engines and learners of several tests share the GPU
         base["rollout"]["vllm_args"] = {"gpu_memory_utilization": 0.2}
-    return Config(**merged(base, sections))
+    return PlannedConfig.of(Config(**merged(base, sections)))
 
 
 def make_completion(token_ids, text="", logprobs=None, finish_reason="stop", loss_mask=None):

@@ -14,7 +14,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from groupwise.config.schema import Config, SamplingConfig
+from groupwise.config.planned import PlannedConfig
+from groupwise.config.schema import SamplingConfig
 from groupwise.errors import RunError
 from groupwise.models import load_model
 from groupwise.rollout.engines.protocol import Decoder, Query, Reply, SamplingError
@@ -87,7 +88,7 @@ class _Batch:
 
 
 class TransformersEngine:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: PlannedConfig) -> None:
         self._config = config
         self._decoder = Decoder(config)
         self._device = torch.device("cuda", 0) if config.device == "cuda" else torch.device("cpu")

@@ -16,7 +16,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from groupwise.config.schema import Config
+from groupwise.config.planned import PlannedConfig
 from groupwise.data.images import MAX_IMAGES
 from groupwise.errors import InputError
 from groupwise.models import context_length, sees_images
@@ -25,7 +25,7 @@ from groupwise.rollout.engines.vllm.images import with_pictures
 from groupwise.weight_sync.protocol import BroadcastError, Invitation, WeightMismatchError
 
 
-def engine_arguments(config: Config) -> dict[str, Any]:
+def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
     longest = config.data.max_prompt_tokens + config.sampling.max_new_tokens
     tunable: dict[str, Any] = {
         "max_model_len": min(longest, context_length(config.model) or longest),
@@ -50,7 +50,7 @@ def engine_arguments(config: Config) -> dict[str, Any]:
         "distributed_executor_backend": "mp" if config.rollout.tensor_parallel != 1 else "uni",
         "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
         "generation_config": "vllm",
-        "enable_sleep_mode": config.rollout.colocate is True and config.device == "cuda",
+        "enable_sleep_mode": config.rollout.colocate and config.device == "cuda",
         "worker_extension_cls": "groupwise.rollout.engines.vllm.worker.WeightReceiver",
     }
     if sees_images(config.model):
@@ -76,7 +76,7 @@ class _StepCounter(StatLoggerBase):  # type: ignore[misc]
 
 
 class VllmEngine:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: PlannedConfig) -> None:
         if current_platform.device_type != config.device:
             raise InputError(
                 f"the installed vLLM runs on {current_platform.device_type or 'GPUs, and found none'}, while this "

@@ -1,0 +1,49 @@
+"""A config after planning, in which every `auto` that depends on the hardware has a value. Workers get this one."""
+
+from typing import Any, Literal, Self
+
+from pydantic import PositiveInt
+
+from groupwise.config.schema import Config, LearnerConfig, ModelConfig, RolloutConfig
+
+
+class PlannedModelConfig(ModelConfig):
+    dtype: Literal["float32", "bfloat16"]
+
+
+class PlannedRolloutConfig(RolloutConfig):
+    engine: Literal["vllm", "transformers"]
+    workers: PositiveInt
+    tensor_parallel: PositiveInt
+    colocate: bool
+
+
+class PlannedLearnerConfig(LearnerConfig):
+    workers: PositiveInt
+    zero_stage: Literal[0, 1, 2, 3]
+    micro_batch_tokens: PositiveInt
+    gradient_checkpointing: bool
+
+
+class PlannedConfig(Config):
+    device: Literal["cpu", "cuda"]
+    model: PlannedModelConfig
+    rollout: PlannedRolloutConfig
+    learner: PlannedLearnerConfig
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        """Raises `ValueError` if one of these settings is still `auto`."""
+        if config.device == "auto":
+            raise ValueError("device has not been planned")
+        sections: dict[str, Any] = {
+            "model": PlannedModelConfig(**dict(config.model)),
+            "rollout": PlannedRolloutConfig(**dict(config.rollout)),
+            "learner": PlannedLearnerConfig(**dict(config.learner)),
+        }
+        return cls.model_construct(**dict(config) | sections)
+
+    @property
+    def staleness_bound(self) -> int:
+        """Roles that take turns cannot overlap, so sampling ahead would only make the groups stale."""
+        return 0 if self.rollout.colocate else self.train.max_staleness

@@ -1,0 +1,73 @@
+"""What a finished step leaves in the run's files: its metrics, and samples of its completions."""
+
+import time
+
+from groupwise.advantages import batch_factor
+from groupwise.config.schema import Config
+from groupwise.records import PEAK_MEMORY, Metrics
+from groupwise.rundir.groups import sample_rows
+from groupwise.services.orchestrator.dispatcher import StepBatch
+from groupwise.services.planning.hardware import GIB
+from groupwise.services.planning.learner_memory import LearnerMemory
+from groupwise.services.reporting.metrics import group_metrics, reward_metrics
+from groupwise.services.reporting.run_logger import RunLogger
+from groupwise.services.workers.producers import fetch
+
+
+class StepReporter:
+    def __init__(self, config: Config, planned: LearnerMemory | None, run_logger: RunLogger) -> None:
+        self._config, self._planned, self._run_logger = config, planned, run_logger
+        self._reported_gib = 0.0
+
+    async def prepare(self, batch: StepBatch, times: dict[str, float], learned: Metrics) -> Metrics:
+        """Saves the samples, and returns the step's row of metrics."""
+        metrics = _batch_metrics(batch, times, learned)
+        self._report_peak(learned[PEAK_MEMORY] or 0.0)
+        await self._save_samples(batch)
+        return metrics
+
+    async def _save_samples(self, batch: StepBatch) -> None:
+        count = self._config.logging.samples
+        chosen = batch.trained if count == "all" else batch.trained[:count]
+        if chosen:
+            objective = self._config.objective
+            factor = None if objective.has_critic else batch_factor((each.scores for each in batch.trained), objective)
+            groups = await fetch([each.reference for each in chosen], self._config.timeouts.rollout)
+            self._run_logger.directory.add_samples(
+                batch.step, (row for group in groups for row in sample_rows(group, batch.step, factor))
+            )
+
+    def _report_peak(self, peak: float) -> None:
+        """Beside the plan's estimate: at the first step, when it has grown by a fifth, and when it passes the plan."""
+        if (planned := self._planned) is None:
+            return
+        too_low = not planned.holds(peak * GIB)
+        if peak > 1.2 * self._reported_gib or (too_low and planned.holds(self._reported_gib * GIB)):
+            self._reported_gib, estimate = peak, planned.tensors / GIB
+            message = f"The learner's tensors peaked at {peak:.2f} GiB on a GPU; the plan's estimate is {estimate:.2f}"
+            ending = ", so the plan is too low for this model." if too_low else " at the longest sequence."
+            self._run_logger.event("memory", message + ending, peak_gib=peak, planned_gib=estimate)
+
+
+def _batch_metrics(batch: StepBatch, times: dict[str, float], learned: Metrics) -> Metrics:
+    """Rewards and lengths cover everything sampled for the step, groups that were filtered out included."""
+    sampled = [each.scores for each in (*batch.trained, *batch.filtered)]
+    staleness = [batch.step - 1 - each.version for each in batch.trained]
+    step_time = sum(times.values())
+    return (
+        reward_metrics(sampled)
+        | group_metrics(sampled)
+        | learned
+        | {
+            "epoch": batch.epoch,
+            "staleness/mean": sum(staleness) / len(staleness),
+            "staleness/max": max(staleness),
+            "groups_filtered": len(batch.filtered),
+            "step_time": step_time,
+            "time/unix": time.time(),
+            "tokens_per_second": sum(sum(scores.lengths) for scores in sampled) / step_time,
+            "time/sampling": sum(each.sampling_time for each in batch.trained) / len(batch.trained),
+            "time/scoring": sum(each.scoring_time for each in batch.trained) / len(batch.trained),
+        }
+        | {f"time/{phase}": seconds for phase, seconds in times.items()}
+    )

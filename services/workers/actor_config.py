@@ -1,0 +1,18 @@
+"""The config as it is sent to actors."""
+
+from groupwise.config.planned import PlannedConfig
+from groupwise.rewards.sandbox.unit_tests import require_sandbox
+from groupwise.services.cluster.shared_paths import relative_to_job, with_paths
+
+
+def for_actors(config: PlannedConfig, *, with_rewards: bool = False, with_episodes: bool = False) -> PlannedConfig:
+    """Without in-memory data, nor the user's callables where they are not needed."""
+    config = with_paths(config, relative_to_job)
+    rewards = (
+        tuple(map(require_sandbox, config.rewards))
+        if with_rewards
+        else tuple(each.model_copy(update={"function": None}) for each in config.rewards)
+    )
+    if not with_episodes:
+        config = config.with_values({"tools": (), "episode.function": None})
+    return config.with_values({"data.train": (), "data.eval": (), "callbacks": (), "rewards": rewards})

@@ -1,0 +1,61 @@
+"""Starts again what is lost, a worker or the group of learners, until the restart budget is spent."""
+
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from groupwise.config.schema import RecoveryConfig
+from groupwise.errors import RunError
+from groupwise.services.reporting.run_logger import RunLogger
+from groupwise.services.workers.handle import UnplacedError, WorkerLostError
+
+T = TypeVar("T")
+
+
+class Restarts:
+    def __init__(self, settings: RecoveryConfig, run_logger: RunLogger, step: Callable[[], int]) -> None:
+        self.count = 0  # of all workers, in this start of the run
+        self._max_restarts, self._run_logger, self._step = settings.max_restarts, run_logger, step
+        self._losses: dict[str, list[WorkerLostError]] = defaultdict(list)
+        self._furthest_step = 0
+
+    async def keep_running(
+        self,
+        name: str,
+        attempt: Callable[[float | None], Awaitable[T]],
+        *,
+        has_started: Callable[[], bool],
+        remedy: str,
+        details: dict[str, str],
+    ) -> T:
+        """Calls `attempt` until it does not raise `WorkerLostError`. Its argument is the time of the last loss.
+
+        An error in a worker's own code ends the run at once if no such worker `has_started`.
+        """
+        lost_at = None
+        while True:
+            try:
+                return await attempt(lost_at)
+            except WorkerLostError as loss:
+                if loss.raised and not has_started():
+                    raise RunError(str(loss)) from None
+                lost_at = time.monotonic()
+                self._charge(name, loss)
+                self._run_logger.event("worker_lost", f"{loss}; {remedy}.", show=True, **details)
+
+    def _charge(self, name: str, loss: WorkerLostError) -> None:
+        """Counts a restart, or fails the run with the error that began the trouble."""
+        if (step := self._step()) > self._furthest_step:  # only a step never reached before refills the budget
+            self._furthest_step = step
+            self._losses.clear()
+        if isinstance(loss, UnplacedError):  # timeouts.capacity bounds these
+            return
+        losses = self._losses[name]
+        losses.append(loss)
+        if len(losses) > self._max_restarts:
+            first = next((each for each in losses if each.raised), losses[0])
+            raise RunError(
+                f"{first}; gave up after {len(losses) - 1} restarts without a new step (recovery.max_restarts)"
+            )
+        self.count += 1

@@ -1,0 +1,45 @@
+"""Puts together the workers of one run."""
+
+import contextlib
+from collections.abc import Callable
+
+from groupwise.config.planned import PlannedConfig
+from groupwise.services.cluster.cluster import Cluster, Reservation
+from groupwise.services.planning.hardware import Hardware
+from groupwise.services.planning.resources import gpus_each
+from groupwise.services.reporting.run_logger import RunLogger
+from groupwise.services.waiting import Changes
+from groupwise.services.workers.colocation import Colocation
+from groupwise.services.workers.downloads import Downloads
+from groupwise.services.workers.learner_group import LearnerGroup
+from groupwise.services.workers.placement import Placement
+from groupwise.services.workers.pools import Pools, create_pools
+from groupwise.services.workers.producers import Producers
+from groupwise.services.workers.restarts import Restarts
+
+
+class RunWorkers:
+    def __init__(
+        self,
+        config: PlannedConfig,
+        cluster: Cluster,
+        hardware: Hardware,
+        run_logger: RunLogger,
+        step: Callable[[], int],
+    ) -> None:
+        self._config = config
+        self.changes = Changes()
+        self.placement = Placement(config, cluster, hardware, run_logger, self.changes)
+        self.restarts = Restarts(config.recovery, run_logger, step)
+        self._downloads = Downloads(config.model)
+        self._colocation = Colocation(lambda: self.pools.samplers.ready(), colocated=config.rollout.colocate)
+        self.pools: Pools = create_pools(
+            config, self.placement, self.restarts, run_logger, self.changes, self._downloads, self._colocation
+        )
+        self.producers = Producers(config, self.pools, cluster, self.changes)
+
+    def reserve_for_learners(self) -> contextlib.AbstractContextManager[Reservation]:
+        return self.placement.reserve("learner", self._config.learner.workers, gpus_each(self._config, "learner"))
+
+    def new_learners(self, reservation: Reservation) -> LearnerGroup:
+        return LearnerGroup(self._config, self.placement, reservation, self._downloads, self._colocation)
