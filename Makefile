@@ -17,6 +17,9 @@ DEMO_OVERRIDES := device=cuda rollout.engine=vllm
 DEVICE_TESTS := -m device --device=cuda
 endif
 
+# Every worker of every test would compile groupwise anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install browser sandbox kubernetes demo test test-device quick lint
 
 $(UV):

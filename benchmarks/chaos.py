@@ -16,12 +16,11 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.harness import Trainer, audit, write_task
+from benchmarks.harness import Trainer, audit, set_gate, write_task
 from tests.support.tiny import make_model
 
 HEARTBEAT = 6  # seconds; a freeze is noticed after this long
 STALL = 12  # the same for vLLM's engine process, which has no heartbeat of its own
-_PACE = 1.5  # seconds per reward call while faults remain, so that the run outlasts them
 _STEPS_PER_FAULT = 12
 
 
@@ -86,20 +85,20 @@ def run(folder: Path, engine: str, faults: list[Fault], seed: int = 0) -> dict[F
         checkpoint={"every": 3},
         timeouts={"heartbeat": HEARTBEAT, "broadcast": HEARTBEAT, "rollout": STALL},
     )
-    (folder / "pace").write_text(str(_PACE))
+    set_gate(folder, 1)
     generator = random.Random(seed)
     times = defaultdict(list)
-    furthest = 0
     with contextlib.ExitStack() as stack:
         trainer = stack.enter_context(Trainer(config))
         for number, fault in enumerate(faults, 1):
-            trainer.reach(furthest + 1)  # a new step refills the restart budget
             trainer.until(
                 lambda t=trainer: [len(t.workers(role)) for role in ("rollout", "reward", "learner")] == [2, 1, 1],
                 "all workers",
             )
-            time.sleep(generator.uniform(0, _PACE))
-            furthest = len(trainer.run.metrics())
+            # The fault meets a run that is moving, and that has steps left for the faults to come.
+            set_gate(folder, _STEPS_PER_FAULT * number - 4)
+            trainer.reach(len(trainer.run.metrics()) + generator.randint(1, 3))
+            time.sleep(generator.uniform(0, 0.1))
             if fault.role == "driver":
                 struck = time.monotonic()
                 trainer.process.kill()
@@ -110,10 +109,12 @@ def run(folder: Path, engine: str, faults: list[Fault], seed: int = 0) -> dict[F
                 times[fault].append((time.monotonic() - struck,) * 2)
             else:
                 times[fault].append(_strike(trainer, fault, generator))
+            trainer.reach(furthest := _STEPS_PER_FAULT * number - 4)  # a new step refills the restart budget
             print(
-                f"{number:2}. {fault} at step {furthest}: working again after {times[fault][-1][0]:.1f} s", flush=True
+                f"{number:2}. {fault} by step {furthest}: working again after {times[fault][-1][0]:.1f} s",
+                flush=True,
             )
-        (folder / "pace").write_text("0")
+        set_gate(folder, None)
         assert trainer.wait() == 0, trainer.output
         assert not trainer.survivors(), "the run left processes behind"
     audit(trainer.run, steps, max_staleness=2)

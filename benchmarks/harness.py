@@ -26,9 +26,9 @@ _REWARD = """
 import time
 from pathlib import Path
 
-def letters(completions, log_extra, **kwargs):
-    pace = Path(__file__).with_name("pace")
-    time.sleep(float(pace.read_text() or 0) if pace.exists() else 0)
+def letters(completions, log_extra, trainer_state, **kwargs):
+    while trainer_state.global_step >= int(min(Path(FOLDER).glob("gate.*"), default=Path("gate.999999")).suffix[1:]):
+        time.sleep(0.02)
     log_extra("scored_at", [time.time()] * len(completions))
     texts = [completion[0]["content"] for completion in completions]
     return [sum(letter.isascii() and letter.islower() for letter in text) / 12 for text in texts]
@@ -36,19 +36,20 @@ def letters(completions, log_extra, **kwargs):
 
 
 def write_task(folder: Path, model: str, /, **sections: Any) -> Path:
-    """A config that rewards lower-case letters. A number of seconds in the file `pace` beside it slows the reward."""
+    """A config that rewards lower-case letters. `set_gate` on its folder holds the run back."""
     folder.mkdir(parents=True, exist_ok=True)
     generator = random.Random(0)
     rows = [{"prompt": f"Row {index} " + "x" * generator.randrange(20)} for index in range(ROWS + 4)]
     for name, part in (("train", rows[:ROWS]), ("test", rows[ROWS:])):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
-    (folder / "rewards.py").write_text(_REWARD)
+    (folder / "rewards.py").write_text(_REWARD.replace("FOLDER", repr(str(folder))))
     config: dict[str, Any] = {
         "output_dir": str(folder / "run"),
         "device": "cpu",
         "model": {"name": model, "dtype": "float32"},
         "data": {"train": "train.jsonl", "eval": "test.jsonl", "max_prompt_tokens": 64},
         "rewards": ["rewards.py:letters"],
+        "scoring": {"processes": 1, "timeout": 900},
         "sampling": {"group_size": 4, "max_new_tokens": 12, "temperature": 0.7},
         "optimizer": {"lr": 3e-3},
         "train": {"steps": 12, "prompts_per_step": 4},
@@ -59,6 +60,19 @@ def write_task(folder: Path, model: str, /, **sections: Any) -> Path:
         config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     return folder / "config.yaml"
+
+
+def set_gate(folder: Path, version: int | None) -> None:
+    """Groups asked for at this version or later wait for their reward, so the run reaches that step and then stalls.
+
+    With a `max_staleness` of n it may take n steps more. None opens the gate.
+    """
+    earlier = list(folder.glob("gate.*"))
+    if version is not None:
+        (folder / f"gate.{version:06}").touch()
+    for path in earlier:
+        if version is None or path.name != f"gate.{version:06}":
+            path.unlink()
 
 
 class Trainer:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from groupwise.config.schema import ModelConfig
 from groupwise.errors import InputError
+from groupwise.transformers_compat import cached_file
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
@@ -19,10 +20,8 @@ def is_on_hub(model: ModelConfig) -> bool:
 
 def commit_of(model: ModelConfig) -> str:
     """What its revision stands for now. A branch may move while a run lasts."""
-    from transformers.utils.hub import cached_file
-
     try:
-        return Path(str(cached_file(model.name, "config.json", revision=model.revision))).parent.name
+        return Path(cached_file(model.name, "config.json", model.revision)).parent.name
     except (OSError, ValueError) as error:
         raise cannot_load(model, error) from error
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from groupwise import vision
 from groupwise.config.schema import Config
@@ -23,6 +22,7 @@ from groupwise.learner.policy import Policy, recompute_layers, share_prompts
 from groupwise.learner.selfcheck import Paths, unshareable_layers
 from groupwise.learner.worst_case import BatchShape, made_up_groups
 from groupwise.models import load_model
+from groupwise.transformers_compat import is_decoder_layer
 
 _META = torch.device("meta")
 
@@ -90,7 +90,7 @@ class ActivationMeter:
                 pooler_output=torch.empty(1, 1, 1, dtype=model.dtype, device=_META)
             )
         decoder = model.get_decoder()
-        self.layers: list[Any] = [each for each in decoder.modules() if isinstance(each, GradientCheckpointingLayer)]
+        self.layers: list[Any] = [each for each in decoder.modules() if is_decoder_layer(each)]
         self._counts_as: dict[int, int] = {}  # for each layer that does not run, the one that stands for it
         if not config.objective.aux_coef:  # that loss reads every layer's router
             for members in _kinds(model, self.layers):

@@ -10,18 +10,17 @@ from torch import Tensor, nn
 
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
+from groupwise.transformers_compat import is_conv1d
 from groupwise.vision import tower
 
 
 def targets(model: Any, config: Config) -> list[str]:
     """The paths of the linear layers to adapt. The head is never one: it may be the embedding too."""
-    from transformers.pytorch_utils import Conv1D
-
     left_alone = {model.get_output_embeddings(), *(each for part in tower(model) for each in part.modules())}
     linear = {
         path: path.rpartition(".")[2]
         for path, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module not in left_alone
+        if (isinstance(module, nn.Linear) or is_conv1d(module)) and module not in left_alone
     }
     names = sorted(set(linear.values()))
     if unknown := [name for name in config.lora.targets if name not in names]:

@@ -15,6 +15,7 @@ from groupwise.advantages import batch_factor
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import InputError, RunError
 from groupwise.learner import adapter, critic, snapshots, zero
+from groupwise.learner.deepspeed_compat import full_shape
 from groupwise.learner.objectives import Sums, Totals, loss_parts, micro_batch_loss, tally_of
 from groupwise.learner.packing import MicroBatch, Piece, filler, lay_out, plan
 from groupwise.learner.policy import Policy, experts_per_token, recompute_layers
@@ -289,7 +290,7 @@ class Learner:
 
     def manifest(self) -> tuple[TensorSpec, ...]:
         return tuple(
-            TensorSpec(each.name, zero.full_shape(each.parameter), str(each.parameter.dtype).removeprefix("torch."))
+            TensorSpec(each.name, full_shape(each.parameter), str(each.parameter.dtype).removeprefix("torch."))
             for each in adapter.sampler_weights(self.model)
         )
 

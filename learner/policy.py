@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from groupwise import vision
 from groupwise.learner import attention
@@ -14,6 +13,7 @@ from groupwise.learner.attention import Segment
 from groupwise.learner.critic import ValueHead
 from groupwise.learner.head import ChunkedHead, LogitTransform, logprobs_and_entropy
 from groupwise.learner.packing import MicroBatch
+from groupwise.transformers_compat import is_decoder_layer
 
 CRITIC = "value_head"
 
@@ -89,7 +89,7 @@ def recompute_layers(model: Any) -> None:
     model.gradient_checkpointing_enable({"use_reentrant": False})
     model.disable_input_require_grads()  # or the backward pass goes through a frozen tower too
     for module in model.modules():
-        if isinstance(module, GradientCheckpointingLayer):
+        if is_decoder_layer(module):
             module.training = True
 
 

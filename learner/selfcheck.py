@@ -14,6 +14,7 @@ from groupwise.learner import attention
 from groupwise.learner.packing import Piece, lay_out
 from groupwise.learner.policy import Policy, set_attention, share_prompts
 from groupwise.records import Completion
+from groupwise.transformers_compat import attention_of
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def agree_on_paths(model: Any, config: Config, device: torch.device) -> Paths:
 
     Every rank must call this. It leaves the model set up for them.
     """
-    own_attention = model.config._attn_implementation
+    own_attention = attention_of(model)
     results: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(results, None if model.device.type == "meta" else choose_paths(model, config, device))
     found: list[Paths] = [each for each in results if each is not None]
@@ -95,7 +96,7 @@ def choose_paths(model: Any, config: Config, device: torch.device) -> Paths:
         notices.append(f"This model's head cannot be chunked ({reason}); the learner holds whole logits.")
 
     shared = config.learner.packing == "auto"
-    own_attention = model.config._attn_implementation
+    own_attention = attention_of(model)
     unusual = unshareable_layers(model)
     if shared and not unusual and attention.can_fuse(model, device):
         if not (reason := fault(shared=True, chunked=chunked, fused=True)):

@@ -13,29 +13,12 @@ from torch import Tensor, nn
 
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import RunError
-from groupwise.learner import zero_buffers
+from groupwise.learner import deepspeed_compat, zero_buffers
+from groupwise.learner.deepspeed_compat import GuardedAdamW, own_shard
 
-# Otherwise DeepSpeed compiles a shared-memory all-reduce at its first start on a CPU.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+deepspeed_compat.skip_compiling_shared_memory_op()
 
 State = Literal["weights", "exp_avg", "exp_avg_sq"]
-
-
-class _GuardedAdamW(torch.optim.AdamW):
-    """Clips, reports the norm and skips a non-finite update, none of which DeepSpeed does at stage 0.
-
-    DeepSpeed reads `overflow` and `_global_grad_norm` from whatever optimizer it has.
-    """
-
-    max_norm = math.inf
-    overflow = False
-    _global_grad_norm: Tensor | None = None
-
-    def step(self, closure: Any = None) -> Any:
-        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        self._global_grad_norm = nn.utils.clip_grad_norm_(parameters, self.max_norm)
-        self.overflow = not bool(self._global_grad_norm.isfinite())
-        return None if self.overflow else super().step(closure)
 
 
 def _settings(config: PlannedConfig) -> dict[str, Any]:
@@ -96,7 +79,7 @@ def _partition(module: nn.Module, settings: dict[str, Any], device: torch.device
             room = torch.empty(shape, dtype=dtype, device=device)
             torch.utils.swap_tensors(parameter, nn.Parameter(room, parameter.requires_grad))
             del room
-        sharding._convert_to_zero_parameters([parameter])
+        deepspeed_compat.shard_parameter(sharding, parameter)
     deepspeed.zero.Init(module=module, **options)
 
 
@@ -115,10 +98,6 @@ def frozen(module: nn.Module, config: PlannedConfig, device: torch.device) -> nn
     return engine
 
 
-def full_shape(parameter: Tensor) -> tuple[int, ...]:
-    return tuple(getattr(parameter, "ds_shape", parameter.shape))
-
-
 def whole(parameters: list[nn.Parameter]) -> AbstractContextManager[None]:
     """Gathers them for a while, if they are sharded. Every rank must then enter it."""
     context: AbstractContextManager[None] = deepspeed.zero.GatheredParameters(parameters)
@@ -135,9 +114,8 @@ def gathered(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 def copy_weights(source: nn.Module, target: nn.Module) -> None:
     """Between two models that are sharded alike."""
     for origin, copy in zip(source.parameters(), target.parameters(), strict=True):
-        getattr(copy, "ds_tensor", copy).data.copy_(getattr(origin, "ds_tensor", origin).data)
-        if copy.numel() and hasattr(copy, "ds_id"):  # ZeRO-3 keeps small weights gathered between passes
-            copy.partition()  # type: ignore[attr-defined]
+        own_shard(copy).data.copy_(own_shard(origin).data)
+        deepspeed_compat.drop_gathered_copy(copy)
 
 
 class ZeroEngine:
@@ -159,9 +137,9 @@ class ZeroEngine:
             _partition(module, _settings(config), device)
         else:
             module.to(device)
-        kind = torch.optim.AdamW if self._stage else _GuardedAdamW
+        kind = torch.optim.AdamW if self._stage else GuardedAdamW
         self._adam = kind([g for g in groups if g["params"]], settings.lr, settings.betas, settings.eps, fused=True)
-        if isinstance(self._adam, _GuardedAdamW):
+        if isinstance(self._adam, GuardedAdamW):
             self._adam.max_norm = settings.max_grad_norm or math.inf
         self._engine = deepspeed.initialize(
             model=module, optimizer=self._adam, config=_settings(config), dist_init_required=False
@@ -181,8 +159,7 @@ class ZeroEngine:
         first = self.updates == 0
         self._engine.step()
         if first and self._stage in (1, 2):
-            # DeepSpeed links moments to their weights when only the first parameter group has any.
-            self._engine.optimizer._relink_hp_params_optimizer_state()
+            deepspeed_compat.link_moments(self._engine.optimizer)
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
 
     @property
@@ -210,7 +187,7 @@ class ZeroEngine:
         """Sets a master weight or moment from the whole tensor. Moments exist only after a first update."""
         if self._stage == 3:
             # DeepSpeed slices the value as if the ranks divided it evenly, so hand it this rank's padded shard.
-            size = parameter.ds_tensor.numel()  # type: ignore[attr-defined]
+            size = own_shard(parameter).numel()
             shard = value.flatten()[size * dist.get_rank() :][:size]
             value = nn.functional.pad(shard, (0, size - len(shard)))
             if state == "weights":

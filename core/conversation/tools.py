@@ -12,6 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from groupwise.config.functions import Function
 from groupwise.config.loading import describe
 from groupwise.errors import InputError
+from groupwise.transformers_compat import parse_docstring
 from groupwise.usercode import load_function
 
 SUPPLIED = ("episode_state", "episode_row")  # parameters that groupwise fills in, and the model never sees
@@ -55,11 +56,9 @@ class Tool:
 
     def schema(self) -> dict[str, Any]:
         """Descriptions come from the docstring, and from its `Args:` if it has them."""
-        from transformers.utils.chat_template_utils import parse_google_format_docstring
-
-        summary, described, _ = parse_google_format_docstring(inspect.getdoc(self.function) or "")
+        summary, described = parse_docstring(inspect.getdoc(self.function) or "")
         properties = {
-            name: schema | ({"description": described[name]} if described and name in described else {})
+            name: schema | ({"description": described[name]} if name in described else {})
             for name, schema in self._parameters["properties"].items()
         }
         rest = {key: self._parameters[key] for key in ("required", "$defs") if key in self._parameters}

@@ -1,4 +1,4 @@
-"""Every private name of Ray that groupwise uses. `tests/services/test_ray_compat.py` fails when one goes."""
+"""Every private name of Ray that groupwise uses. `tests/test_private_names.py` fails when one goes."""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -116,12 +116,31 @@ def test_resume_overlooks_only_the_autos_that_the_layout_decides(load):
     assert list(differences(flatten(before), flatten(load()))) == ["data.chat"]
 
 
-def test_every_key_is_documented():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    sections = [field.annotation for field in Config.model_fields.values()]
-    for section in (
-        each for each in (Config, Source, Reward, *sections) if isinstance(each, type) and issubclass(each, Section)
-    ):
-        assert [
-            key for key, field in section.model_fields.items() if not field.exclude and f"`{key}`" not in manual
-        ] == []
+def manual_of(section):
+    """The part of the manual that is about this section of the config, and no other."""
+    pages = {"data": "data", "source": "data", "reward": "rewards", "scoring": "rewards", "objective": "objectives"}
+    pages |= {"episode": "episodes", "doctor": "doctor"}
+    if section in pages:
+        return (ROOT / "docs" / f"{pages[section]}.md").read_text()
+    heading = f"### `{section}`" if section else "## Settings"
+    return (ROOT / "docs" / "config.md").read_text().split(f"{heading}\n")[1].split("\n#")[0]
+
+
+SECTIONS = {"": Config, "source": Source, "reward": Reward} | {
+    name: field.annotation
+    for name, field in Config.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+}
+
+
+@pytest.mark.parametrize("section", SECTIONS)
+def test_every_key_is_documented_in_its_section_with_its_default(section):
+    lines, wrong = manual_of(section).splitlines(), []
+    for key, field in SECTIONS[section].model_fields.items():
+        if field.exclude or (not section and key in SECTIONS):
+            continue
+        about = " ".join(line for line in lines if re.search(rf"`({section}\.)?{key}`", line))
+        numbers = [float(each) for each in re.findall(r"\d+(?:\.\d+)?(?:e-\d+)?", about)]
+        if not about or (type(field.default) in (int, float) and field.default not in numbers):
+            wrong.append(key)
+    assert wrong == []

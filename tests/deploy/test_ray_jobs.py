@@ -8,7 +8,7 @@ import httpx
 import pytest
 import yaml
 
-from benchmarks.harness import GROUPWISE, audit, serving, write_task
+from benchmarks.harness import GROUPWISE, audit, serving, set_gate, write_task
 from groupwise.rundir.directory import RunDirectory
 from tests.support.nodes import Cluster, until
 
@@ -40,8 +40,8 @@ def submit(cluster, folder, *options, overrides=()):
 
 def test_job_outlives_its_rollout_node_is_stopped_with_a_checkpoint_and_resumes(cluster, tmp_path, models):
     run, folder = RunDirectory(tmp_path / "run"), tmp_path / "project"
-    write_task(folder, models(), output_dir=str(run.path), train={"steps": 60}, recovery={"max_restarts": 1})
-    (folder / "pace").write_text("0.5")
+    write_task(folder, models(), output_dir=str(run.path), recovery={"max_restarts": 1})
+    set_gate(folder, 2)
     assert httpx.get(f"{cluster.dashboard}/api/jobs/").status_code == 401
     assert submit(cluster, folder, "--no-wait", "--submission-id=first", "--runtime-env-json", PATIENT)[0] == 0
     cluster.follow("first", lambda: len(run.metrics()) >= 2, "step 2")
@@ -50,20 +50,21 @@ def test_job_outlives_its_rollout_node_is_stopped_with_a_checkpoint_and_resumes(
     assert [each.role for each in run.status().workers if each.pid in on_second_node] == ["rollout"]
     assert cluster.addresses() <= {"127.0.0.1", "::1"}
     cluster.kill("rollout")
+    set_gate(folder, 8)
     cluster.follow("first", lambda: run.status().state == "waiting_for_capacity", "the wait for a node")
-    stalled = len(run.metrics())
     cluster.start("rollout", ROLLOUT_NODE)
-    cluster.follow("first", lambda: len(run.metrics()) >= stalled + 4, "training to go on")
+    cluster.follow("first", lambda: len(run.metrics()) >= 8, "training to go on")
     assert run.status().restarts == 1  # the replacement that was sent to the dead node does not count
 
     assert cluster.job("stop", "first")[0] == 0
     assert (cluster.job_status("first"), run.status().state) == ("STOPPED", "stopped")
-    assert run.checkpoint().step == len(run.metrics()) < 60
+    assert run.checkpoint().step == len(run.metrics()) < 12
     log = cluster.job("logs", "first")[1]
-    assert "step 2/60  reward" in log
+    assert "step 2/12  reward" in log
     assert "Waiting for the cluster to have room for rollout-0" in log
 
-    (folder / "pace").unlink()  # so that Ray gives the job another folder
+    set_gate(folder, None)
+    (folder / "other").touch()  # so that Ray gives the job another folder
     cluster.kill("rollout")  # as an autoscaler that has gone down to 0
     kinds = [{"count": 1, "resources": {"CPU": 2, f"groupwise_{role}": 1}} for role in ("learner", "rollout", "reward")]
     limits = json.dumps({"env_vars": {"GROUPWISE_MAX_NODES": json.dumps(kinds)}})
@@ -75,7 +76,7 @@ def test_job_outlives_its_rollout_node_is_stopped_with_a_checkpoint_and_resumes(
     assert (cluster.job_status("second"), run.status().state) == ("SUCCEEDED", "finished"), log
     assert "with these changes" not in log
     assert "RAY_JOB_STOP_WAIT_TIME_S=600" in log
-    audit(run, 60, max_staleness=1)
+    audit(run, 12, max_staleness=1)
 
 
 def test_output_dir_in_the_jobs_own_folder_is_refused(cluster, tmp_path, models):
@@ -95,7 +96,7 @@ def test_output_dir_that_a_node_does_not_share_is_refused(cluster, tmp_path, mod
 
 
 def test_run_is_submitted_followed_scaled_and_stopped_over_http(cluster, tmp_path, models):
-    config = yaml.safe_load(write_task(tmp_path / "task", models(), train={"steps": 600}).read_text())
+    config = yaml.safe_load(write_task(tmp_path / "task", models()).read_text())
     files = {name: (tmp_path / "task" / name).read_text() for name in ("train.jsonl", "test.jsonl", "rewards.py")}
     (tmp_path / "runs").mkdir()
     ray_token = {"RAY_AUTH_TOKEN": cluster.env["RAY_AUTH_TOKEN"]}
@@ -116,7 +117,8 @@ def test_run_is_submitted_followed_scaled_and_stopped_over_http(cluster, tmp_pat
         until(lambda: status("no-files")["state"] == "failed", "the job without its files to fail")
         assert "there is no file" in status("no-files")["error"]
 
-        submission = {"id": "web", "config": config, "files": files | {"pace": "0.3"}}
+        submission = {"id": "web", "config": config, "files": files}
+        set_gate(tmp_path / "task", 2)
         assert client.post(f"{url}/v1/runs", json=submission).json()["state"] == "starting"
         assert client.post(f"{url}/v1/runs", json=submission).status_code == 409
         with client.stream("GET", "/web/events", params={"follow": True}) as stream:
@@ -125,6 +127,8 @@ def test_run_is_submitted_followed_scaled_and_stopped_over_http(cluster, tmp_pat
             code, refusal = command("scale", "web", "99")
             assert (code, "groupwise_rollout" in refusal) == (2, True)
             assert command("scale", "web", "2") == (0, "web is going to 2 rollout workers.\n")
+            assert any(event["kind"] == "worker_serving" for event in events)
+            set_gate(tmp_path / "task", 6)
             until(lambda: status()["metrics"].get("rollout/workers") == 2, "a step with two samplers")
             until(lambda: "rollout-1: ready" in command("status", "web")[1], "the next status", 20)
             assert command("stop", "web") == (0, "web is stopping.\n")

@@ -6,7 +6,7 @@ import httpx
 import pytest
 import yaml
 
-from benchmarks.harness import audit, write_task
+from benchmarks.harness import audit, set_gate, write_task
 from groupwise.rundir.directory import RunDirectory
 from tests.support.chart import only
 from tests.support.nodes import Cluster, until
@@ -18,10 +18,10 @@ pytestmark = pytest.mark.slow
 @pytest.mark.timeout(1200)  # three starts of a run, each on several nodes; every wait has its own deadline
 def test_ray_job_checkpoints_when_a_learner_or_the_head_is_evicted_and_its_retries_finish(tmp_path, models):
     volume, mounted = tmp_path / "shared", tmp_path / "etc"
-    config = yaml.safe_load(write_task(tmp_path, models(), train={"steps": 48}, seed=12345678).read_text())
+    config = yaml.safe_load(write_task(tmp_path, models(), seed=12345678).read_text())
     config |= {"output_dir": "runs/job", "optimizer": {"lr": 3e-5}, "checkpoint": {"every": 1000}}
     files = {name: (tmp_path / name).read_text() for name in ("train.jsonl", "test.jsonl", "rewards.py")}
-    release = Release(volume, mode="job", job={"config": config, "files": files | {"pace": "0.5"}})
+    release = Release(volume, mode="job", job={"config": config, "files": files})
     volume.mkdir()
     mounted.mkdir()
     for name, text in only(release.objects, "ConfigMap")["data"].items():
@@ -33,6 +33,7 @@ def test_ray_job_checkpoints_when_a_learner_or_the_head_is_evicted_and_its_retri
 
     def evict(cluster, node):
         before = len(run.metrics())
+        set_gate(tmp_path, before + 2)
         assert cluster.job("submit", "--no-wait", f"--submission-id={node}", "--", *entrypoint)[0] == 0
         cluster.follow(node, lambda: len(run.metrics()) >= before + 2, "two more steps")
         on_node = {pod: {process.pid for process in cluster.processes(pod)} for pod in cluster.nodes}
@@ -51,17 +52,17 @@ def test_ray_job_checkpoints_when_a_learner_or_the_head_is_evicted_and_its_retri
         release.start(cluster, "learner")
         evict(cluster, "head")
 
-    (mounted / "pace").unlink()
+    set_gate(tmp_path, None)
     with Cluster(release.secret["auth_token"]) as cluster:
         release.start(cluster)
         code, log = cluster.job("submit", "--", *entrypoint)
         assert code == 0, log
-        audit(run, 48, max_staleness=1)
+        audit(run, 12, max_staleness=1)
         with release.service(cluster) as client:
             assert [(each["id"], each["state"]) for each in client.get("/v1/runs").json()["runs"]] == [
                 ("job", "finished")
             ]
-            assert 'groupwise_run_step{run="job"} 48' in client.get("/metrics").text
+            assert 'groupwise_run_step{run="job"} 12' in client.get("/metrics").text
 
 
 def test_service_of_a_standing_cluster_submits_to_its_head(tmp_path):

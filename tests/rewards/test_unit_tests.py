@@ -112,9 +112,14 @@ def test_each_limit_holds(run, code, limit):
     assert run([RIGHT + code], seconds=1 if limit == "time" else 20, memory_mb=200) == [(0, limit)]
 
 
-def test_many_small_files_count_as_memory(run):
-    code = "for i in range(200): open(str(i), 'wb').write(bytes(2**19))\ntime.sleep(99)"
-    assert run([RIGHT + code], seconds=20, memory_mb=64) in ([(0, "memory")], [(0, "failed")])
+def test_many_small_files_count_as_memory(run, sandbox):
+    write = "for i in range({}): open(str(i), 'wb').write(bytes(2**19))\n"
+    if sandbox == "bubblewrap":  # its folder has that size, so the code meets a full disk
+        too_many = f"try:\n    {write.format(200)}except OSError as error:\n    full = error.errno == 28\nassert full"
+        expected = (1, "passed")
+    else:
+        too_many, expected = write.format(200) + "time.sleep(99)", (0, "memory")
+    assert run([RIGHT + write.format(20), RIGHT + too_many], seconds=20, memory_mb=64) == [(1, "passed"), expected]
 
 
 def test_timeout_covers_all_tests_of_a_completion(run):

@@ -145,7 +145,7 @@ def test_later_turn_reuses_the_cache_unless_the_weights_have_changed(rig, monkey
                 yield result
 
         monkeypatch.setattr(pair.engine._llm, "generate", counting)
-    elif pair.engine._prefiller._gaps:
+    else:
         embedding = pair.engine._model.get_input_embeddings()
         forward = embedding.forward
         monkeypatch.setattr(embedding, "forward", lambda ids: computed.append(ids.numel()) or forward(ids))
@@ -165,9 +165,12 @@ def test_later_turn_reuses_the_cache_unless_the_weights_have_changed(rig, monkey
         return await play(pair, two_turns, prompts=PROMPTS[:1], seeds=(1,))
 
     run(scenario(update=False))
-    assert sum(computed) < 50 < len(PROMPTS[0])
+    if pair.config.rollout.engine == "vllm" or pair.engine._prefiller._gaps:
+        assert 0 < sum(computed) < 50 < len(PROMPTS[0])
+    else:  # the cache of a sliding window or a recurrent layer cannot be taken up again
+        assert sum(computed) > len(PROMPTS[0])
     [rollout] = run(scenario(update=True))
-    assert not computed or sum(computed) > len(PROMPTS[0])
+    assert sum(computed) > len(PROMPTS[0])
     gaps = pair.gaps([rollout])
     assert (rollout.version, gaps[0] > 1e-3, gaps[-1] < 1e-4) == (pair.version - 1, True, True)
 

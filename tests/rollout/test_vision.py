@@ -63,14 +63,14 @@ def test_sampler_and_learner_agree_after_an_update_and_completions_differ(config
         pair.sampler.close()
 
 
-def make_batch(config, tokens=None):
+def make_batch(config, first=()):
     imager, generator = Imager(config), np.random.default_rng(0)
     return [
         combine(
             config,
             Rollout(
                 Request(imager.prepare(prompt), (0, 1, 2), 0.7),
-                tuple(make_completion(tokens or generator.integers(3, 200, size=length)) for length in (1, 4, 9)),
+                tuple(make_completion([*first, *generator.integers(3, 200, size=length)]) for length in (1, 4, 9)),
                 0,
             ),
             [RewardResult([1.0, 0.0, 2.0])],
@@ -83,11 +83,12 @@ def probing(configure, **sections):
     return configure(**GRADIENT_PROBE | {"objective": {"correction": "none"}} | sections)
 
 
-def test_gradient_is_that_of_the_models_own_processor_and_forward_pass_however_it_is_split(configure, two_ranks):
-    config = probing(configure)
-    folder, batch = config.model.name, make_batch(config)
+def own_gradient(folder, batch):
+    """From the model's own processor and forward pass. It is shown a sampled image token as token 0 with its vector."""
     processor = transformers.AutoProcessor.from_pretrained(folder)
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    token = model.config.image_token_id
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].where(inputs[0] != 0, token))
     for group, files in zip(batch, ROWS, strict=True):
         images = [[Image.open(f"{folder}/{name}") for name in files]] if files else None
         inputs = processor(
@@ -95,14 +96,23 @@ def test_gradient_is_that_of_the_models_own_processor_and_forward_pass_however_i
         )
         for completion, advantage in zip(group.rollout.completions, group.scores.advantages, strict=True):
             own = torch.from_numpy(completion.token_ids).long()[None]
-            longer = {"input_ids": own, "attention_mask": torch.ones_like(own), "mm_token_type_ids": 0 * own}
+            longer = {
+                "input_ids": own.where(own != token, 0),
+                "attention_mask": torch.ones_like(own),
+                "mm_token_type_ids": 0 * own,
+            }
             whole = {
                 key: torch.cat([value, longer[key]], 1) if key in longer else value for key, value in inputs.items()
             }
             logits = model(**whole).logits[0, -own.shape[1] - 1 : -1] / 0.7
             (advantage * torch.nn.functional.cross_entropy(logits, own[0]) / 12).backward()
-    expected = {name: each.grad for name, each in model.named_parameters()}
+    return {name: each.grad for name, each in model.named_parameters()}
 
+
+def test_gradient_is_that_of_the_models_own_processor_and_forward_pass_however_it_is_split(configure, two_ranks):
+    config = probing(configure)
+    batch = make_batch(config)
+    expected = own_gradient(config.model.name, batch)
     assert_same_tensors(train(config, [batch]).gradient, expected)
     plain = probing(configure, learner={"packing": "plain", "head": "plain", "gradient_checkpointing": True})
     assert_same_tensors(train(plain, [batch]).gradient, expected)
@@ -114,7 +124,8 @@ def test_gradient_is_that_of_the_models_own_processor_and_forward_pass_however_i
 def test_sampled_image_token_is_a_token_like_any_other(configure):
     config = probing(configure)
     token = transformers.AutoConfig.from_pretrained(config.model.name).image_token_id
-    assert train(config, [make_batch(config, [token, token, 5])]).metrics[0]["entropy"] > 0
+    batch = make_batch(config, [token, token, 5])
+    assert_same_tensors(train(config, [batch]).gradient, own_gradient(config.model.name, batch))
 
 
 @pytest.mark.parametrize(

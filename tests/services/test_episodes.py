@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from benchmarks.harness import Trainer, audit, write_task
+from benchmarks.harness import Trainer, audit, set_gate, write_task
 from tests.support.tiny import make_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -27,10 +27,11 @@ def test_sampler_that_is_killed_in_mid_episode_loses_no_prompt(tmp_path, models)
     settings = {"function": "environment.py:play", "max_turn_tokens": 4}
     config = write_task(tmp_path, models(), episode=settings, sampling={"max_new_tokens": 60}, checkpoint={"every": 2})
     (tmp_path / "environment.py").write_text(EPISODE)
-    (tmp_path / "pace").write_text("0.2")
+    set_gate(tmp_path, 1)
     with Trainer(config) as trainer:
         trainer.reach(1)
         (tmp_path / "hold").touch()
+        set_gate(tmp_path, None)
         trainer.until((tmp_path / "held").exists, "an episode between two turns")
         psutil.Process(trainer.workers("rollout")[0]["pid"]).kill()
         (tmp_path / "hold").unlink()

@@ -1,9 +1,13 @@
 """Real processes and real signals."""
 
+import contextlib
 import json
+import os
+import pty
 import shutil
 import signal
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -14,7 +18,7 @@ from safetensors.torch import load_file
 
 from benchmarks import chaos
 from benchmarks.chaos import Fault
-from benchmarks.harness import GROUPWISE, Trainer, audit, write_task
+from benchmarks.harness import GROUPWISE, Trainer, audit, set_gate, write_task
 from groupwise.rundir.directory import Command, RunDirectory
 
 pytestmark = pytest.mark.slow
@@ -24,6 +28,28 @@ FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 
 def weights(folder):
     return load_file(folder / "model.safetensors")
+
+
+@contextlib.contextmanager
+def terminal(monkeypatch):
+    """A file descriptor to write to, and all that has been written."""
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    reading, device = pty.openpty()
+    screen = bytearray()
+
+    def read():
+        with contextlib.suppress(OSError):
+            while chunk := os.read(reading, 4096):
+                screen.extend(chunk)
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    try:
+        yield device, screen
+    finally:
+        os.close(device)
+        reader.join(10)
 
 
 def untimed(rows):
@@ -49,23 +75,16 @@ def test_run_that_is_killed_and_resumed_ends_with_the_weights_of_an_unbroken_one
         assert unbroken.wait() == 0, unbroken.output
 
     config = task("broken")
-    config.with_name("pace").write_text("0.3")
+    set_gate(config.parent, 7)
     with Trainer(config) as killed:
-        killed.reach(6)
+        killed.reach(7)
         killed.process.kill()
         assert killed.survivors(15) == []
     with killed.run.metrics_file.open("a") as file:
         file.write('{"step": 99, "los')
-    with Trainer(config) as terminated:
-        terminated.reach(10)
-        terminated.signal_group(signal.SIGTERM)
-        assert terminated.wait() == 0, terminated.output
-        assert (terminated.run.status().state, terminated.survivors()) == ("stopped", [])
-        assert terminated.run.checkpoint().step == len(terminated.run.metrics()) < 18
-    assert "Resuming from step 4." in terminated.output
-    config.with_name("pace").unlink()
+    set_gate(config.parent, None)
     with Trainer(config) as resumed:
-        assert resumed.wait() == 0, resumed.output
+        assert (resumed.wait(), "Resuming from step 4." in resumed.output) == (0, True), resumed.output
 
     torch.testing.assert_close(weights(resumed.run.model_dir), weights(unbroken.run.model_dir), atol=1e-6, rtol=0)
     assert untimed(resumed.run.metrics()) == untimed(unbroken.run.metrics())
@@ -96,14 +115,15 @@ def test_samplers_come_and_go_and_none_samples_without_the_current_weights(tmp_p
         optimizer={"lr": 1e-3},
         objective={"entropy_coef": 0.5},
     )
-    config.with_name("pace").write_text("0.3")
+    set_gate(tmp_path, 2)
     with Trainer(config) as trainer:
 
         def events(kind):
             return [event for event in trainer.run.events() if event["kind"] == kind]
 
-        def go_on():
-            trainer.reach(len(trainer.run.metrics()) + 3)
+        def go_on(steps=3):
+            set_gate(tmp_path, step := len(trainer.run.metrics()) + steps)
+            trainer.reach(step)
 
         trainer.reach(2)
         command = trainer.run.send(Command(action="scale", rollout_workers=2))
@@ -112,32 +132,28 @@ def test_samplers_come_and_go_and_none_samples_without_the_current_weights(tmp_p
         )
         go_on()
 
-        # Freezing a sampler as the learner steps leaves the others waiting for it in the broadcast.
+        # The step's groups are sampled and wait at the gate, so a sampler frozen now is next needed in the broadcast.
+        trainer.until(lambda: trainer.look()["ledger"]["in_flight"] == 4, "the next groups")
+        time.sleep(2)  # nothing shows when the last of them has left its sampler
         victim = psutil.Process(trainer.workers("rollout")[0]["pid"])
-        for _ in range(200):
-            victim.suspend()
-            time.sleep(1.2)
-            if (
-                trainer.look()["ledger"]["in_flight"] == 0
-                and time.sleep(2.2) is None
-                and trainer.look()["ledger"]["in_flight"] == 0
-            ):
-                break
-            victim.resume()
-            time.sleep(0.23)
-        victim.kill()
-        trainer.until(lambda: events("broadcast_failed") and events("worker_lost"), "the broadcast to fail")
+        victim.suspend()
         lost_at = len(trainer.run.metrics())
+        set_gate(tmp_path, lost_at + 3)
+        trainer.until(lambda: trainer.look()["ledger"]["trained"] == 4 * (lost_at + 1), "the learner to take its batch")
+        victim.kill()
+        trainer.reach(lost_at + 3)
+        assert (len(events("worker_serving")), len(events("broadcast_failed"))) == (3, 1), "training went on without it"
         trainer.until(lambda: len(events("worker_serving")) == 4, "the replacement")
-        assert len(trainer.run.metrics()) > lost_at + 1, "training went on meanwhile"
         go_on()
 
         resampled = trainer.look()["ledger"]["resampled"]
         trainer.run.send(Command(action="scale", rollout_workers=1))
         trainer.until(lambda: events("worker_removed"), "a sampler to leave")
         go_on()
-        trainer.run.send(Command(action="stop"))
+        trainer.signal_group(signal.SIGTERM)
         assert trainer.wait() == 0, trainer.output
+        assert (trainer.run.status().state, trainer.survivors()) == ("stopped", [])
+    assert trainer.run.checkpoint().step == len(trainer.run.metrics())
     assert (events("command")[0]["id"], events("command")[0]["accepted"]) == (command, True)
     assert trainer.run.status().ledger["resampled"] == resampled, "the sampler drained first"
     assert max(row["sampling/sampling_logp_difference/max"] for row in trainer.run.metrics()) < 1e-4
@@ -174,15 +190,21 @@ def test_run_directory_of_format_1_opens_and_resumes_on_two_ranks(tmp_path, monk
     )
 
 
-def test_lora_run_on_one_device_is_stopped_resumed_and_exported_as_an_adapter(tmp_path, models):
+def test_lora_run_on_one_device_shows_a_live_line_stops_on_ctrl_c_resumes_and_exports(tmp_path, models, monkeypatch):
     sections = {"lora": {"rank": 4}, "rollout": {"colocate": True}, "objective": {"kl_coef": 0.01}}
     config = write_task(tmp_path, models(), **sections)
-    config.with_name("pace").write_text("0.3")
-    with Trainer(config) as stopped:
+    set_gate(tmp_path, 3)
+    with terminal(monkeypatch) as (device, screen), Trainer(config, output=device) as stopped:
         stopped.reach(3)
-        stopped.signal_group(signal.SIGTERM)
-        assert stopped.wait() == 0, stopped.output
-    config.with_name("pace").unlink()
+        stopped.until(lambda: b"tok/s" in screen, "the live line")
+        second = subprocess.run([GROUPWISE, "train", config], capture_output=True, text=True)
+        stopped.signal_group(signal.SIGINT)
+        assert (stopped.wait(), stopped.survivors()) == (0, [])
+    assert second.returncode == 2
+    assert f"in use by a running trainer (process {stopped.process.pid}" in second.stderr
+    assert (stopped.run.status().state, stopped.run.checkpoint().step, len(stopped.run.metrics())) == ("stopped", 3, 3)
+    assert all(word in screen for word in (b"\x1b[2K", b"3/12", b"reward", b"kl", b"left", b"Stopped at step"))
+    set_gate(tmp_path, None)
     with Trainer(config, "--allow-changes", "lora.rank=8") as refused:
         assert (refused.wait(), "rank=4" in refused.output) == (2, True)
     with Trainer(config) as resumed:

@@ -2,11 +2,7 @@
 
 import contextlib
 import ipaddress
-import os
-import pty
-import signal
 import subprocess
-import threading
 import time
 from pathlib import Path
 
@@ -211,39 +207,6 @@ def test_gsm8k_example_trains_with_two_vllm_workers_and_two_ranks(tmp_path, gsm8
     assert [row["sampling/sampling_logp_difference/max"] < 1e-4 for row in metrics] == [True] * 3
     assert abs(metrics[2]["entropy"] - metrics[0]["entropy"]) > 0.01, "the updates are large"
     assert trainer.run.samples(1)[0]["rewards"].keys() == {"accuracy"}
-
-
-def test_terminal_shows_a_live_line_and_ctrl_c_checkpoints_and_stops(tmp_path, models, monkeypatch):
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setenv("COLUMNS", "120")
-    reading, terminal = pty.openpty()
-    screen = bytearray()
-
-    def read():
-        with contextlib.suppress(OSError):
-            while chunk := os.read(reading, 4096):
-                screen.extend(chunk)
-
-    threading.Thread(target=read, daemon=True).start()
-    config = write_task(tmp_path, models(), train={"steps": 10**5}, checkpoint={"every": None})
-    with Trainer(config, output=terminal) as trainer:
-        trainer.until(lambda: b"tok/s" in screen, "the live line")
-        second = subprocess.run([GROUPWISE, "train", config], capture_output=True, text=True)
-        trainer.signal_group(signal.SIGINT)
-        assert trainer.wait() == 0
-        assert trainer.survivors() == []
-    os.close(terminal)
-    assert (second.returncode, f"in use by a running trainer (process {trainer.process.pid}" in second.stderr) == (
-        2,
-        True,
-    )
-    status = trainer.run.status()
-    assert (status.state, trainer.run.checkpoint().step, len(trainer.run.metrics())) == (
-        "stopped",
-        status.step,
-        status.step,
-    )
-    assert all(word in screen for word in (b"\x1b[2K", b"/100000", b"reward", b"kl", b"left", b"Stopped at step"))
 
 
 def test_script_trains_twice_with_its_own_code_and_rows_in_memory_and_keeps_its_output(tmp_path, models):

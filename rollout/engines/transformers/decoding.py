@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, DynamicLayer
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from groupwise.transformers_compat import sdpa_attention
 
 SPARE_TOKENS = 64
 
@@ -47,7 +48,7 @@ def _attention(
     rows, heads, tokens, size = query.shape
     by_head = options.get("position_bias") is not None or (attention_mask is not None and attention_mask.shape[1] > 1)
     if tokens > 1 or heads == key.shape[1] or by_head:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)[0], None
+        return sdpa_attention(module, query, key, value, attention_mask, **options), None
     output = torch.nn.functional.scaled_dot_product_attention(
         query.reshape(rows, key.shape[1], -1, size), key, value, attention_mask, scale=options.get("scaling")
     )

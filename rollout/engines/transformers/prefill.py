@@ -14,6 +14,7 @@ from groupwise import vision
 from groupwise.records import TokenIds
 from groupwise.rollout.engines.protocol import Query
 from groupwise.rollout.engines.transformers.decoding import make_room
+from groupwise.transformers_compat import is_stateful
 
 States = list[Tensor]  # each layer's keys and then its values, as [heads, tokens, d]
 
@@ -57,7 +58,7 @@ class Prefilled:
 class Prefiller:
     def __init__(self, model: Any, device: torch.device, capacity: int) -> None:
         self._model, self._device, self._capacity = model, device, capacity
-        self._gaps = _allows_gaps(model.config.get_text_config()) and not model._is_stateful
+        self._gaps = _allows_gaps(model.config.get_text_config()) and not is_stateful(model)
         # By an episode's tokens so far, the states of all but the last.
         self._kept: OrderedDict[bytes, States] = OrderedDict()
 
@@ -100,7 +101,7 @@ class Prefiller:
         input_ids, attended, positions = (torch.from_numpy(each).to(self._device) for each in (padded, mask, axes))
 
         cache, sees = self._stacked(known, middle), vision.tower(self._model)
-        if rest > 1 and not self._model._is_stateful:
+        if rest > 1 and not is_stateful(self._model):
             new = input_ids[:, middle:-1]
             three_axes = any(query.visuals.rotary is not None for query in queries)
             cache = self._model.base_model(

@@ -1,4 +1,4 @@
-"""vLLM's asynchronous engine. Weights reach its workers through `vllm_worker.WeightReceiver`."""
+"""vLLM's asynchronous engine. Weights reach its workers through `worker.WeightReceiver`."""
 
 import asyncio
 import itertools
@@ -7,14 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
-from vllm import SamplingParams
-from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.inputs import tokens_input
-from vllm.platforms import current_platform
-from vllm.sampling_params import RequestOutputKind
-from vllm.usage.usage_lib import UsageContext
-from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.metrics.loggers import StatLoggerBase
+from vllm import AsyncEngineArgs, SamplingParams
 
 from groupwise.config.planned import PlannedConfig
 from groupwise.data.images import MAX_IMAGES
@@ -22,6 +15,14 @@ from groupwise.errors import InputError
 from groupwise.models import context_length, sees_images
 from groupwise.rollout.engines.protocol import Decoder, Query, Reply, SamplingError
 from groupwise.rollout.engines.vllm.images import with_pictures
+from groupwise.rollout.engines.vllm.vllm_compat import (
+    AsyncLLM,
+    RequestOutputKind,
+    StatLoggerBase,
+    UsageContext,
+    current_platform,
+    tokens_input,
+)
 from groupwise.weight_sync.protocol import BroadcastError, Invitation, WeightMismatchError
 
 

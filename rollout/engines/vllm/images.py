@@ -4,10 +4,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from vllm.inputs import mm_input
-from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems, PlaceholderRange
 
 from groupwise.records import Picture
+from groupwise.rollout.engines.vllm.vllm_compat import (
+    MultiModalFieldConfig,
+    MultiModalKwargsItems,
+    PlaceholderRange,
+    mm_input,
+)
 
 
 def _item(picture: Picture, dtype: torch.dtype) -> Any:

@@ -8,13 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers.core_model_loading import revert_weight_conversion
-from vllm.config import set_current_vllm_config
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
-from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 from groupwise.actor import die_with_parent
 from groupwise.models import load_skeleton
+from groupwise.rollout.engines.vllm.vllm_compat import reloading
+from groupwise.transformers_compat import as_in_checkpoint
 from groupwise.weight_sync.channel import Channel, NamedTensors, check_manifest
 from groupwise.weight_sync.protocol import BroadcastError
 
@@ -41,7 +39,7 @@ def _checkpoint_named(skeleton: Any, tensors: NamedTensors) -> Iterator[tuple[st
         return match[0] if match else named[0]
 
     for _, members in itertools.groupby(tensors, layer):
-        yield from revert_weight_conversion(skeleton, dict(members)).items()
+        yield from as_in_checkpoint(skeleton, dict(members)).items()
 
 
 class WeightReceiver:
@@ -49,8 +47,6 @@ class WeightReceiver:
 
     rank: int
     device: torch.device
-    vllm_config: Any
-    model_runner: Any
     _groupwise_channel: Channel | None = None
     _groupwise_skeleton: Any = None
 
@@ -73,26 +69,7 @@ class WeightReceiver:
         def work() -> None:
             if self._groupwise_channel is None:
                 raise BroadcastError("there is no broadcast group")
-            model = self.model_runner.get_model()
-            with set_current_vllm_config(self.vllm_config), torch.no_grad():
-                initialize_layerwise_reload(model)
-                try:
-                    model.load_weights(_checkpoint_named(self._groupwise_skeleton, self._groupwise_channel.receive()))
-                finally:  # also after a failure, so that the next update starts from whole layers
-                    finalize_layerwise_reload(model, self.vllm_config.model_config)
-                if self.device.type == "cpu":
-                    _repack(model)
-                else:
-                    torch.cuda.synchronize()
+            with reloading(self) as model:
+                model.load_weights(_checkpoint_named(self._groupwise_skeleton, self._groupwise_channel.receive()))
 
         return _reported(work)
-
-
-def _repack(model: torch.nn.Module) -> None:
-    """On a CPU, heads and experts compute from a packed layout, which vLLM's reload does not make again."""
-    for module in model.modules():
-        method: Any = getattr(module, "quant_method", None)
-        if isinstance(module, ParallelLMHead):  # a tied one keeps its old copy when the embedding is replaced
-            method.process_weights_after_loading(module)
-        elif hasattr(module, "w13_weight"):
-            method.moe_kernel.fused_experts.process_weights_after_loading(module)
