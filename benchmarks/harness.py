@@ -85,12 +85,13 @@ class Trainer:
             command = [GROUPWISE, "train", str(config), *arguments]
             self.process = subprocess.Popen(command, stdout=output or log, stderr=log, start_new_session=True)
         self.started: set[psutil.Process] = set()
+        self._next_census = 0.0
 
     def __enter__(self) -> "Trainer":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.look()
+        self.look(now=True)
         self.process.kill()
         self.process.wait()
         for process in self.survivors(5):
@@ -100,9 +101,10 @@ class Trainer:
     def output(self) -> str:
         return self._log.read_text()
 
-    def look(self) -> dict[str, Any]:
+    def look(self, *, now: bool = False) -> dict[str, Any]:
         """The status as this process wrote it; empty before then."""
-        if self.process.poll() is None:
+        if self.process.poll() is None and (now or time.monotonic() > self._next_census):
+            self._next_census = time.monotonic() + 1  # it reads every process of the machine
             self.started.update(psutil.Process(self.process.pid).children(recursive=True))
         status = json.loads(self.run.status_file.read_bytes()) if self.run.status_file.exists() else {}
         return status if status.get("pid") == self.process.pid else {}

@@ -4,11 +4,16 @@ import asyncio
 import contextlib
 import ctypes
 import faulthandler
+import functools
+import inspect
 import os
+import pickle
 import signal
 import socket
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 import psutil
 
@@ -16,6 +21,9 @@ from groupwise.config.schema import ModelConfig
 from groupwise.hub import download_weights
 
 _PR_SET_PDEATHSIG = 1
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -39,8 +47,30 @@ def send_output_to(log: Path) -> None:
     faulthandler.enable()
 
 
+def _with_portable_errors(method: Callable[P, Awaitable[T]]) -> Callable[P, Awaitable[T]]:
+    """Ray pickles an error for the driver. If that fails either way, it reports the failure in place of the cause."""
+
+    @functools.wraps(method)
+    async def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return await method(*args, **kwargs)
+        except Exception as error:
+            try:
+                pickle.loads(pickle.dumps(error))
+            except Exception:
+                raise RuntimeError(f"{type(error).__name__}: {error}") from error
+            raise
+
+    return call
+
+
 class Actor:
     """Base of the classes that Ray hosts. Constructors stay cheap, so that the heartbeat answers during `start`."""
+
+    def __init_subclass__(cls) -> None:
+        for name, method in list(vars(cls).items()):
+            if inspect.iscoroutinefunction(method) and not name.startswith("_"):
+                setattr(cls, name, _with_portable_errors(method))
 
     def __init__(self, log: Path) -> None:
         send_output_to(log)
@@ -49,10 +79,12 @@ class Actor:
         """A count of work done, or None while starting. Raises if the actor can do no more."""
         return None
 
+    @_with_portable_errors
     async def download(self, model: ModelConfig) -> None:
         """Before `start`, so that the heartbeat shows the bytes arriving."""
         await asyncio.to_thread(download_weights, model)
 
+    @_with_portable_errors
     async def heartbeat(self) -> Heartbeat:
         progress = self._progress()
         return Heartbeat(os.getpid(), socket.gethostname(), _footprint() if progress is None else progress)

@@ -3,11 +3,17 @@
 import json
 from pathlib import Path
 
+from groupwise.adapter_folder import SETTINGS
 from groupwise.config.schema import ModelConfig
 from groupwise.errors import InputError
 from groupwise.transformers_compat import cached_file
 
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 def cannot_load(model: ModelConfig, error: Exception) -> InputError:
@@ -18,10 +24,23 @@ def is_on_hub(model: ModelConfig) -> bool:
     return not Path(model.name).is_dir()
 
 
-def commit_of(model: ModelConfig) -> str:
+def is_adapter(model: ModelConfig) -> bool:
+    """Whether it has an adapter's settings, and no model's."""
+
+    def has(file: str) -> bool:
+        try:
+            cached_file(model.name, file, model.revision)
+        except (OSError, ValueError):
+            return False
+        return True
+
+    return not has("config.json") and has(SETTINGS)
+
+
+def commit_of(model: ModelConfig, file: str = "config.json") -> str:
     """What its revision stands for now. A branch may move while a run lasts."""
     try:
-        return Path(cached_file(model.name, "config.json", model.revision)).parent.name
+        return Path(cached_file(model.name, file, model.revision)).parent.name
     except (OSError, ValueError) as error:
         raise cannot_load(model, error) from error
 
@@ -34,7 +53,7 @@ def download_weights(model: ModelConfig) -> None:
     from huggingface_hub import errors, hf_hub_download
 
     unreachable: Exception | None = None
-    for name in _WEIGHTS:
+    for name in WEIGHT_FILES:
         try:
             found = Path(hf_hub_download(model.name, name, revision=model.revision))
         except errors.LocalEntryNotFoundError as error:  # offline, the cache may still have the next
@@ -46,4 +65,4 @@ def download_weights(model: ModelConfig) -> None:
             for shard in sorted(set(shards)):
                 hf_hub_download(model.name, shard, revision=model.revision)
             return
-    raise unreachable or InputError(f"model.name: {model.name} has no weights; it should have {_WEIGHTS[0]}")
+    raise unreachable or InputError(f"model.name: {model.name} has no weights; it should have {WEIGHT_FILES[0]}")

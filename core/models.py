@@ -1,6 +1,8 @@
 """Loading a model and its tokenizer, the same way for the learner, the engines and the driver."""
 
 import hashlib
+import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,13 @@ import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from groupwise import adapter_folder
 from groupwise.config.schema import ModelConfig
 from groupwise.config.section import is_template_file
 from groupwise.errors import InputError
 from groupwise.hub import cannot_load, commit_of, is_on_hub
-from groupwise.vision import family_of, tower
+from groupwise.model_files import local_file, stored_tensors, weight_files
+from groupwise.vision import accept_decoder_inputs, family_of, tower
 
 
 def _origin(model: ModelConfig) -> dict[str, Any]:
@@ -58,9 +62,22 @@ def load_processor(model: ModelConfig) -> Any:
 
 
 def load_tokenizer(model: ModelConfig) -> Any:
-    tokenizer = _load(AutoTokenizer, model)
-    if sees_images(model):
-        tokenizer.chat_template = load_processor(model).chat_template or tokenizer.chat_template
+    """An adapter that has a tokenizer was trained with that one."""
+    own = model.adapter and Path(model.adapter, "tokenizer_config.json").is_file()
+    source = model.model_copy(update={"name": model.adapter}) if own else model
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source.name, **_origin(source))
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        if is_on_hub(source) or any(Path(source.name).glob("tokenizer*")):
+            raise cannot_load(source, error) from error
+        tokenizer = None
+    # Without its files, some classes make a tokenizer that knows only their special tokens.
+    if tokenizer is None or not tokenizer("a b", add_special_tokens=False)["input_ids"] or tokenizer.vocab_size < 16:
+        raise InputError(
+            f"model.name: {source.name} has no tokenizer; save the one that the model was trained with into the folder"
+        )
+    if sees_images(model) and (legacy := local_file(source, "chat_template.json", fetch=True)):  # the processor's
+        tokenizer.chat_template = json.loads(legacy.read_bytes())["chat_template"]
     if model.chat_template and not is_template_file(model.chat_template):
         tokenizer.chat_template = model.chat_template
     elif model.chat_template:
@@ -71,33 +88,84 @@ def load_tokenizer(model: ModelConfig) -> Any:
     return tokenizer
 
 
-def load_model(model: ModelConfig, *, weights: bool = True) -> Any:
-    """The model on the CPU, in evaluation mode: dropout would make the learner disagree with the sampler.
+def some_of(names: Collection[str]) -> str:
+    """For a message."""
+    return ", ".join(sorted(names)[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
-    Without `weights`, its parameters are on the meta device.
-    """
-    architecture, loader = load_architecture(model), _model_class(model)
+
+def check_loading(model: ModelConfig, report: dict[str, Any]) -> None:
+    """transformers draws at random what a checkpoint does not give it, and only logs that."""
+    if missing := report["missing_keys"]:
+        instead = (
+            f"; it has unexpected ones instead: {some_of(others)}" if (others := report["unexpected_keys"]) else ""
+        )
+        raise InputError(
+            f"model.name: {model.name} is missing tensors, which would start at random: {some_of(missing)}{instead}"
+        )
+    for name, stored, wanted in sorted(report["mismatched_keys"]):
+        raise InputError(
+            f"model.name: {name} of {model.name} has the shape {list(stored)}, and its config.json asks for "
+            f"{list(wanted)}"
+        )
+
+
+def _options(model: ModelConfig, architecture: Any) -> dict[str, Any]:
     options: dict[str, Any] = {"dtype": torch.bfloat16 if model.dtype == "bfloat16" else torch.float32}
     if getattr(architecture.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # transformers' default attention ignores Gemma 2's soft cap
-    if weights:
-        loaded = _load(loader, model, **options)
-    else:
-        from accelerate import init_empty_weights
+    return options
 
-        with init_empty_weights(include_buffers=False):
-            loaded = loader.from_config(architecture, trust_remote_code=model.trust_remote_code, **options)
-        loaded.tie_weights()
+
+def load_model(model: ModelConfig, *, weights: bool = True, images: bool = True) -> Any:
+    """The model on the CPU, in evaluation mode: dropout would make the learner disagree with the sampler.
+
+    Without `weights`, its parameters are on the meta device. Without `images`, a vision tower does not train.
+    """
+    if weights:
+        options = _options(model, load_architecture(model)) | {"ignore_mismatched_sizes": True}
+        loaded, report = _load(_model_class(model), model, output_loading_info=True, **options)
+        check_loading(model, report)
+    else:
+        loaded = _from_config(model)
     for module in tower(loaded):
-        module.requires_grad_(not model.freeze_vision)
+        module.requires_grad_(images and not model.freeze_vision)
+    accept_decoder_inputs(loaded)
     return loaded.eval()
 
 
+def _from_config(model: ModelConfig) -> Any:
+    from accelerate import init_empty_weights
+
+    architecture = load_architecture(model)
+    with init_empty_weights(include_buffers=False):
+        options = _options(model, architecture) | {"trust_remote_code": model.trust_remote_code}
+        hollow = _model_class(model).from_config(architecture, **options)
+    hollow.tie_weights()
+    return hollow
+
+
+def trial_load(model: ModelConfig, stored: dict[str, torch.Tensor]) -> tuple[Any, dict[str, Any]]:
+    """Has transformers load tensors that have shapes and no values. Returns the model and transformers' report."""
+    hollow = _from_config(model)
+    try:
+        loaded, report = type(hollow).from_pretrained(
+            None,
+            config=hollow.config,
+            state_dict=dict(stored),
+            device_map="meta",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise cannot_load(model, error) from error
+    loaded.tie_weights()  # without values it cannot see that a stored head is the embedding
+    return loaded, report
+
+
 def load_skeleton(model: ModelConfig) -> Any:
-    """The model's names and shapes, without weights."""
-    loader = _model_class(model)
-    with torch.device("meta"):
-        return loader.from_config(load_architecture(model), trust_remote_code=model.trust_remote_code)
+    """The model's names and shapes. If its weights are on this machine, it also knows what they are called there."""
+    stored = stored_tensors(model) if weight_files(model) else None
+    return trial_load(model, stored)[0] if stored else _from_config(model)
 
 
 def end_token_ids(model: ModelConfig, tokenizer: Any) -> frozenset[int]:
@@ -112,6 +180,9 @@ def end_token_ids(model: ModelConfig, tokenizer: Any) -> frozenset[int]:
 
 def model_identity(model: ModelConfig) -> str:
     """Tells one model from another without reading it all: a hub commit, or samples of a folder's weights."""
+    if model.adapter:
+        digest = hashlib.sha256(adapter_folder.weights_file(model.adapter).read_bytes())
+        return f"{model_identity(model.model_copy(update={'adapter': None}))} with adapter {digest.hexdigest()[:16]}"
     if is_on_hub(model):
         return f"{model.name}@{commit_of(model)}"
     folder = Path(model.name)

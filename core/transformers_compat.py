@@ -3,7 +3,10 @@
 transformers is imported late, because that takes seconds.
 """
 
-from collections.abc import Mapping
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 
@@ -47,7 +50,9 @@ def cached_file(repository: str, name: str, revision: str) -> str:
     """The path of a hub file, downloaded if need be."""
     from transformers.utils.hub import cached_file
 
-    return str(cached_file(repository, name, revision=revision))
+    if (path := cached_file(repository, name, revision=revision)) is None:
+        raise FileNotFoundError(f"{repository} has no {name}")
+    return str(path)
 
 
 def parse_docstring(text: str) -> tuple[str | None, dict[str, str]]:
@@ -56,3 +61,19 @@ def parse_docstring(text: str) -> tuple[str | None, dict[str, str]]:
 
     summary, described, _ = parse_google_format_docstring(text)
     return summary, described or {}
+
+
+def wrap_delta_rule(model: Any, convolution: Callable[..., Any], recurrence: Callable[..., Any]) -> bool:
+    """Has the model's gated delta-rule layers call these, with their own function as a first argument.
+
+    It holds for every model of that family in this process. False if the model has no such layers.
+    """
+    wrappers = {"causal_conv1d_fn": convolution, "torch_chunk_gated_delta_rule": recurrence}
+    kinds = {type(each) for each in model.modules() if type(each).__name__.endswith("GatedDeltaNet")}
+    homes = [vars(sys.modules[kind.__module__]) for kind in kinds]
+    if not homes or not all(wrappers.keys() <= home.keys() for home in homes):
+        return False
+    for home, (name, wrapper) in itertools.product(homes, wrappers.items()):
+        if not isinstance(home[name], functools.partial):
+            home[name] = functools.partial(wrapper, home[name])
+    return True

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from groupwise.records import Picture
 
 Arrays = dict[str, NDArray[Any]]
+Placed = Sequence[tuple[Picture, int]]  # each picture with the index of its prompt's start, counting through the rows
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,9 @@ class Family:
     tower: tuple[str, ...]  # the base model's modules that turn pixels into features
     inputs: tuple[str, ...]  # what they take from the processor
     axis: int  # along which the inputs of several pictures are joined
-    smallest: Callable[[Any], Arrays]  # inputs that give one feature
+    smallest: Callable[[Any], Arrays]  # the least input that the tower takes
+    placeholder: str = "image_token_id"  # the architecture's name for the token that a chat template writes
+    two_way: bool = False  # whether a picture's tokens all see each other
 
 
 def _smallest_grid(config: Any) -> Arrays:
@@ -37,13 +40,29 @@ def _smallest_tile(config: Any) -> Arrays:
     return {"pixel_values": pixels, "pixel_attention_mask": np.ones((1, 1, side, side), np.bool_)}
 
 
+def _whole_picture(config: Any) -> Arrays:
+    side = config.vision_config.image_size
+    return {"pixel_values": np.ones((1, 3, side, side), np.float32)}
+
+
 _QWEN = Family(("visual",), ("pixel_values", "image_grid_thw"), 0, _smallest_grid)
 _SMOL = Family(("vision_model", "connector"), ("pixel_values", "pixel_attention_mask"), 1, _smallest_tile)
-FAMILIES = {"qwen2_vl": _QWEN, "qwen2_5_vl": _QWEN, "idefics3": _SMOL, "smolvlm": _SMOL}
+_GEMMA = Family(("vision_tower", "multi_modal_projector"), ("pixel_values",), 0, _whole_picture, "boi_token_id", True)
+FAMILIES = {
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"), _QWEN),
+    **dict.fromkeys(("idefics3", "smolvlm"), _SMOL),
+    "gemma3": _GEMMA,
+}
 
 
 def family_of(architecture: Any) -> Family | None:
     return FAMILIES.get(architecture.model_type)
+
+
+def placeholder_id(architecture: Any) -> int | None:
+    """The token that stands for a picture in a templated prompt. None for a model of text alone."""
+    family = family_of(architecture)
+    return getattr(architecture, family.placeholder) if family else None
 
 
 def tower(model: Any) -> list[nn.Module]:
@@ -52,27 +71,64 @@ def tower(model: Any) -> list[nn.Module]:
     return [getattr(model.base_model, name) for name in family.tower] if family else []
 
 
+def in_whole_model(model: Any, name: str) -> str:
+    """The name of a tensor that may have been saved from the model's text part alone, as Qwen3.5's can be."""
+    head, _, rest = name.partition(".")
+    text = getattr(model.base_model, "language_model", None)
+    if head == "model" and text is not None and rest.partition(".")[0] in dict(text.named_children()):
+        return f"model.language_model.{rest}"
+    return name
+
+
+def accept_decoder_inputs(model: Any) -> None:
+    """Lets `inputs` reach the text decoder past the model, which would work them out from the token ids."""
+
+    def override(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        given = kwargs.pop("decoder_inputs", {})
+        return args, kwargs | given
+
+    if getattr(getattr(model.config, "vision_config", None), "deepstack_visual_indexes", None) and tower(model):
+        model.base_model.language_model.register_forward_pre_hook(override, with_kwargs=True)
+
+
 def _features(model: Any, inputs: list[Arrays]) -> Tensor:
+    """[features, levels, hidden]. Beyond the embedding, Qwen3-VL adds a level to each of its first layers' outputs."""
     family, device = FAMILIES[model.config.model_type], model.get_input_embeddings().weight.device
     joined = {key: np.concatenate([each[key] for each in inputs], family.axis) for key in family.inputs}
     tensors = {key: torch.from_numpy(value).to(device) for key, value in joined.items()}
-    features = model.base_model.get_image_features(**tensors, return_dict=True).pooler_output
-    return torch.cat([each.flatten(0, -2) for each in features])
+    output = model.base_model.get_image_features(**tensors, return_dict=True)
+    levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+    hidden = output.pooler_output[0].shape[-1]
+    return torch.stack([torch.cat([each.reshape(-1, hidden) for each in level]) for level in levels], 1)
 
 
-def embed(model: Any, input_ids: Tensor, placed: Sequence[tuple[Picture, int]], *, in_step: bool = False) -> Tensor:
-    """Input embeddings. With each picture comes the index of its prompt's start, counting through the rows.
+def two_way_spans(architecture: Any, placed: Placed) -> list[range]:
+    family = family_of(architecture)
+    spans = (range(start + picture.slots[0], start + picture.slots[-1] + 1) for picture, start in placed)
+    return list(spans) if family and family.two_way else []
+
+
+def inputs(model: Any, input_ids: Tensor, placed: Placed, *, in_step: bool = False) -> dict[str, Any]:
+    """The model's arguments in place of `input_ids`.
 
     With `in_step` the tower runs even without a picture, as it does on the other ranks.
     """
     embeddings: Tensor = model.get_input_embeddings()(input_ids)
+    family = FAMILIES[model.config.model_type]
     if not placed:
-        smallest = FAMILIES[model.config.model_type].smallest(model.config)
-        return embeddings + 0 * _features(model, [smallest]).sum() if in_step else embeddings
+        nothing = 0 * _features(model, [family.smallest(model.config)]).sum() if in_step else None
+        return {"inputs_embeds": embeddings if nothing is None else embeddings + nothing}
     distinct = {picture.digest: picture for picture, _ in placed}
     sizes = [len(picture.slots) for picture in distinct.values()]
     computed = _features(model, [picture.inputs for picture in distinct.values()]).split(sizes)  # type: ignore[no-untyped-call,unused-ignore]
     features = dict(zip(distinct, computed, strict=True))
     slots = torch.from_numpy(np.concatenate([start + picture.slots for picture, start in placed])).to(input_ids.device)
-    values = torch.cat([features[picture.digest] for picture, _ in placed]).to(embeddings.dtype)
-    return embeddings.flatten(0, 1).index_copy(0, slots, values).view_as(embeddings)
+    first, *deeper = torch.cat([features[picture.digest] for picture, _ in placed]).to(embeddings.dtype).unbind(1)
+    given: dict[str, Any] = {"inputs_embeds": embeddings.flatten(0, 1).index_copy(0, slots, first).view_as(embeddings)}
+    if deeper or family.two_way:
+        is_picture = torch.zeros_like(input_ids).flatten().index_fill(0, slots, 1).view_as(input_ids)
+        if deeper:
+            given["decoder_inputs"] = {"visual_pos_masks": is_picture.bool(), "deepstack_visual_embeds": deeper}
+        else:
+            given["token_type_ids"] = is_picture
+    return given

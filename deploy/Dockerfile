@@ -1,5 +1,6 @@
 # docker build --file deploy/Dockerfile --tag REGISTRY/groupwise:0.1.0 .
-# Every Python version comes from pyproject.toml. vLLM and DeepSpeed compile kernels at run time, hence `devel`.
+# Every Python version comes from pyproject.toml, except Ray's, which the chart names.
+# vLLM and DeepSpeed compile kernels at run time, hence `devel`.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 
 # KubeRay's health probes may call wget. The last two are for RDMA.
@@ -12,8 +13,9 @@ ENV VIRTUAL_ENV=/opt/groupwise PATH=/opt/groupwise/bin:$PATH UV_NO_CACHE=1 UV_CO
 RUN python3 -m venv $VIRTUAL_ENV && pip install --no-cache-dir uv
 
 WORKDIR /src
-COPY pyproject.toml ./
-RUN uv pip install --no-config --requirements pyproject.toml --extra vllm --extra vision --extra tensorboard --extra wandb
+COPY pyproject.toml constraints.txt ./
+RUN grep '^ray=' constraints.txt > ray.txt && uv pip install --no-config --requirements pyproject.toml --constraints ray.txt \
+    --extra vllm --extra fla --extra vision --extra tensorboard --extra wandb
 # FlashInfer's kernels, which every new pod would otherwise download or compile. vLLM's command line fails where it
 # finds no GPU, unless it is given a device. The kernels follow torch's CUDA version all the same.
 RUN VLLM_TARGET_DEVICE=cpu PIP_NO_CACHE_DIR=1 vllm download-kernels

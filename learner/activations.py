@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from groupwise import vision
+from groupwise import lora, vision
 from groupwise.config.schema import Config
-from groupwise.learner import adapter, attention
+from groupwise.learner import attention
 from groupwise.learner.meta_device import LiveBytes, as_on_a_gpu
 from groupwise.learner.packing import Piece, lay_out
 from groupwise.learner.policy import Policy, recompute_layers, share_prompts
@@ -53,11 +53,8 @@ def layer_configs(model: Any) -> list[Any]:
 
 def expected_paths(model: Any, config: Config) -> Paths:
     """What the self-check will choose, as far as that shows without weights. In doubt, what takes more memory."""
-    has_sinks = any(hasattr(module, "sinks") for module in model.modules())
-    shared = config.learner.packing == "auto" and not unshareable_layers(model) and not has_sinks
-    odd_heads = any(
-        hasattr(each, "kv_lora_rank") or (getattr(each, "head_dim", None) or 0) > 256 for each in layer_configs(model)
-    )
+    shared = config.learner.packing == "auto" and not unshareable_layers(model)
+    odd_heads = any((getattr(each, "head_dim", None) or 0) > 256 for each in layer_configs(model))
     fused = shared and attention.can_fuse(model, torch.device(config.device)) and not odd_heads
     return Paths(shared, fused, config.learner.head == "auto", ())
 
@@ -75,7 +72,7 @@ class ActivationMeter:
     def __init__(self, config: Config) -> None:
         """`config` has its device and dtype resolved."""
         self._config = config
-        self.model = model = load_model(config.model, weights=False)
+        self.model = model = load_model(config.model, weights=False, images=bool(config.data.image_column))
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(_META))
@@ -83,7 +80,7 @@ class ActivationMeter:
         if self.paths.shared:
             share_prompts(model, fused=self.paths.fused)
         if config.lora.rank:
-            adapter.add(model, config)
+            lora.add(model, config)
         recompute_layers(model)
         if vision.tower(model):  # a tower needs its pictures' sizes as values
             model.base_model.get_image_features = lambda **_: SimpleNamespace(

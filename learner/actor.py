@@ -136,11 +136,12 @@ class LearnerActor(Actor):
     async def save(self, folder: Path) -> None:
         await self._run(self._learner.save, folder)
 
-    async def export(self, checkpoint: Path, target: Path) -> None:
-        from groupwise.learner.snapshots import export
+    async def export(self, checkpoint: Path, target: Path) -> list[str]:
+        """Returns notices for the user."""
+        from groupwise.learner.export import export
 
         self._counts_nothing = True
         try:
-            await self._run(export, self._config, checkpoint, target)
+            return await self._run(export, self._config, checkpoint, target)
         finally:
             self._counts_nothing = False

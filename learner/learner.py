@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from groupwise import lora
 from groupwise.advantages import batch_factor
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import InputError, RunError
-from groupwise.learner import adapter, critic, snapshots, zero
+from groupwise.learner import critic, snapshots, zero
 from groupwise.learner.deepspeed_compat import full_shape
 from groupwise.learner.objectives import Sums, Totals, loss_parts, micro_batch_loss, tally_of
 from groupwise.learner.packing import MicroBatch, Piece, filler, lay_out, plan
@@ -27,6 +28,7 @@ from groupwise.models import load_model
 from groupwise.records import Group, Metrics
 from groupwise.tally import Tally
 from groupwise.weight_sync.channel import plan_buckets
+from groupwise.weight_sync.contents import sent_tensors
 from groupwise.weight_sync.protocol import TensorSpec
 
 _GAP_METRICS = ("sampling/sampling_logp_difference/mean", "sampling/sampling_logp_difference/max")
@@ -61,7 +63,7 @@ class _MiniBatch:
 
 class Learner:
     def __init__(self, config: PlannedConfig, horizon: int, checkpoint: Path | None = None) -> None:
-        """`config` has no `auto` left in it; `horizon` is the schedule's length in steps."""
+        """`horizon` is the schedule's length in steps."""
         self.config = config
         self.device = (
             torch.device("cuda", torch.cuda.current_device()) if config.device == "cuda" else torch.device("cpu")
@@ -78,23 +80,29 @@ class Learner:
             if not self.state.kl_coef:
                 self.state.reference_step = 0
 
-        self.model = load_model(config.model, weights=zero.loads_weights(config))
+        images = bool(config.data.image_column)
+        self.model = load_model(config.model, weights=zero.loads_weights(config), images=images)
         if config.objective.aux_coef and not experts_per_token(self.model):
             raise InputError(f"objective.aux_coef: {config.model.name} is no mixture of experts; set it to 0")
         if config.learner.zero_stage != 3:
             self.model.to(self.device)
         self.paths = agree_on_paths(self.model, config, self.device)
         if config.lora.rank:
-            adapter.add(self.model, config)
+            lora.add(self.model, config, as_reference=bool(self.state.kl_coef))
         if config.learner.gradient_checkpointing:
             recompute_layers(self.model)
         balance, has_critic = config.objective.aux_coef > 0, config.objective.has_critic
         policy = Policy(
-            self.model, config.sampling.temperature, chunked=self.paths.chunked, balance=balance, critic=has_critic
+            self.model,
+            config.sampling.temperature,
+            chunked=self.paths.chunked,
+            balance=balance,
+            critic=has_critic,
+            images=images,
         )
         self.trained = policy.trained()
         if checkpoint and zero.loads_weights(config):
-            snapshots.load_weights(self.trained, checkpoint, "weights")
+            snapshots.load_weights(self.model, self.trained, checkpoint, "weights")
         self.engine = zero.ZeroEngine(policy, config, self.device, policy.value_head)
         self.reference: WithoutAdapter | FrozenCopy | None = None
         if self.state.kl_coef and config.lora.rank:
@@ -104,7 +112,7 @@ class Learner:
             self.reference = FrozenCopy(config, self.paths, self.device, moved)
         if checkpoint and saved:
             self._idle_update()
-            snapshots.load_optimizer(self.trained, self.engine, checkpoint, saved["updates"])
+            snapshots.load_optimizer(self.model, self.trained, self.engine, checkpoint, saved["updates"])
 
     def _idle_update(self) -> None:
         """Changes no weight, and makes AdamW create the state that a checkpoint is then loaded into."""
@@ -290,20 +298,20 @@ class Learner:
 
     def manifest(self) -> tuple[TensorSpec, ...]:
         return tuple(
-            TensorSpec(each.name, full_shape(each.parameter), str(each.parameter.dtype).removeprefix("torch."))
-            for each in adapter.sampler_weights(self.model)
+            TensorSpec(name, full_shape(each), str(each.dtype).removeprefix("torch."))
+            for name, each in sent_tensors(self.model).items()
         )
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """The current version, in the manifest's order. Under ZeRO-3 every rank must run this to its end."""
-        weights = {weight.name: weight for weight in adapter.sampler_weights(self.model)}
+        tensors = sent_tensors(self.model)
         # A bucket at a time: a gather waits for the whole GPU, so only one overlaps with the last broadcast.
         for _, slots in plan_buckets(self.manifest(), self.bucket_bytes):
-            members = [weights[spec.name] for spec, _ in slots]
-            with zero.whole([source for weight in members for source in weight.sources]):
-                for weight in members:
+            members = {spec.name: tensors[spec.name] for spec, _ in slots}
+            with zero.whole([each for each in members.values() if isinstance(each, torch.nn.Parameter)]):
+                for name, tensor in members.items():
                     self.progress += 1
-                    yield weight.name, weight.value()
+                    yield name, tensor.data
 
     def save(self, folder: Path) -> None:
         """Every rank must call this."""

@@ -74,7 +74,9 @@ def _attention(
 def as_on_a_gpu() -> Iterator[LiveBytes]:
     with (
         mock.patch("torch.nn.functional.scaled_dot_product_attention", _attention),
-        mock.patch("groupwise.learner.attention.causal_lower_right", return_value=None),  # the kernels need no mask
+        mock.patch(
+            "groupwise.learner.attention_blocks.causal_lower_right", return_value=None
+        ),  # the kernels need no mask
         LiveBytes() as live,
     ):
         yield live

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from groupwise.learner.attention import Layout, Segment
+from groupwise.learner.layout import Layout, Segment
 from groupwise.records import Completion, Picture, TokenIds, Visuals
 
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from groupwise import vision
-from groupwise.learner import attention
-from groupwise.learner.attention import Segment
+from groupwise.learner import attention, recurrent
 from groupwise.learner.critic import ValueHead
 from groupwise.learner.head import ChunkedHead, LogitTransform, logprobs_and_entropy
+from groupwise.learner.layout import Segment
 from groupwise.learner.packing import MicroBatch
 from groupwise.transformers_compat import is_decoder_layer
 
@@ -33,15 +33,23 @@ class Outputs(NamedTuple):
 
 class Policy(nn.Module):
     def __init__(
-        self, model: Any, temperature: float, *, chunked: bool, balance: bool = False, critic: bool = False
+        self,
+        model: Any,
+        temperature: float,
+        *,
+        chunked: bool,
+        balance: bool = False,
+        critic: bool = False,
+        images: bool = True,
     ) -> None:
+        """`images` is whether any micro-batch, on any rank, may have some."""
         super().__init__()
         self.model = model
         transform = LogitTransform.of(model.config, temperature)
         self.head = ChunkedHead(model.get_output_embeddings(), transform) if chunked else None
         self.value_head = ValueHead(model.get_output_embeddings().in_features, model.dtype) if critic else None
         self._temperature = temperature
-        self._balance = balance
+        self._balance, self._images = balance, images
 
     def trained(self) -> dict[str, nn.Parameter]:
         """By the names that checkpoints have for them."""
@@ -51,11 +59,13 @@ class Policy(nn.Module):
     def forward(self, batch: MicroBatch) -> Outputs:
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if vision.tower(self.model):
-            embeddings = vision.embed(self.model, inputs.pop("input_ids"), batch.pictures, in_step=True)
-            inputs |= {"inputs_embeds": embeddings, "position_ids": batch.position_ids}
+            inputs |= vision.inputs(self.model, inputs.pop("input_ids"), batch.pictures, in_step=self._images)
+            inputs["position_ids"] = batch.position_ids
         if batch.layout is not None:
             # A copy, so that its indices and masks last for this pass, and not for all of the step's.
-            inputs |= {"position_ids": batch.position_ids, "shared_layout": replace(batch.layout)}
+            layout = replace(batch.layout, two_way=vision.two_way_spans(self.model.config, batch.pictures))
+            inputs |= {"position_ids": batch.position_ids, "shared_layout": layout}
+            inputs.pop("token_type_ids", None)  # the model would make a mask of the whole row from them
         if experts_per_token(self.model):
             inputs["output_router_logits"] = self._balance
 
@@ -76,6 +86,7 @@ class Policy(nn.Module):
 
 def share_prompts(model: Any, *, fused: bool = False) -> None:
     """From here on the model takes shared-prompt micro-batches only."""
+    recurrent.install(model)
     set_attention(model, attention.FUSED if fused else attention.IN_BLOCKS)
 
 

@@ -10,11 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from groupwise.config.schema import Config
-from groupwise.learner import attention
+from groupwise.learner import attention, recurrent
 from groupwise.learner.packing import Piece, lay_out
 from groupwise.learner.policy import Policy, set_attention, share_prompts
+from groupwise.models import some_of
 from groupwise.records import Completion
 from groupwise.transformers_compat import attention_of
+from groupwise.vision import tower
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +42,50 @@ def _probe(vocabulary: int) -> Piece:
 def unshareable_layers(model: Any) -> str:
     """The probe is too short to show attention that is cut into long chunks, so such layers are known by name."""
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    return ", ".join(sorted(kinds - {"full_attention", "sliding_attention"}))
+    known = {"full_attention", "sliding_attention", *(["linear_attention"] if recurrent.install(model) else [])}
+    return ", ".join(sorted(kinds - known))
+
+
+def _with_gradient_path(model: Any, output: Tensor) -> set[str]:
+    """The parameters that the output's graph reaches. Walking it makes no gradient, and so takes no memory."""
+    waiting, seen = [output.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    reached = {id(node.variable) for node in seen if hasattr(node, "variable")}
+    return {name for name, each in model.named_parameters() if id(each) in reached}
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    logprobs: Tensor
+    trained: set[str]  # the parameters that get a gradient
+    leaks: bool  # whether a completion's log-probs depend on another completion
+
+
+def _try_path(model: Any, device: torch.device, *, shared: bool, chunked: bool, fused: bool = False) -> _Outcome:
+    batch = lay_out([_probe(model.get_input_embeddings().num_embeddings)], model.device, shared=shared)
+    if fused and batch.layout:
+        batch = replace(batch, layout=replace(batch.layout, device=device))
+    embedded: list[Tensor] = []
+    images = any(each.requires_grad for module in tower(model) for each in module.parameters())
+    with model.get_input_embeddings().register_forward_hook(lambda _module, _ids, output: embedded.append(output)):
+        logprobs = Policy(model, 1.0, chunked=chunked, images=images)(batch).logprobs
+    trained, leaks = _with_gradient_path(model, logprobs), False
+    if shared:  # exactly 0 in any dtype, where a gap in the log-probs may be lost in rounding
+        [influence], first = torch.autograd.grad(logprobs[batch.owners > 0].sum(), embedded[0]), batch.segments[0].own
+        leaks = bool(influence[0, first.start : first.stop].any())
+    return _Outcome(logprobs.detach(), trained, leaks)
+
+
+def _difference(outcome: _Outcome, expected: _Outcome, dtype: torch.dtype) -> str | None:
+    if lost := expected.trained - outcome.trained:
+        return f"{some_of(lost)} would get no gradient"
+    gap = (outcome.logprobs - expected.logprobs).abs().mean().item()
+    if not gap <= _TOLERANCE[dtype]:
+        return f"log-probs differ by {gap:.2g}"
+    return "one completion would see another" if outcome.leaks else None
 
 
 def agree_on_paths(model: Any, config: Config, device: torch.device) -> Paths:
@@ -65,31 +110,24 @@ def agree_on_paths(model: Any, config: Config, device: torch.device) -> Paths:
     return paths
 
 
-@torch.no_grad()
 def choose_paths(model: Any, config: Config, device: torch.device) -> Paths:
     """Leaves the model set up for the packing that it returns. `device` is where it will train."""
-    probe = _probe(model.get_input_embeddings().num_embeddings)
-
-    def logprobs(*, shared: bool, chunked: bool, fused: bool = False) -> Tensor:
-        batch = lay_out([probe], model.device, shared=shared)
-        if fused and batch.layout:
-            batch = replace(batch, layout=replace(batch.layout, device=device))
-        result: Tensor = Policy(model, 1.0, chunked=chunked)(batch)[0]
-        return result
-
-    expected = logprobs(shared=False, chunked=False)
+    unusual = unshareable_layers(model)
+    expected = _try_path(model, device, shared=False, chunked=False)
 
     def fault(*, shared: bool, chunked: bool, fused: bool = False) -> str | None:
         try:
             if shared:
                 share_prompts(model, fused=fused)
-            gap = (logprobs(shared=shared, chunked=chunked, fused=fused) - expected).abs().mean().item()
+            outcome = _try_path(model, device, shared=shared, chunked=chunked, fused=fused)
         except Exception as error:  # whatever an unusual architecture raises, the plain path is the answer
             logger.exception("a fast path failed its self-check")
             return f"{type(error).__name__}: {error}"[:200]
-        return None if gap <= _TOLERANCE[model.dtype] else f"log-probs differ by {gap:.2g}"
+        return _difference(outcome, expected, model.get_input_embeddings().weight.dtype)
 
     notices = []
+    if idle := {name for name, each in model.named_parameters() if each.requires_grad} - expected.trained:
+        notices.append(f"In the model's own forward pass on text, no gradient reaches {some_of(idle)}.")
     chunked = config.learner.head == "auto"
     if chunked and (reason := fault(shared=False, chunked=True)):
         chunked = False
@@ -97,7 +135,6 @@ def choose_paths(model: Any, config: Config, device: torch.device) -> Paths:
 
     shared = config.learner.packing == "auto"
     own_attention = attention_of(model)
-    unusual = unshareable_layers(model)
     if shared and not unusual and attention.can_fuse(model, device):
         if not (reason := fault(shared=True, chunked=chunked, fused=True)):
             return Paths(True, True, chunked, tuple(notices))

@@ -1,4 +1,4 @@
-"""The learner's part of a checkpoint, and the exported model.
+"""The learner's part of a checkpoint.
 
 Tensors are saved whole and by name, as safetensors, so that any number of ranks and any ZeRO
 stage can read them back. Ranks take turns to write a file.
@@ -15,11 +15,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from groupwise.config.schema import Config
 from groupwise.errors import InputError, RunError
-from groupwise.learner import adapter
 from groupwise.learner.policy import CRITIC
-from groupwise.models import load_model, load_processor, load_tokenizer, sees_images
+from groupwise.vision import in_whole_model
 
 _FILE_BYTES = 2**30
 _STATE = "learner.json"
@@ -33,7 +31,7 @@ def trained(model: nn.Module) -> Parameters:
     return {name: each for name, each in model.named_parameters() if each.requires_grad}
 
 
-def _share(path: Path) -> None:
+def share(path: Path) -> None:
     """safetensors lets only the owner read a file, whatever the umask. Whoever may read the folder may read this."""
     path.chmod(path.parent.stat().st_mode & 0o666)
 
@@ -49,7 +47,7 @@ def _write(folder: Path, kind: str, tensors: Iterable[tuple[str, Tensor]]) -> It
                 save_file(held, path)
             except SafetensorError as error:
                 raise RunError(f"cannot write the checkpoint in {folder}: {error}") from None
-            _share(path)
+            share(path)
             held.clear()
 
     for name, tensor in tensors:
@@ -79,51 +77,31 @@ def read_state(folder: Path) -> dict[str, Any]:
     return state
 
 
-def _read(folder: Path, kind: str, wanted: Parameters) -> Iterator[tuple[nn.Parameter, Tensor]]:
-    """A critic is no part of an exported model, and a run may take one up or drop it."""
+def _read(model: Any, folder: Path, kind: str, wanted: Parameters) -> Iterator[tuple[nn.Parameter, Tensor]]:
+    """A run may take up or drop a critic. The first release trained a vision tower without images, or left it out."""
     parameters = dict(wanted)
+    frozen = {name for name, each in model.named_parameters() if not each.requires_grad}
     for path in sorted(folder.glob(f"{kind}-*.safetensors")):
         try:
             with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    if name in wanted or not name.startswith(CRITIC):
-                        yield parameters.pop(name), file.get_tensor(name)
+                for stored in file.keys():  # noqa: SIM118 (not a dict)
+                    name = in_whole_model(model, stored)
+                    if name in wanted or not (name.startswith(CRITIC) or name in frozen):
+                        yield parameters.pop(name), file.get_tensor(stored)
         except (SafetensorError, KeyError) as error:
             raise InputError(f"{path} is damaged, or of another model ({error}); use --from-step to go back") from None
     if missing := [name for name in parameters if not name.startswith(CRITIC)]:
         raise InputError(f"{folder} lacks the {kind} of {missing[0]}; use --from-step to go back")
 
 
-def load_weights(parameters: Parameters, folder: Path, kind: str) -> None:
+def load_weights(model: Any, parameters: Parameters, folder: Path, kind: str) -> None:
     """Into a model that is not sharded yet."""
-    for parameter, value in _read(folder, kind, parameters):
+    for parameter, value in _read(model, folder, kind, parameters):
         parameter.data.copy_(value)
 
 
-def load_optimizer(parameters: Parameters, engine: Any, folder: Path, updates: int) -> None:
+def load_optimizer(model: Any, parameters: Parameters, engine: Any, folder: Path, updates: int) -> None:
     for kind in _OPTIMIZER_STATES if updates else ("weights",):
-        for parameter, value in _read(folder, kind, parameters):
+        for parameter, value in _read(model, folder, kind, parameters):
             engine.write(parameter, kind, value)
     engine.updates = updates
-
-
-def export(config: Config, checkpoint: Path, target: Path, *, merged: bool = True) -> None:
-    """Writes a checkpoint as a folder that `from_pretrained` loads, in the dtype that was sampled from."""
-    model = load_model(config.model)
-    wrapper = adapter.add(model, config) if config.lora.rank else None
-    load_weights(trained(model), checkpoint, "weights")
-    # Some published generation configs fail the check that saving makes, so save that file without it.
-    generation, model.generation_config = model.generation_config, type(model.generation_config)()
-    try:
-        if wrapper and not merged:
-            wrapper.save_pretrained(target, save_embedding_layers=False)
-        else:
-            (wrapper.merge_and_unload() if wrapper else model).save_pretrained(target)
-            generation.to_json_file(target / "generation_config.json")
-    except SafetensorError as error:
-        raise RunError(f"cannot write the model in {target}: {error}") from None
-    for path in target.glob("*.safetensors"):
-        _share(path)
-    if sees_images(config.model):
-        load_processor(config.model).save_pretrained(target)
-    load_tokenizer(config.model).save_pretrained(target)

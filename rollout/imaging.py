@@ -12,7 +12,7 @@ from groupwise.data.prompting import prompt_limit
 from groupwise.errors import InputError
 from groupwise.models import context_length, load_processor, load_skeleton
 from groupwise.records import Picture, Prompt, Visuals
-from groupwise.vision import FAMILIES
+from groupwise.vision import FAMILIES, placeholder_id
 
 
 class Imager:
@@ -20,6 +20,7 @@ class Imager:
         self._processor, self._skeleton = load_processor(config.model), load_skeleton(config.model)
         self._family = FAMILIES[self._skeleton.config.model_type]
         self._token = self._skeleton.config.image_token_id
+        self._placeholder = placeholder_id(self._skeleton.config)
         self._for_vllm = config.rollout.engine != "transformers"
         self._limit, self._limit_name = prompt_limit(config, context_length(config.model))
 
@@ -29,7 +30,7 @@ class Imager:
             return prompt
         ids: list[int] = []
         pictures, files = [], iter(prompt.images)
-        for token in prompt.token_ids.tolist():
+        for token in self._with_one_token_each(prompt):
             if token == self._token:
                 picture, tokens = self._picture(next(files), len(ids))
                 pictures.append(picture)
@@ -42,11 +43,24 @@ class Imager:
         visuals = Visuals(tuple(pictures), self._positions(ids, pictures))
         return replace(prompt, token_ids=np.array(ids, np.int32), images=(), visuals=visuals)
 
+    def _with_one_token_each(self, prompt: Prompt) -> list[int]:
+        """Gemma 3's processor puts blank lines round a picture, which join their neighbours as they are tokenised."""
+        ids: list[int] = prompt.token_ids.tolist()
+        if self._placeholder == self._token:
+            return ids
+        tokenizer, processor = self._processor.tokenizer, self._processor
+        before, *_, after = processor.full_image_sequence.split(token := tokenizer.decode([self._token]))
+        text = prompt.text.replace(tokenizer.decode([self._placeholder]), before + token + after)
+        own: list[int] = tokenizer(text, add_special_tokens=False)["input_ids"]
+        if own.count(self._token) != len(prompt.images):
+            raise InputError(f"the prompt's own text has the token {token}")
+        return ids[:1] + own if ids[0] == tokenizer.bos_token_id != own[0] else own
+
     def _picture(self, file: bytes, start: int) -> tuple[Picture, list[int]]:
         image = images.decode(file)
         try:
             made = self._processor(
-                text=[self._processor.tokenizer.decode([self._token])],
+                text=[self._processor.tokenizer.decode([self._placeholder])],
                 images=[[image]],
                 add_special_tokens=False,
                 return_tensors="pt",
@@ -54,9 +68,12 @@ class Imager:
         except ValueError as error:
             raise InputError(f"the model's processor refuses an image: {error}") from None
         tokens = made["input_ids"][0].numpy()
+        tokens = tokens if self._placeholder == self._token else tokens[tokens == self._token]
         inputs = {key: made[key].numpy() for key in self._family.inputs}
         inputs = {key: value.astype(np.bool_) if key.endswith("mask") else value for key, value in inputs.items()}
         span, slots = range(start, start + len(tokens)), start + np.flatnonzero(tokens == self._token)
+        if self._family.two_way and len(inputs["pixel_values"]) > 1:
+            raise InputError("Gemma 3's pan and scan is not supported; leave it out of model.processor_kwargs")
         self._check_tiles(inputs["pixel_values"].shape, len(slots))
         return Picture(span, slots, inputs, hashlib.sha256(file).hexdigest(), images.thumbnail(image)), tokens.tolist()
 

@@ -63,6 +63,14 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    """The same for the families that the manual lists."""
+    from tests.support.families import write_family
+
+    return functools.cache(lambda name: write_family(tmp_path_factory.mktemp("family"), name))
+
+
+@pytest.fixture(scope="session")
 def architectures(tmp_path_factory):
     """The same for published models, without their weights."""
     root = tmp_path_factory.mktemp("architectures")

@@ -45,9 +45,10 @@ def test_transformers_still_has_each(models):
 
 def test_deepspeed_still_has_and_uses_each():
     import deepspeed
+    from deepspeed.comm.torch import build_shm_op
     from deepspeed.runtime.zero import partition_parameters, stage_1_and_2
 
-    assert "__compatible_ops__" in inspect.getsource(deepspeed.comm.torch.build_shm_op)
+    assert "__compatible_ops__" in inspect.getsource(build_shm_op)
     assert callable(deepspeed.zero.Init._convert_to_zero_parameters)
     assert callable(stage_1_and_2.DeepSpeedZeroOptimizer._relink_hp_params_optimizer_state)
     engine, sharding = inspect.getsource(deepspeed.DeepSpeedEngine), inspect.getsource(partition_parameters)

@@ -151,7 +151,7 @@ def _anchor(value: Any, keys: tuple[str, ...], base: Path) -> Any:
         case (
             ("data", "train" | "eval")
             | ("data", "train" | "eval", "path")
-            | ("model", "name")
+            | ("model", "name" | "adapter")
             | (
                 "rewards",
                 "args",

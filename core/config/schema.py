@@ -28,6 +28,7 @@ MAX_TEMPERATURE = 2.0  # and refuses anything higher
 
 class ModelConfig(Section):
     name: str = Field(min_length=1)
+    adapter: str | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     revision: str = "main"
     trust_remote_code: bool = False
@@ -36,7 +37,7 @@ class ModelConfig(Section):
     processor_kwargs: dict[str, Any] = Field(default_factory=dict)
     freeze_vision: bool = False
 
-    @field_validator("name", mode="before")
+    @field_validator("name", "adapter", mode="before")
     @classmethod
     def _accept_paths(cls, value: Any) -> Any:
         return str(value) if isinstance(value, Path) else value

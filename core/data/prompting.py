@@ -49,8 +49,9 @@ class Prompter:
         self.limit, self.limit_name = prompt_limit(config, context)
 
         from groupwise.models import load_architecture, sees_images  # slow to import
+        from groupwise.vision import placeholder_id
 
-        self._image_token = load_architecture(config.model).image_token_id if sees_images(config.model) else None
+        self._image_token = placeholder_id(load_architecture(config.model)) if sees_images(config.model) else None
 
     def render(self, question: str | Messages, images: int = 0) -> tuple[str | Messages, str]:
         """The prompt as reward functions see it, and its text."""

@@ -6,7 +6,6 @@ DeepSpeed's groups nor vLLM's, and can be dropped and rebuilt when its members c
 
 import contextlib
 import ctypes
-import math
 import os
 import socket
 import threading
@@ -110,22 +109,18 @@ def _dtype(spec: TensorSpec) -> torch.dtype:
     return dtype
 
 
-def _bytes(spec: TensorSpec) -> int:
-    return math.prod(spec.shape) * _dtype(spec).itemsize
-
-
 def plan_buckets(manifest: Sequence[TensorSpec], limit: int) -> list[tuple[int, list[tuple[TensorSpec, int]]]]:
     """Each bucket's size and its tensors with their offsets, in bytes. A tensor over the limit goes alone."""
     buckets: list[tuple[int, list[tuple[TensorSpec, int]]]] = []
     for spec in manifest:
-        size = -(-_bytes(spec) // _ALIGNMENT) * _ALIGNMENT
+        size = -(-spec.bytes // _ALIGNMENT) * _ALIGNMENT
         used, slots = buckets.pop() if buckets and buckets[-1][0] + size <= limit else (0, [])
         buckets.append((used + size, [*slots, (spec, used)]))
     return buckets
 
 
 def _view(bucket: torch.Tensor, spec: TensorSpec, offset: int) -> torch.Tensor:
-    return bucket[offset : offset + _bytes(spec)].view(_dtype(spec)).view(spec.shape)
+    return bucket[offset : offset + spec.bytes].view(_dtype(spec)).view(spec.shape)
 
 
 def _broadcast(group: Any, tensor: torch.Tensor) -> Any:

@@ -1,5 +1,7 @@
 """What the members of a weight broadcast agree on beforehand. The driver passes it on without needing torch."""
 
+import math
+import re
 from dataclasses import dataclass
 
 from groupwise.errors import GroupwiseError, RunError
@@ -9,7 +11,12 @@ from groupwise.errors import GroupwiseError, RunError
 class TensorSpec:
     name: str
     shape: tuple[int, ...]
-    dtype: str
+    dtype: str  # torch's name
+
+    @property
+    def bytes(self) -> int:
+        bits = re.search(r"\d+", self.dtype)
+        return math.prod(self.shape) * (int(bits[0]) // 8 if bits else 1)
 
 
 @dataclass(frozen=True)

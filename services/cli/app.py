@@ -1,10 +1,8 @@
 """The `groupwise` command. Each command imports what it needs, so that help and mistakes come at once."""
 
 import asyncio
-import atexit
 import contextlib
 import dataclasses
-import gc
 import io
 import json
 import os
@@ -179,11 +177,12 @@ def export(
     target: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     step: Annotated[int | None, typer.Option(metavar="N", help="The checkpoint's step; by default the latest.")] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write a LoRA run's adapter alone, unmerged.")] = False,
+    float32: Annotated[bool, typer.Option("--float32", help="Write float32, whatever dtype the run had.")] = False,
 ) -> None:
     """Write a checkpoint as a model folder."""
     from groupwise.services.cli.export import export_checkpoint
 
-    typer.echo(f"Wrote step {export_checkpoint(run, target, step, adapter=adapter)} to {target}")
+    typer.echo("\n".join(export_checkpoint(run, target, step, adapter=adapter, float32=float32)))
 
 
 @app.command()
@@ -262,7 +261,6 @@ def _command(url: str, run: str, action: str, body: dict[str, int] | None, outco
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # or the interpreter's last collections take seconds once torch is loaded
     try:
         app()
     except GroupwiseError as error:

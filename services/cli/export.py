@@ -9,7 +9,10 @@ from groupwise.services.orchestrator.resume import saved_config
 from groupwise.services.reporting.output import chatter_to
 
 
-def export_checkpoint(run: Path, target: Path, step: int | None, *, adapter: bool = False) -> int:
+def export_checkpoint(
+    run: Path, target: Path, step: int | None, *, adapter: bool = False, float32: bool = False
+) -> list[str]:
+    """Returns what to tell the user."""
     directory = RunDirectory(run)
     directory.status()  # refuses what is no run, or of a later format
     checkpoint = directory.checkpoint(step)
@@ -21,10 +24,10 @@ def export_checkpoint(run: Path, target: Path, step: int | None, *, adapter: boo
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with chatter_to(None), tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            from groupwise.learner.snapshots import export
+            from groupwise.learner.export import export
 
-            export(config, checkpoint.path, Path(scratch, "model"), merged=not adapter)
+            notices = export(config, checkpoint.path, Path(scratch, "model"), merged=not adapter, float32=float32)
             Path(scratch, "model").replace(target)
     except OSError as error:
         raise RunError(f"cannot write {target}: {error.strerror}") from None
-    return checkpoint.step
+    return [f"Wrote step {checkpoint.step} to {target}", *notices]

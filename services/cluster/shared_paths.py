@@ -49,6 +49,7 @@ def with_paths(config: AnyConfig, change: Callable[[str], str]) -> AnyConfig:
             "objective.type": renamed(config.objective.type),
             "objective.advantage": config.objective.advantage and changed(config.objective.advantage),
             "model.name": change(config.model.name),
+            "model.adapter": config.model.adapter and change(config.model.adapter),
             "model.chat_template": change(template) if template and is_template_file(template) else template,
         }
     )

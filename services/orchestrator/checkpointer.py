@@ -173,7 +173,8 @@ class Checkpointer:
         for step, target in ((self.last_step, directory.model_dir), (best, directory.best_dir)):
             if step:
                 with directory.draft_of(target) as draft:
-                    await self._learners.export(directory.checkpoint(step).path, draft)
+                    for notice in await self._learners.export(directory.checkpoint(step).path, draft):
+                        self._run_logger.notice(f"{target.name}/: {notice}")
         if best is not None:
             where = f"it is in {directory.best_dir}" if best else "training did not improve on the base model"
             self._run_logger.event(

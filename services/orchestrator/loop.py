@@ -75,7 +75,8 @@ class Loop:
             trained = time.monotonic()
             await self.weight_sync.publish(batch.step)
         times = {"wait": waited, "train": trained - started, "broadcast": time.monotonic() - trained}
-        metrics = await self.reporter.prepare(batch, times, learned | self.dispatcher.usage())
+        learned |= self.dispatcher.usage() | {"broadcast/bytes": self.weight_sync.bytes}
+        metrics = await self.reporter.prepare(batch, times, learned)
         self.step, self.updates_skipped = batch.step, int(metrics["updates_skipped"] or 0)
         self.run_logger.metrics(self.step, metrics)
         self._consult_doctor()

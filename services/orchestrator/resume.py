@@ -18,7 +18,7 @@ from groupwise.services.cluster.shared_paths import relative_to_job, with_paths
 _FREE_SECTIONS = ("rollout", "learner", "scoring", "eval", "checkpoint", "logging", "timeouts", "recovery", "doctor")
 _FREE = (
     *(f"{section}." for section in _FREE_SECTIONS),
-    *(f"model.{key}" for key in ("name", "revision", "dtype", "trust_remote_code")),
+    *(f"model.{key}" for key in ("name", "adapter", "revision", "dtype", "trust_remote_code")),
     *(f"data.{key}" for key in ("train", "eval", "prompt_column", "answer_column", "max_prompt_tokens")),
     *("output_dir", "device", "train.steps", "train.epochs", "optimizer.max_skipped_updates"),
     *("episode.tool_timeout", "episode.processes"),

@@ -36,6 +36,7 @@ class WeightSync:
         self._devices = config.rollout.tensor_parallel  # of each sampler
         # vLLM shows no progress during a transfer, but the sender does, and ends it if a bucket is overdue.
         self._patience = max(config.timeouts.rollout, config.timeouts.broadcast + _GRACE)
+        self.bytes = 0  # of one update
         self._version: int | None = None
         self._members: list[Sampler] = []
         for worker in samplers.started():  # they may hold weights from a history that was abandoned
@@ -83,7 +84,7 @@ class WeightSync:
                 for index, worker in enumerate(members)
             ],
         )
-        self._members = members
+        self._members, self.bytes = members, sum(spec.bytes for spec in invitation.manifest)
 
     async def _broadcast(self, members: list[Sampler], version: int) -> None:
         for worker in members:

@@ -94,5 +94,7 @@ def _tower_values(model: Any, config: Config) -> int:
     if vision is None or not config.data.image_column or config.model.freeze_vision or config.lora.rank:
         return 0
     patches = (getattr(vision, "spatial_merge_size", None) or getattr(model.config, "scale_factor", 1)) ** 2
+    if features := getattr(model.config, "mm_tokens_per_image", None):
+        patches = (vision.image_size // vision.patch_size) ** 2 // features
     layers = getattr(vision, "depth", None) or vision.num_hidden_layers
     return int(patches * layers * 28 * getattr(vision, "embed_dim", vision.hidden_size))

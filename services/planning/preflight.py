@@ -1,7 +1,6 @@
 """Everything that can be checked and prepared before a cluster is touched, the quickest checks first."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from groupwise.config.schema import Config
 from groupwise.config.section import suggest
@@ -11,13 +10,13 @@ from groupwise.data.prompting import Prompter
 from groupwise.data.tables import column_key
 from groupwise.data.task import Task, read_examples
 from groupwise.errors import InputError
-from groupwise.hub import commit_of, is_on_hub
 from groupwise.imports import collector_paused
 from groupwise.records import EpisodeCounts, Scores
 from groupwise.rewards.builtin import NEEDS_ANSWER
 from groupwise.rewards.functions import arguments, check_reward
 from groupwise.rewards.sandbox.unit_tests import WITHOUT_BUBBLEWRAP, UnitTestArgs, bubblewrap
 from groupwise.rollout.sampler import load_dialogue, load_episode_function
+from groupwise.services.planning.examination import examine, resolve_model
 from groupwise.services.planning.objective_trial import try_objective
 from groupwise.services.reporting.metrics import evaluation_metrics
 from groupwise.services.reporting.trackers import check_installed
@@ -25,24 +24,6 @@ from groupwise.services.reporting.trackers import check_installed
 
 def needs_answer(config: Config) -> bool:
     return any(reward.name in NEEDS_ANSWER for reward in config.rewards)
-
-
-def at_one_commit(config: Config) -> Config:
-    """A hub model's revision as a commit, so that every worker, now or days later, loads the same files."""
-    if not is_on_hub(config.model) or Path(config.model.name).is_absolute():
-        return config
-    return config.with_values({"model.revision": commit_of(config.model)})
-
-
-def _check_model_folder(config: Config, *, weights: bool) -> None:
-    folder = Path(config.model.name)
-    if folder.is_absolute() and not folder.is_dir():
-        raise InputError(f"model.name: there is no folder {folder}")
-    if weights and folder.is_dir() and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
-        raise InputError(
-            f"model.name: {folder} has no weights; it should hold what save_pretrained writes "
-            "(`groupwise check --gpus` plans without them)"
-        )
 
 
 def _check_best_metric(config: Config) -> None:
@@ -119,7 +100,7 @@ def _check_first_images(config: Config, task: Task) -> None:
 
 
 def prepare(config: Config, *, training: bool = True, weights: bool = True) -> Task:
-    """The task's `config` has a hub model's revision as a commit."""
+    """The task's `config` has been through `resolve_model`."""
     if training and not config.data.train:
         raise InputError("data.train is required: a file, a saved dataset or a hub id")
     for reward in config.rewards:
@@ -128,7 +109,6 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
     load_tools(config.tools)
     try_objective(config.objective)
     check_installed(config)
-    _check_model_folder(config, weights=weights)
     _check_best_metric(config)
     train, evaluation = read_examples(config, needs_answer=needs_answer(config))
     notices = check_unit_tests(config, [*train, *evaluation])
@@ -136,11 +116,12 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
     with collector_paused():
         from groupwise.models import context_length, load_skeleton, load_tokenizer  # slow to import
 
-    config = at_one_commit(config)
+    config = resolve_model(config)
+    notices += examine(config.model, weights=weights)
     if config.lora.targets:
-        from groupwise.learner import adapter
+        from groupwise import lora
 
-        adapter.targets(load_skeleton(config.model), config)
+        lora.targets(load_skeleton(config.model), config)
     _check_vision(config, [*train, *evaluation])
     if config.has_episodes:
         load_dialogue(config)

@@ -14,7 +14,7 @@ from groupwise.config.schema import Config
 from groupwise.rundir.writer import RunWriter
 from groupwise.services.cluster import connect, nodes, shared_paths
 from groupwise.services.cluster.cluster import Cluster
-from groupwise.services.planning import preflight
+from groupwise.services.planning.examination import resolve_model
 from groupwise.services.planning.hardware import Hardware
 from groupwise.services.planning.planner import make_plan
 from groupwise.services.reporting.console import Display
@@ -83,7 +83,7 @@ class _Selftest:
             return
         hardware = self._cluster.hardware()
         report.begin("memory")
-        plan = make_plan(preflight.at_one_commit(config), hardware) if config else None
+        plan = make_plan(resolve_model(config), hardware) if config else None
 
         report.begin("workers")
         model = self._scratch / "model"

@@ -32,7 +32,6 @@ class Reference:
         self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
         self._dtype = dtype
         self._first = {name: each.detach().requires_grad_() for name, each in self._model.named_parameters()}
-        self.weight_bytes = sum(each.numel() for each in self._first.values()) * getattr(torch, dtype).itemsize
 
     def _logprobs(self, weights: Tensors, rollout: Rollout) -> list[Tensor]:
         prompt, found = rollout.request.prompt.token_ids.tolist(), []

@@ -66,9 +66,11 @@ class Rig:
         await self.learners.save(folder)
         return folder
 
-    async def publish(self) -> None:
+    async def publish(self) -> int:
+        """Returns the update's bytes."""
         self._version += 1
         await self._weight_sync.publish(self._version)
+        return self._weight_sync.bytes
 
     async def sample(self, requests: Sequence[Request]) -> dict[str, Rollout]:
         """One request on each sampler, through a reward worker. Idle samplers are asked in their order."""

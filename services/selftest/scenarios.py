@@ -31,7 +31,7 @@ async def with_probe(rig: Rig, report: Report, once_placed: Callable[[], None]) 
 
     report.begin("broadcast")
     await rig.publish()  # the first also forms the group
-    report.add(Check("broadcast", True, await _timed_broadcast(rig, reference.weight_bytes)))
+    report.add(Check("broadcast", True, await _timed_broadcast(rig)))
 
     report.begin("gradient")
     groups = probe.batch(config.learner.workers)
@@ -48,9 +48,9 @@ async def with_probe(rig: Rig, report: Report, once_placed: Callable[[], None]) 
     report.add(await _resume(rig, checkpoint))
 
 
-async def _timed_broadcast(rig: Rig, size: int) -> str:
+async def _timed_broadcast(rig: Rig) -> str:
     started = time.monotonic()
-    await rig.publish()
+    size = await rig.publish()
     seconds, config = time.monotonic() - started, rig.config
     way = "gloo" if config.device == "cpu" else "host memory" if config.rollout.colocate else "NCCL"
     return f"{size / 1e6:,.0f} MB into every sampler over {way} in {seconds:.2f} s, or {size / 1e9 / seconds:.2f} GB/s"
@@ -81,7 +81,7 @@ async def with_users_model(rig: Rig, report: Report, memory: MemoryPlan) -> None
     for batch in (batches[-1], *batches):  # the optimizer has its state only after a first step
         metrics = await rig.step(made_up_groups(batch * config.learner.workers))
         peak = max(peak, metrics[PEAK_MEMORY] or 0.0)
-    sent = await _timed_broadcast(rig, memory.model.width * memory.model.parameters)
+    sent = await _timed_broadcast(rig)
     detail = f"at the longest sequence of {memory.model.longest_sequence(config):,} tokens, "
     if config.device == "cpu":
         detail += f"a learner's process peaked at {peak:.2f} GiB"

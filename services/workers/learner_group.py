@@ -108,8 +108,8 @@ class LearnerGroup:
     async def save(self, folder: Path) -> None:
         await self._all(lambda rank: rank.send(LearnerActor.save, folder), "a checkpoint")
 
-    async def export(self, checkpoint: Path, target: Path) -> None:
-        await self._first(lambda rank: rank.send(LearnerActor.export, checkpoint, target), "the exported model")
+    async def export(self, checkpoint: Path, target: Path) -> list[str]:
+        return await self._first(lambda rank: rank.send(LearnerActor.export, checkpoint, target), "the exported model")
 
     def remove(self) -> None:
         for rank in self._ranks:

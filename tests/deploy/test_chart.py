@@ -262,9 +262,11 @@ def test_mistake_in_the_values_is_named(values, message):
         render(values=values)
 
 
-def test_versions_come_from_pyproject():
+def test_versions_come_from_pyproject_and_the_constraints():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert f"ray[default]=={only(render(), 'RayCluster')['spec']['rayVersion']}" in project["dependencies"]
+    assert (
+        f"ray=={only(render(), 'RayCluster')['spec']['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
+    )
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == project["version"]
     dockerfile = (ROOT / "deploy" / "Dockerfile").read_text()
     assert ("==" in dockerfile, {*re.findall(r"--extra (\w+)", dockerfile)}) == (

@@ -2,14 +2,16 @@
 
 import json
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
+import httpx
 import pytest
 
 from benchmarks.harness import GROUPWISE
 from tests.support.chart import only, pod_templates, render
-from tests.support.nodes import Cluster
+from tests.support.nodes import Cluster, until
 from tests.support.release import Release
 
 pytestmark = pytest.mark.slow
@@ -83,6 +85,17 @@ def test_pod_fails_if_its_job_fails_or_is_stopped(installed):
             assert (done.returncode, words in done.stdout) == (1, True), done.stdout
     finally:
         (programs / "groupwise").unlink()
+
+
+def test_service_of_a_standing_cluster_submits_to_its_head(installed):
+    release, cluster, _ = installed
+    config = {"model": {"name": "m"}, "data": {"train": "absent.jsonl"}, "rewards": ["accuracy"]}
+    with release.service(cluster) as client:
+        assert httpx.get(client.base_url.join("/v1/runs")).status_code == 401
+        assert client.post("/v1/runs", json={"id": "probe", "config": config}).status_code == 201
+        error = until(lambda: client.get("/v1/runs/probe").json()["error"], "the trainer's answer")
+    assert "absent.jsonl" in error
+    shutil.rmtree(Path(release.env("head")["GROUPWISE_RUNS_DIR"], "probe"))
 
 
 def test_pod_fails_in_job_mode_and_says_what_to_do():

@@ -44,7 +44,7 @@ def test_job_outlives_its_rollout_node_is_stopped_with_a_checkpoint_and_resumes(
     set_gate(folder, 2)
     assert httpx.get(f"{cluster.dashboard}/api/jobs/").status_code == 401
     assert submit(cluster, folder, "--no-wait", "--submission-id=first", "--runtime-env-json", PATIENT)[0] == 0
-    cluster.follow("first", lambda: len(run.metrics()) >= 2, "step 2")
+    cluster.follow("first", lambda: run.metrics() and run.status().step >= 2, "step 2")
 
     on_second_node = {process.pid for process in cluster.processes("rollout")}
     assert [each.role for each in run.status().workers if each.pid in on_second_node] == ["rollout"]

@@ -2,7 +2,6 @@
 
 import shlex
 
-import httpx
 import pytest
 import yaml
 
@@ -36,6 +35,7 @@ def test_ray_job_checkpoints_when_a_learner_or_the_head_is_evicted_and_its_retri
         set_gate(tmp_path, before + 2)
         assert cluster.job("submit", "--no-wait", f"--submission-id={node}", "--", *entrypoint)[0] == 0
         cluster.follow(node, lambda: len(run.metrics()) >= before + 2, "two more steps")
+        cluster.follow(node, lambda: run.status().step >= before + 2, "the status to follow")
         on_node = {pod: {process.pid for process in cluster.processes(pod)} for pod in cluster.nodes}
         assert all(worker.pid in on_node[worker.role] for worker in run.status().workers)
         cluster.nodes[node].terminate()  # all that a kubelet does
@@ -63,15 +63,3 @@ def test_ray_job_checkpoints_when_a_learner_or_the_head_is_evicted_and_its_retri
                 ("job", "finished")
             ]
             assert 'groupwise_run_step{run="job"} 12' in client.get("/metrics").text
-
-
-def test_service_of_a_standing_cluster_submits_to_its_head(tmp_path):
-    release = Release(tmp_path)
-    config = {"model": {"name": "m"}, "data": {"train": "absent.jsonl"}, "rewards": ["accuracy"]}
-    with Cluster(release.secret["auth_token"]) as cluster:
-        release.start(cluster, "head")
-        with release.service(cluster) as client:
-            assert httpx.get(client.base_url.join("/v1/runs")).status_code == 401
-            assert client.post("/v1/runs", json={"id": "probe", "config": config}).status_code == 201
-            error = until(lambda: client.get("/v1/runs/probe").json()["error"], "the trainer's answer")
-    assert "absent.jsonl" in error

@@ -3,13 +3,15 @@
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file
 
 from groupwise import InputError
+from groupwise.learner.export import export
 from groupwise.learner.learner import Learner
-from groupwise.learner.snapshots import export
+from groupwise.services.planning.examination import resolve_model
 from tests.support import reference
 from tests.support.ranks import on_host, probe_config, read_all, train
-from tests.support.tiny import make_batch
+from tests.support.tiny import make_batch, make_config
 
 pytestmark = [pytest.mark.device, pytest.mark.slow, pytest.mark.usefixtures("one_rank")]
 
@@ -25,7 +27,7 @@ def test_gradient_kl_exports_and_sent_weights_agree_with_pefts_own_model(models,
     sent = on_host(learner.weights())
     for kind in ("adapter", "merged"):
         export(config, tmp_path, tmp_path / kind, merged=kind == "merged")
-    reference.assert_same_tensors(sent, dict(reference.load(tmp_path / "merged").named_parameters()), 1e-6)
+    reference.assert_same_tensors(sent, load_file(tmp_path / "adapter" / "adapter_model.safetensors"), 0)
 
     own = PeftModel.from_pretrained(reference.load(models(name)), tmp_path / "adapter", is_trainable=True).eval()
     loss, gradient = reference.loss_and_gradient(own.base_model.model, batch, config, reference_model=base)
@@ -57,16 +59,44 @@ def test_resume_on_two_ranks_sends_the_weights_of_an_unbroken_run(models, two_ra
         reference.assert_same_tensors(sent, steps_and_sent_weights(config, batches))
 
 
-def test_sending_never_rounds_the_base_and_only_the_targets_change(models):
-    lora = {"rank": 2, "targets": ["v_proj"]}
-    config = probe_config(models(), lora=lora, model={"dtype": "bfloat16"}, learner={"zero_stage": 1})
-    learner, base = Learner(config, horizon=3), reference.load(models()).bfloat16().state_dict()
-    for _ in range(3):
-        learner.step(make_batch(config))
-        changed = {name for name, value in learner.weights() if not torch.equal(value.cpu(), base[name])}
-    assert changed == {name for name in base if "v_proj" in name}
-    held = {name.replace(".base_layer", ""): each for name, each in learner.model.named_parameters()}
-    assert all(torch.equal(held[name].cpu(), base[name]) for name in base)
+def test_merge_into_bfloat16_says_how_much_it_keeps_and_float32_keeps_all(models, tmp_path):
+    settings = {"lora": {"rank": 8, "targets": ["v_proj"]}, "optimizer": {"lr": 1e-5}}
+    config = make_config(models(), model={"dtype": "bfloat16"}, learner={"zero_stage": 1}, **settings)
+    trained = train(config, [make_batch(config)] * 3, save=tmp_path).weights
+    paths = [f"model.layers.{layer}.self_attn.v_proj" for layer in (0, 1)]
+    matrices = ([trained[f"{path}.lora_{each}.default.weight"] for each in "BA"] for path in paths)
+    change = torch.cat([32 / 8 * left @ right for left, right in matrices])
+
+    def kept(folder, dtype):
+        base, merged = load_file(f"{models()}/model.safetensors"), load_file(folder / "model.safetensors")
+        differences = {name: merged[name].float() - base[name].to(dtype).float() for name in base}
+        assert {name for name, each in differences.items() if each.any()} == {f"{path}.weight" for path in paths}
+        return (torch.cat([differences[f"{path}.weight"] for path in paths]) * change).sum() / change.square().sum()
+
+    [notice] = export(config, tmp_path, tmp_path / "rounded")
+    assert kept(tmp_path / "rounded", torch.bfloat16) < 0.8
+    assert f"keeps {kept(tmp_path / 'rounded', torch.bfloat16):.0%} of the adapter's change" in notice
+    assert export(config, tmp_path, tmp_path / "exact", float32=True) == []
+    assert kept(tmp_path / "exact", torch.float32) == pytest.approx(1, abs=1e-3)
+
+
+def test_training_goes_on_from_an_adapter_which_is_also_the_reference(models, tmp_path):
+    first = probe_config(models(), **LORA)
+    batch = make_batch(first)
+    train(first, [batch] * 2, save=tmp_path)
+    export(first, tmp_path, tmp_path / "adapter", merged=False)
+    config = resolve_model(probe_config(str(tmp_path / "adapter"), objective=LORA["objective"]))
+    learner = Learner(config, horizon=2)
+    assert learner.step(batch)["kl"] == 0
+    learner.save(tmp_path)
+    export(config, tmp_path, tmp_path / "later", merged=False)
+
+    def own(name):
+        return PeftModel.from_pretrained(reference.load(models()), tmp_path / name, is_trainable=True).eval()
+
+    _, gradient = reference.loss_and_gradient(own("later").base_model.model, batch, config, None, own("adapter"))
+    assert learner.step(batch)["kl"] > 1e-3
+    reference.assert_same_tensors(read_all(learner, "exp_avg"), gradient)
 
 
 def test_head_is_no_target_and_the_message_lists_what_is(models):

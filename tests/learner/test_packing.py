@@ -3,7 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from groupwise.learner.attention import Layout, Segment
+from groupwise.learner.attention_blocks import Blocks
+from groupwise.learner.layout import Layout, Segment
 from groupwise.learner.packing import Piece, lay_out, plan
 from tests.support.tiny import make_completion
 
@@ -79,7 +80,7 @@ def test_attention_cost_follows_the_sequences_not_the_row():
                 Segment(range(0), prompt),
                 *(Segment(prompt, range(at, at + 50)) for at in range(start + 100, start + 500, 50)),
             ]
-        return sum(block.queries.numel() * block.keys.shape[1] for block in Layout(segments, CPU).in_blocks.blocks)
+        return sum(block.queries.numel() * block.keys.shape[1] for block in Blocks(Layout(segments, CPU), None).blocks)
 
     assert pairs(10) == 10 * pairs(1) == 10 * (100 * 100 + 8 * 50 * 150)
 

@@ -8,8 +8,8 @@ import torch
 from pydantic import ValidationError
 
 from groupwise.config.objective import Objective
-from groupwise.learner import snapshots
 from groupwise.learner.critic import generalised_advantages
+from groupwise.learner.export import export
 from tests.support import reference
 from tests.support.ranks import probe_config, train
 from tests.support.tiny import BATCH, make_batch
@@ -148,7 +148,7 @@ def test_resumed_learner_equals_an_unbroken_one(models, tmp_path, objective, sta
     train(config, batches[:2], save=tmp_path / "saved")
     resumed = train(config, batches[2:], checkpoint=tmp_path / "saved")
     torch.testing.assert_close(resumed.weights, train(config, batches).weights, atol=0, rtol=0)
-    snapshots.export(config, tmp_path / "saved", tmp_path / "model")
+    export(config, tmp_path / "saved", tmp_path / "model")
     assert not torch.equal(reference.load(tmp_path / "model").lm_head.weight, reference.load(models()).lm_head.weight)
 
 

@@ -161,7 +161,7 @@ def test_resumed_learner_equals_an_unbroken_one_exactly(models, tmp_path, stage,
 @pytest.mark.slow
 @pytest.mark.parametrize(("two", "one"), [(3, 0), (1, 3), (2, 1)])
 def test_checkpoint_moves_between_rank_counts_and_stages(tmp_path, two_ranks, two, one):
-    from groupwise.learner.snapshots import export
+    from groupwise.learner.export import export
     from tests.support.tiny import make_model
 
     folder = make_model(tmp_path / "odd", "qwen2", vocab_size=265, hidden_size=63)  # so that shards need padding

@@ -139,8 +139,8 @@ def test_later_turn_reuses_the_cache_unless_the_weights_have_changed(rig, monkey
     if pair.config.rollout.engine == "vllm":
         generate = pair.engine._llm.generate
 
-        async def counting(*args):
-            async for result in generate(*args):
+        async def counting(*args, **options):
+            async for result in generate(*args, **options):
                 computed.append(len(result.prompt_token_ids) - result.num_cached_tokens)
                 yield result
 

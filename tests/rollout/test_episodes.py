@@ -11,6 +11,7 @@ import torch
 from pydantic import ValidationError
 
 from groupwise import Config, InputError
+from groupwise.config.planned import PlannedConfig
 from groupwise.data.prompting import Prompter
 from groupwise.records import Request
 from groupwise.rewards.inputs import TrainerState
@@ -285,4 +286,4 @@ def test_episode_function_is_checked_and_its_reward_is_added_once():
         load_episode_function(make_config(episode={"function": lambda episode: 1}))
     config = make_config(episode={"function": "a.py:play"}, tools=["a.py:f"])
     assert [each.label for each in config.rewards] == ["score", "episode"]
-    assert Config(**config.model_dump()) == config
+    assert PlannedConfig.of(Config(**config.model_dump())) == config

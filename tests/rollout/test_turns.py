@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 
 
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=devices.vllm_marks())])
-def test_sleeping_engine_samples_nothing_and_wakes_with_the_adapter_merged(models, engine):
+def test_sleeping_engine_samples_nothing_and_wakes_with_the_new_adapter(models, engine):
     rollout = {"engine": engine, "colocate": True}
     config = make_config(models("llama_tied"), rollout=rollout, lora={"rank": 4}, optimizer={"lr": 0.01})
     pair = Pair(config, create_engine(config))
@@ -26,8 +26,8 @@ def test_sleeping_engine_samples_nothing_and_wakes_with_the_adapter_merged(model
         for _ in range(2):
             await pair.engine.sleep()
             await pair.engine.sleep()
-            if engine == "transformers":
-                assert pair.engine._model.num_parameters() == 0
+            if engine == "transformers":  # the base model waits in host memory
+                assert all(each.is_cpu for each in pair.engine._model.parameters())
             waiting = pair.start()
             pair.train(rollouts)
             assert pair.gaps(rollouts).mean() > 0.1, "the update is large"

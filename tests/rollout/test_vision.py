@@ -8,7 +8,7 @@ import torch
 import transformers
 from PIL import Image
 
-from groupwise.learner import snapshots
+from groupwise.learner.export import export
 from groupwise.records import Request, Rollout
 from groupwise.rewards.inputs import RewardResult
 from groupwise.rewards.scorer import combine
@@ -24,7 +24,10 @@ from tests.support.vision import ROWS, make_vision_task, prompts
 pytestmark = [pytest.mark.device, pytest.mark.slow, pytest.mark.usefixtures("one_rank")]
 
 
-@pytest.fixture(scope="module", params=["qwen", "smol"])
+FAMILIES = ["gemma3", "qwen3_5", "qwen3_vl", "qwen", "smol"]  # `benchmarks.families` has the first three on vLLM
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
 def configure(request, tmp_path_factory):
     return make_vision_task(tmp_path_factory.mktemp("vision"), request.param)
 
@@ -35,7 +38,14 @@ async def twice(episode):
     await episode.turn()
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=devices.vllm_marks())])
+@pytest.mark.parametrize(
+    ("configure", "engine"),
+    [
+        *((family, "transformers") for family in FAMILIES),
+        *(pytest.param(family, "vllm", marks=devices.vllm_marks()) for family in FAMILIES[-2:]),
+    ],
+    indirect=["configure"],
+)
 def test_sampler_and_learner_agree_after_an_update_and_completions_differ(configure, engine):
     config = configure(
         rollout={"engine": engine},
@@ -143,7 +153,7 @@ def test_tower_can_be_left_as_it_is_through_a_resume_and_an_export(configure, tm
     resumed = train(config, [batch], checkpoint=tmp_path / "saved")
     torch.testing.assert_close(resumed.weights, train(config, [batch] * 2).weights, atol=0, rtol=0)
 
-    snapshots.export(config, tmp_path / "saved", tmp_path / "model")
+    export(config, tmp_path / "saved", tmp_path / "model")
     load = transformers.AutoModelForImageTextToText.from_pretrained
     base, exported = (dict(load(folder).named_parameters()) for folder in (config.model.name, tmp_path / "model"))
     changed = [name for name in base if not torch.equal(base[name], exported[name])]

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 from groupwise import InputError
 from groupwise.hub import download_weights
-from groupwise.services.planning.preflight import at_one_commit
+from groupwise.services.planning.examination import resolve_model
 from groupwise.services.workers.downloads import Downloads
 from tests.support.tiny import make_config
 
@@ -58,7 +58,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_weights_are_those_of_the_starts_commit_in_one_format_and_are_fetched_once(hub, monkeypatch):
-    model = at_one_commit(make_config("owner/model")).model
+    model = resolve_model(make_config("owner/model")).model
     hub.main = NEW
     for offline in (False, False, True):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
@@ -67,7 +67,7 @@ def test_weights_are_those_of_the_starts_commit_in_one_format_and_are_fetched_on
 
 
 def test_unreachable_hub_is_no_success_and_no_mistake_of_the_users(hub, monkeypatch):
-    model = at_one_commit(make_config("owner/model")).model
+    model = resolve_model(make_config("owner/model")).model
     with monkeypatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         with pytest.raises(OSError, match="cache"):

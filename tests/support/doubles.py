@@ -11,6 +11,7 @@ from groupwise.learner.actor import LearnerActor
 from groupwise.records import Rollout
 from groupwise.rollout.actor import RolloutActor
 from groupwise.rollout.engines.protocol import SamplingError
+from groupwise.weight_sync.protocol import Invitation, TensorSpec
 from tests.support.local_cluster import DiedError
 from tests.support.tiny import make_completion
 
@@ -118,7 +119,7 @@ class FakeLearnerActor(LearnerActor):
         }
 
     async def invite(self, receivers):
-        pass
+        return Invitation("", 0, 1 + receivers, (TensorSpec("weight", (3, 5), "bfloat16"),), 1, 1)
 
     async def connect(self, invitation):
         pass
@@ -139,3 +140,4 @@ class FakeLearnerActor(LearnerActor):
 
     async def export(self, checkpoint, target):
         (target / "steps").write_text((checkpoint / "steps").read_text())
+        return []

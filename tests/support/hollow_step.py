@@ -30,7 +30,7 @@ def _peaks(config, batches):
     from tests.support.emulation import hollow
     from tests.support.emulation.card import counters, start_afresh
 
-    def load_model(model, weights):
+    def load_model(model, **_):
         return AutoModelForCausalLM.from_config(
             models.load_architecture(model), dtype=getattr(torch, model.dtype)
         ).eval()
@@ -47,7 +47,7 @@ def _peaks(config, batches):
     start_afresh()  # DeepSpeed never lets go of all that an earlier learner had
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(snapshots, "save_file", lambda _, path: path.touch()))
-        stack.enter_context(mock.patch.dict(selfcheck._TOLERANCE, dict.fromkeys(selfcheck._TOLERANCE, float("inf"))))
+        stack.enter_context(mock.patch.object(selfcheck, "_difference", return_value=None))
         for module in (learner, reference):
             stack.enter_context(mock.patch.object(module, "load_model", load_model))
         rank = learner.Learner(config, horizon=10)

@@ -23,6 +23,8 @@ from ray.scripts import scripts
 scripts.ray_constants = types.SimpleNamespace(**vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
 scripts.main()
 """
+# One for all, since making a client takes longer than a poll's pause.
+_CLIENT = httpx.Client(trust_env=False, timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 def free_port():
@@ -40,7 +42,7 @@ def until(condition, what, timeout=240):
 
 def answers(url, **options):
     with contextlib.suppress(httpx.TransportError):
-        return httpx.get(url, trust_env=False, **options).is_success
+        return _CLIENT.get(url, **options).is_success
 
 
 class Cluster:
@@ -63,7 +65,9 @@ class Cluster:
 
     def start(self, name, parameters, env=None, cwd=None):
         """`head` first. Each node has a folder of its own, so a job's working directory differs between them."""
-        options = {"object-store-memory": 2**27} | parameters | {"temp-dir": self.home / name}
+        options = (
+            {"object-store-memory": 2**27, "include-log-monitor": False} | parameters | {"temp-dir": self.home / name}
+        )
         options |= dict.fromkeys(("min-worker-port", "max-worker-port", "dashboard-agent-listen-port"), 0)
         if name == "head":
             options |= {"port": self.port, "ray-client-server-port": free_port(), "dashboard-host": "127.0.0.1"}
@@ -106,11 +110,11 @@ class Cluster:
         return done.returncode, done.stdout + done.stderr
 
     def node_count(self):
-        answer = httpx.get(f"{self.dashboard}/api/v0/nodes", headers=self.headers, trust_env=False).json()
+        answer = _CLIENT.get(f"{self.dashboard}/api/v0/nodes", headers=self.headers).json()
         return sum(each["state"] == "ALIVE" for each in answer["data"]["result"]["result"])
 
     def job_status(self, name):
-        return httpx.get(f"{self.dashboard}/api/jobs/{name}", headers=self.headers, trust_env=False).json()["status"]
+        return _CLIENT.get(f"{self.dashboard}/api/jobs/{name}", headers=self.headers).json()["status"]
 
     def follow(self, name, condition, what):
         """Waits for something that the job should bring about before it ends."""

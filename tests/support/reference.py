@@ -5,11 +5,12 @@ It shares no code with the learner.
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 
 def load(folder):
-    model = AutoModelForCausalLM.from_pretrained(
+    whole = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
+    model = (AutoModelForImageTextToText if whole else AutoModelForCausalLM).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
     return model.eval()

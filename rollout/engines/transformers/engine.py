@@ -14,6 +14,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from groupwise import lora
 from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import SamplingConfig
 from groupwise.errors import RunError
@@ -22,6 +23,7 @@ from groupwise.rollout.engines.protocol import Decoder, Query, Reply, SamplingEr
 from groupwise.rollout.engines.transformers.decoding import share_key_heads
 from groupwise.rollout.engines.transformers.prefill import Prefiller
 from groupwise.weight_sync.channel import Channel, check_manifest
+from groupwise.weight_sync.contents import sent_tensors
 from groupwise.weight_sync.protocol import BroadcastError, Invitation
 
 
@@ -93,9 +95,12 @@ class TransformersEngine:
         self._decoder = Decoder(config)
         self._device = torch.device("cuda", 0) if config.device == "cuda" else torch.device("cpu")
         share_key_heads()
-        self._model = load_model(config.model).to(self._device)
+        self._model = load_model(config.model)
+        if config.lora.rank:
+            lora.add(self._model, config)
+        self._model.to(self._device)
         self._model.generation_config = transformers.GenerationConfig()  # the checkpoint's must have no say
-        self._shapes = {name: each.shape for name, each in self._model.named_parameters()}
+        self._shapes = {name: each.shape for name, each in sent_tensors(self._model).items()}
         self._prefiller = Prefiller(self._model, self._device, config.rollout.max_sequences)
         self._channel: Channel | None = None
         self.version = self._updates = self._waves = self._progress = 0
@@ -208,7 +213,9 @@ class TransformersEngine:
         self._whole.clear()
         with self._model_lock:
             self._prefiller.forget()
-            for parameter in self._model.parameters():
+            if self._config.lora.rank:  # no update brings the base model back
+                self._model.cpu()
+            for parameter in () if self._config.lora.rank else self._model.parameters():
                 parameter.data = parameter.new_empty(0)
         torch.cuda.empty_cache()
 
@@ -222,7 +229,7 @@ class TransformersEngine:
         with self._model_lock:
             self._prefiller.forget()
             self._updates += 1
-            parameters = dict(self._model.named_parameters())
+            parameters = sent_tensors(self._model.to(self._device))
             for name, tensor in self._channel.receive():
                 if parameters[name].shape != tensor.shape:  # asleep
                     parameters[name].data = parameters[name].new_empty(tensor.shape)

@@ -59,6 +59,8 @@ class Prefiller:
     def __init__(self, model: Any, device: torch.device, capacity: int) -> None:
         self._model, self._device, self._capacity = model, device, capacity
         self._gaps = _allows_gaps(model.config.get_text_config()) and not is_stateful(model)
+        # Of the models with a recurrent state, these keep it in the usual cache.
+        self._takes_cache = not is_stateful(model) or hasattr(model.config.get_text_config(), "linear_conv_kernel_dim")
         # By an episode's tokens so far, the states of all but the last.
         self._kept: OrderedDict[bytes, States] = OrderedDict()
 
@@ -101,11 +103,11 @@ class Prefiller:
         input_ids, attended, positions = (torch.from_numpy(each).to(self._device) for each in (padded, mask, axes))
 
         cache, sees = self._stacked(known, middle), vision.tower(self._model)
-        if rest > 1 and not is_stateful(self._model):
+        if rest > 1 and self._takes_cache:
             new = input_ids[:, middle:-1]
             three_axes = any(query.visuals.rotary is not None for query in queries)
             cache = self._model.base_model(
-                **({"inputs_embeds": vision.embed(self._model, new, placed)} if sees else {"input_ids": new}),
+                **(vision.inputs(self._model, new, placed) if sees else {"input_ids": new}),
                 attention_mask=attended[:, :-1],
                 position_ids=(positions if three_axes else positions[0])[..., middle:-1],
                 past_key_values=cache,

@@ -1,33 +1,55 @@
 """vLLM's asynchronous engine. Weights reach its workers through `worker.WeightReceiver`."""
 
 import asyncio
+import contextlib
 import itertools
 import os
+import pickle
 from collections.abc import Sequence
 from typing import Any
 
-import cloudpickle
 from vllm import AsyncEngineArgs, SamplingParams
 
 from groupwise.config.planned import PlannedConfig
 from groupwise.data.images import MAX_IMAGES
 from groupwise.errors import InputError
-from groupwise.models import context_length, sees_images
+from groupwise.models import context_length, load_architecture
 from groupwise.rollout.engines.protocol import Decoder, Query, Reply, SamplingError
+from groupwise.rollout.engines.vllm import adapter
 from groupwise.rollout.engines.vllm.images import with_pictures
 from groupwise.rollout.engines.vllm.vllm_compat import (
     AsyncLLM,
     RequestOutputKind,
     StatLoggerBase,
     UsageContext,
+    adapter_request,
     current_platform,
+    inspecting_models_here,
     tokens_input,
 )
+from groupwise.vision import family_of
 from groupwise.weight_sync.protocol import BroadcastError, Invitation, WeightMismatchError
+
+
+def _is_hybrid(architecture: Any) -> bool:
+    return "linear_attention" in (getattr(architecture.get_text_config(), "layer_types", None) or ())
+
+
+def _check_cpu_build(config: PlannedConfig, architecture: Any) -> None:
+    """Refuses what vLLM's CPU kernels fail on, or compute differently from the model."""
+    instead = "set rollout.engine to transformers"
+    if _is_hybrid(architecture) and config.model.dtype != "bfloat16":
+        raise InputError(f"model.dtype: on a CPU, vLLM runs linear attention in bfloat16 only; set that, or {instead}")
+    if config.data.image_column and (family := family_of(architecture)) and family.two_way:
+        raise InputError(f"in this model a picture's tokens see each other, which vLLM cannot do on a CPU; {instead}")
+    rotary = getattr(architecture, "rope_parameters", None) or {}
+    if hasattr(architecture, "kv_lora_rank") and rotary.get("rope_type") == "default":
+        raise InputError(f"on a CPU, vLLM gets latent attention wrong unless its positions are scaled; {instead}")
 
 
 def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
     longest = config.data.max_prompt_tokens + config.sampling.max_new_tokens
+    architecture = load_architecture(config.model)
     tunable: dict[str, Any] = {
         "max_model_len": min(longest, context_length(config.model) or longest),
         "max_num_seqs": config.rollout.max_sequences,
@@ -39,10 +61,13 @@ def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
         tunable |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "block_size": 32}
         # A seeded request whose prompt is split over two iterations ends the engine: it rewinds a CUDA generator.
         tunable |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(longest, 4096)}
-    if sees_images(config.model):
+        _check_cpu_build(config, architecture)
+        if _is_hybrid(architecture):
+            tunable["enable_prefix_caching"] = False  # for a recurrent state it needs that splitting
+    if config.data.image_column:
         tunable |= {"limit_mm_per_prompt": {"image": MAX_IMAGES, "video": 0}, "mm_processor_cache_gb": 0}
         tunable |= {"skip_mm_profiling": config.device == "cpu"}
-    fixed = {
+    fixed: dict[str, Any] = {
         "model": config.model.name,
         "revision": config.model.revision,
         "trust_remote_code": config.model.trust_remote_code,
@@ -54,8 +79,11 @@ def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
         "enable_sleep_mode": config.rollout.colocate and config.device == "cuda",
         "worker_extension_cls": "groupwise.rollout.engines.vllm.worker.WeightReceiver",
     }
-    if sees_images(config.model):
+    if config.data.image_column:
         fixed["mm_device_do_normalize"] = False  # or Qwen's tower normalises our pixels a second time
+    elif architecture.get_text_config() is not architecture:
+        fixed["language_model_only"] = True
+    fixed |= adapter.engine_arguments(config)
     for key in config.rollout.vllm_args:
         if key in fixed or key not in AsyncEngineArgs.__dataclass_fields__:
             reason = "is set by groupwise" if key in fixed else "is not an argument of vLLM's engine"
@@ -91,17 +119,20 @@ class VllmEngine:
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         self._config = config
         self._decoder = Decoder(config)
-        self._llm = AsyncLLM.from_engine_args(
-            AsyncEngineArgs(**engine_arguments(config)),
-            usage_context=UsageContext.LLM_CLASS,  # for throughput: it prefills 8,192 tokens or more at once, not 2,048
-            stat_loggers=[_StepCounter],
-        )
+        with inspecting_models_here() if config.device == "cpu" else contextlib.nullcontext():
+            self._llm = AsyncLLM.from_engine_args(
+                AsyncEngineArgs(**engine_arguments(config)),
+                usage_context=UsageContext.LLM_CLASS,  # it prefills 8,192 tokens or more at once, not 2,048
+                stat_loggers=[_StepCounter],
+            )
         self._request_ids = itertools.count()
         self._updates = 0
         self.version = 0
         self._asleep = False
         self._whole = asyncio.Event()  # clear from the start of an update until one has arrived whole
         self._whole.set()
+        self._adapter = adapter_request() if adapter.stays_apart(config) and config.model.adapter else None
+        self._own_adapter: asyncio.Future[None] | None = None
 
     def progress(self) -> int:
         if self._llm.errored:
@@ -130,6 +161,11 @@ class VllmEngine:
         )
         while not self._whole.is_set():
             await self._whole.wait()
+        if self._config.model.adapter and not self._updates:
+            self._own_adapter = self._own_adapter or asyncio.ensure_future(
+                self._on_workers("groupwise_load_adapter", self._pickled_config())
+            )
+            await asyncio.shield(self._own_adapter)
         # The salt keeps a new request from the prefix cache of older weights; running ones keep their cache.
         ids, salt = query.token_ids.tolist(), f"update-{self._updates}"
         if pictures := query.visuals.pictures:
@@ -138,7 +174,8 @@ class VllmEngine:
             prompt = tokens_input(ids, cache_salt=salt)
         version = self.version  # even if it waits past an update, it may read this version's cache
         try:
-            [result] = [each async for each in self._llm.generate(prompt, parameters, str(next(self._request_ids)))]
+            results = self._llm.generate(prompt, parameters, str(next(self._request_ids)), lora_request=self._adapter)
+            [result] = [each async for each in results]
         except Exception as error:
             if self._llm.errored:
                 raise
@@ -153,15 +190,22 @@ class VllmEngine:
         for failure in await self._llm.collective_rpc(method, args=args):
             if failure:
                 kind, message = failure
-                raise (WeightMismatchError if kind == WeightMismatchError.__name__ else BroadcastError)(message)
+                known = {each.__name__: each for each in (BroadcastError, InputError, WeightMismatchError)}
+                raise known[kind](message) if kind in known else RuntimeError(f"{kind}: {message}")
+
+    def _pickled_config(self) -> bytes:
+        """Without the user's own code, which vLLM's processes may not be able to import."""
+        kept = {key: getattr(self._config, key) for key in ("model", "lora", "seed")}
+        return pickle.dumps(PlannedConfig.model_construct(**kept))
 
     async def join(self, invitation: Invitation, first_rank: int) -> None:
-        await self._on_workers("groupwise_join", cloudpickle.dumps((invitation, self._config.model)), first_rank)
+        await self._on_workers("groupwise_join", pickle.dumps(invitation), self._pickled_config(), first_rank)
 
     async def sleep(self) -> None:
         self._whole.clear()
         if not self._asleep:
-            await self._llm.sleep(level=2)  # which drops the weights, where 1 would copy them to the host
+            # Level 2 drops the weights. Level 1 copies them to the host, for a base model that no update brings back.
+            await self._llm.sleep(level=1 if adapter.stays_apart(self._config) else 2)
             self._asleep = True
 
     async def receive(self, version: int) -> None:
@@ -171,10 +215,11 @@ class VllmEngine:
             self._asleep = False
         await self._llm.pause_generation(mode="keep", clear_cache=False)
         await self._on_workers("groupwise_receive")
+        self._adapter = adapter_request() if adapter.stays_apart(self._config) else None
         self._updates += 1
         self.version = version
         await self._llm.resume_generation()
         self._whole.set()
 
     def close(self) -> None:
-        self._llm.shutdown()
+        self._llm.shutdown(timeout=0.5)  # it has nothing to save

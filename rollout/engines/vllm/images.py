@@ -16,8 +16,9 @@ from groupwise.rollout.engines.vllm.vllm_compat import (
 
 def _item(picture: Picture, dtype: torch.dtype) -> Any:
     inputs = {key: torch.tensor(value) for key, value in picture.inputs.items()}
-    if "pixel_attention_mask" in inputs:  # tiles, which vLLM wants without the batch's axis, and counted
+    if "pixel_attention_mask" in inputs:  # tiles, which vLLM wants without the batch's axis
         inputs = {key: value[0] for key, value in inputs.items()}
+    if "image_grid_thw" not in inputs:
         inputs["num_patches"] = torch.tensor([len(inputs["pixel_values"])])
     inputs["pixel_values"] = inputs["pixel_values"].to(dtype)
     fields = {

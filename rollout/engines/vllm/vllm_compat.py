@@ -4,8 +4,11 @@ What only vLLM's workers need is imported late, so that the actor's process does
 """
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from vllm.inputs import mm_input, tokens_input
@@ -26,28 +29,126 @@ __all__ = [
     "UsageContext",
     "current_platform",
     "mm_input",
-    "reloading",
     "tokens_input",
 ]
 
 
-@contextlib.contextmanager
-def reloading(worker: Any) -> Iterator[Any]:
-    """Yields a worker's model, whose `load_weights` meanwhile takes a checkpoint's tensors as if for the first time."""
-    from vllm.config import set_current_vllm_config
-    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+_ADAPTER_ID = 1
+SECOND_NAMES = {"shared_expert_gate": "expert_gate"}  # by which vLLM's models call a layer
 
-    model = worker.model_runner.get_model()
-    with set_current_vllm_config(worker.vllm_config), torch.no_grad():
-        initialize_layerwise_reload(model)
+
+def inspecting_models_here() -> contextlib.AbstractContextManager[Any]:
+    """vLLM starts a process to look at a model's class, so as not to touch CUDA. That imports all of vLLM again."""
+    return mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
+
+
+def keep_cpu_experts_under_lora() -> None:
+    """Call before a model is built. With any adapter vLLM takes Triton's experts, though ours never adapt them."""
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
+    if current_platform.is_cpu():
+        FusedMoEConfig.is_lora_enabled = property(lambda _: False, lambda _, __: None)
+
+
+def model_of(worker: Any) -> Any:
+    return worker.model_runner.get_model()
+
+
+def configured(worker: Any) -> contextlib.AbstractContextManager[Any]:
+    """For building a model too: with its Transformers backend, vLLM puts its own layers into transformers' classes."""
+    from vllm.config import set_current_vllm_config
+
+    context: contextlib.AbstractContextManager[Any] = set_current_vllm_config(worker.vllm_config)
+    return context
+
+
+def has_only_constants(module: Any) -> bool:
+    """An attention layer's own tensors are the scales of its cache, and what it derives from other layers."""
+    from vllm.model_executor.layers.attention import is_deferred_attention_layer
+
+    return bool(is_deferred_attention_layer(module))
+
+
+def shares_embedding(module: Any, modules: Iterable[Any]) -> bool:
+    """Whether it is a head that has the embedding's weight, and so is not loaded itself."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+    from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+
+    def weight(layer: Any) -> Any:
+        return (get_layerwise_info(layer).kernel_tensors or [{}])[0].get("weight")
+
+    return isinstance(module, ParallelLMHead) and any(
+        weight(each) is weight(module) for each in modules if each is not module
+    )
+
+
+def is_loading(module: Any) -> bool:
+    from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+
+    return bool(get_layerwise_info(module).can_load())
+
+
+@contextlib.contextmanager
+def reloading(worker: Any, on_memory: Callable[[Any], None] = lambda _: None) -> Iterator[Any]:
+    """Yields a worker's model, whose `load_weights` meanwhile takes a checkpoint's tensors as if for the first time.
+
+    Layers that repack their weights are built anew, and `on_memory` hears of each as it gets memory. The others are
+    written where they are.
+    """
+    from vllm.model_executor.model_loader.reload import layerwise
+
+    model, materialize = model_of(worker), layerwise.materialize_layer
+    repacking = [each for each in model.modules() if getattr(each, "quant_method", None) or has_only_constants(each)]
+    part = SimpleNamespace(modules=lambda: repacking)
+
+    def give_memory(layer: Any, info: Any) -> None:
+        materialize(layer, info)
+        for parameter in layer.parameters(recurse=False):
+            vars(parameter).pop("copy_", None)
+        on_memory(layer)
+
+    def copy_directly(layer: Any, name: str, value: torch.Tensor) -> None:
+        """gpt-oss's loader calls `copy_` on its experts, which would go to the meta device unseen."""
+        give_memory(layer, info := layerwise.get_layerwise_info(layer))
+        getattr(layer, name).data.copy_(value)
+        info.load_numel += value.numel()
+        if info.load_numel >= info.load_numel_total:
+            layerwise._layerwise_process(layer, info)
+
+    with configured(worker), torch.no_grad(), mock.patch.object(layerwise, "materialize_layer", give_memory):
+        layerwise.initialize_layerwise_reload(part)
+        for layer in (each for each in repacking if hasattr(each, "w13_weight")):
+            for name, parameter in layer.named_parameters(recurse=False):
+                if parameter.is_meta:
+                    parameter.copy_ = functools.partial(copy_directly, layer, name)
         try:
             yield model
         finally:  # also after a failure, so that the next update starts from whole layers
-            finalize_layerwise_reload(model, worker.vllm_config.model_config)
+            layerwise.finalize_layerwise_reload(part, worker.vllm_config.model_config)
         if worker.device.type == "cpu":
             _repack(model)
         else:
             torch.cuda.synchronize()
+
+
+def adapter_request(folder: str = "sent by the learner") -> Any:
+    """For requests that are to use the adapter. vLLM reads the folder only if it does not have that adapter."""
+    from vllm.lora.request import LoRARequest
+
+    return LoRARequest("trained", _ADAPTER_ID, folder)
+
+
+def replace_adapter(worker: Any, folder: str) -> list[str]:
+    """Returns the adapter's layers that vLLM has passed over."""
+    with configured(worker), torch.inference_mode():
+        worker.remove_lora(_ADAPTER_ID)
+        worker.add_lora(adapter_request(folder))
+    manager = worker.model_runner.lora_manager._adapter_manager
+    adapted = manager.get_adapter(_ADAPTER_ID).loras.keys()
+    # A layer that the model also holds under another name, without its adapter, may be called by that name.
+    paths = model_of(worker).named_modules(remove_duplicate=False)
+    bare = {module for path, module in paths if not path.endswith("base_layer")}
+    return sorted(name for name in adapted if name not in manager.modules or manager.modules[name].base_layer in bare)
 
 
 def _repack(model: torch.nn.Module) -> None:

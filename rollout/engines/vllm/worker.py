@@ -9,14 +9,19 @@ from typing import Any
 
 import torch
 
+from groupwise import lora
 from groupwise.actor import die_with_parent
+from groupwise.config.planned import PlannedConfig
 from groupwise.models import load_skeleton
-from groupwise.rollout.engines.vllm.vllm_compat import reloading
+from groupwise.rollout.engines.vllm import adapter, reload, vllm_compat
 from groupwise.transformers_compat import as_in_checkpoint
 from groupwise.weight_sync.channel import Channel, NamedTensors, check_manifest
-from groupwise.weight_sync.protocol import BroadcastError
+from groupwise.weight_sync.contents import persistent_buffers, sent_tensors
+from groupwise.weight_sync.protocol import BroadcastError, WeightMismatchError
 
 logger = logging.getLogger(__name__)
+
+vllm_compat.keep_cpu_experts_under_lora()  # vLLM imports this module as a worker starts
 
 Failure = tuple[str, str] | None
 
@@ -42,34 +47,72 @@ def _checkpoint_named(skeleton: Any, tensors: NamedTensors) -> Iterator[tuple[st
         yield from as_in_checkpoint(skeleton, dict(members)).items()
 
 
+class _Updater:
+    """Puts what the learner sends into one worker's model."""
+
+    def __init__(self, worker: Any, config: PlannedConfig) -> None:
+        self._worker, self._config = worker, config
+        with vllm_compat.configured(worker):
+            self._twin = adapter.host_model(config) if config.lora.rank else load_skeleton(config.model)
+        self.expected = {name: each.shape for name, each in sent_tensors(self._twin).items()}
+        self._proven = False
+
+    def start_from_own_adapter(self) -> None:
+        self.update(lora.tensors(self._twin).items())
+
+    def update(self, tensors: NamedTensors) -> None:
+        if adapter.stays_apart(self._config):
+            adapter.install(self._worker, self._config, dict(tensors))
+            return
+        if own := lora.tensors(self._twin):
+            for name, tensor in tensors:
+                own[name].data.copy_(tensor)
+            tensors = itertools.chain(lora.merged_weights(self._twin), persistent_buffers(self._twin).items())
+        named = _checkpoint_named(self._twin, tensors)
+        if self._proven:
+            reload.reload(self._worker, named)
+            return
+        try:
+            reload.reload_and_prove(self._worker, named, persistent_buffers(self._twin))
+        except (AssertionError, KeyError, ValueError) as error:
+            raise WeightMismatchError(
+                f"vLLM cannot load the learner's weights ({type(error).__name__}: {error!s:.300}); "
+                "set rollout.engine to transformers"
+            ) from error
+        self._proven = True
+
+
 class WeightReceiver:
     """Mixed into vLLM's worker class, which provides the attributes declared here."""
 
     rank: int
     device: torch.device
     _groupwise_channel: Channel | None = None
-    _groupwise_skeleton: Any = None
+    _groupwise_updater: _Updater | None = None
 
-    def groupwise_join(self, settings: bytes, first_rank: int) -> Failure:
+    def _groupwise_prepare(self, config: PlannedConfig) -> _Updater:
+        die_with_parent()
+        self._groupwise_updater = self._groupwise_updater or _Updater(self, config)
+        return self._groupwise_updater
+
+    def groupwise_load_adapter(self, config: bytes) -> Failure:
+        return _reported(lambda: self._groupwise_prepare(pickle.loads(config)).start_from_own_adapter())
+
+    def groupwise_join(self, invited: bytes, config: bytes, first_rank: int) -> Failure:
         def work() -> None:
-            die_with_parent()
-            invitation, model = pickle.loads(settings)
+            invitation = pickle.loads(invited)
             if self._groupwise_channel is not None:
                 self._groupwise_channel.close()
                 self._groupwise_channel = None
-            if self._groupwise_skeleton is None:
-                self._groupwise_skeleton = load_skeleton(model)
-            # vLLM itself only logs a layer that an update left out.
-            check_manifest(invitation.manifest, {n: p.shape for n, p in self._groupwise_skeleton.named_parameters()})
+            check_manifest(invitation.manifest, self._groupwise_prepare(pickle.loads(config)).expected)
             self._groupwise_channel = Channel(invitation, first_rank + self.rank, self.device)
 
         return _reported(work)
 
     def groupwise_receive(self) -> Failure:
         def work() -> None:
-            if self._groupwise_channel is None:
+            if self._groupwise_channel is None or self._groupwise_updater is None:
                 raise BroadcastError("there is no broadcast group")
-            with reloading(self) as model:
-                model.load_weights(_checkpoint_named(self._groupwise_skeleton, self._groupwise_channel.receive()))
+            self._groupwise_updater.update(self._groupwise_channel.receive())
 
         return _reported(work)

@@ -11,19 +11,19 @@ from tests.support.emulation.card import counters
 aten = torch.ops.aten
 
 
-def _probabilities(query, key, scale, bias=None, causal=False, window=-1):
+def _scores(query, key, scale, bias=None, causal=False, window=-1):
     """[..., heads, q, k]. A causal sequence's last query is level with its last key."""
     scores = query @ key.mT * scale + (0 if bias is None else bias)
     behind = torch.arange(key.shape[-2] - query.shape[-2], key.shape[-2])[:, None] - torch.arange(key.shape[-2])
     hidden = (behind < 0) | (behind > window) & (window >= 0)
-    return (scores.masked_fill(hidden, -torch.inf) if causal else scores).softmax(-1).nan_to_num()
+    return scores.masked_fill(hidden, -torch.inf) if causal else scores
 
 
 def _attend(query, key, value, upstream=None, *, scale=None, **mask):
     """[..., heads, tokens, d], in float32. The output or, given its gradient, the gradients of the three inputs."""
     repeats, scale = query.shape[-3] // key.shape[-3], scale or query.shape[-1] ** -0.5
     queries, keys, values = query.float(), *(each.float().repeat_interleave(repeats, -3) for each in (key, value))
-    weights = _probabilities(queries, keys, scale, **mask)
+    weights = _scores(queries, keys, scale, **mask).softmax(-1).nan_to_num()
     if upstream is None:
         return [(weights @ values).to(query.dtype)]
     by_weights = upstream.float() @ values.mT
@@ -51,7 +51,13 @@ def _ragged(query, key, value, query_starts, key_starts, scale, window_size, ups
 
 def _varlen(query, key, value, query_starts, key_starts, _max_q, _max_k, _causal, scale, window_size, *_):
     [output] = _ragged(query, key, value, query_starts, key_starts, scale, window_size)
-    return output, torch.zeros(query.shape[1], len(query)), torch.zeros(2, dtype=torch.uint64)
+    sums = []
+    for own, seen in zip(*(itertools.pairwise(each.tolist()) for each in (query_starts, key_starts)), strict=True):
+        queries, keys = query[slice(*own)].float(), key[slice(*seen)].float()
+        keys = keys.repeat_interleave(query.shape[1] // key.shape[1], 1)
+        scores = _scores(queries.transpose(0, 1), keys.transpose(0, 1), scale, causal=True, window=window_size[0])
+        sums.append(scores.logsumexp(-1))
+    return output, torch.cat(sums, 1), torch.zeros(2, dtype=torch.uint64)
 
 
 def _varlen_backward(upstream, query, key, value, _output, _sums, query_starts, key_starts, *rest):

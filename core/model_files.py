@@ -1,0 +1,70 @@
+"""What a model's files hold, read from their headers. No weight is read or downloaded."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from groupwise.config.schema import ModelConfig
+from groupwise.hub import WEIGHT_FILES, cannot_load, is_on_hub
+from groupwise.transformers_compat import cached_file
+
+_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool}
+_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+
+
+def local_file(model: ModelConfig, name: str, *, fetch: bool = False) -> Path | None:
+    """In the model's folder, or in this machine's cache of the hub. With `fetch`, a hub's file is downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if fetch:
+        with contextlib.suppress(OSError):
+            cached_file(model.name, name, model.revision)
+    found = try_to_load_from_cache(model.name, name, revision=model.revision) if is_on_hub(model) else None
+    path = Path(found) if isinstance(found, str) else Path(model.name, name)
+    return path if path.is_file() else None
+
+
+def weight_files(model: ModelConfig) -> list[Path]:
+    """Those that transformers would load, if all of them are on this machine."""
+    found = next(filter(None, (local_file(model, name) for name in WEIGHT_FILES)), None)
+    if found is None or found.suffix != ".json":
+        return [found] if found else []
+    shards = [found.with_name(name) for name in sorted(set(json.loads(found.read_bytes())["weight_map"].values()))]
+    if (absent := next((each for each in shards if not each.is_file()), None)) and not is_on_hub(model):
+        raise cannot_load(model, FileNotFoundError(f"{found.name} lists {absent.name}, which is not there"))
+    return [] if absent else shards
+
+
+def _hollow(shape: list[int], dtype: str) -> Tensor:
+    return torch.empty(shape, dtype=_DTYPES.get(dtype, torch.uint8), device="meta")
+
+
+def _header(path: Path) -> dict[str, Tensor]:
+    if path.suffix != ".safetensors":
+        return dict(torch.load(path, "meta", weights_only=True))
+    with safe_open(path, "pt") as file:
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        return {name: _hollow(each.get_shape(), each.get_dtype()) for name, each in slices.items()}
+
+
+def stored_tensors(model: ModelConfig) -> dict[str, Tensor] | None:
+    """The checkpoint's tensors on the meta device. None if they are not on this machine and the hub does not say."""
+    try:
+        if files := weight_files(model):
+            return {name: tensor for path in files for name, tensor in _header(path).items()}
+    except (SafetensorError, RuntimeError, ValueError, KeyError) as error:
+        raise cannot_load(model, error) from error
+    if not is_on_hub(model):
+        return None
+    from huggingface_hub import errors, get_safetensors_metadata
+
+    try:
+        shards = get_safetensors_metadata(model.name, revision=model.revision).files_metadata.values()
+    except (OSError, errors.NotASafetensorsRepoError, errors.SafetensorsParsingError):
+        return None  # loading checks the same, only later
+    return {name: _hollow(each.shape, each.dtype) for shard in shards for name, each in shard.tensors.items()}

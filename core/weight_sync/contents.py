@@ -1,0 +1,17 @@
+"""Which of a model's tensors a weight update carries. The learner and the engines all ask here."""
+
+from torch import Tensor, nn
+
+from groupwise import lora
+
+
+def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Those that a checkpoint holds. They do not train, but vLLM keeps some as parameters, which sleep wipes."""
+    stored = model.state_dict(keep_vars=True)
+    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+
+
+def sent_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """An adapter alone, if the model has one."""
+    adapter: dict[str, Tensor] = dict(lora.tensors(model))
+    return adapter or dict(model.named_parameters()) | persistent_buffers(model)

@@ -1,0 +1,117 @@
+"""Writes a checkpoint as a model folder, with the architecture and all the tensors of the model that it came from."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from groupwise import lora
+from groupwise.config.schema import Config, ModelConfig
+from groupwise.errors import RunError
+from groupwise.learner import snapshots
+from groupwise.model_files import local_file, weight_files
+from groupwise.models import load_architecture, load_model, load_processor, load_tokenizer
+from groupwise.transformers_compat import as_in_checkpoint
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_INDEX, _ONE_FILE = "model.safetensors.index.json", "model.safetensors"
+_NEGLIGIBLE = 0.01  # of the adapter's change
+
+
+def export(config: Config, checkpoint: Path, target: Path, *, merged: bool = True, float32: bool = False) -> list[str]:
+    """In the dtype that was sampled from, unless `float32`. Returns notices."""
+    settings = config.model.model_copy(update={"dtype": "float32"}) if float32 else config.model
+    model = load_model(settings, images=bool(config.data.image_column))
+    wrapper = lora.add(model, config) if config.lora.rank else None
+    for each in lora.tensors(model).values():  # they are small, and so lose nothing
+        each.data = each.data.float()
+    snapshots.load_weights(model, snapshots.trained(model), checkpoint, "weights")
+    try:
+        if wrapper and not merged:
+            notices = []
+            wrapper.save_pretrained(target, save_embedding_layers=False)
+        else:
+            notices = _merge(wrapper) if wrapper else []
+            _save(model, config.model, target)
+    except SafetensorError as error:
+        raise RunError(f"cannot write the model in {target}: {error}") from None
+    for path in target.glob("*.safetensors"):
+        snapshots.share(path)
+    if config.data.image_column:
+        load_processor(config.model).save_pretrained(target)
+    else:
+        for source in filter(None, (local_file(config.model, name, fetch=True) for name in _PROCESSOR_FILES)):
+            shutil.copyfile(source, target / source.name)
+    load_tokenizer(config.model).save_pretrained(target)
+    return notices
+
+
+@torch.no_grad()
+def _merge(wrapper: Any) -> list[str]:
+    """Says how much of the adapter's change is left after rounding, unless all of it is."""
+    kept = error = whole = 0.0
+    for layer in lora.layers(wrapper).values():
+        weight, change = layer.get_base_layer().weight, lora.change_of(layer)
+        before = weight.to(torch.float32, copy=True)
+        weight.copy_(before + change)
+        left = weight.float() - before
+        kept += (left * change).sum().item()
+        error += (left - change).square().sum().item()
+        whole += change.square().sum().item()
+    wrapper.unload()
+    if error <= _NEGLIGIBLE**2 * whole:
+        return []
+    return [
+        f"Merged into {str(weight.dtype).removeprefix('torch.')}, the model keeps {kept / whole:.0%} of the adapter's "
+        f"change, with a rounding error of {(error / whole) ** 0.5:.0%} of its size. `groupwise export` loses nothing "
+        "with --adapter or --float32."
+    ]
+
+
+def _save(model: Any, source: ModelConfig, target: Path) -> None:
+    # Some published generation configs fail the check that saving makes, so save that file without it.
+    generation, model.generation_config = model.generation_config, type(model.generation_config)()
+    model.save_pretrained(target)
+    generation.to_json_file(target / "generation_config.json")
+    saved = {name: path.name for path in target.glob("*.safetensors") for name in _names(path)}
+    if rest := _left_out(model, source, set(saved)):
+        _add_tensors(target, saved, rest)
+        if (architecture := load_architecture(source)).model_type != model.config.model_type:
+            architecture.dtype = architecture.get_text_config().dtype = model.dtype
+            architecture.save_pretrained(target)  # of which only the text part was loaded
+
+
+def _names(path: Path) -> list[str]:
+    with safe_open(path, "pt") as file:
+        return list(file.keys())
+
+
+def _left_out(model: Any, source: ModelConfig, saved: set[str]) -> dict[str, Tensor]:
+    """The source's tensors that transformers does not load, such as a head that predicts several tokens."""
+    stored = {name: path for path in weight_files(source) if path.suffix == ".safetensors" for name in _names(path)}
+    if not saved <= stored.keys():  # it has renamed some, so an old name may be that of a trained tensor
+        return {}
+    head = model.get_output_embeddings()
+    [path] = (name for name, module in model.named_modules() if module is head)
+    tied = as_in_checkpoint(model, {f"{path}.weight": head.weight.detach()})
+    rest = {}
+    for name in stored.keys() - saved:
+        with safe_open(stored[name], "pt") as file:
+            rest[name] = tied[name].clone() if name in tied else file.get_tensor(name)
+    return rest
+
+
+def _add_tensors(target: Path, saved: dict[str, str], tensors: dict[str, Tensor]) -> None:
+    if (target / _ONE_FILE).exists():  # or the index would not be read
+        first = (target / _ONE_FILE).rename(target / "model-trained.safetensors")
+        saved = dict.fromkeys(saved, first.name)
+    save_file(tensors, target / "model-rest.safetensors", {"format": "pt"})
+    files = saved | dict.fromkeys(tensors, "model-rest.safetensors")
+    size = sum((target / name).stat().st_size for name in set(files.values()))
+    index = {"metadata": {"total_size": size}, "weight_map": dict(sorted(files.items()))}
+    (target / _INDEX).write_text(json.dumps(index, indent=2))

@@ -1,0 +1,67 @@
+"""A LoRA adapter in a vLLM worker. In bfloat16 it stays apart, since merging would round most of a small one away."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from groupwise import lora
+from groupwise.adapter_folder import PREFIX, SETTINGS, WEIGHTS
+from groupwise.config.planned import PlannedConfig
+from groupwise.errors import InputError
+from groupwise.models import load_model, load_skeleton, some_of
+from groupwise.rollout.engines.vllm import vllm_compat
+from groupwise.weight_sync.protocol import WeightMismatchError
+
+REMEDY = "set model.dtype to float32, or rollout.engine to transformers"
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM makes room for
+# When it decodes, vLLM reads this layer's weight without calling the layer, and so without the adapter.
+_BYPASSED = "kv_b_proj"
+
+
+def stays_apart(config: PlannedConfig) -> bool:
+    """vLLM's kernels for adapters take half precision only, and a merge in float32 loses nothing."""
+    return bool(config.lora.rank) and config.model.dtype == "bfloat16"
+
+
+def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
+    if not stays_apart(config):
+        return {}
+    names = {path.rpartition(".")[2] for path in lora.targets(load_skeleton(config.model), config)}
+    if _BYPASSED in names:
+        raise InputError(
+            f"lora.targets: vLLM would ignore an adapter on {_BYPASSED}; set lora.targets to "
+            f"[{', '.join(sorted(names - {_BYPASSED}))}], or {REMEDY}"
+        )
+    room = next((each for each in _RANKS if each >= (config.lora.rank or 0)), None)
+    if room is None:
+        raise InputError(f"lora.rank: vLLM takes at most {_RANKS[-1]}; lower it, or {REMEDY}")
+    names |= {second for first, second in vllm_compat.SECOND_NAMES.items() if first in names}
+    return {"enable_lora": True, "max_loras": 1, "max_lora_rank": room, "lora_target_modules": sorted(names)}
+
+
+def install(worker: Any, config: PlannedConfig, tensors: dict[str, Tensor]) -> None:
+    """Raises unless every one of the adapter's layers has a place in vLLM's model."""
+    targets = sorted({name.removeprefix(PREFIX).rpartition(".lora_")[0] for name in tensors})
+    settings = {"r": config.lora.rank, "lora_alpha": config.lora.alpha, "target_modules": targets}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, SETTINGS).write_text(json.dumps(settings))
+        save_file({name: each.to("cpu", copy=True) for name, each in tensors.items()}, Path(folder, WEIGHTS))
+        unused = vllm_compat.replace_adapter(worker, folder)
+    if unused:
+        raise WeightMismatchError(
+            f"vLLM has no place for the adapter of {some_of(unused)}; leave that out of lora.targets, or {REMEDY}"
+        )
+
+
+def host_model(config: PlannedConfig) -> Any:
+    """With the adapter that the run starts from. Only for a merge does it need the base's weights."""
+    model = load_model(config.model, weights=not stays_apart(config))
+    if stays_apart(config):
+        for module in map(model.get_submodule, lora.targets(model, config)):
+            module.to_empty(device="cpu")  # PEFT puts an adapter where its layer is; this memory is never touched
+    lora.add(model, config)
+    return model

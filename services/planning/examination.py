@@ -1,0 +1,84 @@
+"""Looks at a model's files before anything is loaded from them, and says what is wrong in words of its own."""
+
+import re
+from pathlib import Path
+
+from groupwise import adapter_folder
+from groupwise.config.schema import Config, ModelConfig
+from groupwise.errors import InputError
+from groupwise.hub import commit_of, is_adapter, is_on_hub
+
+
+def resolve_model(config: Config) -> Config:
+    """An adapter in `model.name` becomes its base with `model.adapter`, and a hub revision becomes a commit.
+
+    So every worker, now or days later, loads the same files.
+    """
+    if Path(config.model.name).is_absolute() and not Path(config.model.name).is_dir():
+        raise InputError(f"model.name: there is no folder {config.model.name}")
+    if is_adapter(config.model):
+        if config.model.adapter:
+            raise InputError(f"model.name: {config.model.name} is an adapter too; name the base model there")
+        config = adapter_folder.with_base_model(config, _pinned(config.model))
+    elif adapter := config.model.adapter:
+        name, _, revision = (adapter, "", "") if Path(adapter).is_absolute() else adapter.partition("@")
+        config = config.with_values({"model.adapter": _pinned(ModelConfig(name=name, revision=revision or "main"))})
+    config = adapter_folder.with_its_shape(config) if config.model.adapter else config
+    return config.with_values({"model.revision": commit_of(config.model)}) if is_on_hub(config.model) else config
+
+
+def _pinned(adapter: ModelConfig) -> str:
+    if not is_on_hub(adapter) or Path(adapter.name).is_absolute():
+        return adapter.name
+    return f"{adapter.name}@{commit_of(adapter, adapter_folder.SETTINGS)}"
+
+
+def examine(model: ModelConfig, *, weights: bool) -> list[str]:
+    """Raises `InputError` for a model that cannot be trained as it is. Returns notices."""
+    from groupwise.model_files import stored_tensors
+    from groupwise.models import check_loading, load_architecture, some_of, trial_load
+
+    architecture = load_architecture(model)
+    settings = getattr(architecture, "quantization_config", None) or getattr(
+        architecture.get_text_config(), "quantization_config", None
+    )
+    if settings:
+        raise _quantised(model, settings.get("quant_method") or "bitsandbytes")
+    if (stored := stored_tensors(model)) is None:
+        if weights and not is_on_hub(model):
+            raise InputError(
+                f"model.name: {model.name} has no weights; it should hold what save_pretrained writes "
+                "(`groupwise check --gpus` plans without them)"
+            )
+        return []
+    narrow = (name for name, each in stored.items() if each.itemsize == 1 and name.endswith("weight"))
+    if name := next(narrow, None):
+        raise _quantised(model, f"{name} is {str(stored[name].dtype).removeprefix('torch.')}")
+    skeleton, report = trial_load(model, stored)
+    check_loading(model, report)
+    unused, modules = sorted(report["unexpected_keys"]), dict(skeleton.named_modules())
+    text = architecture.get_text_config()
+    extra_layers = getattr(text, "num_nextn_predict_layers", None) or getattr(text, "num_mtp_layers", None) or 0
+
+    def changes_the_model(name: str) -> bool:
+        """Such as a bias that the architecture lacks, or a layer beyond its last."""
+        path, _, leaf = name.rpartition(".")
+        layer = re.match(r"(.*\.(?:layers|h))\.(\d+)\.", name)
+        if layer and layer[1] in modules and int(layer[2]) >= len(modules[layer[1]]):
+            return int(layer[2]) >= len(modules[layer[1]]) + extra_layers
+        return hasattr(modules.get(path), "weight") or bool(layer and layer[1] in modules and leaf == "weight")
+
+    if wrong := list(filter(changes_the_model, unused)):
+        raise InputError(
+            f"model.name: {model.name} has unexpected tensors inside its layers, so its config.json describes another "
+            f"model than its weights do: {some_of(wrong)}"
+        )
+    notice = f"{model.name} has unexpected tensors, which are not trained and are exported as they are: "
+    return [f"{notice}{some_of(unused)}."] if unused else []
+
+
+def _quantised(model: ModelConfig, how: str) -> InputError:
+    return InputError(
+        f"model.name: {model.name} is quantised ({how}), and groupwise trains unquantised weights only, with LoRA too; "
+        "name the model's bfloat16 release, or dequantise it and save that"
+    )

@@ -1,0 +1,135 @@
+"""What is wrong with a model's files is said before anything is loaded from them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from benchmarks.harness import write_task
+from groupwise import InputError, load_config
+from groupwise.models import load_model
+from groupwise.services.planning.preflight import prepare
+from tests.support.tiny import make_config
+
+
+@pytest.fixture
+def folder(models, tmp_path):
+    return Path(shutil.copytree(models(), tmp_path / "model"))
+
+
+def edit_tensors(folder, change):
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    save_file(change(tensors), folder / "model.safetensors", {"format": "pt"})
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def notices(folder, **sections):
+    return prepare(load_config(write_task(folder.parent / "task", str(folder), **sections))).notices
+
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda tensors: {f"_orig_mod.{name}": each for name, each in tensors.items()},
+            r"missing tensors, which would start at random: lm_head\.weight.* 16 more; .*instead: _orig_mod\.lm_head",
+        ),
+        (lambda tensors: {n: each for n, each in tensors.items() if n != UP}, f"missing tensors.*: {UP}$"),
+        (lambda tensors: tensors | {UP: torch.zeros(3, 64)}, rf"{UP} .* has the shape \[3, 64\].* \[96, 64\]"),
+    ],
+    ids=["prefix", "one", "shape"],
+)
+def test_tensors_that_would_be_drawn_at_random_are_refused_early_and_again_by_whoever_loads_them(
+    folder, change, message
+):
+    edit_tensors(folder, change)
+    with pytest.raises(InputError, match=message):
+        notices(folder)
+    with pytest.raises(InputError, match=message):
+        load_model(make_config(str(folder)).model)
+
+
+def test_unexpected_tensors_are_refused_inside_the_model_and_named_beside_it(folder):
+    edit_tensors(folder, lambda tensors: tensors | {"v_head.summary.weight": torch.zeros(1, 64)})
+    [notice] = notices(folder)
+    assert notice.endswith("not trained and are exported as they are: v_head.summary.weight.")
+    edit_json(folder / "config.json", num_hidden_layers=1)
+    with pytest.raises(InputError, match=r"unexpected tensors inside its layers.*model\.layers\.1\."):
+        notices(folder)
+    edit_json(folder / "config.json", num_hidden_layers=2)
+    edit_tensors(folder, lambda tensors: tensors | {UP.replace("weight", "bias"): torch.zeros(96)})
+    with pytest.raises(InputError, match=r"unexpected tensors inside its layers.*up_proj\.bias$"):
+        notices(folder)
+
+
+def test_quantised_checkpoint_is_refused_whether_or_not_its_config_says_so(folder):
+    edit_tensors(folder, lambda tensors: tensors | {UP: tensors[UP].to(torch.float8_e4m3fn)})
+    with pytest.raises(InputError, match=rf"is quantised \({UP} is float8_e4m3fn\)"):
+        notices(folder)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    with pytest.raises(InputError, match=r"is quantised \(mxfp4\)"):
+        notices(folder)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", "gpt2"])
+def test_folder_without_a_tokenizer_is_refused(models, tmp_path, name):
+    folder = Path(shutil.copytree(models(name), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*")))
+    with pytest.raises(InputError, match="has no tokenizer"):
+        notices(folder)
+
+
+def test_download_that_broke_off_is_refused(folder):
+    whole = (folder / "model.safetensors").rename(folder / "part-1.safetensors")
+    index = {"metadata": {}, "weight_map": {"a": whole.name, "b": "part-2.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(InputError, match=r"lists part-2\.safetensors, which is not there"):
+        notices(folder)
+    (folder / "part-2.safetensors").write_bytes(whole.read_bytes()[:5000])
+    with pytest.raises(InputError, match=r"cannot load .*incomplete"):
+        notices(folder)
+
+
+@pytest.fixture
+def adapter(folder):
+    from peft import LoraConfig, get_peft_model
+
+    settings = LoraConfig(r=4, lora_alpha=3, use_rslora=True, target_modules=["v_proj", "q_proj"])
+    get_peft_model(load_model(make_config(str(folder)).model), settings).save_pretrained(folder.with_name("adapter"))
+    return folder.with_name("adapter")
+
+
+def test_adapter_stands_for_its_base_and_gives_the_run_its_shape(adapter, folder):
+    config = prepare(load_config(write_task(adapter.parent / "task", str(adapter)))).config
+    assert (config.model.name, config.model.adapter) == (str(folder), str(adapter))
+    assert (config.lora.rank, config.lora.alpha, config.lora.targets) == (4, 6, ("q_proj", "v_proj"))
+    assert prepare(config).config == config, "the saved config of such a run resumes it"
+    with pytest.raises(InputError, match=r"lora\.rank: training goes on from the adapter .* which has 4"):
+        notices(adapter, lora={"rank": 8})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"use_dora": True}, r"no plain LoRA \(use_dora: True\)"),
+        ({"modules_to_save": ["lm_head"]}, r"no plain LoRA \(modules_to_save"),
+        ({"base_model_name_or_path": "/gone/base"}, "its base model, /gone/base, is not to be found"),
+    ],
+)
+def test_adapter_that_cannot_be_used_says_why(adapter, settings, message):
+    edit_json(adapter / "adapter_config.json", **settings)
+    with pytest.raises(InputError, match=message):
+        notices(adapter)
+
+
+def test_adapter_of_another_model_is_refused(adapter, models):
+    with pytest.raises(InputError, match=r"changes model\.layers\.0\.self_attn\.q_proj, which is no linear layer"):
+        notices(Path(shutil.copytree(models("gpt2"), adapter.with_name("other"))), model={"adapter": str(adapter)})
