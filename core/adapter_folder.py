@@ -1,5 +1,6 @@
 """A PEFT adapter given as `model.name`, which stands for its base model with that adapter on it."""
 
+import contextlib
 import json
 import math
 from pathlib import Path
@@ -13,29 +14,36 @@ if TYPE_CHECKING:
 
 SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."  # of each name in the weights' file
-# Each changes the model in a way that a plain adapter's two matrices cannot.
-_UNSUPPORTED = (
-    *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "target_parameters", "lora_bias"),
-    *("trainable_token_indices", "layer_replication", "alora_invocation_tokens", "use_qalora"),
+# Any other setting that is in use may change the model in a way that a plain adapter's two matrices cannot.
+_UNDERSTOOD = (
+    *("r", "lora_alpha", "use_rslora", "base_model_name_or_path", "revision", "fan_in_fan_out", "lora_dropout"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "eva_config"),
+    *("task_type", "auto_mapping", "peft_version", "inference_mode", "megatron_core", "qalora_group_size"),
 )
+# Other initialisations change the base model too.
+_PLAIN = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, "gaussian", "orthogonal", "eva"]}
+_HUB_FILES = (SETTINGS, WEIGHTS, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
-def _folder(name: str) -> Path:
-    """A hub adapter is `owner/name@commit`."""
+def folder_of(name: str) -> Path:
+    """A hub adapter is `owner/name@commit`, and is downloaded."""
     if Path(name).is_dir() or Path(name).is_absolute():
         return Path(name)
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import errors, hf_hub_download
 
     repository, _, revision = name.partition("@")
+    found = []
     try:
-        hf_hub_download(repository, WEIGHTS, revision=revision or None)
-        return Path(hf_hub_download(repository, SETTINGS, revision=revision or None)).parent
+        for file in _HUB_FILES:
+            with contextlib.suppress(errors.EntryNotFoundError) if found else contextlib.nullcontext():
+                found.append(hf_hub_download(repository, file, revision=revision or None))
     except (OSError, ValueError) as error:
         raise InputError(f"cannot fetch the adapter {name}: {str(error).strip()[:300]}") from None
+    return Path(found[0]).parent
 
 
 def weights_file(name: str) -> Path:
-    if not (path := _folder(name) / WEIGHTS).is_file():
+    if not (path := folder_of(name) / WEIGHTS).is_file():
         raise InputError(f"the adapter {name} has no {WEIGHTS}")
     return path
 
@@ -55,14 +63,11 @@ def read_tensors(name: str) -> dict[str, "Tensor"]:
 
 def _settings(name: str) -> dict[str, Any]:
     try:
-        settings: dict[str, Any] = json.loads((_folder(name) / SETTINGS).read_bytes())
+        settings: dict[str, Any] = json.loads((folder_of(name) / SETTINGS).read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {SETTINGS} of the adapter {name}: {error}") from None
-    used = [key for key in _UNSUPPORTED if settings.get(key)]
-    used += [key for key, plain in (("peft_type", "LORA"), ("bias", "none")) if settings.get(key, plain) != plain]
-    # Such an adapter was trained against a base that its initialisation had changed.
-    if str(settings.get("init_lora_weights")).startswith(("pissa", "olora", "loftq", "corda")):
-        used.append("init_lora_weights")
+    in_use = {key: value for key, value in settings.items() if value and key not in _UNDERSTOOD}
+    used = [key for key, value in in_use.items() if value not in _PLAIN.get(key, ())]
     if used:
         raise InputError(
             f"the adapter {name} is no plain LoRA ({used[0]}: {settings[used[0]]}); merge it into its base model "
@@ -94,7 +99,7 @@ def with_its_shape(config: Config) -> Config:
     names = {name.rpartition(".lora_")[0].rpartition(".")[2] for name in read_tensors(config.model.adapter)}
     own, asked = LoraConfig(rank=rank, alpha=alpha, targets=tuple(sorted(names))), config.lora
     given: dict[str, Any] = {"rank": asked.rank, "targets": tuple(sorted(asked.targets))}
-    given |= {"alpha": asked.alpha} if asked.alpha != LoraConfig().alpha else {}
+    given |= {"alpha": asked.alpha} if asked.rank and "alpha" in asked.model_fields_set else {}
     for key, value in given.items():
         if value and value != getattr(own, key):
             raise InputError(

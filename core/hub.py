@@ -17,7 +17,7 @@ WEIGHT_FILES = (
 
 
 def cannot_load(model: ModelConfig, error: Exception) -> InputError:
-    return InputError(f"model.name: cannot load {model.name}: {str(error).strip()[:400]}")
+    return InputError(f"model.name: cannot load {model.name}: {str(error).strip()[:400] or type(error).__name__}")
 
 
 def is_on_hub(model: ModelConfig) -> bool:

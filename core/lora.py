@@ -11,7 +11,7 @@ from groupwise.adapter_folder import PREFIX, read_tensors
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
 from groupwise.transformers_compat import is_conv1d
-from groupwise.vision import in_whole_model, tower
+from groupwise.vision import in_tower, in_whole_model, tower
 
 _TRAINED, _INITIAL = "default", "initial"  # PEFT's names for the adapters of one model
 
@@ -41,7 +41,11 @@ def targets(model: Any, config: Config) -> list[str]:
 def _initial_tensors(model: Any, config: Config) -> dict[str, Tensor]:
     assert config.model.adapter
     stored = read_tensors(config.model.adapter)
-    return {in_whole_model(model, name.removeprefix(PREFIX)): tensor for name, tensor in stored.items()}
+    named = {in_whole_model(model, name.removeprefix(PREFIX)): tensor for name, tensor in stored.items()}
+    # Training on text with every linear layer as a target leaves adapters on the tower, which change nothing.
+    idle = (name for name, each in named.items() if ".lora_B." in name and in_tower(model, name) and not each.any())
+    dropped = {name.replace(".lora_B.", matrix) for name in idle for matrix in (".lora_A.", ".lora_B.")}
+    return {name: tensor for name, tensor in named.items() if name not in dropped}
 
 
 def add(model: Any, config: Config, *, as_reference: bool = False) -> Any:

@@ -1,7 +1,9 @@
-"""What a model's files hold, read from their headers. No weight is read or downloaded."""
+"""What a model's files hold, read from their headers. No weight is downloaded for it."""
 
 import contextlib
 import json
+import pickle
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -52,12 +54,25 @@ def _header(path: Path) -> dict[str, Tensor]:
         return {name: _hollow(each.get_shape(), each.get_dtype()) for name, each in slices.items()}
 
 
+def read_tensors(model: ModelConfig, names: Collection[str]) -> dict[str, Tensor]:
+    """Some of the checkpoint's tensors, with their values."""
+    found = {}
+    for path in weight_files(model) if names else ():
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                found |= {name: file.get_tensor(name) for name in set(file.keys()).intersection(names)}
+        else:
+            whole = torch.load(path, "cpu", weights_only=True)
+            found |= {name: whole[name].clone() for name in whole.keys() & names}
+    return found
+
+
 def stored_tensors(model: ModelConfig) -> dict[str, Tensor] | None:
     """The checkpoint's tensors on the meta device. None if they are not on this machine and the hub does not say."""
     try:
         if files := weight_files(model):
             return {name: tensor for path in files for name, tensor in _header(path).items()}
-    except (SafetensorError, RuntimeError, ValueError, KeyError) as error:
+    except (SafetensorError, pickle.UnpicklingError, EOFError, OSError, RuntimeError, ValueError, KeyError) as error:
         raise cannot_load(model, error) from error
     if not is_on_hub(model):
         return None

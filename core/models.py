@@ -63,8 +63,8 @@ def load_processor(model: ModelConfig) -> Any:
 
 def load_tokenizer(model: ModelConfig) -> Any:
     """An adapter that has a tokenizer was trained with that one."""
-    own = model.adapter and Path(model.adapter, "tokenizer_config.json").is_file()
-    source = model.model_copy(update={"name": model.adapter}) if own else model
+    own = adapter_folder.folder_of(model.adapter) if model.adapter else None
+    source = model.model_copy(update={"name": str(own)}) if own and (own / "tokenizer.json").is_file() else model
     try:
         tokenizer = AutoTokenizer.from_pretrained(source.name, **_origin(source))
     except (OSError, ValueError, TypeError, AttributeError) as error:

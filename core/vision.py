@@ -71,6 +71,12 @@ def tower(model: Any) -> list[nn.Module]:
     return [getattr(model.base_model, name) for name in family.tower] if family else []
 
 
+def in_tower(model: Any, name: str) -> bool:
+    """Whether a tensor of this name belongs to the vision tower."""
+    family = family_of(model.config)
+    return bool(family and name.startswith(tuple(f"model.{part}." for part in family.tower)))
+
+
 def in_whole_model(model: Any, name: str) -> str:
     """The name of a tensor that may have been saved from the model's text part alone, as Qwen3.5's can be."""
     head, _, rest = name.partition(".")

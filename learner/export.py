@@ -14,8 +14,8 @@ from groupwise import lora
 from groupwise.config.schema import Config, ModelConfig
 from groupwise.errors import RunError
 from groupwise.learner import snapshots
-from groupwise.model_files import local_file, weight_files
-from groupwise.models import load_architecture, load_model, load_processor, load_tokenizer
+from groupwise.model_files import local_file, read_tensors, stored_tensors
+from groupwise.models import load_architecture, load_model, load_processor, load_tokenizer, trial_load
 from groupwise.transformers_compat import as_in_checkpoint
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -68,8 +68,8 @@ def _merge(wrapper: Any) -> list[str]:
         return []
     return [
         f"Merged into {str(weight.dtype).removeprefix('torch.')}, the model keeps {kept / whole:.0%} of the adapter's "
-        f"change, with a rounding error of {(error / whole) ** 0.5:.0%} of its size. `groupwise export` loses nothing "
-        "with --adapter or --float32."
+        f"change on average, and rounding adds noise of {(error / whole) ** 0.5:.0%} of its size. "
+        "`groupwise export` loses nothing with --adapter or --float32."
     ]
 
 
@@ -93,17 +93,14 @@ def _names(path: Path) -> list[str]:
 
 def _left_out(model: Any, source: ModelConfig, saved: set[str]) -> dict[str, Tensor]:
     """The source's tensors that transformers does not load, such as a head that predicts several tokens."""
-    stored = {name: path for path in weight_files(source) if path.suffix == ".safetensors" for name in _names(path)}
+    stored = stored_tensors(source) or {}
     if not saved <= stored.keys():  # it has renamed some, so an old name may be that of a trained tensor
-        return {}
+        return read_tensors(source, trial_load(source, stored)[1]["unexpected_keys"]) if stored else {}
     head = model.get_output_embeddings()
     [path] = (name for name, module in model.named_modules() if module is head)
     tied = as_in_checkpoint(model, {f"{path}.weight": head.weight.detach()})
-    rest = {}
-    for name in stored.keys() - saved:
-        with safe_open(stored[name], "pt") as file:
-            rest[name] = tied[name].clone() if name in tied else file.get_tensor(name)
-    return rest
+    rest = read_tensors(source, stored.keys() - saved)
+    return rest | {name: tied[name].clone() for name in tied.keys() & rest.keys()}
 
 
 def _add_tensors(target: Path, saved: dict[str, str], tensors: dict[str, Tensor]) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from groupwise.errors import InputError, RunError
 from groupwise.learner.policy import CRITIC
-from groupwise.vision import in_whole_model
+from groupwise.vision import in_tower, in_whole_model
 
 _FILE_BYTES = 2**30
 _STATE = "learner.json"
@@ -78,15 +78,14 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 
 def _read(model: Any, folder: Path, kind: str, wanted: Parameters) -> Iterator[tuple[nn.Parameter, Tensor]]:
-    """A run may take up or drop a critic. The first release trained a vision tower without images, or left it out."""
+    """A run may take up or drop a critic. The first release saved a vision tower that had no images to learn from."""
     parameters = dict(wanted)
-    frozen = {name for name, each in model.named_parameters() if not each.requires_grad}
     for path in sorted(folder.glob(f"{kind}-*.safetensors")):
         try:
             with safe_open(path, "pt") as file:
                 for stored in file.keys():  # noqa: SIM118 (not a dict)
                     name = in_whole_model(model, stored)
-                    if name in wanted or not (name.startswith(CRITIC) or name in frozen):
+                    if name in wanted or not (name.startswith(CRITIC) or in_tower(model, name)):
                         yield parameters.pop(name), file.get_tensor(stored)
         except (SafetensorError, KeyError) as error:
             raise InputError(f"{path} is damaged, or of another model ({error}); use --from-step to go back") from None

@@ -79,6 +79,7 @@ class Launch:
             callbacks = Callbacks(self._config.callbacks)
             task = preflight.prepare(self._config)
             config = task.config
+            shared_paths.check_output_dir(config)  # again, for the base of an adapter
             identity = _identity(config, task)
             with contextlib.closing(RunWriter(config.output_dir)) as directory:
                 start = resume.find_start(

@@ -52,7 +52,7 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
 
     Callbacks(config.callbacks)
     task = preflight.prepare(config, weights=sample or hardware is None)
-    requests = _first_requests(task)
+    config, requests = task.config, _first_requests(task)
     warnings = task.notices + _data(task, requests[0], say)
     if config.data.image_column:
         warnings += _images(config, task, requests, say)

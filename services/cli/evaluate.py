@@ -1,6 +1,6 @@
 """`groupwise eval`."""
 
-from groupwise.config.schema import Config
+from groupwise.config.schema import Config, LoraConfig
 from groupwise.errors import InputError
 from groupwise.records import Metrics, Request, Scores
 from groupwise.services.cli.local import LocalSampler, LocalScorer, this_machine
@@ -16,8 +16,9 @@ async def evaluate_model(config: Config) -> tuple[Metrics, list[str]]:
         raise InputError("there is nothing to evaluate on; set data.eval or data.eval_fraction")
     if config.data.eval:
         config = config.with_values({"data.train": ()})
+    config = config.with_values({"lora": LoraConfig()})  # it is for training; an adapter brings its own
     task = preflight.prepare(config, training=not config.data.eval)
-    config = resolve_sampler(config, this_machine())
+    config = resolve_sampler(task.config, this_machine())
     seen: list[Scores] = []
     async with LocalScorer.open(config) as scorer, LocalSampler.open(config, scorer) as sampler:
 

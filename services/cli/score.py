@@ -18,6 +18,7 @@ from groupwise.records import Completion, Prompt, Request, Rollout, Scores
 from groupwise.rewards.functions import check_reward
 from groupwise.services.cli.local import LocalScorer
 from groupwise.services.cli.problems import reward_problems
+from groupwise.services.planning.examination import resolve_model
 from groupwise.services.planning.preflight import check_unit_tests, needs_answer
 from groupwise.services.waiting import together
 
@@ -79,7 +80,7 @@ async def score_file(config: Config, file: Path, emit: Callable[[dict[str, Any]]
     notices = check_unit_tests(config, [examples])
     if config.has_episodes:
         notices.append("No episode is played here: rewards see a completion's last message, and episode is null.")
-    rollouts = _rollouts(config, examples)
+    rollouts = _rollouts(resolve_model(config), examples)
     seen: list[Scores] = []
     async with LocalScorer.open(config) as scorer:
         while batch := list(itertools.islice(rollouts, _GROUPS_AT_ONCE)):

@@ -84,7 +84,8 @@ def check_output_dir(config: Config) -> None:
             f"output_dir: {relative_to_job(str(config.output_dir))} lies in the job's working directory, a copy that "
             "Ray deletes when the job ends; give an absolute path that all nodes share, or set GROUPWISE_RUNS_DIR"
         )
-    if Path(config.model.name).is_relative_to(config.output_dir):
-        raise InputError(
-            f"model.name lies inside output_dir, {config.output_dir}, where a run replaces it; choose another"
-        )
+    for key, path in (("name", config.model.name), ("adapter", config.model.adapter)):
+        if path and Path(path).is_relative_to(config.output_dir):
+            raise InputError(
+                f"model.{key} lies inside output_dir, {config.output_dir}, where a run replaces it; choose another"
+            )

@@ -16,6 +16,11 @@ def resolve_model(config: Config) -> Config:
     """
     if Path(config.model.name).is_absolute() and not Path(config.model.name).is_dir():
         raise InputError(f"model.name: there is no folder {config.model.name}")
+    if all(Path(config.model.name, file).is_file() for file in ("config.json", adapter_folder.SETTINGS)):
+        raise InputError(
+            f"model.name: {config.model.name} holds both a model and an adapter, which transformers would put on it "
+            "and vLLM would not; move the adapter's files to a folder of their own, and name the one that you mean"
+        )
     if is_adapter(config.model):
         if config.model.adapter:
             raise InputError(f"model.name: {config.model.name} is an adapter too; name the base model there")

@@ -121,7 +121,7 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
     if config.lora.targets:
         from groupwise import lora
 
-        lora.targets(load_skeleton(config.model), config)
+        (lora.add if config.model.adapter else lora.targets)(load_skeleton(config.model), config)
     _check_vision(config, [*train, *evaluation])
     if config.has_episodes:
         load_dialogue(config)

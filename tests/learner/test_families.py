@@ -2,18 +2,22 @@
 
 import dataclasses
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from groupwise.learner import attention, recurrent
 from groupwise.learner.activations import ActivationMeter
+from groupwise.learner.export import export
 from groupwise.learner.learner import Learner
 from groupwise.learner.worst_case import GroupShape
 from groupwise.models import sees_images
+from groupwise.services.planning.examination import resolve_model
 from tests.support import reference
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, stored
 from tests.support.family_checks import check_learner
 from tests.support.ranks import probe_config, train
 from tests.support.tiny import make_batch, make_config
@@ -115,8 +119,6 @@ def test_self_check_notices_a_state_that_leaks_too_little_to_show_in_the_logprob
 
 def test_checkpoint_of_the_text_part_alone_resumes_in_the_whole_model(families, tmp_path):
     """The first release loaded Qwen3.5 without its tower, and so saved other names."""
-    from safetensors.torch import load_file, save_file
-
     config = probe_config(families("Qwen3.5"))
     batch = make_batch(config)
     train(config, [batch], save=tmp_path)
@@ -124,3 +126,32 @@ def test_checkpoint_of_the_text_part_alone_resumes_in_the_whole_model(families, 
         save_file({name.replace(".language_model", ""): each.clone() for name, each in load_file(path).items()}, path)
     resumed = train(config, [batch], checkpoint=tmp_path)
     torch.testing.assert_close(resumed.weights, train(config, [batch] * 2).weights, atol=0, rtol=0)
+
+
+def test_adapters_that_the_first_release_put_on_gemmas_tower_are_left_out(families, tmp_path):
+    config = probe_config(families("Gemma 3"), lora={"rank": 2})
+    batch = make_batch(config)
+    train(config, [batch], save=tmp_path)
+    export(config, tmp_path, tmp_path / "adapter", merged=False)
+    layer = "model.vision_tower.encoder.layers.0.mlp.fc1"
+    idle = {f"{layer}.lora_A.default.weight": torch.ones(2, 64), f"{layer}.lora_B.default.weight": torch.zeros(64, 2)}
+    for path in tmp_path.glob("*.safetensors"):
+        save_file({name: each.clone() for name, each in (load_file(path) | idle).items()}, path)
+    expected = train(config, [batch] * 2).weights
+    torch.testing.assert_close(train(config, [batch], checkpoint=tmp_path).weights, expected, atol=0, rtol=0)
+
+    path = tmp_path / "adapter" / "adapter_model.safetensors"
+    own = {name: each.clone() for name, each in load_file(path).items()}
+    save_file(own | {f"base_model.model.{name}".replace(".default", ""): each for name, each in idle.items()}, path)
+    continued = Learner(resolve_model(probe_config(str(tmp_path / "adapter"))), horizon=1)
+    reference.assert_same_tensors(dict(continued.weights()), own, 0)
+
+
+def test_export_of_a_bin_checkpoint_keeps_what_was_not_loaded(models, tmp_path):
+    folder = Path(shutil.copytree(models(), tmp_path / "model"))
+    torch.save(load_file(folder / "model.safetensors") | {"v_head.weight": torch.ones(3)}, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    config = probe_config(str(folder))
+    train(config, [make_batch(config)], save=tmp_path)
+    export(config, tmp_path, tmp_path / "exported")
+    assert stored(tmp_path / "exported")[1].keys() == stored(models())[1].keys() | {"v_head.weight"}

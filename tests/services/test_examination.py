@@ -1,16 +1,21 @@
 """What is wrong with a model's files is said before anything is loaded from them."""
 
+import asyncio
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from benchmarks.harness import write_task
 from groupwise import InputError, load_config
 from groupwise.models import load_model
+from groupwise.services.cli.check import check, described_hardware
+from groupwise.services.cli.evaluate import evaluate_model
+from groupwise.services.cli.score import score_file
 from groupwise.services.planning.preflight import prepare
 from tests.support.tiny import make_config
 
@@ -100,8 +105,6 @@ def test_download_that_broke_off_is_refused(folder):
 
 @pytest.fixture
 def adapter(folder):
-    from peft import LoraConfig, get_peft_model
-
     settings = LoraConfig(r=4, lora_alpha=3, use_rslora=True, target_modules=["v_proj", "q_proj"])
     get_peft_model(load_model(make_config(str(folder)).model), settings).save_pretrained(folder.with_name("adapter"))
     return folder.with_name("adapter")
@@ -114,6 +117,48 @@ def test_adapter_stands_for_its_base_and_gives_the_run_its_shape(adapter, folder
     assert prepare(config).config == config, "the saved config of such a run resumes it"
     with pytest.raises(InputError, match=r"lora\.rank: training goes on from the adapter .* which has 4"):
         notices(adapter, lora={"rank": 8})
+    with pytest.raises(InputError, match=r"lora\.alpha: .* which has 6"):
+        notices(adapter, lora={"rank": 4, "alpha": 32})
+
+
+def test_eval_check_and_score_use_the_adapter(adapter, folder):
+    tensors = load_file(adapter / "adapter_model.safetensors")
+    save_file({n: torch.randn_like(t) for n, t in tensors.items()}, adapter / "adapter_model.safetensors")
+    PeftModel.from_pretrained(load_model(make_config(str(folder)).model), adapter).merge_and_unload().save_pretrained(
+        merged := shutil.copytree(folder, folder.with_name("merged"))
+    )
+
+    def config(name, **model):
+        sections = {"model": model, "lora": {"rank": 2}, "eval": {"temperature": 1.0, "completions": 8}}
+        return load_config(write_task(folder.parent / "task", str(name), **sections))
+
+    def reward(*args, **model):
+        return asyncio.run(evaluate_model(config(*args, **model)))[0]["reward"]
+
+    assert reward(adapter) == reward(folder, adapter=str(adapter)) == reward(merged) != reward(folder)
+    trainable = config(adapter).with_values({"lora.rank": None})
+    report = asyncio.run(check(trainable, print, sample=False, hardware=described_hardware("2x80")))
+    assert report["config"]["lora"]["rank"] == 4
+    (rows := folder.parent / "rows.jsonl").write_text('{"prompt": "a", "completion": "abc"}')
+    scored = []
+    asyncio.run(score_file(trainable, rows, scored.append))
+    assert scored[0]["reward"] == 3 / 12
+
+
+def test_folder_with_both_a_model_and_an_adapter_is_refused(adapter, folder):
+    shutil.copytree(adapter, folder, dirs_exist_ok=True)
+    with pytest.raises(InputError, match="holds both a model and an adapter"):
+        notices(folder)
+
+
+@pytest.mark.parametrize("content", [b"", b"version https://git-lfs.github.com/spec/v1", None], ids=range(3))
+def test_damaged_bin_file_is_refused(folder, content):
+    torch.save(load_file(folder / "model.safetensors"), path := folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert notices(folder) == []
+    path.write_bytes(path.read_bytes()[:5000] if content is None else content)
+    with pytest.raises(InputError, match=r"model\.name: cannot load .*: \S"):
+        notices(folder)
 
 
 @pytest.mark.parametrize(
@@ -121,6 +166,9 @@ def test_adapter_stands_for_its_base_and_gives_the_run_its_shape(adapter, folder
     [
         ({"use_dora": True}, r"no plain LoRA \(use_dora: True\)"),
         ({"modules_to_save": ["lm_head"]}, r"no plain LoRA \(modules_to_save"),
+        ({"init_lora_weights": "lora_ga"}, r"no plain LoRA \(init_lora_weights"),
+        ({"of_next_year": {"on": 1}}, r"no plain LoRA \(of_next_year"),
+        ({"r": 8}, "does not fit .* at base_model.model.model.layers.0"),
         ({"base_model_name_or_path": "/gone/base"}, "its base model, /gone/base, is not to be found"),
     ],
 )

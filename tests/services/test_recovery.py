@@ -19,7 +19,9 @@ from safetensors.torch import load_file
 from benchmarks import chaos
 from benchmarks.chaos import Fault
 from benchmarks.harness import GROUPWISE, Trainer, audit, set_gate, write_task
+from groupwise import InputError
 from groupwise.rundir.directory import Command, RunDirectory
+from groupwise.services.cli.export import export_checkpoint
 
 pytestmark = pytest.mark.slow
 
@@ -188,6 +190,17 @@ def test_run_directory_of_format_1_opens_and_resumes_on_two_ranks(tmp_path, monk
     assert trained == [each["token_ids"] for each in queued[0]["completions"]], (
         "the saved queue was trained, not sampled again"
     )
+
+
+def test_export_is_refused_once_the_model_that_the_run_began_with_has_changed(tmp_path, monkeypatch, models):
+    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    saved = Path("run/config.yaml")
+    saved.write_text(saved.read_text().replace("/tmp/fixture", str(tmp_path)))
+    assert export_checkpoint(Path("run"), tmp_path / "first", None)[0].startswith("Wrote step")
+    shutil.copy(Path(models("llama", 1), "model.safetensors"), "model")
+    with pytest.raises(InputError, match="is no longer the model that run began with"):
+        export_checkpoint(Path("run"), tmp_path / "second", None)
 
 
 def test_lora_run_on_one_device_shows_a_live_line_stops_on_ctrl_c_resumes_and_exports(tmp_path, models, monkeypatch):
