@@ -19,6 +19,10 @@ from groupwise.hub import cannot_load, commit_of, is_on_hub
 from groupwise.model_files import local_file, stored_tensors, weight_files
 from groupwise.vision import accept_decoder_inputs, family_of, tower
 
+# `check_loading` reads the report. Later versions of transformers would swap layers for kernels from the hub, chosen
+# for inference.
+_LOADING = {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False}
+
 
 def _origin(model: ModelConfig) -> dict[str, Any]:
     return {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
@@ -122,8 +126,8 @@ def load_model(model: ModelConfig, *, weights: bool = True, images: bool = True)
     Without `weights`, its parameters are on the meta device. Without `images`, a vision tower does not train.
     """
     if weights:
-        options = _options(model, load_architecture(model)) | {"ignore_mismatched_sizes": True}
-        loaded, report = _load(_model_class(model), model, output_loading_info=True, **options)
+        options = _options(model, load_architecture(model)) | _LOADING
+        loaded, report = _load(_model_class(model), model, **options)
         check_loading(model, report)
     else:
         loaded = _from_config(model)
@@ -153,8 +157,7 @@ def trial_load(model: ModelConfig, stored: dict[str, torch.Tensor]) -> tuple[Any
             config=hollow.config,
             state_dict=dict(stored),
             device_map="meta",
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
+            **_LOADING,
         )
     except (RuntimeError, ValueError) as error:
         raise cannot_load(model, error) from error

@@ -17,7 +17,11 @@ def attention_of(model: Any) -> Any:
 
 def is_stateful(model: Any) -> bool:
     """Whether it has recurrent layers, whose cache cannot be cut or shared by position."""
-    return bool(model._is_stateful)
+    if hasattr(model, "_is_stateful"):
+        return bool(model._is_stateful)
+    # Later versions have no such mark. Nearly every recurrent layer has a short convolution.
+    convolves = any(type(each).__name__ == "Conv1d" for each in model.get_decoder().modules())
+    return convolves or not hasattr(model.config.get_text_config(), "num_attention_heads")
 
 
 def is_decoder_layer(module: Any) -> bool:

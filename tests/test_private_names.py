@@ -27,11 +27,12 @@ def test_ray_still_has_and_uses_each():
 
 
 def test_transformers_still_has_each(models):
-    from transformers import Conv1D, MambaPreTrainedModel
+    from transformers import Conv1D, MambaConfig, MambaForCausalLM
 
     model = reference.load(models())
     assert transformers_compat.attention_of(model) in ("sdpa", "eager")
-    assert [transformers_compat.is_stateful(each) for each in (model, MambaPreTrainedModel)] == [False, True]
+    mamba = MambaForCausalLM(MambaConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1))
+    assert [transformers_compat.is_stateful(each) for each in (model, mamba)] == [False, True]
     assert [each for each in model.modules() if transformers_compat.is_decoder_layer(each)] == list(model.model.layers)
     assert transformers_compat.is_conv1d(Conv1D(1, 1))
     assert transformers_compat.as_in_checkpoint(model, {"lm_head.weight": model.lm_head.weight}).keys() == {

@@ -59,8 +59,9 @@ class Prefiller:
     def __init__(self, model: Any, device: torch.device, capacity: int) -> None:
         self._model, self._device, self._capacity = model, device, capacity
         self._gaps = _allows_gaps(model.config.get_text_config()) and not is_stateful(model)
-        # Of the models with a recurrent state, these keep it in the usual cache.
-        self._takes_cache = not is_stateful(model) or hasattr(model.config.get_text_config(), "linear_conv_kernel_dim")
+        # Gated delta-rule layers keep their state in the usual cache. Pictures enter only through the prefill.
+        delta_rule = hasattr(model.config.get_text_config(), "linear_conv_kernel_dim")
+        self._takes_cache = not is_stateful(model) or delta_rule or bool(vision.tower(model))
         # By an episode's tokens so far, the states of all but the last.
         self._kept: OrderedDict[bytes, States] = OrderedDict()
 
