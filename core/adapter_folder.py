@@ -21,7 +21,11 @@ _UNDERSTOOD = (
     *("task_type", "auto_mapping", "peft_version", "inference_mode", "megatron_core", "qalora_group_size"),
 )
 # Other initialisations change the base model too.
-_PLAIN = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, "gaussian", "orthogonal", "eva"]}
+_PLAIN: dict[str, list[object]] = {
+    "peft_type": ["LORA"],
+    "bias": ["none"],
+    "init_lora_weights": [True, "gaussian", "orthogonal", "eva"],
+}
 _HUB_FILES = (SETTINGS, WEIGHTS, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
@@ -32,7 +36,7 @@ def folder_of(name: str) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     repository, _, revision = name.partition("@")
-    found = []
+    found: list[str] = []
     try:
         for file in _HUB_FILES:
             with contextlib.suppress(errors.EntryNotFoundError) if found else contextlib.nullcontext():

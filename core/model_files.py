@@ -56,7 +56,7 @@ def _header(path: Path) -> dict[str, Tensor]:
 
 def read_tensors(model: ModelConfig, names: Collection[str]) -> dict[str, Tensor]:
     """Some of the checkpoint's tensors, with their values."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for path in weight_files(model) if names else ():
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:

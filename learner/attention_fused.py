@@ -36,8 +36,9 @@ def attend(layout: Layout, query: Tensor, key: Tensor, value: Tensor, variant: V
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
     options |= {"scale": variant.scale, "window_size": ((variant.window or 0) - 1, 0)}
     flash: Any = varlen_attn
+    output: Tensor
     if variant.sinks is None:
-        output: Tensor = flash(query, key, value, *ragged.extents, **options)
+        output = flash(query, key, value, *ragged.extents, **options)
         return output[..., :size].to(home)
 
     # A sink scales the output by the share of the softmax that it leaves, which follows from the log-sum-exp.
@@ -49,4 +50,5 @@ def attend(layout: Layout, query: Tensor, key: Tensor, value: Tensor, variant: V
         mean_score = mean_score.sum(-1, dtype=torch.float32)
         sums = sums + (mean_score - mean_score.detach())
     left: Tensor = torch.sigmoid(sums - variant.sinks.to(sums.device))
-    return (left[..., None].to(output.dtype) * output[..., :size]).to(home)
+    output = left[..., None].to(output.dtype) * output[..., :size]
+    return output.to(home)

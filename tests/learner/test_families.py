@@ -19,7 +19,7 @@ from groupwise.services.planning.examination import resolve_model
 from tests.support import reference
 from tests.support.families import FAMILIES, stored
 from tests.support.family_checks import check_learner
-from tests.support.ranks import probe_config, train
+from tests.support.ranks import probe_config, read_all, train
 from tests.support.tiny import make_batch, make_config
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -65,6 +65,25 @@ def test_long_sequences_give_the_plain_gradient_however_they_are_split(families,
     expected = reference.loss_and_gradient(reference.load(families(name)), batch, config())[1]
     for settings in ({}, {"micro_batch_tokens": 400, "gradient_checkpointing": True}):
         reference.assert_same_tensors(train(config(**settings), [batch]).gradient, expected)
+
+
+@pytest.mark.device
+@pytest.mark.only_on("cuda", "emulated")
+def test_sinks_latent_attention_and_hybrids_take_the_flash_kernel_in_bfloat16(families, tmp_path):
+    for name in ("gpt-oss", "DeepSeek-V3", "Qwen3.5"):
+        # Every token takes every expert, or rounding would send a few to others than the reference does.
+        folder = Path(shutil.copytree(families(name), tmp_path / name))
+        settings = (folder / "config.json").read_text().replace('"num_experts_per_tok": 2', '"num_experts_per_tok": 4')
+        (folder / "config.json").write_text(settings)
+        config = probe_config(str(folder), model={"dtype": "bfloat16"}, learner={"zero_stage": 1})
+        learner, batch = Learner(config, horizon=1), make_batch(config)
+        learner.step(batch)
+        assert (learner.paths.fused, learner.paths.notices) == (True, ()), name
+        own = reference.load(folder).requires_grad_(False)
+        for path in learner.trained:
+            own.get_parameter(path).requires_grad_(True)
+        expected = reference.loss_and_gradient(own, batch, config)[1]
+        reference.assert_same_tensors(read_all(learner, "exp_avg"), expected, 0.08)
 
 
 @pytest.mark.slow

@@ -40,6 +40,11 @@ def _check_cpu_build(config: PlannedConfig, architecture: Any) -> None:
     instead = "set rollout.engine to transformers"
     if _is_hybrid(architecture) and config.model.dtype != "bfloat16":
         raise InputError(f"model.dtype: on a CPU, vLLM runs linear attention in bfloat16 only; set that, or {instead}")
+    text = architecture.get_text_config()
+    if (sizes := {getattr(text, f"linear_{part}_head_dim", 128) for part in ("key", "value")}) != {128}:
+        raise InputError(
+            f"on a CPU, vLLM needs linear attention heads of size 128, and these have {min(sizes)}; {instead}"
+        )
     if config.data.image_column and (family := family_of(architecture)) and family.two_way:
         raise InputError(f"in this model a picture's tokens see each other, which vLLM cannot do on a CPU; {instead}")
     rotary = getattr(architecture, "rope_parameters", None) or {}
