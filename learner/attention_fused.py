@@ -1,7 +1,7 @@
 """Shared-prompt attention on a GPU: one call of the variable-length flash kernel, with no mask or padding."""
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -36,10 +36,9 @@ def attend(layout: Layout, query: Tensor, key: Tensor, value: Tensor, variant: V
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
     options |= {"scale": variant.scale, "window_size": ((variant.window or 0) - 1, 0)}
     flash: Any = varlen_attn
-    output: Tensor
     if variant.sinks is None:
         output = flash(query, key, value, *ragged.extents, **options)
-        return output[..., :size].to(home)
+        return cast(Tensor, output[..., :size].to(home))
 
     # A sink scales the output by the share of the softmax that it leaves, which follows from the log-sum-exp.
     output, sums = flash(query, key, value, *ragged.extents, return_aux=AuxRequest(lse=True), **options)
@@ -49,6 +48,5 @@ def attend(layout: Layout, query: Tensor, key: Tensor, value: Tensor, variant: V
         mean_score = variant.scale * (query * flash(query.detach(), key.detach(), key, *ragged.extents, **options))
         mean_score = mean_score.sum(-1, dtype=torch.float32)
         sums = sums + (mean_score - mean_score.detach())
-    left: Tensor = torch.sigmoid(sums - variant.sinks.to(sums.device))
-    output = left[..., None].to(output.dtype) * output[..., :size]
-    return output.to(home)
+    left = torch.sigmoid(sums - variant.sinks.to(sums.device))
+    return cast(Tensor, (output[..., :size] * left[..., None].to(output.dtype)).to(home))
