@@ -43,18 +43,18 @@ def examine(model: ModelConfig, *, weights: bool) -> list[str]:
     from groupwise.model_files import stored_tensors
     from groupwise.models import check_loading, load_architecture, some_of, trial_load
 
+    if (stored := stored_tensors(model)) is None and weights and not is_on_hub(model):
+        raise InputError(
+            f"model.name: {model.name} has no weights; it should hold what save_pretrained writes "
+            "(`groupwise check --gpus` plans without them)"
+        )
     architecture = load_architecture(model)
     settings = getattr(architecture, "quantization_config", None) or getattr(
         architecture.get_text_config(), "quantization_config", None
     )
     if settings:
         raise _quantised(model, settings.get("quant_method") or "bitsandbytes")
-    if (stored := stored_tensors(model)) is None:
-        if weights and not is_on_hub(model):
-            raise InputError(
-                f"model.name: {model.name} has no weights; it should hold what save_pretrained writes "
-                "(`groupwise check --gpus` plans without them)"
-            )
+    if stored is None:
         return []
     narrow = (name for name, each in stored.items() if each.itemsize == 1 and name.endswith("weight"))
     if name := next(narrow, None):
