@@ -1,6 +1,7 @@
 """A real Ray cluster of several nodes on loopback, with token auth, started as KubeRay starts one."""
 
 import contextlib
+import functools
 import os
 import shutil
 import socket
@@ -40,9 +41,10 @@ def until(condition, what, timeout=240):
     return value
 
 
-def answers(url, **options):
+def answers(url, verify=True, **options):
     with contextlib.suppress(httpx.TransportError):
-        return _CLIENT.get(url, **options).is_success
+        get = _CLIENT.get if verify is True else functools.partial(httpx.get, verify=verify, trust_env=False)
+        return get(url, **options).is_success
 
 
 class Cluster:
