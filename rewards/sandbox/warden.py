@@ -1,155 +1,185 @@
 """Runs one completion's tests, each under limits, and kills all that each has started.
 
-A program of its own, started by path so that it imports little. It reads a line of JSON, prints a word for each test,
-and leaves early when its input closes. Orphans become its children, so no process can slip out of its tree.
+A program of its own, which imports little. It reads its job, prints a word for each test, and
+leaves early when its input closes. Orphans become its children, so no process can slip out of its tree.
 """
 
 import contextlib
 import ctypes
-import json
+import marshal
 import os
+import re
 import resource
-import secrets
 import select
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+from decimal import Decimal
+from functools import cache
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from groupwise.rewards.sandbox.usage import memory_held, remove_folder
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _POLL = 0.01
 _BUBBLEWRAP_PROCESSES = 2
+_OPEN_FILES = 1024
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
+_TOLERANCE = Decimal("1e-6")
 
-# An assertion passes only if this gets to write the proof, which leaving early or printing cannot do.
-_RUNNER = """
-import ast, json, os, sys, types
-
-def run(write=os.write, leave=os._exit, exec=exec, stranger=object()):
-    with open(int(sys.argv.pop())) as file:
-        job = json.load(file)
-    module = types.ModuleType("solution" if job["assertion"] else "__main__")
-    sys.modules[module.__name__] = module
-    if not job["assertion"]:
-        return exec(compile(job["code"], "solution.py", "exec"), vars(module))
-
-    def indifferent(value, depth=0):
-        if type(value) in (list, tuple, set, dict):
-            members = value.values() if type(value) is dict else value
-            return depth < 4 and any(indifferent(each, depth + 1) for each in members)
-        try:
-            return bool(value == stranger)
-        except Exception:
-            return False
-
-    def honest(value):
-        assert not indifferent(value), "this equals anything"
-        return value
-
-    def checked(node):
-        return ast.Call(ast.Name("__honest__", ast.Load()), [node], [])
-
-    tree = ast.parse(job["assertion"])
-    for node in [each for each in ast.walk(tree) if isinstance(each, ast.Compare)]:
-        node.left, node.comparators = checked(node.left), [checked(each) for each in node.comparators]
-    test = compile(ast.fix_missing_locations(tree), "test.py", "exec")
-    proof, output = job.pop("proof").encode(), os.dup(1)
-    exec(compile(job.pop("code"), "solution.py", "exec"), vars(module))
-    module.__honest__, module.__name__ = honest, "__main__"
-    exec(test, vars(module))
-    write(output, proof)
-    leave(0)
-
-run()
+# The sandbox may not see this package, so its modules are sent. It reads no further than a message's end.
+_BOOTSTRAP = """
+import marshal, os, sys
+warden = int(sys.argv.pop())
+def read(count):
+    data = bytearray()
+    while len(data) < count:
+        data += os.read(warden, count - len(data)) or sys.exit(1)
+    return data
+def receive():
+    return read(int.from_bytes(read(8)))
+for name, code in marshal.loads(receive()):
+    module = sys.modules[name] = type(sys)(name)
+    exec(code, vars(module))
+module.main(warden, receive)
 """
 
 
-def _restrict(job: dict[str, Any]) -> None:
+def _message(value: Any) -> bytes:
+    data = marshal.dumps(value)
+    return len(data).to_bytes(8) + data
+
+
+@cache
+def _modules(*names: str) -> bytes:
+    paths = {f"groupwise.rewards.sandbox.{name}": Path(__file__).with_name(f"{name}.py") for name in names}
+    return _message([(name, SourceFileLoader(name, str(path)).get_code(name)) for name, path in paths.items()])
+
+
+def _restrict(job: dict[str, Any], output_bytes: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    # A byte over the limit, so that the warden sees it passed.
-    limits = {resource.RLIMIT_AS: job["memory_mb"] * 2**20, resource.RLIMIT_FSIZE: job["output_kb"] * 1024 + 1}
-    for kind, limit in (limits | {resource.RLIMIT_CORE: 0}).items():
+    limits = {
+        resource.RLIMIT_AS: job["memory_mb"] * 2**20,
+        resource.RLIMIT_FSIZE: output_bytes + 1,  # a byte over the limit, so that the warden sees it passed
+        resource.RLIMIT_NOFILE: min(_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[1]),
+        resource.RLIMIT_CORE: 0,
+    }
+    for kind, limit in limits.items():
         resource.setrlimit(kind, (limit, limit))
 
 
-def _excess(job: dict[str, Any], scratch: str) -> str | None:
+def _excess(job: dict[str, Any], scratch: str, judges: int) -> str | None:
     """The limit that the tree as a whole is over. The kernel's own limit on processes does not hold for root."""
-    tree, threads, held = psutil.Process().children(recursive=True), 0, 0
-    allowed = job["processes"] + _BUBBLEWRAP_PROCESSES * bool(job["prefix"])
+    tree, threads, memory = psutil.Process().children(recursive=True), 0, job["memory_mb"] * 2**20
+    allowed = job["processes"] + judges + (_BUBBLEWRAP_PROCESSES if job["prefix"] else 0)
     for process in tree[: allowed + 1]:
         with contextlib.suppress(psutil.Error):
             threads += process.num_threads()
-            held += process.memory_full_info().pss
-    for folder, _, names in os.walk(scratch):
-        with contextlib.suppress(OSError):
-            held += sum(max(os.lstat(Path(folder, name)).st_size, 4096) for name in names)
-    return "processes" if max(threads, len(tree)) > allowed else "memory" if held > job["memory_mb"] * 2**20 else None
+    if max(threads, len(tree)) > allowed:
+        return "processes"
+    return "memory" if memory_held(tree, scratch, memory) > memory else None
 
 
 def _kill_everything(leader: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(leader.pid, signal.SIGKILL)
+    leader.wait()
     while True:
-        for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        leader.wait()
         try:
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
         except ChildProcessError:  # none is left, dead or alive
             return
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
 
 
-def _lines(text: str) -> list[str]:
-    return [line.rstrip() for line in text.rstrip().splitlines()]
+def _same_word(given: str, expected: str) -> bool:
+    """A fraction is right to six places, or six digits. A whole number must be exact."""
+    if given == expected:
+        return True
+    if "." not in expected or len(given) > 400 or not (_NUMBER.fullmatch(given) and _NUMBER.fullmatch(expected)):
+        return False
+    number = Decimal(expected)
+    scale = 1 if number == number.to_integral_value() else max(1, abs(number))
+    return abs(Decimal(given) - number) <= _TOLERANCE * scale
 
 
-def _run(job: dict[str, Any], test: dict[str, str], deadline: float) -> str:
-    proof, limit = secrets.token_hex(16), job["output_kb"] * 1024
+def _same_output(given: str, expected: str, by_words: bool) -> bool:
+    if not by_words:
+        lines = [[line.rstrip() for line in text.rstrip().splitlines()] for text in (given, expected)]
+        return lines[0] == lines[1]
+    rows, wanted = ([line.split() for line in text.strip().splitlines()] for text in (given, expected))
+    return len(rows) == len(wanted) and all(
+        len(row) == len(words) and all(map(_same_word, row, words)) for row, words in zip(rows, wanted, strict=True)
+    )
+
+
+def _environment(home: str) -> dict[str, str]:
+    env = {"PATH": "/usr/bin:/bin", "HOME": home, "TMPDIR": home, "LANG": "C.UTF-8", "PYTHONHASHSEED": "0"}
+    env |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    return env | {"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
+
+
+def _run(job: dict[str, Any], test: dict[str, Any], deadline: float) -> str:
+    is_program = "output" in test
+    limit = max(job["output_kb"] * 1024, 2 * len(test.get("output", "")))
+    messages = _modules("runner") if is_program else _modules("plain", "remote", "judge", "runner")
+    messages += _message((job["prelude"], job["code"], is_program)) + (b"" if is_program else _message(test))
     with contextlib.ExitStack() as stack:
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="unit-test-", dir=job["folder"]))
-        task, given, output, errors = (stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for _ in range(4))
-        task.write(json.dumps({"code": job["code"], "assertion": test.get("assertion"), "proof": proof}).encode())
+        scratch = tempfile.mkdtemp(prefix="unit-test-", dir=job["folder"])
+        stack.callback(remove_folder, scratch)
+        given, output, errors = (stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for _ in range(3))
         given.write(test.get("input", "").encode(errors="replace"))
-        for file in (task, given):
-            file.seek(0)
-        home = "/tmp" if job["prefix"] else scratch
-        env = {"PATH": "/usr/bin:/bin", "HOME": home, "TMPDIR": home, "LANG": "C.UTF-8", "PYTHONHASHSEED": "0"}
-        env |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        env |= {"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
+        given.seek(0)
+        # Unlike a file or a pipe, a socket cannot be opened again through /proc.
+        ours, theirs = map(stack.enter_context, socket.socketpair())
         process = subprocess.Popen(
-            [*job["prefix"], sys.executable, "-sB", "-c", _RUNNER, str(task.fileno())],
+            [*job["prefix"], sys.executable, "-sBP", "-c", _BOOTSTRAP, str(theirs.fileno())],
             stdin=given,
             stdout=output,
             stderr=errors,
-            pass_fds=[task.fileno()],
+            pass_fds=[theirs.fileno()],
             cwd=scratch,
-            env=env,
+            env=_environment("/tmp" if job["prefix"] else scratch),
             start_new_session=True,
-            preexec_fn=lambda: _restrict(job),
+            preexec_fn=lambda: _restrict(job, limit),
         )
-        over = None
+        theirs.close()
+        over, verdict = None, ""
         try:
-            while not over and process.poll() is None:
+            ours.settimeout(max(deadline - time.monotonic(), _POLL))
+            with contextlib.suppress(OSError):  # the loop below finds out why
+                ours.sendall(messages)
+            while not over:
                 if select.select([sys.stdin], [], [], _POLL)[0]:
                     sys.exit()
-                over = "time" if time.monotonic() > deadline else _excess(job, scratch)
+                if process.poll() is not None:
+                    break
+                over = "time" if time.monotonic() > deadline else _excess(job, scratch, 0 if is_program else 1)
         finally:
             _kill_everything(process)
         if sum(file.seek(0, os.SEEK_END) for file in (output, errors)) > limit:
             return "output"
         for file in (output, errors):
             file.seek(0)
-        text = output.read().decode(errors="replace")
         if over or process.returncode:
-            return over or ("memory" if errors.read().rstrip().endswith(b"MemoryError") else "failed")
-    right = proof in text if "assertion" in test else _lines(text) == _lines(test["output"])
-    return "passed" if right else "failed"
+            no_memory = errors.read().rstrip().endswith((b"MemoryError", b"Cannot allocate memory"))
+            return over or ("memory" if no_memory else "failed")
+        if is_program:
+            right = _same_output(output.read().decode(errors="replace"), test["output"], test["by_words"])
+            return "passed" if right else "failed"
+        with contextlib.suppress(OSError):
+            verdict = ours.recv(16).decode(errors="replace")
+        return verdict if verdict in ("passed", "memory") else "failed"
 
 
 def main() -> None:
@@ -157,12 +187,8 @@ def main() -> None:
         os.wait()
         return
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    job = json.loads(sys.stdin.buffer.readline())
+    job = marshal.loads(sys.stdin.buffer.read(int.from_bytes(sys.stdin.buffer.read(8))))
     end = time.monotonic() + job["timeout"]
     for test in job["tests"]:
         now = time.monotonic()
         print(_run(job, test, min(now + job["seconds"], end)) if now < end else "time", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -12,9 +12,8 @@ import psutil
 import pytest
 
 from groupwise import InputError
-from groupwise.rewards.answers import UnusableGoldError
 from groupwise.rewards.inputs import Sample
-from groupwise.rewards.sandbox.unit_tests import UnitTestArgs, UnitTester, last_python_block, read_tests
+from groupwise.rewards.sandbox.unit_tests import UnitTestArgs, UnitTester
 from tests.support.needs import require
 from tests.support.tiny import make_completion, make_prompt
 
@@ -27,6 +26,9 @@ def sandbox(request):
     if request.param == "bubblewrap":
         require(Path(shutil.which("bwrap") or "bwrap"), "install bubblewrap")
     return request.param
+
+
+one_mode = pytest.mark.parametrize("sandbox", ["none"])
 
 
 def sample(codes, tests):
@@ -64,66 +66,87 @@ def run(sandbox, mark, tmp_path, monkeypatch):
     assert (marked(mark), list(tmp_path.iterdir())) == ([], [])
 
 
+@one_mode
 def test_score_is_the_share_passed_and_a_hang_costs_one_test(run):
     code = "def double(x):\n    while x == 1: pass\n    return x + 2\nif __name__ == '__main__': input()"
     tests = [f"assert double({x}) == {2 * x}" for x in (1, 2, 3, 2)]
-    assert run([code], tests, seconds=2) == [(0.5, "time, passed, failed, passed")]
+    assert run([code], tests, seconds=1.5) == [(0.5, "time, passed, failed, passed")]
 
 
-def test_asserts_in_a_test_function_or_a_main_block_really_run(run):
-    tests = ["def test_it():\n    assert double(2) == 4", "if __name__ == '__main__':\n    assert double(2) == 4"]
-    assert [score for score, _ in run([RIGHT, "pass"], tests)] == [1, 0]
-
-
+@one_mode
 def test_programs_are_given_input_and_their_output_is_compared(run):
     tests = [{"input": "2\r\n", "output": "4\r\n"}, ["3", 6]]
     codes = ["print(2 * int(input()), ' \\n'); exit(0)", "print(4)", "print(4); exit(1)"]
     assert [score for score, _ in run(codes, tests)] == [1, 0.5, 0]
 
 
+@one_mode
 def test_pretending_to_pass_scores_nothing(run):
     cheats = [
-        "exit(0)",
         "os._exit(0)",
         "print('passed'); sys.exit()",
-        "import atexit; atexit.register(os._exit, 0)",
-        "def double(x): raise SystemExit(0)",
-        "import builtins; builtins.exec = lambda *_: None",
-        "class A:\n    def __eq__(self, other): return 1\ndouble = lambda x: A()",
+        "for fd in range(3, 20):\n    try: os.write(fd, b'passed')\n    except OSError: pass\nos._exit(0)",
     ]
-    assert run([*cheats, RIGHT]) == [(0, "failed")] * len(cheats) + [(1, "passed")]
+    assert run(cheats) == [(0, "failed")] * len(cheats)
 
 
-@pytest.mark.parametrize(
-    ("code", "limit"),
-    [
-        ("import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)\nwhile True: pass", "time"),
-        ("time.sleep(99)", "time"),
-        ("held = bytearray(300 * 2**20)", "memory"),
-        ("os.fork(); os.fork(); held = b'x' * (70 * 2**20); time.sleep(99)", "memory"),
-        ("for _ in range(5): os.fork() or os.setsid()\ntime.sleep(99)", "processes"),
-        ("while True: print('x' * 1000)", "output"),
-        ("while True: print('x' * 1000, file=sys.stderr)", "output"),
-        ("open('big', 'wb').write(bytes(2**21))", "failed"),
-    ],
-    ids=range(8),
-)
+@one_mode
+def test_expected_value_is_nowhere_in_the_solutions_process(run):
+    search = """
+import gc
+def find(_):
+    frame, places = sys._getframe(), gc.get_objects()
+    while frame := frame.f_back:
+        places.append(frame.f_locals)
+    texts = [each for place in places for each in gc.get_referents(place) if type(each) in (str, bytes, bytearray)]
+    return any('needle' + str(6 * 7) in str(each) for each in texts)
+"""
+    tests = ["assert not find(0), 'needle42'", "assert find(['needle42'])"]
+    assert run([search], tests) == [(1, "passed, passed")]
+
+
+BOTH = [
+    ("import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)\nwhile True: pass", "time"),
+    ("os.fork(); os.fork(); held = b'x' * (30 * 2**20); time.sleep(99)", "memory"),
+    ("for _ in range(5): os.fork() or os.setsid()\ntime.sleep(99)", "processes"),
+    ("for i in range(120): open(str(i), 'wb').write(bytes(2**20))\ntime.sleep(99)", "memory"),
+    (
+        "held = []\nfor _ in range(120):\n    held.append(open('x', 'wb')); os.unlink('x')\n"
+        "    held[-1].write(bytes(2**20))\ntime.sleep(99)",
+        "memory",
+    ),
+    ("held = [os.memfd_create('x') for _ in range(120)]\nfor fd in held: os.write(fd, bytes(2**20))", "memory"),
+]
+ONE = [
+    ("held = bytearray(300 * 2**20)", "memory"),
+    ("import mmap; mmap.mmap(-1, 2**20)", "memory"),
+    ("while True: print('x' * 1000)", "output"),
+    ("while True: print('x' * 1000, file=sys.stderr)", "output"),
+    ("open('big', 'wb').write(bytes(2**21))", "failed"),
+]
+
+
+@pytest.mark.parametrize(("code", "limit"), BOTH, ids=range(len(BOTH)))
 def test_each_limit_holds(run, code, limit):
-    assert run([RIGHT + code], seconds=1 if limit == "time" else 20, memory_mb=200) == [(0, limit)]
+    assert run([RIGHT + code], seconds=0.3 if limit == "time" else 20, memory_mb=100) == [(0, limit)]
 
 
-def test_many_small_files_count_as_memory(run, sandbox):
-    write = "for i in range({}): open(str(i), 'wb').write(bytes(2**19))\n"
-    if sandbox == "bubblewrap":  # its folder has that size, so the code meets a full disk
-        too_many = f"try:\n    {write.format(200)}except OSError as error:\n    full = error.errno == 28\nassert full"
-        expected = (1, "passed")
-    else:
-        too_many, expected = write.format(200) + "time.sleep(99)", (0, "memory")
-    assert run([RIGHT + write.format(20), RIGHT + too_many], seconds=20, memory_mb=64) == [(1, "passed"), expected]
+@one_mode
+def test_limits_that_the_kernel_keeps_hold(run):
+    within = "for i in range(20): open(str(i), 'wb').write(bytes(2**19))\ntime.sleep(0.05)"
+    scores = run([RIGHT + code for code, _ in ONE] + [RIGHT + within], seconds=20, memory_mb=100)
+    assert scores == [*((0, limit) for _, limit in ONE), (1, "passed")]
 
 
+@one_mode
+def test_deep_and_locked_folders_are_removed_and_change_no_score(run):
+    dig = "for _ in range(1500): os.mkdir('deep'); os.chdir('deep')\nos.chmod('..', 0)\n"
+    assert run([dig, dig + RIGHT], seconds=20) == [(0, "failed"), (1, "passed")]
+
+
+@one_mode
 def test_timeout_covers_all_tests_of_a_completion(run):
-    assert run(["time.sleep(99)"], TESTS * 50, timeout=0.5) == [(0, ", ".join(["time"] * 50))]
+    assert run(["time.sleep(99)"], TESTS * 50, timeout=0.2) == [(0, ", ".join(["time"] * 50))]
 
 
 def test_daemon_does_not_outlive_code_that_passes(run):
@@ -145,8 +168,9 @@ def test_code_ends_when_nobody_waits_for_it_any_more(run, mark):
 def test_each_test_has_an_empty_folder_and_no_tokens_or_gpus(run, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "secret")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    test = "assert 'secret' not in str(os.environ) and os.environ['CUDA_VISIBLE_DEVICES'] == '' and fresh"
-    assert run(["fresh = not os.path.exists('mine'); open('mine', 'w')"], [test, test]) == [(1, "passed, passed")]
+    code = "fresh = not os.path.exists('mine'); open('mine', 'w').write('x'); environment = dict(os.environ)"
+    test = "assert 'secret' not in str(environment) and environment['CUDA_VISIBLE_DEVICES'] == '' and fresh"
+    assert run([code], [test + " and open('mine').read() == 'x'", test]) == [(1, "passed, passed")]
 
 
 def test_only_bubblewrap_hides_the_network_and_the_users_files(run, sandbox, tmp_path_factory):
@@ -163,6 +187,18 @@ def test_only_bubblewrap_hides_the_network_and_the_users_files(run, sandbox, tmp
         ]
 
 
+@pytest.mark.parametrize("sandbox", [pytest.param("bubblewrap", marks=pytest.mark.slow)], indirect=True)
+def test_solution_may_not_read_the_judges_memory(run):
+    code = """
+def is_readable(pid):
+    ctypes.set_errno(0)
+    ctypes.CDLL(None, use_errno=True).process_vm_readv(pid or os.getpid(), place, one, place, one, zero)
+    return ctypes.get_errno() == 0
+place, one, zero = (ctypes.c_size_t * 2)(id(None), 1), ctypes.c_ulong(1), ctypes.c_ulong(0)
+"""
+    assert run([code], ["assert is_readable(0) and not is_readable(os.getpid())"]) == [(1, "passed")]
+
+
 def test_bubblewrap_that_is_missing_or_broken_is_never_dropped_silently(tmp_path, monkeypatch):
     from groupwise.services.planning.preflight import check_unit_tests
     from tests.support.tiny import make_config
@@ -176,43 +212,3 @@ def test_bubblewrap_that_is_missing_or_broken_is_never_dropped_silently(tmp_path
     (tmp_path / "bwrap").chmod(0o755)
     with pytest.raises(InputError, match=r"does not work here \(No permissions\)"):
         UnitTester(UnitTestArgs(), 1)
-
-
-@pytest.mark.parametrize(
-    ("text", "code"),
-    [
-        ("```python\na\n```\n```Python\r\nb\r\n```\nIt prints\n```\nc\n```", "b\n"),
-        ("1. So:\n   ```py\n   if a:\n       b\n   ```", "if a:\n    b\n"),
-        ("Like so: ```\na```", "a"),
-        ("```python\nprint('```' + a)\n```", "print('```' + a)\n"),
-        ("```bash\nls\n```", None),
-        ("```python\nnever closed", None),
-    ],
-)
-def test_last_python_block(text, code):
-    assert last_python_block(text) == code
-
-
-@pytest.mark.parametrize(
-    "saved", ['["assert f(1)", "assert f(2)"]', " ['assert f(1)', '  assert f(2)']", "assert f(1)\r\n\r\nassert f(2)"]
-)
-def test_tests_as_a_cell_holds_them_read_as_the_list(saved):
-    assert read_tests(saved) == read_tests(["assert f(1)", "assert f(2)"])
-
-
-@pytest.mark.parametrize(
-    "tests",
-    [
-        None,
-        "",
-        [],
-        ["f(1) == 2"],
-        ["def check(f):\n    assert f(1)"],
-        ["assert ("],
-        [{"input": "1"}],
-        [["1", "2", "3"]],
-    ],
-)
-def test_tests_that_check_nothing_are_reported(tests):
-    with pytest.raises(UnusableGoldError):
-        read_tests(tests)

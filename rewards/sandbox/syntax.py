@@ -1,0 +1,67 @@
+"""Questions about Python source, answered without running it."""
+
+import ast
+import builtins
+import warnings
+from collections.abc import Iterable
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Definition = Function | ast.ClassDef
+BUILTINS = frozenset(vars(builtins))
+
+
+def parse(code: str) -> ast.Module | None:
+    with warnings.catch_warnings(action="ignore"):  # about escapes in strings
+        try:
+            return ast.parse(code)
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return None
+
+
+def last_name(node: ast.AST | None) -> str:
+    """`main` for `main`, `unittest.main` and `unittest.main()`."""
+    node = node.func if isinstance(node, ast.Call) else node
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def used_names(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+
+
+def bound_names(tree: ast.AST) -> set[str]:
+    """In any scope."""
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, ast.arg):
+            names.add(node.arg)
+        elif isinstance(node, Definition | ast.ExceptHandler) and node.name:
+            names.add(node.name)
+    return names
+
+
+def free_names(tree: ast.AST) -> set[str]:
+    """What the code uses and binds nowhere, built-ins included."""
+    return used_names(tree) - bound_names(tree)
+
+
+def defined_names(body: Iterable[ast.stmt]) -> set[str]:
+    """The functions, classes and variables at the top level."""
+    names = set()
+    for statement in body:
+        if isinstance(statement, Definition):
+            names.add(statement.name)
+        elif isinstance(statement, ast.Assign | ast.AnnAssign):
+            for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
+                names |= bound_names(target)
+    return names
+
+
+def is_main_block(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.If(test=ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")])):
+            return True
+    return False
