@@ -162,10 +162,10 @@ def score(
 
 @app.command()
 def convert(
-    recipe: Annotated[Path, typer.Argument(metavar="RECIPE", help="A TRL or open-r1 YAML file.")],
-    gpus: Annotated[int, typer.Option(min=1, metavar="N", help="How many GPUs the recipe trains on.")],
+    recipe: Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML file of TRL or verl, or a verl script.")],
+    gpus: Annotated[int | None, typer.Option(min=1, metavar="N", help="How many GPUs a TRL recipe trains on.")] = None,
 ) -> None:
-    """Print a config for a TRL or open-r1 recipe."""
+    """Print a config for a recipe of TRL, open-r1 or verl."""
     from groupwise.services.cli import convert as command
 
     typer.echo(command.convert(recipe, gpus), nl=False)

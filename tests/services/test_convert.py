@@ -5,7 +5,7 @@ import yaml
 
 from groupwise import InputError, load_config
 from groupwise.services.cli.convert import convert
-from groupwise.services.cli.recipe_keys import DEFAULTS, REFUSED, reason_for
+from groupwise.services.cli.convert.trl_keys import DEFAULTS, KEYS
 
 BASE = {"model_name_or_path": "org/model", "dataset_name": "org/maths"}
 
@@ -145,7 +145,7 @@ def test_every_key_of_the_installed_trl_is_known_with_its_default(tmp_path):
         for kind in (GRPOConfig, ModelConfig, ScriptArguments)
         for field in dataclasses.fields(kind)
     }
-    assert [key for key in fields if key not in DEFAULTS and key not in REFUSED and not reason_for(key)] == []
+    assert [key for key in fields if not KEYS.reason_for(key)] == []
     assert {key: DEFAULTS[key] for key in fields if key in DEFAULTS and fields[key] is not None} == {
         key: default for key, default in fields.items() if key in DEFAULTS and default is not None
     }

@@ -1,7 +1,8 @@
 """What is known about the keys of TRL 1.20 and open-r1 recipes. A test compares the defaults with TRL's own."""
 
-from fnmatch import fnmatch
 from typing import Any
+
+from groupwise.services.cli.convert.conversion import KeyTable, Refusal
 
 # The keys that are carried over, with the value that TRL or open-r1 uses when a recipe is silent.
 DEFAULTS: dict[str, Any] = {
@@ -100,7 +101,7 @@ DEFAULTS: dict[str, Any] = {
 _OFF: tuple[Any, ...] = (False, [], {})
 _QUANTISED = (_OFF, "quantised training is not supported")
 # Keys that would change what is learned, and have no counterpart: the values that are harmless, and the objection.
-REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
+REFUSED: dict[str, Refusal] = {
     "use_dora": (_OFF, "of PEFT's methods, only plain LoRA is supported"),
     "lora_modules_to_save": (_OFF, "with LoRA, only the adapter trains"),
     "lora_target_parameters": (_OFF, "only linear layers can be adapted"),
@@ -156,8 +157,4 @@ NOT_NEEDED = {
         parallel_code_exec_per_proc e2b_* morph_* ioi_provider max_completion_len env""",
 }
 
-
-def reason_for(key: str) -> str | None:
-    return next(
-        (reason for reason, names in NOT_NEEDED.items() if any(fnmatch(key, name) for name in names.split())), None
-    )
+KEYS = KeyTable("TRL or open-r1", DEFAULTS, REFUSED, NOT_NEEDED)

@@ -1,15 +1,10 @@
-"""`groupwise convert`: from a TRL or open-r1 recipe to a config. Every key is carried over, listed or refused."""
+"""From a TRL or open-r1 recipe to a config."""
 
-from pathlib import Path
 from typing import Any
 
-import yaml
-
-from groupwise.config.loading import read_yaml, validate
-from groupwise.config.section import suggest
 from groupwise.errors import InputError
-from groupwise.rewards.functions import check_reward
-from groupwise.services.cli.recipe_keys import DEFAULTS, NOT_NEEDED, REFUSED, reason_for
+from groupwise.services.cli.convert.conversion import Conversion
+from groupwise.services.cli.convert.trl_keys import DEFAULTS, KEYS
 
 _SIMPLE = {
     "seed": "seed",
@@ -54,41 +49,10 @@ _SCHEDULES = {"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine"
 }
 
 
-class _Conversion:
+class TrlConversion(Conversion):
     def __init__(self, recipe: dict[str, Any], gpus: int) -> None:
-        self._recipe, self._gpus = recipe, gpus
-        self._used: set[str] = set()
-        self.config: dict[str, Any] = {}
-        self.notes: list[str] = []
-        self.refusals: list[str] = []
-
-    def __getitem__(self, key: str) -> Any:
-        """The recipe's value, or TRL's default."""
-        self._used.add(key)
-        value = self._recipe.get(key)
-        return DEFAULTS[key] if value is None else value
-
-    def number(self, key: str) -> float:
-        try:
-            return float(self[key] or 0)  # YAML reads 1e-6 as text
-        except (TypeError, ValueError):
-            raise InputError(f"{key}: {self[key]!r:.60} is not a number") from None
-
-    def count(self, key: str) -> int:
-        if self.number(key) < 1 or not self.number(key).is_integer():
-            raise InputError(f"{key}: {self[key]!r} is not a positive whole number")
-        return int(self.number(key))
-
-    def choice(self, key: str, options: dict[Any, Any]) -> Any:
-        if not isinstance(self[key], str | bool) or self[key] not in options:
-            self.refusals.append(f"{key}: {self[key]!r} has no counterpart; choose from {', '.join(map(str, options))}")
-            return next(iter(options.values()))
-        return options[self[key]]
-
-    def put(self, path: str, value: Any) -> None:
-        section, _, key = path.rpartition(".")
-        if value is not None:
-            (self.config.setdefault(section, {}) if section else self.config)[key] = value
+        super().__init__(recipe, KEYS, f" for {gpus} GPUs, with TRL's defaults written out.")
+        self._gpus = gpus
 
     def run(self) -> None:
         self.put("output_dir", self["output_dir"])
@@ -295,46 +259,3 @@ class _Conversion:
         sinks, project = str(self["report_to"]), self["wandb_project"]
         self.put("logging.tensorboard", "tensorboard" in sinks or None)
         self.put("logging.wandb_project", project if "wandb" in sinks else None)
-
-    def leftovers(self) -> dict[str, list[str]]:
-        """The keys that were not needed, by reason. Those that cannot be honoured join the refusals."""
-        unneeded: dict[str, list[str]] = {}
-        for key, value in self._recipe.items():
-            harmless, objection = REFUSED.get(key, ((), None))
-            if key in self._used:
-                continue
-            if objection and value not in (None, *harmless):
-                self.refusals.append(f"{key}: {objection}")
-            elif (
-                reason := "it is switched off or has no effect here"
-                if objection or key in DEFAULTS
-                else reason_for(str(key))
-            ):
-                unneeded.setdefault(reason, []).append(key)
-            else:
-                hint = suggest(
-                    str(key), [*DEFAULTS, *REFUSED, *(name for names in NOT_NEEDED.values() for name in names.split())]
-                )
-                self.refusals.append(
-                    f"{key}: is no key of TRL or open-r1" + (f"; {hint}" if hint.endswith("?") else "")
-                )
-        return unneeded
-
-
-def convert(path: Path, gpus: int) -> str:
-    conversion = _Conversion(read_yaml(path), gpus)
-    conversion.run()
-    unneeded = conversion.leftovers()
-    if conversion.refusals:
-        raise InputError(
-            "\n  ".join([f"{path} cannot be converted as it is; change or remove these keys:", *conversion.refusals])
-        )
-    config = validate(conversion.config, f"{path}, once converted")
-    for reward in config.rewards:
-        if ":" not in reward.name:
-            check_reward(reward)
-    ordered = {key: conversion.config[key] for key in type(config).model_fields if key in conversion.config}
-    comments = [f"Converted from {path.name!r} for {gpus} GPUs, with TRL's defaults written out.", *conversion.notes]
-    comments += [f"Not needed, as {reason}: {', '.join(keys)}" for reason, keys in unneeded.items()]
-    header = "".join(f"# {' '.join(line.split())}\n" for line in comments)
-    return header + yaml.safe_dump(ordered, sort_keys=False, allow_unicode=True, width=110)
