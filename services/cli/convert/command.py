@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
-from groupwise.config.loading import MAX_CONFIG_BYTES, read_yaml
+from groupwise.config.loading import read_yaml
 from groupwise.errors import InputError
 from groupwise.services.cli.convert import verl_input
 from groupwise.services.cli.convert.trl import TrlConversion
 from groupwise.services.cli.convert.verl import VerlConversion
+
+MAX_SCRIPT_LENGTH = 200_000
 
 
 def convert(path: Path, gpus: int | None = None) -> str:
@@ -30,12 +32,14 @@ def _read_script(path: Path) -> str | None:
         return None
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_CONFIG_BYTES + 1)
+            text = file.read(MAX_SCRIPT_LENGTH + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not text in UTF-8") from None
-    if len(text) > MAX_CONFIG_BYTES:
-        raise InputError(f"{path} is over the limit of 1 MiB for a recipe")
     is_script = path.suffix in (".sh", ".bash", ".slurm", ".sbatch") or text.startswith("#!")
-    return text if is_script or "main_ppo" in text or "main_dapo" in text else None
+    if not (is_script or "main_ppo" in text or "main_dapo" in text):
+        return None
+    if len(text) > MAX_SCRIPT_LENGTH:
+        raise InputError(f"{path} is over the limit of {MAX_SCRIPT_LENGTH:,} characters for a script")
+    return text

@@ -30,7 +30,7 @@ def parse_value(text: str) -> Any:
 def _value(tokens: list[str]) -> Any:
     token = tokens.pop()
     if token in ("[", "{"):
-        items = []
+        items: list[Any] = []
         while tokens[-1] != ("]" if token == "[" else "}"):
             if items and tokens.pop() != ",":
                 raise ValueError(token)
@@ -109,7 +109,8 @@ class _Resolver:
             target = self._look_up(found[1].strip(), key)
             if found[0] == value:
                 return target
-            value = f"{value[: found.start()]}{target}{value[found.end() :]}"
+            literal = str(target).replace("${", "\\${")  # what is filled in is not interpolated again
+            value = value[: found.start()] + literal + value[found.end() :]
             if len(value) > MAX_VALUE_LENGTH:
                 return unknown("it is too long")
         return value.replace("\\${", "${")

@@ -24,6 +24,11 @@ def portable(text: str) -> str:
     return text
 
 
+def _check_length(length: int, what: str) -> None:
+    if length > MAX_VALUE_LENGTH:
+        raise InputError(f"{what} of the script is over the limit of {MAX_VALUE_LENGTH:,} characters")
+
+
 @dataclass
 class Variables:
     """Every variable is a list, as in bash, where a plain one is an array of one element."""
@@ -43,8 +48,7 @@ class Variables:
         return self.values.get("@" if name == "*" else name, [self.unseen] if self.unseen else None)
 
     def set(self, name: str, value: list[str]) -> None:
-        if len(value) + sum(map(len, value)) > MAX_VALUE_LENGTH:
-            raise InputError(f"the variable {name} is over the limit of {MAX_VALUE_LENGTH:,} characters")
+        _check_length(len(value) + sum(map(len, value)), f"the variable {name}")
         self.values[name] = value
 
     def forget_all(self, cause: str) -> None:
@@ -58,6 +62,7 @@ class Variables:
     def fields(self, words: list[Word]) -> list[str]:
         """The arguments that these words become."""
         fields: list[str] = []
+        size = 0
         for word in words:
             bare = "".join(part.text if isinstance(part, Text) and not part.quoted else "_" for part in word)
             braces = unknown("braces are not expanded") if re.search(r"\{[^{}]*(,|\.\.)[^{}]*\}", bare) else ""
@@ -66,6 +71,7 @@ class Variables:
                 if piece is None:
                     is_open = False
                     continue
+                _check_length(size := size + len(piece.text), "a command")
                 for index, text in enumerate([piece.text] if piece.quoted else re.split(r"[ \t\n]+", piece.text)):
                     is_open = is_open and index == 0
                     if is_open:
@@ -87,8 +93,7 @@ class Variables:
             else:
                 new = self._parameter(part) if isinstance(part, Parameter) else [part]
             size += sum(len(piece.text) + 1 for piece in new if piece)
-            if size > MAX_VALUE_LENGTH:
-                raise InputError(f"a word of the script is over the limit of {MAX_VALUE_LENGTH:,} characters")
+            _check_length(size, "a word")
             pieces += new
         return pieces
 
@@ -117,30 +122,33 @@ class Variables:
 
     def _calculate(self, expression: str) -> str:
         try:
-            return str(self._integer(expression))
+            return str(self._integer(expression, {}))
         except _NotKnownError as error:
             return unknown(str(error))
         except (SyntaxError, ValueError, ArithmeticError, RecursionError, MemoryError):
             return unknown(f"$(({expression:.60})) is not plain arithmetic on whole numbers")
 
-    def _integer(self, expression: str) -> int:
+    def _integer(self, expression: str, seen: dict[str, int]) -> int:
+        """A variable may hold an expression itself; `seen` has those that are worked out already."""
         if cause := why_unknown(expression):
             raise _NotKnownError(cause)
         # Bash's ++ and -- assign, and its ** binds less tightly than a sign.
         if not re.fullmatch(r"[\w\s()*/%+-]+", expression) or re.search(r"\+\+|--|-\s*\w+\s*\*\*", expression):
             raise ValueError(expression)
-        return self._evaluate(ast.parse(" ".join(expression.split()), mode="eval").body)
+        return self._evaluate(ast.parse(" ".join(expression.split()), mode="eval").body, seen)
 
-    def _evaluate(self, node: ast.expr) -> int:
+    def _evaluate(self, node: ast.expr, seen: dict[str, int]) -> int:
         match node:
             case ast.Constant(value=value) if type(value) is int:
                 result = value
             case ast.Name(id=name):
-                result = self._integer(self.text((Parameter(name, True),)))
+                if name not in seen:
+                    seen[name] = self._integer(self.text((Parameter(name, True),)), seen)
+                result = seen[name]
             case ast.UnaryOp(op=ast.USub(), operand=operand):
-                result = -self._evaluate(operand)
+                result = -self._evaluate(operand, seen)
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-                result = _OPERATORS[type(op)](self._evaluate(left), self._evaluate(right))
+                result = _OPERATORS[type(op)](self._evaluate(left, seen), self._evaluate(right, seen))
             case _:
                 raise ValueError(node)
         if abs(result) >= 2**63:

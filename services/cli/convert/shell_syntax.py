@@ -315,7 +315,8 @@ class _Parser:
         source = self._text[start : self._at]
         if source in ("$(pwd)", "`pwd`"):
             return Parameter("PWD", quoted)
-        return Text(unknown(f"{source:.60} on line {line} is not evaluated"), True)
+        shown = source if len(source) <= 40 else source[:36] + "..." + source[-1]
+        return Text(unknown(f"{shown} on line {line} is not evaluated"), True)
 
     def _braced(self, quoted: bool) -> Word:
         word = self._parts("}", quoted=quoted)

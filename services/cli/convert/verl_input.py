@@ -14,7 +14,7 @@ from groupwise.services.cli.convert.unknown import why_unknown
 from groupwise.services.cli.convert.verl_keys import DEFAULTS, full_name
 
 MAX_CONFIG_FILES = 100
-_TRAINER = re.compile(r"(?:^|[^\s]*/|-m)(?:verl[./]trainer[./]main_ppo|(?:\w+[./])*main_dapo)(?:\.py)?")
+_TRAINER = re.compile(r"(?:(?:\S*/|-m)?verl[./]trainer[./]main_ppo|(?:[^\s=]*[./])?main_dapo)(?:\.py)?")
 _OVERRIDE = re.compile(r"(\+{0,2}|~)([\w.@/-]+)(?:=(.*))?", re.DOTALL)
 _OPTIONS = {"-cn": "--config-name", "-cp": "--config-path", "-cd": "--config-dir"}
 _DAPO = {"reward_model.reward_manager": "dapo"}
