@@ -41,11 +41,16 @@ class _Names(dict[str, Any]):
     """The test's built-ins. A name that is none of them is looked up in the solution."""
 
     def __init__(self, peer: Peer) -> None:
-        super().__init__(vars(builtins), __failed__=self.fail, __entered__=set())
+        super().__init__(vars(builtins), __failed__=self.fail, __entered__=set(), __type__=self.type_of)
         self._peer, self.failed = peer, False
 
     def fail(self) -> None:
         self.failed = True
+
+    def type_of(self, value: Any) -> Any:
+        """Stands for `type`, so that `type(tree) is Tree` holds for a handle."""
+        kind = self._peer.request("type", value) if isinstance(value, Handle) else None
+        return kind if isinstance(kind, Handle) else type(value)
 
     def of_solution(self, name: str) -> Any:
         if name.startswith("__"):

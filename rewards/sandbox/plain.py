@@ -11,6 +11,7 @@ from enum import Enum
 from functools import cache
 from importlib import import_module
 from itertools import chain
+from types import FunctionType
 from typing import Any
 
 _SCALARS = {type(None), bool, int, float, str}
@@ -56,7 +57,8 @@ def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
 
 def _has_own_methods(kind: type) -> bool:
     own = (each for each in kind.__mro__ if each.__module__ not in ("builtins", "collections"))
-    return any(not name.startswith("_") for each in own for name in vars(each))
+    public = (member for each in own for name, member in vars(each).items() if not name.startswith("_"))
+    return any(isinstance(member, FunctionType | property) for member in public)
 
 
 def members(container: Any) -> list[Any]:
@@ -110,7 +112,7 @@ class Codec:
         kind = type(value)
         if id(value) in self._numbers:
             return ["shared", self._numbers[id(value)]]
-        if issubclass(kind, Enum) or (issubclass(kind, MUTABLE) and _has_own_methods(kind)):
+        if issubclass(kind, Enum) or (issubclass(kind, (tuple, *MUTABLE)) and _has_own_methods(kind)):
             return self._refer(value)
         if value is None or issubclass(kind, int | float | str):  # JSON writes a subclass as its base
             return value
@@ -123,7 +125,7 @@ class Codec:
             return ["tuple", kind.__name__, getattr(kind, "_fields", None), self.encode_each(value)]
         if issubclass(kind, bytes):
             return ["bytes", value.hex()]
-        if kind is type and _TYPES.get(value.__name__) is value:
+        if kind is type and value in _TYPES.values():
             return ["type", value.__name__]
         return self._encode_library_value(value)
 
@@ -139,6 +141,7 @@ class Codec:
         return self._refer(value)
 
     def decode(self, data: Any) -> Any:
+        container: Any
         match data:
             case None | bool() | int() | float() | str():
                 return data

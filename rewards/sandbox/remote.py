@@ -117,7 +117,7 @@ def _handle_class(name: str) -> type[Handle]:
     return type(name, (Handle,), {"__slots__": ()})
 
 
-def _contents(value: Any) -> tuple[str, Any]:
+def _contents(value: Any, only_public: bool = False) -> tuple[str, Any]:
     """What an object is compared by: a plain value, its class and fields, or nothing but its identity."""
     if isinstance(value, Enum):
         return ("value", value.value) if isinstance(value, int | str) else ("identity", None)
@@ -125,10 +125,10 @@ def _contents(value: Any) -> tuple[str, Any]:
         return "value", set(value)
     if isinstance(value, Mapping):
         return "value", dict(value)
-    for base in MUTABLE:
+    for base in (tuple, *MUTABLE):
         if isinstance(value, base):
             return "value", base(value)
-    if type(value).__eq__ is object.__eq__ or callable(value):
+    if callable(value) or not any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1]):
         return "identity", None
     slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()))
     fields = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
@@ -136,6 +136,8 @@ def _contents(value: Any) -> tuple[str, Any]:
     for name, field in getattr(value, "__dataclass_fields__", {}).items():
         if not field.compare:
             fields.pop(name, None)
+    if only_public:
+        fields = {name: each for name, each in fields.items() if not name.startswith("_")}
     return "fields", (type(value), fields or repr(value))
 
 
@@ -159,7 +161,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(builtins, name) for name in (*_UNARY, "getattr", "setattr", "isinstance")},
     **{name: getattr(operator, f"__{name}__") for name in (*_ITEMS, *_ARITHMETIC, *_ORDER, "contains")},
     "call": _call,
-    "contents": _contents,
+    "type": type,
+    "vars": lambda value: {name: each for name, each in vars(value).items() if not name.startswith("_")},
     "refill": lambda owner, name, new: refill(getattr(owner, name), new),
     "await": lambda awaitable: _event_loop().run_until_complete(awaitable),
     "enter": lambda manager: manager.__enter__(),
@@ -188,7 +191,7 @@ class Peer:
         self._streams = [getattr(*each) for each in _STREAMS]
         self._watched: deque[list[Any]] = deque(maxlen=8)
         self._lock, self._process = RLock(), os.getpid()
-        self.operations = dict(_OPERATIONS)
+        self.operations = _OPERATIONS | {"contents": lambda value: _contents(value, only_public=is_judge)}
 
     def replaced_streams(self) -> dict[int, Any]:
         now = [getattr(*each) for each in _STREAMS] if self._is_judge else []
@@ -226,7 +229,9 @@ class Peer:
                 return self._borrowed[number]
             case ["error", *parts]:
                 kind, args, fields, text = self._codec().decode_each(parts)
-                error = kind.__new__(kind, *args)
+                if not issubclass(kind, BaseException):
+                    raise ValueError("not an exception")
+                error: Any = kind.__new__(kind, *args)
                 with contextlib.suppress(Exception):
                     error.__init__(*args)
                 vars(error).update({name: each for name, each in fields.items() if name[:2] != "__"}, _text_=str(text))
@@ -263,6 +268,8 @@ class Peer:
 
     def attribute(self, owner: Handle, name: str) -> Any:
         """A small container is watched, so that `node.children.append(...)` reaches the object."""
+        if name == "__dict__" and not self._is_judge:
+            return self.request("vars", owner)
         value = self.request("getattr", owner, name)
         if isinstance(value, MUTABLE) and len(seen := self._snapshot(value)) <= _WATCHED_CHARACTERS:
             self._watched.append([owner, name, value, seen])
@@ -328,5 +335,7 @@ class Peer:
         operands = args[:2] if operation in (*_ARITHMETIC, *_ORDER) else args[:1]
         if not any(id(each) in self._lent for each in operands) or (operation == "call" and args[3]):
             raise TypeError("the test did not give that object")
+        if operation == "type":
+            raise TypeError("the test did not give that class")
         if operation in ("getattr", "setattr", "refill") and args[1].startswith("_") and args[1] not in _READABLE:
             raise AttributeError(args[1])

@@ -81,13 +81,16 @@ def _decoded(value: Any) -> Any:
         value = _unpacked(value) or value
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
-        with contextlib.suppress(ValueError, SyntaxError, TypeError), warnings.catch_warnings(action="ignore"):
+        unreadable = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+        with contextlib.suppress(*unreadable), warnings.catch_warnings(action="ignore"):
             return ast.literal_eval(value.strip())
     return value
 
 
 def _is_empty(value: Any) -> bool:
-    return value is None or value in ("", [], {}) or (isinstance(value, float) and value != value)
+    if isinstance(value, str | list | dict):
+        return not value
+    return value is None or (isinstance(value, float) and value != value)
 
 
 def _code(value: Any) -> str:
@@ -273,7 +276,7 @@ def read_suite(columns: Mapping[str, Any], column: str = "tests") -> Suite:
         with _long_integers():
             found = ({name: each for name in group if not _is_empty(each := _find(row, name))} for group in groups)
             values = next(filter(None, found), {})
-            is_contest = "starter_code" in map(column_key, columns) or bool(_CONTEST_COLUMNS & values.keys())
+            is_contest = columns.get("starter_code") is not None or bool(_CONTEST_COLUMNS & values.keys())
             reader = _Reader(row, is_contest)
             tests = [test for value in values.values() for test in reader.read(value)]
     except (RecursionError, MemoryError):

@@ -157,7 +157,9 @@ class _WithoutRunners(ast.NodeTransformer):
 
     def __init__(self, tree: ast.Module) -> None:
         self._runners = {"unittest.main", "pytest.main"}
-        for node in tree.body:
+        for node in ast.walk(tree):
+            if isinstance(node, ast.alias) and node.name == "unittest" and node.asname:
+                self._runners.add(f"{node.asname}.main")
             if isinstance(node, ast.ImportFrom) and node.module in ("unittest", "pytest"):
                 self._runners |= {each.asname or each.name for each in node.names if each.name == "main"}
 
@@ -293,8 +295,8 @@ def _test_classes(body: list[ast.stmt]) -> list[ast.ClassDef]:
                 cases[each.name] = each
             elif each.name.startswith("Test") and any(name.startswith("test") for name in defined_names(each.body)):
                 others.append(each)
-    bases = {last_name(base) for each in (*cases.values(), *others) for base in each.bases}
-    return [*cases.values(), *(each for each in others if each.name not in bases)]
+    mixins = {last_name(base) for each in cases.values() for base in each.bases}
+    return [*cases.values(), *(each for each in others if each.name not in mixins)]
 
 
 def _entry_points(code: str, tree: ast.Module, checkers: set[str]) -> tuple[list[Function], list[ast.ClassDef]]:
@@ -314,6 +316,7 @@ def _entry_points(code: str, tree: ast.Module, checkers: set[str]) -> tuple[list
             raise _refuse(code, f"needs a fixture in {method.name}, which is not supported")
         if isinstance(method, ast.AsyncFunctionDef) and any(last_name(base) == "TestCase" for base in kind.bases):
             raise _refuse(code, f"would never await {method.name}; use IsolatedAsyncioTestCase")
+    dropped = {last_name(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
     in_class = {id(each) for kind in tree.body if isinstance(kind, ast.ClassDef) for each in kind.body}
     for each in (node for node in ast.walk(tree) if isinstance(node, Definition)):
         is_test = each.name.startswith(("test", "check")) or each.name in {kind.name for kind in classes}
@@ -322,6 +325,13 @@ def _entry_points(code: str, tree: ast.Module, checkers: set[str]) -> tuple[list
         if isinstance(each, ast.ClassDef):
             is_test = any(_is_assertion(node) for node in ast.walk(each))
         reached = each.name in used or each in functions or each in classes or id(each) in in_class
+        if (
+            isinstance(each, ast.AsyncFunctionDef)
+            and each.name in dropped
+            and each not in functions
+            and _can_fail(each)
+        ):
+            raise _refuse(code, f"never awaits {each.name}")
         if is_test and not reached:
             raise _refuse(code, f"never runs {each.name}; it needs a fixture, a call or the row's entry_point")
     running = [each for each in tree.body if not isinstance(each, Definition) or each.name in used]
@@ -352,8 +362,11 @@ def prepare(code: str, setup: str = "", entry_point: str = "", declared: frozens
     tree = _parsed(code)
     if entry_point in defined_names(each for each in tree.body if isinstance(each, Definition)):
         raise _refuse(code, f"defines {entry_point} itself")
-    if entry_point and "check" in defined_names(tree.body) - used_names(tree):
-        tree.body += _parsed(f"check({entry_point})").body
+    has_check = any(isinstance(each, Function) and each.name == "check" and each.args.args for each in tree.body)
+    if entry_point and has_check and "check" not in used_names(tree):
+        call = f"check({entry_point})"
+        is_async = any(isinstance(each, ast.AsyncFunctionDef) and each.name == "check" for each in tree.body)
+        tree.body += _parsed(f"import asyncio; asyncio.run({call})" if is_async else call).body
     tree.body = _top_level(tree)
     if reason := next(filter(None, map(_unsupported, ast.walk(tree))), None):
         raise _refuse(code, reason)
@@ -380,6 +393,10 @@ def prepare(code: str, setup: str = "", entry_point: str = "", declared: frozens
     ]
     seeded = {"numpy.random" if each.startswith(("np.", "numpy.")) else "random" for each in seeds}
 
+    for node in _nodes(tree) if "type" in free - overridable else ():
+        match node:
+            case ast.Call(ast.Name("type") as function, [_]):
+                function.id = "__type__"
     _FailureRecorder(checkers).visit(tree)
     for each in functions:
         each.body[:0] = _statements(f"__entered__.add({each.name!r})")

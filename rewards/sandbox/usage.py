@@ -104,7 +104,8 @@ def _open_without_name(process: psutil.Process) -> dict[tuple[int, int], int]:
 
 def memory_held(tree: list[psutil.Process], scratch: str, limit: int) -> int:
     """Bytes that the processes and their files hold together. Counting may stop once it is past `limit`."""
-    mounts, unnamed, held = _in_own_mounts(tree), {}, _in_folder(scratch, limit)
+    mounts, held = _in_own_mounts(tree), _in_folder(scratch, limit)
+    unnamed: dict[tuple[int, int], int] = {}
     for process in tree:
         unnamed |= _open_without_name(process)
         with contextlib.suppress(psutil.Error):

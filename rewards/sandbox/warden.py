@@ -109,7 +109,7 @@ def _same_word(given: str, expected: str) -> bool:
     if "." not in expected or len(given) > 400 or not (_NUMBER.fullmatch(given) and _NUMBER.fullmatch(expected)):
         return False
     number = Decimal(expected)
-    scale = 1 if number == number.to_integral_value() else max(1, abs(number))
+    scale = Decimal(1) if number == number.to_integral_value() else max(Decimal(1), abs(number))
     return abs(Decimal(given) - number) <= _TOLERANCE * scale
 
 

@@ -116,7 +116,7 @@ def draw(): return random.random()
 assert Vector(1) + Vector(2) * 2 == Vector(5) != Vector(6) and isinstance(Vector(1), Vector) and Tree() != Tree()
 tree, stack = Tree(), Stack()
 tree.children.append(Tree()); stack.push(1)
-assert tree.size() == 2 and stack == [1] and 1 in stack and red() is Colour.RED
+assert type(tree) is Tree and tree.size() == 2 and stack == [1] and 1 in stack and red() is Colour.RED
 row = [2, 1]; rows = [row]
 assert sort_rows(rows) is rows and row == [1, 2]
 assert list(squares(3)) == [0, 1, 4] and 4 in squares(3) and word('1a').group() == 'a' and not word('1')

@@ -134,6 +134,7 @@ CASE = "import unittest\nclass T(unittest.TestCase):\n"
         (["def test_a(tmp_path):\n    assert f(1)"], "fixture"),
         (["class TestA:\n    def test_a(self, capsys):\n        assert f(1)"], "fixture"),
         (["class Checks:\n    def test_a(self):\n        assert f(1)\nassert f(0)"], "never runs Checks"),
+        (["async def main():\n    assert await f(1)\nmain()"], "never awaits"),
         (["def test_a():\n    yield\n    assert f(1)"], "yields"),
         (["import pytest\n@pytest.mark.xfail\ndef test_a():\n    assert f(1)"], "xfail"),
         (["import pytest as pt\n@pt.mark.skip\ndef test_a():\n    assert f(1)"], "pytest"),
