@@ -1,49 +1,49 @@
-"""Finding a completion's final answer, and comparing it with a gold answer."""
+"""Comparing a completion's final answer with a row's."""
 
-import logging
 import re
+from dataclasses import dataclass, replace
 from decimal import Decimal
-from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
+from groupwise.conversation.reasoning import after_reasoning
+from groupwise.rewards.maths.choices import chosen_letters, gold_letters
+from groupwise.rewards.maths.equality import as_number, parse, same_value
+from groupwise.rewards.maths.notation import normalised, read_number
+from groupwise.rewards.maths.prose import Value, count_values, stated_values
+from groupwise.rewards.maths.statements import Statement, statements
+
 _ANSWER_TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
-# GSM8K's `#### 72`, which a numbered Markdown heading is not, or what follows `Answer:`.
-_ANSWER_LINE = re.compile(
-    r"####[ \t]*(?=[-$\d])(?!\d+[.)][ \t]+\S)(.+)|^[ \t*#]*(?:A|(?i:(?:final )?answer))[ *]*:[\s*]*([^\s*].*)", re.M
-)
-_NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)])[-−])?\$?(?P<whole>\d{1,3}(?:,\d{3})+(?!\d)|\d{1,400}|(?<![\w.])(?=\.\d))"
-    r"(?:(?P<decimals>\.\d{1,400})|/(?P<denominator>[1-9]\d{0,400}))?(?P<percent> ?%)?"
-)
-# A number that stands alone, and does not begin a calculation or a formula.
-_STATED = rf"{_NUMBER.pattern}(?![\d,.]?\d|\s*[-+×x/=]\s*[\d$(]|\s*\*\s*\d|\s*(?:\^|\\[a-z]))"
-_LEADING_NUMBER = re.compile(_STATED)
-_ANSWER_PHRASE = re.compile(rf"(?i:answer is)[\s:*]*{_STATED}")
-_FORMULA = re.compile(r"\^|\\(?!(?:times|cdot|div)\b)")
-_OPERATION = re.compile(r"\d\s*(?:[+×*÷]|\\times|\\cdot|\\div)\s*$")
-_LATEX_DELIMITERS = ("$", "\\(", "\\[", "\\boxed")
-
-
-# It warns that its timeouts are off, which they are on purpose.
-logging.getLogger("math_verify").setLevel(logging.ERROR)
+_WORDS = re.compile(r"\\(?:text|textbf|mathrm|mbox) ?\{ ?([^\W\d_][^\d{}]+)\}|([^\W\d_]{3,}|(?i:no))\.?")
+_LEAST_WORDS_OF_A_SOLUTION = 8
 
 
 class UnusableGoldError(ValueError):
     """The row's answer is empty or cannot be read, so no completion can be judged by it."""
 
 
+@dataclass(frozen=True)
+class _Gold:
+    """A row's answer, in each of the ways that it can be read."""
+
+    values: tuple[Value, ...] = ()
+    letters: frozenset[str] | None = None
+    words: str | None = None
+
+
 def final_part(text: str) -> str:
     """What follows the reasoning, or the last `<answer>` there. Reasoning that never ends has no answer."""
-    text = text.rpartition("</think>")[2]
-    if "<think>" in text:
-        return ""
+    text = after_reasoning(text)
     tagged = _ANSWER_TAGS.findall(text)
     return str(tagged[-1] if tagged else text).strip()
 
 
 def gold_text(answer: Any) -> str:
-    """The answer as text; of a GSM8K solution, what follows `####`."""
+    """The answer as text; of a GSM8K solution, what follows `####`. A list is an answer of several parts."""
+    if isinstance(answer, list | tuple):
+        answer = ", ".join(map(gold_text, answer))
+    if isinstance(answer, dict):
+        raise UnusableGoldError(f"the answer is a mapping; add one of its keys, {list(answer)}, to data.answer_column")
     if isinstance(answer, float):
         answer = None if answer != answer else format(Decimal(repr(answer)).normalize(), "f")
     text = "" if answer is None else str(answer)
@@ -53,80 +53,81 @@ def gold_text(answer: Any) -> str:
     return text
 
 
-def _value(number: re.Match[str]) -> Fraction:
-    digits = f"0{number['whole'].replace(',', '')}{number['decimals'] or ''}"
-    return Fraction(digits) / int(number["denominator"] or 1) * (-1 if number["minus"] else 1)
-
-
-def _plain_number(text: str) -> Fraction | None:
-    number = _NUMBER.fullmatch(text.removesuffix("."))
-    return _value(number) if number and not number["percent"] else None
-
-
-def _equals(stated: re.Match[str], gold: Fraction) -> bool:
-    readings = [_value(stated), *([_value(stated) / 100] if stated["percent"] else [])]
-    tolerance = 0 if gold.denominator == 1 else abs(gold) / 10**5  # 0.333333 is a third
-    return any(abs(reading - gold) <= tolerance for reading in readings)
-
-
-def _is_unfinished(expression: Any) -> bool:
-    """A sum or product of plain numbers. math-verify would work it out, and a model learns to repeat the question."""
-    expression = getattr(expression, "rhs", expression)
-    if not (getattr(expression, "is_Add", False) or getattr(expression, "is_Mul", False)):
-        return False
-    terms = [term for term in expression.args if expression.is_Add or term != -1]
-    return len(terms) > 1 and all(term.doit().is_Rational if expression.is_Add else term.is_Number for term in terms)
+def _words(text: str) -> str:
+    return "".join(re.findall(r"[^\W_]", re.sub(r"\\(?:text|mathrm|mbox)\b", "", normalised(text)))).casefold()
 
 
 @lru_cache(maxsize=4096)
-def _parse(text: str) -> tuple[Any, ...]:
-    from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse
-
-    if (number := _plain_number(text)) is not None and "." not in text:
-        text = str(number)
-    bare_latex = not any(mark in text for mark in _LATEX_DELIMITERS) and not re.search(
-        r"(?<![\\{\w])[^\W\d]{3,}|\n", text
-    )
-    # No timeouts of its own: they read as a wrong answer. The pool kills a process that hangs.
-    settings: dict[str, Any] = {"parsing_timeout": None, "fallback_mode": "no_fallback"}
-    extraction = [LatexExtractionConfig(boxed_match_priority=0), ExprExtractionConfig()]
-    if bare_latex and (parsed := parse(f"${text}$", extraction[:1], **settings)):
-        return tuple(parsed)
-    return tuple(parse(text, extraction, **settings))
-
-
-def check_gold(answer: Any) -> str:
-    gold = gold_text(answer)
-    if _plain_number(gold) is None and not _parse(gold):
-        raise UnusableGoldError(f"the answer {gold!r:.60} is neither a number nor LaTeX; for text, use exact_match")
-    return gold
+def _read_gold(text: str) -> _Gold:
+    statement = next(each for each in statements(final_part(text)) if each.kind != "phrase" or stated_values(each))
+    if statement.kind == "unmarked" and len(text.split()) < _LEAST_WORDS_OF_A_SOLUTION:
+        statement = Statement(" ".join(statement.text.split()), "box")
+        if count_values(statement) > 1 and not gold_letters(statement.text):
+            raise UnusableGoldError(
+                f"the answer {text!r:.60} has several values; put the one that counts in \\boxed{{}}"
+            )
+    if letters := gold_letters(statement.text):
+        described = re.fullmatch(r"[^)]*\)[} ]*(.*\d.*)", statement.text)  # as in (C) 40, where either will do
+        return _Gold(tuple((described and stated_values(Statement(described[1], "box"))) or ()), letters)
+    values = tuple(stated_values(statement) or ())
+    if not any(each.is_definite for each in values) and _WORDS.fullmatch(statement.text.strip("$ ")):
+        return _Gold(words=_words(statement.text))
+    if not values or not all(read_number(each.formula) or parse(each.formula) is not None for each in _members(values)):
+        raise UnusableGoldError(f"the answer {text!r:.60} is neither a number nor LaTeX; for text, use exact_match")
+    return _Gold(values)
 
 
-def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
-    return next(reversed([*pattern.finditer(text)]), None)
+def _is_same(gold: Value, given: Value) -> bool:
+    if (attached := re.fullmatch(r"(?:.*= ?)?([-\d.,]+)([mgshL])(?:\^\{\d\})?", given.formula)) and read_number(
+        gold.formula
+    ):
+        given = Value(attached[1], after=attached[2])  # beside a number, the m of 5m is no variable
+    if gold.unit and given.unit and gold.unit != given.unit:
+        return False
+    return same_value(gold.formula, given.formula)
 
 
-def _last_stated(text: str) -> re.Match[str] | None:
-    """Nothing is worked out: "32 + 72" states neither 104 nor 72."""
-    number = _last(_NUMBER, text)
-    return None if number and _OPERATION.search(text[: number.start()][-40:].rpartition("\n")[2]) else number
+def _members(values: tuple[Value, ...] | list[Value]) -> list[Value]:
+    """Reads `\\{1, 2\\}`, `\\pm 3` and `1,2` as the lists that they are."""
+    members = []
+    for value in values:
+        if inside := re.fullmatch(r"\\?\{([^{}]*,.*?|.*?(?=\\\}))\\?\}|(-?\d+,(?!\d{3}$)\d+)", value.formula):
+            members += stated_values(Statement((inside[1] or inside[2] or "").replace(",", ", "), "box")) or []
+        elif value.formula.count("\\pm") == 1:
+            members += [replace(value, formula=value.formula.replace("\\pm", sign)) for sign in "+-"]
+        else:
+            members.append(value)
+    return members
+
+
+def _are_same(gold: tuple[Value, ...], given: list[Value]) -> bool:
+    """Every value that is given must be the answer, or one of its several parts, of which none may be missing."""
+    if len(gold) == 1 and given and all(_is_same(gold[0], each) for each in given):
+        return True
+    if len(gold) == 1 and not re.fullmatch(r"-?\d+,(?!\d{3}$)\d+", gold[0].formula) and as_number(gold[0].formula):
+        return False
+    expected, offered = _members(gold), _members(given)
+    matches = [[_is_same(a, b) and not _named_differently(a, b) for b in offered] for a in expected]
+    return bool(expected) and all(map(any, matches)) and all(map(any, zip(*matches, strict=True)))
+
+
+def _named_differently(gold: Value, given: Value) -> bool:
+    """x = 1, y = 2 is not y = 1, x = 2."""
+    return len({each.formula[0] for each in (gold, given) if "=" in each.formula}) > 1
 
 
 def is_correct(text: str, answer: Any) -> bool:
-    gold = check_gold(answer)
-    guess = final_part(text).replace("\\$", "")
-    stated = None
-    if "\\boxed" not in guess:
-        if lines := _ANSWER_LINE.findall(guess):
-            guess = "".join(lines[-1]).strip(" *\r")
-            stated = _LEADING_NUMBER.match(guess) if "=" not in guess else None
-        stated = stated or _last(_ANSWER_PHRASE, guess)
-    if (number := _plain_number(gold)) is not None and (stated or not _FORMULA.search(guess)):
-        stated = stated or _last_stated(guess)
-        return stated is not None and _equals(stated, number)
-
-    from math_verify import verify
-
-    expected = list(_parse(gold))
-    given = [each for each in _parse(guess) if not _is_unfinished(each) or any(map(_is_unfinished, expected))]
-    return bool(verify(expected, given, timeout_seconds=None))
+    """Raises `UnusableGoldError` if the row's answer cannot be read."""
+    gold = _read_gold(gold_text(answer))
+    final = final_part(text)
+    for statement in statements(final):
+        if statement.kind == "unmarked" and _ANSWER_TAGS.search(text) and "\n" not in final:
+            statement = replace(statement, kind="line")
+        if gold.words is not None:
+            said = re.split(r"[.,;!] (?!(?i:or|maybe)\b)", statement.text)[0]
+            return _words(said) == gold.words
+        if gold.letters and (letters := chosen_letters(statement)):
+            return letters == gold.letters
+        if gold.values and (values := stated_values(statement)) is not None:
+            return _are_same(gold.values, values)
+    return False

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from groupwise.records import Completion, Prompt, as_reward, opened_thinking
+from groupwise.conversation.reasoning import opened_reasoning
+from groupwise.records import Completion, Prompt, as_reward
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ class Sample:
 
     @property
     def tagged_texts(self) -> list[str]:
-        """The texts, with the `<think>` that the chat template may have opened for them."""
-        return [opened_thinking(self.prompt.text) + text for text in self.texts]
+        """The texts, with the reasoning marker, such as `<think>`, that the chat template may have opened for them."""
+        return [opened_reasoning(self.prompt.text) + text for text in self.texts]
 
     def select(self, indices: Sequence[int]) -> "Sample":
         return replace(self, completions=tuple(self.completions[index] for index in indices))

@@ -7,9 +7,10 @@ from typing import Any
 
 from groupwise.config.schema import Config
 from groupwise.conversation.calls import CallFormat, ToolCall, common_start, declared_calls
+from groupwise.conversation.reasoning import opened_reasoning
 from groupwise.data.prompting import Prompter
 from groupwise.errors import InputError
-from groupwise.records import Completion, Messages, opened_thinking
+from groupwise.records import Completion, Messages
 
 _SAID = "probe_said"
 _QUESTION = {"role": "user", "content": "?"}
@@ -60,7 +61,7 @@ class Dialogue:
         if not self._prompter.tools:
             return []
         if self._format:
-            opened = opened_thinking(self._tokenizer.decode(context[-12:]))
+            opened = opened_reasoning(self._tokenizer.decode(context[-12:]))
             calls = self._format.read(opened + turn.text)
         else:
             before, said = (self._tokenizer.decode(ids) for ids in (context, turn.token_ids.tolist()))

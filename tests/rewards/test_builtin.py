@@ -45,7 +45,7 @@ def score(*args, **kwargs):
         (72, "Items: 3\n* 72", "32 + 72"),
         (72, "Answer: 72 clips in 2 months", "Answer: 72 clips + 2 = 74"),
         (25, "It rose by 25%.", "It rose by 2.5%."),
-        (3, "pages 1-3", "It is -3"),
+        (3, "pages 1-2 leave 3", "It is -3"),
         (1024, "2^{10}", "2^{11}"),
         (-0.5, r"\boxed{-\frac{1}{2}}", r"\boxed{\frac{1}{2}}"),
         (r"\frac{\sqrt{2}}{2}", r"<answer>\frac{1}{\sqrt{2}}</answer>", r"<answer>\sqrt{2}</answer>"),
