@@ -30,7 +30,7 @@ $(UV):
 
 install: $(UV)
 	$(UV) venv --quiet --allow-existing --python .tools/bin/python
-	$(UV) pip install --quiet --python .venv --exact $(CONSTRAINTS) --editable . --requirements pyproject.toml $(VLLM) --extra vision --group dev
+	$(UV) pip install --quiet --python .venv --exact $(CONSTRAINTS) --editable . --requirements pyproject.toml $(VLLM) --extra s3 --extra vision --group dev
 	$(BIN)/python examples/make_data.py
 
 # Installs the newest versions that pyproject.toml allows, and records them.

@@ -53,11 +53,6 @@ class Prompt:
     visuals: Visuals = Visuals()
 
 
-def opened_thinking(text: str) -> str:
-    """The `<think>` with which a chat template has opened the turn that follows this text, if it has."""
-    return "<think>" if text.rstrip().endswith("<think>") else ""
-
-
 @dataclass(frozen=True)
 class Request:
     """Asks for completions of one prompt, one per seed. Temperature 0 is greedy."""
@@ -67,6 +62,8 @@ class Request:
     temperature: float
     group_id: int = 0
     epoch: int = 0
+    max_new_tokens: int | None = None  # these two, if not those of `sampling`
+    top_p: float | None = None
 
 
 @dataclass(frozen=True)
@@ -161,6 +158,7 @@ class Scores:
     logged: tuple[tuple[str, float], ...] = ()
     unusable_gold: str | None = None
     episodes: tuple[EpisodeCounts, ...] = ()
+    source: str = ""
 
     @classmethod
     def of(cls, completions: Sequence[Completion], **rewards: Any) -> "Scores":

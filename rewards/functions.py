@@ -1,11 +1,8 @@
 """From a reward's name to something that can be called with a `Sample`."""
 
-import asyncio
-import copy
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +14,21 @@ from groupwise.config.schema import Config
 from groupwise.config.section import Section, suggest
 from groupwise.config.task import Reward
 from groupwise.errors import InputError
-from groupwise.records import Completion, Messages
 from groupwise.rewards.answers import UnusableGoldError, is_correct
 from groupwise.rewards.builtin import BUILTIN, NEEDS_MATH
-from groupwise.rewards.http import HttpArgs
+from groupwise.rewards.conventions import TrlReward, VerlReward, is_for_verl
 from groupwise.rewards.inputs import RewardResult, Sample
+from groupwise.rewards.judge import JudgeArgs
 from groupwise.rewards.model import RewardModelArgs
+from groupwise.rewards.remote import RemoteArgs
 from groupwise.rewards.sandbox.unit_tests import UnitTestArgs
-from groupwise.usercode import load_function
+from groupwise.usercode import load_function, load_object
 
 RewardFunction = Callable[[Sample], RewardResult]
 # The built-ins that do not run in the pool.
 SERVICES: dict[str, type[Section]] = {
-    "http": HttpArgs,
+    "http": RemoteArgs,
+    "judge": JudgeArgs,
     "reward_model": RewardModelArgs,
     "unit_tests": UnitTestArgs,
     EPISODE_REWARD: Section,
@@ -79,7 +78,12 @@ def load(reward: Reward) -> RewardFunction:
         if reward.name in NEEDS_MATH:
             is_correct("$\\frac{1}{2}$", "0.5")  # math-verify's slow first call must not count against a timeout
         return functools.partial(_call_builtin, functools.partial(BUILTIN[reward.name], **arguments(reward)))
-    return _UserFunction(load_function(reward.name, reward.function, f"reward {reward.label}", reward.args))
+    setting = f"reward {reward.label}"
+    named = load_object(reward.name, reward.function, setting)
+    if is_for_verl(named):
+        return VerlReward(named, reward.label, reward.args or {})
+    function = load_function(reward.name, reward.function, setting, reward.args)
+    return VerlReward(function, reward.label, {}) if is_for_verl(function) else TrlReward(function)
 
 
 def _call_builtin(function: Callable[[Sample], list[float]], sample: Sample) -> RewardResult:
@@ -87,51 +91,3 @@ def _call_builtin(function: Callable[[Sample], list[float]], sample: Sample) -> 
         return RewardResult(list(function(sample)))
     except UnusableGoldError as error:
         return RewardResult([None] * len(sample.completions), unusable_gold=str(error))
-
-
-class _UserFunction:
-    """Calls a function by TRL's convention. One without `**kwargs` gets only the arguments that it names."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        parameters = inspect.signature(function).parameters
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        self._wanted = None if takes_all else set(parameters)
-        self._needed = [
-            name
-            for name, each in inspect.signature(function, follow_wrapped=False).parameters.items()
-            if each.default is each.empty and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
-        ]
-        self._runner = asyncio.Runner()  # one loop for all calls: a client that the function keeps is bound to it
-
-    def __call__(self, sample: Sample) -> RewardResult:
-        prompt, count = sample.prompt, len(sample.completions)
-        logged: list[tuple[str, float]] = []
-        extras: dict[str, list[Any]] = {}
-        chat = not isinstance(prompt.content, str)
-        keywords: dict[str, Any] = {name: [value] * count for name, value in prompt.columns.items()} | {
-            "prompts": [copy.deepcopy(prompt.content) for _ in range(count)],
-            "completions": [_messages(each) if chat else each.text for each in sample.completions],
-            "completion_ids": [completion.sampled_ids.tolist() for completion in sample.completions],
-            "trainer_state": sample.state,
-            "log_metric": lambda name, value: logged.append((str(name), float(value))),
-            "log_extra": lambda column, values: extras.update({str(column): [_plain(value) for value in values]}),
-        }
-        if missing := next((name for name in self._needed if name not in keywords), None):
-            raise TypeError(f"the row has no column for the argument '{missing}'; {suggest(missing, list(keywords))}")
-        returned = self._function(**{k: v for k, v in keywords.items() if self._wanted is None or k in self._wanted})
-        if inspect.iscoroutine(returned):
-            returned = self._runner.run(returned)
-        extras = {column: values for column, values in extras.items() if len(values) == count}
-        return replace(RewardResult.of(returned, count), logged=logged, extras=extras)
-
-
-def _messages(completion: Completion) -> Messages:
-    return (
-        completion.transcript.messages if completion.transcript else [{"role": "assistant", "content": completion.text}]
-    )
-
-
-def _plain(value: Any) -> Any:
-    """Only what JSON can hold leaves the reward's process: others may be unable to import the user's classes."""
-    return value if value is None or type(value) in (str, int, float, bool) else str(value)

@@ -1,11 +1,13 @@
 """The `reward_model` reward: a sequence classifier. Importing this does not import torch."""
 
 import asyncio
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
 from groupwise.config.section import Section, suggest
+from groupwise.conversation.messages import message_text
 from groupwise.errors import InputError
 from groupwise.records import Prompt
 from groupwise.rewards.inputs import RewardResult
@@ -19,6 +21,7 @@ class RewardModelArgs(Section):
     output: Literal["logit", "probability"] = "logit"
     with_prompt: bool = True
     batch_size: PositiveInt = 32
+    batch_tokens: PositiveInt = 16384
     gpus: float = Field(default=0.0, ge=0, le=1)
 
 
@@ -46,7 +49,9 @@ class RewardModel:
                 f"reward_model: {args.model} is no trained classifier; it lacks {min(report['missing_keys'])}"
             )
         self._model.to(device).eval()
+        self._model.config.get_text_config().use_cache = self._model.config.use_cache = False
         self._args = args
+        self._budget = args.batch_tokens  # with padding; lowered when a batch runs out of memory
         self._column = _column(self._model.config, args)
         # A decoder finds a row's last token by the pad id, so one that has none is run a text at a time.
         can_pad = (
@@ -62,7 +67,7 @@ class RewardModel:
 
     def _encode(self, prompt: Prompt, completion: str) -> list[int]:
         messages = [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
-        messages = [each | {"content": _text(each["content"])} for each in messages]
+        messages = [each | {"content": message_text(each)} for each in messages]
         templated = self._args.with_prompt and bool(self._tokenizer.chat_template)
         if templated:
             text = self._tokenizer.apply_chat_template(
@@ -87,36 +92,51 @@ class RewardModel:
                 taken, self._waiting = self._waiting, []
                 try:
                     values = iter(await asyncio.to_thread(self._classify, [ids for rows, _ in taken for ids in rows]))
-                    verdicts = [RewardResult.of([next(values) for _ in rows], len(rows)) for rows, _ in taken]
+                    verdicts = [_result([next(values) for _ in rows]) for rows, _ in taken]
                 except Exception as error:  # every group of the batch needs an answer
-                    hint = " (lower args.batch_size?)" * isinstance(error, RuntimeError | MemoryError)
-                    verdicts = [RewardResult.failed(len(rows), f"{error!r:.300}{hint}") for rows, _ in taken]
+                    verdicts = [RewardResult.failed(len(rows), f"{error!r:.300}") for rows, _ in taken]
                 for (_, future), verdict in zip(taken, verdicts, strict=True):
                     future.set_result(verdict)
         return result.result()
 
-    def _classify(self, rows: list[list[int]]) -> list[float]:
-        import torch
-
-        order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
-        values = [0.0] * len(rows)
-        for start in range(0, len(order), self._batch_size):
-            indices = order[start : start + self._batch_size]
-            batch = self._tokenizer.pad(
-                {"input_ids": [rows[i] for i in indices]}, padding=len(indices) > 1, return_tensors="pt"
-            )
-            with torch.inference_mode():
-                scores = self._model(**batch.to(self._model.device)).logits.float()
-            if self._args.output == "probability":
-                scores = scores.softmax(-1) if scores.shape[1] > 1 else scores.sigmoid()
-            for index, value in zip(indices, scores[:, self._column].tolist(), strict=True):
-                values[index] = value
+    def _classify(self, rows: list[list[int]]) -> list[float | None]:
+        """Longest first, so that a batch's first text sets its width. None for one that alone is too much."""
+        waiting = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
+        values: list[float | None] = [None] * len(rows)
+        while waiting:
+            width = len(rows[waiting[0]])
+            indices = waiting[: max(min(self._batch_size, self._budget // width), 1)]
+            scores = self._forward([rows[index] for index in indices])
             self.batches += 1
+            if scores is None and len(indices) > 1:
+                self._budget = len(indices) // 2 * width
+                continue
+            for index, value in zip(indices, scores or (), strict=False):
+                values[index] = value
+            del waiting[: len(indices)]
         return values
 
+    def _forward(self, rows: list[list[int]]) -> list[float] | None:
+        """None if it ran out of memory."""
+        import torch
 
-def _text(content: Any) -> str:
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+        batch = self._tokenizer.pad({"input_ids": rows}, padding=len(rows) > 1, return_tensors="pt")
+        try:
+            with torch.inference_mode():
+                scores = self._model(**batch.to(self._model.device)).logits.float()
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+                return None
+            raise
+        if self._args.output == "probability":
+            scores = scores.softmax(-1) if scores.shape[1] > 1 else scores.sigmoid()
+        return list(scores[:, self._column].tolist())
+
+
+def _result(values: list[float | None]) -> RewardResult:
+    result = RewardResult.of(values, len(values))
+    too_long = {index: "ran out of memory on this text alone" for index, value in enumerate(values) if value is None}
+    return replace(result, errors=result.errors | too_long)
 
 
 def _column(config: Any, args: RewardModelArgs) -> int:

@@ -2,15 +2,18 @@
 
 import asyncio
 import functools
+import pickle
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from pebble import ProcessExpired
 
-from groupwise.config.task import Reward
+from groupwise.config.task import Reward, Scoring
 from groupwise.errors import InputError
 from groupwise.rewards import functions
+from groupwise.rewards.concurrent import ConcurrentCalls
+from groupwise.rewards.conventions import UserReward
 from groupwise.rewards.inputs import RewardResult, Sample
 from groupwise.usercode import killable_pool, user_traceback
 
@@ -26,43 +29,63 @@ def _load(rewards: Sequence[Reward]) -> None:
             _loaded[reward.label] = error
 
 
-def _confirm_loaded() -> None:
+def _confirm_loaded() -> list[str]:
+    """Returns the labels of the `async` ones."""
     for function in _loaded.values():
         if isinstance(function, InputError):
             raise InputError(str(function))
+    return [label for label, function in _loaded.items() if isinstance(function, UserReward) and function.is_async]
 
 
-def _call(label: str, sample: Sample) -> RewardResult | str:
+def _call(label: str, sample: bytes) -> RewardResult | str:
     function = _loaded[label]
     if isinstance(function, InputError):
         return str(function)
     try:
-        return function(sample)
+        return function(pickle.loads(sample))
     except BaseException:
         return user_traceback()
 
 
 class RewardPool:
-    def __init__(self, rewards: Sequence[Reward], processes: int) -> None:
-        self._pool = killable_pool(processes, functools.partial(_load, rewards))
+    def __init__(self, rewards: Sequence[Reward], settings: Scoring) -> None:
+        self._rewards, self._processes = rewards, settings.processes
+        self._pool = killable_pool(settings.processes, functools.partial(_load, rewards))
+        self._async_labels: list[str] = []
+        self._shared: list[ConcurrentCalls] = []
+        self._slots = asyncio.Semaphore(settings.concurrency)
         self.attempts = 0
 
     async def start(self) -> None:
         try:
-            await asyncio.wrap_future(self._pool.schedule(_confirm_loaded))
+            self._async_labels = await asyncio.wrap_future(self._pool.schedule(_confirm_loaded))
+            if waiting := [each for each in self._rewards if each.label in self._async_labels]:
+                self._shared = [ConcurrentCalls(waiting) for _ in range(self._processes)]
+                await asyncio.gather(*(each.start() for each in self._shared))
         except (ProcessExpired, RuntimeError) as error:
             raise InputError(f"a reward's process ended while the rewards were being loaded: {error}") from None
 
-    async def _attempt(self, label: str, sample: Sample, timeout: float) -> RewardResult | str:
-        """The clock starts when a process takes the job, not while it waits for one."""
+    async def _attempt(self, label: str, sample: Sample, timeout: float, crowded: set[str]) -> RewardResult | str:
+        """The clock starts when a process takes the job, not while it waits for one.
+
+        `crowded` is a group's own: once a call of its has been caught in a stuck loop, its others each get a process.
+        """
         try:
+            pickled = pickle.dumps(sample)  # here, because a failure in the pool's own thread would never be answered
+            if label in self._async_labels and label not in crowded:
+                async with self._slots:
+                    if (shared := await min(self._shared, key=len).call(label, pickled, timeout)) is not None:
+                        return shared
+                crowded.add(label)
             result: RewardResult | str = await asyncio.wrap_future(
-                self._pool.schedule(_call, [label, sample], timeout=timeout)
+                self._pool.schedule(_call, [label, pickled], timeout=timeout)
             )
         except TimeoutError:
             return f"gave no answer within its timeout of {timeout:g} s"
         except ProcessExpired as error:
             return f"ended its process (exit code {error.exitcode})"
+        except (pickle.PicklingError, RecursionError, TypeError, AttributeError) as error:
+            return f"could not be sent the row: {error}"
         finally:
             self.attempts += 1
         return result
@@ -70,17 +93,18 @@ class RewardPool:
     async def score(self, label: str, sample: Sample, timeout: float) -> RewardResult:
         """If the whole group fails, each completion is tried alone, so that one does not cost its siblings."""
         count = len(sample.completions)
-        whole = await self._attempt(label, sample, timeout)
+        attempt = functools.partial(self._attempt, label, timeout=timeout, crowded=set())
+        whole = await attempt(sample)
         if isinstance(whole, RewardResult):
             return whole
         if count == 1:
             return RewardResult.failed(1, whole)
 
-        alone = await asyncio.gather(*(self._attempt(label, sample.select([index]), timeout) for index in range(count)))
+        alone = await asyncio.gather(*(attempt(sample.select([index])) for index in range(count)))
         errors = {index: each for index, each in enumerate(alone) if isinstance(each, str)}
         sound = [index for index in range(count) if index not in errors]
         # A reward may compare completions with each other, so the scores of single ones are never used.
-        again = await self._attempt(label, sample.select(sound), timeout) if sound else whole
+        again = await attempt(sample.select(sound)) if sound else whole
         if isinstance(again, str):
             return RewardResult([None] * count, errors | dict.fromkeys(sound, again))
 
@@ -93,5 +117,7 @@ class RewardPool:
         return replace(again, values=spread(again.values), errors=errors, extras=extras)
 
     def close(self) -> None:
+        for each in self._shared:
+            each.close()
         self._pool.stop()
         self._pool.join()

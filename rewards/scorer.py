@@ -12,22 +12,24 @@ from groupwise.records import Group, RewardFailure, Rollout, Scores, Visuals
 from groupwise.rewards.builtin import score_on_error
 from groupwise.rewards.estimator import estimate
 from groupwise.rewards.functions import SERVICES, arguments
-from groupwise.rewards.http import HttpArgs, HttpGrader
+from groupwise.rewards.http import HttpGrader
 from groupwise.rewards.inputs import RewardResult, Sample, TrainerState
+from groupwise.rewards.judge import Judge, JudgeArgs
 from groupwise.rewards.pool import RewardPool
+from groupwise.rewards.remote import RemoteArgs
 from groupwise.rewards.sandbox.unit_tests import UnitTestArgs, UnitTester
 
 
 class Scorer:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._pool = RewardPool(
-            [each for each in config.rewards if each.name not in SERVICES], config.scoring.processes
-        )
-        self._graders: dict[str, HttpGrader | UnitTester] = {}
+        self._pool = RewardPool([each for each in config.rewards if each.name not in SERVICES], config.scoring)
+        self._graders: dict[str, HttpGrader | Judge | UnitTester] = {}
         for each in config.rewards:
             if each.name == "http":
-                self._graders[each.label] = HttpGrader(HttpArgs(**arguments(each)))
+                self._graders[each.label] = HttpGrader(RemoteArgs(**arguments(each)))
+            elif each.name == "judge":
+                self._graders[each.label] = Judge(JudgeArgs(**arguments(each)), each.label)
             elif each.name == "unit_tests":
                 self._graders[each.label] = UnitTester(UnitTestArgs(**arguments(each)), config.scoring.processes)
 
@@ -41,7 +43,8 @@ class Scorer:
     async def score(self, rollout: Rollout, state: TrainerState, modelled: Mapping[str, RewardResult]) -> Group:
         """`modelled` holds the verdicts of the reward models, which run elsewhere."""
         prompt = replace(rollout.request.prompt, visuals=Visuals())  # pixels would be copied for every call
-        sample = Sample(prompt, rollout.completions, self._config.sampling.max_new_tokens, state)
+        cap = rollout.request.max_new_tokens or self._config.sampling.max_new_tokens
+        sample = Sample(prompt, rollout.completions, cap, state)
 
         async def verdict(reward: Reward) -> RewardResult:
             timeout = reward.timeout or self._config.scoring.timeout
@@ -92,6 +95,7 @@ def combine(config: Config, rollout: Rollout, verdicts: list[RewardResult]) -> G
         advantages = group_advantages(signal, config.objective)
     scores = Scores.of(
         rollout.completions,
+        source=rollout.request.prompt.source,
         rewards=rewards,
         totals=tuple(weighted_sum(usable, weights)),
         signal=tuple(signal),

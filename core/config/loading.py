@@ -1,5 +1,7 @@
 """From a YAML file and `a.b=value` overrides to a `Config`."""
 
+import contextlib
+import glob
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,7 +11,8 @@ import yaml
 from pydantic import ValidationError
 
 from groupwise.config.schema import Config
-from groupwise.config.section import is_template_file
+from groupwise.config.section import is_template_file, is_url
+from groupwise.data.nesting import MAX_DEPTH, TOO_DEEP
 from groupwise.errors import InputError
 
 MAX_CONFIG_BYTES = 2**20
@@ -17,7 +20,7 @@ MAX_CONFIG_VALUES = 50_000  # after YAML aliases are expanded
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 # On the command line these are taken as typed: YAML would read `Answer: yes` as a mapping.
-_TEXT_KEYS = {"system_prompt", "prompt_template", "chat_template", "output_dir", "revision", "name", "label"}
+_TEXT_KEYS = {"system_prompt", "prompt_template", "chat_template", "output_dir", "revision", "name", "label", "rubric"}
 _CODE_KEYS = {
     *(("rewards",), ("rewards", "name"), ("tools",), ("episode", "function")),
     *(("objective", "type"), ("objective", "advantage"), ("callbacks",)),
@@ -76,6 +79,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def _parse(raw: bytes | str, origin: str) -> Any:
     try:
+        _check_size(raw, origin)
         _check_nodes(yaml.compose(raw, yaml.SafeLoader), origin)
         return yaml.safe_load(raw)
     except yaml.MarkedYAMLError as error:
@@ -83,6 +87,18 @@ def _parse(raw: bytes | str, origin: str) -> Any:
         raise InputError(f"{origin}{line}: not valid YAML: {error.problem}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{origin}: not valid YAML in UTF-8: {error}") from None
+
+
+def _check_size(raw: bytes | str, origin: str) -> None:
+    """With the C parser and before anything is built, so that too much is refused at once."""
+    depth = 0
+    with contextlib.suppress(yaml.YAMLError):  # the Python parser words it better, and stops at the same place
+        for count, event in enumerate(yaml.parse(raw, yaml.CSafeLoader)):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise InputError(f"{origin} {TOO_DEEP}")
+            if count > 3 * MAX_CONFIG_VALUES:
+                raise InputError(f"{origin} is over the limit of {MAX_CONFIG_VALUES:,} values for a config")
 
 
 def _check_nodes(root: yaml.Node | None, origin: str) -> None:
@@ -135,19 +151,25 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         node = node[slot]
 
 
+def _is_glob(written: str, absolute: str) -> bool:
+    return glob.has_magic(written) and not os.path.exists(absolute)
+
+
 def _anchor(value: Any, keys: tuple[str, ...], base: Path) -> Any:
     """Makes the file paths in part of a config absolute; hub ids and everything else stay as they are."""
     if isinstance(value, dict):
         return {key: _anchor(item, (*keys, key), base) for key, item in value.items()}
     if isinstance(value, list):
         return [_anchor(item, keys, base) for item in value]
-    if not isinstance(value, str) or not value:
+    if not isinstance(value, str) or not value or is_url(value):
         return value
 
     def absolute(path: str) -> str:
         return os.path.normpath(base / os.path.expanduser(path))
 
     match keys:
+        case ("data", "train" | "eval") | ("data", "train" | "eval", "path") if _is_glob(value, absolute(value)):
+            return os.path.normpath(Path(glob.escape(str(base))) / os.path.expanduser(value))
         case (
             ("data", "train" | "eval")
             | ("data", "train" | "eval", "path")

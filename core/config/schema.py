@@ -136,6 +136,8 @@ class LearnerConfig(Section):
 class EvalConfig(Section):
     every: PositiveInt | None = 25
     temperature: float = Field(default=0.0, ge=0, le=MAX_TEMPERATURE)
+    top_p: float | None = Field(default=None, gt=0, le=1)  # these two default to those of `sampling`
+    max_new_tokens: PositiveInt | None = None
     completions: PositiveInt = 1
     also_greedy: bool = False
     max_prompts: PositiveInt | None = None
@@ -149,6 +151,8 @@ class EvalConfig(Section):
             raise ValueError(f"temperature must be 0 (greedy) or at least {MIN_TEMPERATURE}")
         if self.completions > 1 and self.temperature == 0:
             raise ValueError("greedy completions are all the same; set a temperature above 0, or completions to 1")
+        if (self.top_p or 1) < 1 and self.temperature == 0:
+            raise ValueError("top_p has no effect on greedy completions; set a temperature above 0")
         if self.patience and not self.best_metric:
             raise ValueError("patience needs a metric to watch; set best_metric, for instance to reward")
         return self
@@ -290,6 +294,11 @@ class Config(Section):
     def has_episodes(self) -> bool:
         """Whether a completion may be more than one turn."""
         return bool(self.tools or self.episode.function)
+
+    @property
+    def longest_completion(self) -> int:
+        """In tokens, in training or in evaluation."""
+        return max(self.sampling.max_new_tokens, self.eval.max_new_tokens or 0)
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
         """A copy with `key` or `section.key` set to values that are known to be valid."""

@@ -1,5 +1,6 @@
 """What every part of the config has in common."""
 
+import re
 from difflib import get_close_matches
 from typing import Any
 
@@ -11,6 +12,10 @@ def suggest(word: str, choices: list[str]) -> str:
     """The nearest valid word as a question, or else all of them."""
     near = get_close_matches(word.strip().lower(), choices, n=1)
     return f"did you mean '{near[0]}'?" if near else f"choose from {', '.join(choices)}"
+
+
+def is_url(path: str) -> bool:
+    return bool(re.match(r"[a-zA-Z][\w+.-]+://", path))
 
 
 def is_template_file(chat_template: str | None) -> bool:

@@ -32,7 +32,10 @@ class Source(Section):
 
     @property
     def label(self) -> str:
-        return self.name or PurePath(self.path).stem
+        """Its name, or its file's; of a glob, the last part before any wildcard."""
+        fixed, wildcard, _ = self.path.partition("*")
+        path = PurePath(fixed.rstrip("-_. ") if wildcard else fixed.partition("?")[0])
+        return self.name or path.stem or "data"
 
 
 class Data(Section):
@@ -41,6 +44,7 @@ class Data(Section):
     eval_fraction: float | None = Field(default=None, gt=0, lt=1)
     prompt_column: str = "prompt"
     answer_column: str = "answer"
+    source_column: str | None = None
     image_column: str | None = None
     prompt_template: str | None = None
     system_prompt: str | None = None
@@ -101,5 +105,6 @@ class Reward(Section):
 class Scoring(Section):
     workers: PositiveInt = 1
     processes: PositiveInt = 2
+    concurrency: PositiveInt = 512
     timeout: PositiveFloat = 30.0
     max_failed_groups: PositiveInt = 16

@@ -2,24 +2,26 @@
 
 import contextlib
 import hashlib
-import re
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from groupwise.config.section import suggest
 from groupwise.config.task import Data, Source
+from groupwise.conversation.messages import for_templates, is_message
 from groupwise.data import images
-from groupwise.data.tables import MAX_ROW_CHARACTERS, Row, Table, column_key
+from groupwise.data.columns import DecimalMarks, nested, nested_names
+from groupwise.data.tables import Row, Table, column_key
+from groupwise.data.templates import columns_named, filled
 from groupwise.errors import InputError
 from groupwise.records import Messages
 
-# `{question}` is a column. `{{x}}` stands for `{x}`, and the arguments of LaTeX such as `\frac{a}{b}` are text.
-_FIELD = re.compile(r"\{(?P<escaped>\{[^{}]*\})\}|\\[a-zA-Z]+(?:\{[^{}]*\})+|\{(?P<column>[^\W\d][\w ]*)\}")
+MAX_PROMPT_CHARACTERS = 2**20
+_MAX_SOURCES = 100  # values of `data.source_column`, each of which has its own metrics
 _OPENED_ROWS = 2000  # of each source, have their images looked at before the first step
 
 
@@ -35,8 +37,16 @@ class Examples:
     """Checks every row once, when it is made, and keeps only arrays about them."""
 
     def __init__(
-        self, table: Table, source: Source, data: Data, *, needs_answer: bool, needs_prompt: bool = True
+        self,
+        table: Table,
+        source: Source,
+        data: Data,
+        *,
+        needs_answer: bool,
+        needs_prompt: bool = True,
+        numeric: bool = False,
     ) -> None:
+        """`numeric` says that answers are compared as numbers."""
         self.table = table
         self.label = source.label
         self.weight = source.weight
@@ -44,12 +54,12 @@ class Examples:
         self._answer = source.answer_column or data.answer_column
         self._answer_name = data.answer_column
         self._template = source.prompt_template or data.prompt_template
-        self._inputs = (
-            [name for _, name in _FIELD.findall(self._template) if name] if self._template else [self._prompt]
-        )
+        self._inputs = columns_named(self._template) if self._template else [self._prompt]
         self._image = data.image_column if needs_prompt else None
-        self._folder = Path(source.path).parent
-        self._spelling = {column_key(name): name for name in (*self._inputs, self._answer, self._image) if name}
+        self._source = data.source_column
+        wanted = [name for name in (*self._inputs, self._answer, self._image, self._source) if name]
+        self._spelling = {column_key(name): name for name in wanted}
+        self._dotted = [name for name in wanted if "." in name]
         self._names: dict[str, str] = {}
         if not len(table):
             raise InputError(f"{table.name} has no rows")
@@ -58,19 +68,25 @@ class Examples:
         if not needs_prompt and not self._renamed(table.row(0), 0).keys() >= set(self._inputs):
             self._inputs = []
         self._check_columns(0, self._inputs)
+        self._marks = DecimalMarks(active=numeric and table.may_have_decimal_commas)
+        self._scan(needs_answer=needs_answer)
+        self.notices = self._marks.conclude(table.name)
 
+    def _scan(self, *, needs_answer: bool) -> None:
+        table, numbers, sources = self.table, dict[str, int](), array("h")
+        wanted = [*self._spelling, *(column_key(name.partition(".")[0]) for name in self._dotted)]
         digest = hashlib.blake2b(digest_size=8)
         sizes, turns, hashes, empty = array("q"), array("q"), array("q"), array("q")
         kinds: set[type] = set()
         has_answer = False
         self.column_names = set(self._renamed(table.row(0), 0))
-        for index, raw in enumerate(table.scan(list(self._spelling))):
+        for index, raw in enumerate(table.scan(wanted)):
             row = self._renamed(raw, index)
             question, answer = self._question(row, index), row.get(self._answer)
             text = question if isinstance(question, str) else "".join(f"{m['role']}{m['content']}" for m in question)
-            if len(text) > MAX_ROW_CHARACTERS:
+            if len(text) > MAX_PROMPT_CHARACTERS:
                 raise InputError(
-                    f"{table.where(index)} is over the limit of {MAX_ROW_CHARACTERS:,} characters for a row"
+                    f"{table.where(index)} is over the limit of {MAX_PROMPT_CHARACTERS:,} characters for a prompt"
                 )
             try:
                 encoded = text.encode()
@@ -84,7 +100,12 @@ class Examples:
                 self.read_images(shown, index)
             last = text if isinstance(question, str) else str(question[-1]["content"])
             hashes.append(hash((*last.casefold().split(), *shown)))
-            sizes.append(len(encoded))
+            calls = "" if isinstance(question, str) else "".join(str(m.get("tool_calls", "")) for m in question)
+            sizes.append(len(encoded) + len(calls.encode(errors="replace")))
+            sources.append(numbers.setdefault(self._source_name(row), len(numbers)))
+            if len(numbers) > _MAX_SOURCES:
+                raise InputError(f"{table.name}: data.source_column has over the limit of {_MAX_SOURCES} values")
+            self._marks.observe(answer)
             turns.append(1 if isinstance(question, str) else len(question))
             kinds.add(type(answer))
             has_answer = has_answer or self._answer in row
@@ -96,12 +117,24 @@ class Examples:
         if needs_answer and len(empty) == len(table):
             raise InputError(f"{table.name}: the column '{self._answer}' is empty in every row")
 
+        self.source_names, self._sources = list(numbers), np.array(sources)
         self.prompt_bytes = np.array(sizes)
         self.prompt_hashes = np.array(hashes)  # of the last message, whatever its case and spacing; for this process
         self.turns = np.array(turns)
         self.without_answer = np.array(empty if needs_answer else [], np.int64)
         self.fingerprint = digest.hexdigest()
         self._answers_as_text = str in kinds  # so that a reward sees one type in a column of 72 and "1/2"
+
+    def _source_name(self, row: Row) -> str:
+        value = row.get(self._source) if self._source else None
+        return " ".join(str(value).split())[:100] if value not in (None, "") else self.label
+
+    def source_of(self, index: int) -> str:
+        """The name under which a row's scores are reported."""
+        return self.source_names[int(self._sources[index])]
+
+    def by_source(self, rows: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+        return [rows[self._sources[rows] == number] for number in range(len(self.source_names))]
 
     @contextlib.contextmanager
     def naming(self, index: int) -> Iterator[None]:
@@ -120,7 +153,7 @@ class Examples:
     def read_images(self, origins: list[images.Origin], index: int) -> tuple[bytes, ...]:
         """A path is relative to the file that names it."""
         with self.naming(index):
-            return tuple(images.read(origin, self._folder) for origin in origins)
+            return tuple(images.read(origin, self.table.folder(index)) for origin in origins)
 
     def _renamed(self, raw: Row, index: int) -> Row:
         for name in raw.keys() - self._names.keys():
@@ -131,10 +164,10 @@ class Examples:
             raise InputError(
                 f"{self.table.where(index)}: the columns {alike} differ only in case or spacing; rename one"
             )
-        return row
+        return row | {name: value for name in self._dotted if name not in row for value in nested(row, name)}
 
     def _check_columns(self, index: int, names: list[str]) -> None:
-        present = list(self._renamed(self.table.row(index), index))
+        present = nested_names(self._renamed(self.table.row(index), index))
         for name in names:
             if name not in present:
                 key = (
@@ -155,17 +188,17 @@ class Examples:
             if row.get(name) is None:
                 self._check_columns(index, self._inputs)
                 raise InputError(f"{self.table.where(index)}: '{name}' is empty; fill it in or remove the row")
-        value = _filled(self._template, row) if self._template else row[self._prompt]
+        value = filled(self._template, row) if self._template else row[self._prompt]
         if isinstance(value, str | int | float) and not isinstance(value, bool):
             if not str(value).strip():
                 raise InputError(f"{self.table.where(index)}: the prompt is empty; fill it in or remove the row")
             return str(value)
-        if value and isinstance(value, list) and all(_is_message(message) for message in value):
-            # Parquet fills the keys that only some messages have with nulls.
-            return list(map(_without_nulls, value))
+        if value and isinstance(value, list) and all(map(is_message, value)):
+            with self.naming(index):
+                return list(map(for_templates, value))
         raise InputError(
             f"{self.table.where(index)}: a prompt is text, or a list of messages that each have a role and "
-            f"text content, not {value!r:.80}"
+            f"text content or tool_calls, not {value!r:.80}"
         )
 
     def __len__(self) -> int:
@@ -173,7 +206,7 @@ class Examples:
 
     def __getitem__(self, index: int) -> Example:
         row = self._renamed(self.table.row(index), index)
-        question, answer = self._question(row, index), row.get(self._answer)
+        question, answer = self._question(row, index), self._marks.read(row.get(self._answer))
         if self._answers_as_text and isinstance(answer, int | float) and answer == answer:
             answer = str(answer)
         columns = dict.fromkeys(sorted(self.column_names)) | row
@@ -183,34 +216,6 @@ class Examples:
         if any(isinstance(origin, bytes) for origin in shown):  # or they would travel to every reward's process
             columns[self._image or ""] = None
         elif shown and self._image:
-            paths = [str(images.locate(str(origin), self._folder)) for origin in shown]
+            paths = [str(images.locate(str(origin), self.table.folder(index))) for origin in shown]
             columns[self._image] = paths if isinstance(row[self._image], list) else paths[0]
         return Example(question, answer, columns, shown)
-
-
-def _filled(template: str, row: Row) -> str:
-    return _FIELD.sub(
-        lambda field: str(row[field["column"]]) if field["column"] else field["escaped"] or field[0], template
-    )
-
-
-def _without_nulls(value: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: item for key, item in value.items() if item is not None}
-    return (
-        kept | {"content": list(map(_without_nulls, kept["content"]))}
-        if isinstance(kept.get("content"), list)
-        else kept
-    )
-
-
-def _is_part(part: Any) -> bool:
-    return isinstance(part, dict) and (
-        part.get("type") == "image" or (part.get("type") == "text" and isinstance(part.get("text"), str))
-    )
-
-
-def _is_message(message: Any) -> bool:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        return False
-    content = message.get("content")
-    return isinstance(content, str) or (isinstance(content, list) and bool(content) and all(map(_is_part, content)))

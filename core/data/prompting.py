@@ -1,14 +1,26 @@
 """From a question to token ids: the one place where a prompt is templated and tokenised."""
 
+import contextlib
+import functools
+import re
 from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
 
 from groupwise.config.schema import Config
+from groupwise.conversation.messages import message_text
 from groupwise.conversation.tools import load_tools
 from groupwise.errors import InputError
-from groupwise.records import Messages, TokenIds
+from groupwise.records import Messages, Prompt, TokenIds
+
+_PROBE = "probe_question"
+_TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
+_ANY_TEMPLATE = re.compile(r"<\|(?:im_start|start_header_id|start|user|turn)\|?>|<start_of_turn>|\[INST\]|<\uff5cUser")
+
+
+class TemplateRefusalError(InputError):
+    pass
 
 
 def prompt_limit(config: Config, context: int | None) -> tuple[int, str]:
@@ -47,14 +59,54 @@ class Prompter:
             raise InputError(f"data.chat: {config.model.name} has no chat template; set model.chat_template")
         self.tools = [tool.schema() for tool in load_tools(config.tools).values()]
         self.limit, self.limit_name = prompt_limit(config, context)
+        self._context, self._detects_templated = context, config.data.chat == "auto" and self.chat
+        if context and (config.eval.max_new_tokens or 0) > context:
+            raise InputError(f"eval.max_new_tokens: is more than the model's whole context of {context}")
 
         from groupwise.models import load_architecture, sees_images  # slow to import
         from groupwise.vision import placeholder_id
 
         self._image_token = placeholder_id(load_architecture(config.model)) if sees_images(config.model) else None
 
+    def room_after(self, prompt: Prompt, wanted: int) -> int:
+        """How many of the wanted tokens fit the context. Images may yet bring a prompt up to its limit."""
+        taken = self.limit if prompt.images else len(prompt.token_ids)
+        return min(wanted, self._context - taken) if self._context else wanted
+
+    @functools.cached_property
+    def _turn_marks(self) -> tuple[str, str] | None:
+        """What the template writes to open a user's turn, and from its end to the start of the model's."""
+        before, _, after = self.template([{"role": "user", "content": _PROBE}]).rpartition(_PROBE)
+        opening = re.search(rf"(?:{_TAG})[^<\[]*\Z", before)
+        closing = re.split(r"</?think>|\[THINK\]|<\|channel>", after)[0].strip()
+        return (opening[0].strip(), closing) if opening and closing else None
+
+    def _is_templated(self, question: str | Messages) -> bool:
+        if not (self._detects_templated and isinstance(question, str) and question.lstrip().startswith(("<", "["))):
+            return False
+        if not self._turn_marks or self._turn_marks[0] not in question:
+            return False
+        if self._turn_marks[1] not in question or self._system or self.tools:
+            lack = (
+                "system prompt and tools cannot be added" if self._system or self.tools else "model's turn is not open"
+            )
+            raise InputError(
+                f"the prompt has been through the chat template already, and the {lack}; give the bare question or "
+                "its messages, or set data.chat to say whether it is to be templated"
+            )
+        return True
+
+    def templating_notice(self, question: str | Messages) -> str | None:
+        if self._is_templated(question):
+            return "its first prompt has been through the chat template already. Such prompts are used as they are."
+        if self.chat and isinstance(question, str) and (mark := _ANY_TEMPLATE.search(question)):
+            return f"its first prompt holds {mark[0]}, and is templated again. If it should not be, see data.chat."
+        return None
+
     def render(self, question: str | Messages, images: int = 0) -> tuple[str | Messages, str]:
         """The prompt as reward functions see it, and its text."""
+        if self._is_templated(question):
+            return question, str(question)
         if not self.chat:
             if not isinstance(question, str):
                 raise InputError(
@@ -67,15 +119,26 @@ class Prompter:
         if self._system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system}, *messages]
         prefilled = messages[-1]["role"] == "assistant"
+        if prefilled and messages[-1].get("tool_calls"):
+            raise InputError("the prompt ends with a tool call; add the tool's answer, or take the call away")
         shown = _with_images(messages, images)
-        return messages, self.template(shown, add_generation_prompt=not prefilled, continue_final_message=prefilled)
+        options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+        text = self.template(shown, **options)
+        if any("tool_calls" in each for each in shown):
+            bare = [{key: value for key, value in each.items() if key != "tool_calls"} for each in shown]
+            with contextlib.suppress(TemplateRefusalError):
+                if self.template(bare, **options) == text:
+                    raise InputError("the chat template leaves out the prompt's tool calls; see model.chat_template")
+        return messages, text
 
     def template(self, messages: Messages, **options: bool) -> str:
         settings: dict[str, Any] = {"add_generation_prompt": True} | ({"tools": self.tools} if self.tools else {})
         if self._image_token is not None:
             messages = list(map(_in_parts, messages))
-        elif any(isinstance(each["content"], list) for each in messages):
-            raise InputError("a message's content is a list of parts, which only a vision-language model takes")
+        elif any(part["type"] == "image" for each in messages for part in _in_parts(each)["content"]):
+            raise InputError("a message has an image, which only a vision-language model takes")
+        else:
+            messages = [each | {"content": message_text(each)} for each in messages]
         try:
             return str(
                 self._tokenizer.apply_chat_template(
@@ -83,7 +146,7 @@ class Prompter:
                 )
             )
         except (TemplateError, ValueError, TypeError) as error:
-            raise InputError(f"the chat template refuses this prompt: {error}") from None
+            raise TemplateRefusalError(f"the chat template refuses this prompt: {error}") from None
 
     def tokenise(self, texts: list[str]) -> list[TokenIds]:
         # A tokenizer that adds a BOS gives exactly one, whether or not a chat template wrote it, and never an EOS.

@@ -1,25 +1,19 @@
-"""Reading rows: text files as they were typed, everything else through `datasets`.
+"""Rows by their number, whatever they were read from."""
 
-Text files bypass `datasets` because its type inference turns the answer `007` into 7, fails on a
-column of numbers and strings, and cannot say which line is at fault.
-"""
-
-import csv
 import json
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 
-from groupwise.config.loading import DATA_SUFFIXES
-from groupwise.config.task import Source
+from groupwise.data.nesting import MAX_DEPTH, TOO_DEEP, check_nesting
 from groupwise.errors import InputError
 
-MAX_ROW_CHARACTERS = 2**20
-MAX_JSON_BYTES = 2**28  # a JSON array is parsed at once; JSONL has no limit
+MAX_ROW_CHARACTERS = 2**26  # the tests of a programming problem can take megabytes
 _CHUNK_ROWS = 2**14
 
 Row = dict[str, Any]
@@ -27,6 +21,7 @@ Row = dict[str, Any]
 
 class Table(Protocol):
     name: str
+    may_have_decimal_commas: bool
 
     def __len__(self) -> int: ...
 
@@ -38,17 +33,29 @@ class Table(Protocol):
     def where(self, index: int) -> str:
         """A row's place, as its author would look for it."""
 
+    def folder(self, index: int) -> Path:
+        """What the paths in a row are relative to."""
+
 
 def column_key(name: str) -> str:
     """Headers match whatever their letter case and spacing."""
     return "_".join(name.casefold().replace("_", " ").split())
 
 
-class _TextTable:
+def over_a_limit(where: str, error: ValueError | RecursionError) -> InputError:
+    """For JSON that is well formed, and that Python still refuses."""
+    if isinstance(error, RecursionError):
+        return InputError(f"{where} {TOO_DEEP}")
+    return InputError(
+        f"{where} has an integer over the limit of {sys.get_int_max_str_digits():,} digits; put it in quotes"
+    )
+
+
+class TextTable:
     """Rows as JSON text in Arrow arrays, parsed when they are used."""
 
-    def __init__(self, name: str, unit: str, rows: Iterable[tuple[int, str]]) -> None:
-        self.name = name
+    def __init__(self, name: str, unit: str, rows: Iterable[tuple[int, str]], *, semicolons: bool = False) -> None:
+        self.name, self.may_have_decimal_commas = name, semicolons
         self._unit = unit
         texts, places = [pa.array([], pa.large_string())], [np.zeros(0, np.int64)]
         remaining = iter(rows)
@@ -64,20 +71,27 @@ class _TextTable:
     def where(self, index: int) -> str:
         return f"{self.name} {self._unit} {self._places[index]}"
 
+    def folder(self, index: int) -> Path:
+        return Path(self.name).parent
+
     def _parse(self, index: int, text: str) -> Row:
         if len(text) > MAX_ROW_CHARACTERS:
             raise InputError(f"{self.where(index)} is over the limit of {MAX_ROW_CHARACTERS:,} characters for a row")
         try:
             row = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            problem = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        except json.JSONDecodeError as error:
             raise InputError(
-                f"{self.where(index)} is not valid JSON ({problem}); put one whole object on each line"
+                f"{self.where(index)} is not valid JSON ({error.msg} at column {error.colno}); "
+                "put one whole object on each line"
             ) from None
+        except (ValueError, RecursionError) as error:
+            raise over_a_limit(self.where(index), error) from None
         if not isinstance(row, dict):
             raise InputError(
                 f"{self.where(index)} should be an object with a key for each column, not {text.strip():.40}"
             )
+        if text.count("[") + text.count("{") > MAX_DEPTH:
+            check_nesting(row, self.where(index))
         return row
 
     def row(self, index: int) -> Row:
@@ -88,9 +102,9 @@ class _TextTable:
             yield self._parse(index, text)
 
 
-class _DatasetTable:
+class DatasetTable:
     def __init__(self, name: str, dataset: Any) -> None:
-        self.name = name
+        self.name, self.may_have_decimal_commas = name, False
         self._dataset = dataset.with_format("arrow")  # which decodes nothing: images stay files
 
     def __len__(self) -> int:
@@ -99,8 +113,13 @@ class _DatasetTable:
     def where(self, index: int) -> str:
         return f"{self.name} row {index}"
 
+    def folder(self, index: int) -> Path:
+        return Path(self.name).parent
+
     def row(self, index: int) -> Row:
-        return dict(self._dataset[index].to_pylist()[0])
+        row = dict(self._dataset[index].to_pylist()[0])
+        check_nesting(row, self.where(index))
+        return row
 
     def scan(self, wanted: Sequence[str]) -> Iterator[Row]:
         columns = [name for name in self._dataset.column_names if column_key(name) in wanted]
@@ -109,127 +128,32 @@ class _DatasetTable:
                 yield from batch.slice(start, 256).to_pylist()
 
 
-def _lines(path: Path, file: IO[str]) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARACTERS:
-            raise InputError(f"{path} line {number} is over the limit of {MAX_ROW_CHARACTERS:,} characters for a row")
-        yield line
+class JoinedTable:
+    """The rows of several files, one after another."""
 
+    def __init__(self, name: str, tables: list[Table]) -> None:
+        self.name, self._tables = name, tables
+        self._ends = np.cumsum([len(table) for table in tables])
+        self.may_have_decimal_commas = all(table.may_have_decimal_commas for table in tables)
 
-def _json_lines(path: Path, file: IO[str]) -> Table:
-    return _TextTable(str(path), "line", ((n, line) for n, line in enumerate(_lines(path, file), 1) if line.strip()))
+    def __len__(self) -> int:
+        return int(self._ends[-1])
 
+    def _find(self, index: int) -> tuple[Table, int]:
+        number = int(np.searchsorted(self._ends, index, side="right"))
+        return self._tables[number], index - int(self._ends[number]) + len(self._tables[number])
 
-def _json(path: Path, file: IO[str]) -> Table:
-    is_array = file.read(4096).lstrip().startswith("[")
-    file.seek(0)
-    if not is_array:  # `datasets` and pandas write JSON lines under this suffix
-        return _json_lines(path, file)
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise InputError(f"{path} is over the limit of 256 MiB for a JSON array; save it as JSONL or Parquet")
-    try:
-        return _in_memory(str(path), json.load(file))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path} line {error.lineno} is not valid JSON: {error.msg}") from None
+    def where(self, index: int) -> str:
+        table, index = self._find(index)
+        return table.where(index)
 
+    def folder(self, index: int) -> Path:
+        table, index = self._find(index)
+        return table.folder(index)
 
-def _in_memory(name: str, rows: Iterable[Any]) -> Table:
-    def encoded() -> Iterator[tuple[int, str]]:
-        for index, row in enumerate(rows):
-            try:
-                yield index, json.dumps(row, default=lambda value: value.tolist())
-            except (AttributeError, TypeError, ValueError):
-                raise InputError(
-                    f"{name} row {index} holds a value that JSON cannot; pass a datasets.Dataset"
-                ) from None
+    def row(self, index: int) -> Row:
+        table, index = self._find(index)
+        return table.row(index)
 
-    return _TextTable(name, "row", encoded())
-
-
-def _delimited(path: Path, file: IO[str]) -> Table:
-    first = next((line for line in _lines(path, file) if line.strip()), "")
-    declared = first.lower().startswith("sep=")  # Excel's
-    delimiter = first[4] if declared else max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=first.count)
-    file.seek(0)
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    reader = csv.reader(_lines(path, file), delimiter=delimiter, skipinitialspace=True, strict=True)
-
-    def rows() -> Iterator[tuple[int, str]]:
-        header: list[str] = []
-        line = 1
-        try:
-            for cells in reader:
-                if not any(cell.strip() for cell in cells) or (declared and line == 1):
-                    pass
-                elif not header:
-                    header = [cell.strip() for cell in cells]
-                    if twice := next((name for name in header if name and header.count(name) > 1), None):
-                        raise InputError(f"{path} line {line} names the column '{twice}' twice")
-                elif any(cell.strip() for cell in cells[len(header) :]) or any(header[len(cells) :]):
-                    raise InputError(
-                        f"{path} line {line} has {len(cells)} fields, "
-                        f"and the header ({delimiter.join(header):.80}) has "
-                        f"{len(header)}; start with the header, "
-                        f"and put quotes round a value that contains {delimiter!r}"
-                    )
-                else:
-                    yield (
-                        line,
-                        json.dumps({name: cell.strip() for name, cell in zip(header, cells, strict=False) if name}),
-                    )
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise InputError(f'{path} line {line}: {error}; write a quote inside a quoted value as ""') from None
-
-    return _TextTable(str(path), "line", rows())
-
-
-_TEXT_READERS = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json, ".csv": _delimited, ".tsv": _delimited}
-
-
-def _through_datasets(source: Source, default_split: str) -> Table:
-    import datasets
-
-    datasets.disable_progress_bars()
-    path, split = Path(source.path), source.split or default_split
-    try:
-        if path.is_file():
-            dataset = datasets.load_dataset("parquet", data_files=str(path), split="train")
-        elif (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-            dataset = datasets.load_from_disk(str(path))
-            if isinstance(dataset, datasets.DatasetDict):
-                if split not in dataset:
-                    raise ValueError(f"it has no split '{split}'; set split to one of {', '.join(map(str, dataset))}")
-                dataset = dataset[split]
-        else:
-            dataset = datasets.load_dataset(source.path, source.config, split=split)
-    except Exception as error:  # `datasets` has no common base for its errors
-        raise InputError(f"cannot load the dataset {source.path}: {error.__cause__ or error!s:.400}") from None
-    return _DatasetTable(source.path, dataset)
-
-
-def open_table(source: Source, default_split: str = "train") -> Table:
-    if isinstance(source.rows, dict):
-        raise InputError(f"the dataset has several splits; pass one of them, such as dataset['{default_split}']")
-    if source.rows is not None:
-        name = f"the in-memory {default_split} data"
-        return (
-            _DatasetTable(name, source.rows) if hasattr(source.rows, "column_names") else _in_memory(name, source.rows)
-        )
-    path = Path(source.path)
-    suffix = path.suffix.lower()
-    if not path.exists() and (path.is_absolute() or suffix in DATA_SUFFIXES):
-        raise InputError(f"there is no file {path}")
-    if path.is_file() and suffix not in DATA_SUFFIXES:
-        raise InputError(f"{path} is of no known kind; save it as one of {', '.join(DATA_SUFFIXES)}")
-    if suffix not in _TEXT_READERS:
-        return _through_datasets(source, default_split)
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            return _TEXT_READERS[suffix](path, file)
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{path} is not UTF-8 (near {error.object[max(error.start - 20, 0) : error.end]!r}); save it as UTF-8"
-        ) from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    def scan(self, wanted: Sequence[str]) -> Iterator[Row]:
+        return chain.from_iterable(table.scan(wanted) for table in self._tables)

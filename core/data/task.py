@@ -1,5 +1,6 @@
 """A run's prompts: which rows are used for what, and the request that each draw stands for."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from groupwise.config.schema import Config
 from groupwise.data.examples import Examples
 from groupwise.data.order import Order, evaluation_seeds, held_out, training_seeds
 from groupwise.data.prompting import Prompter
-from groupwise.data.tables import open_table
+from groupwise.data.sources import open_table
 from groupwise.errors import GroupwiseError, InputError
 from groupwise.records import Prompt, Request
 
@@ -35,13 +36,21 @@ class Part:
     rows: Rows
 
 
-def read_examples(config: Config, *, needs_answer: bool) -> tuple[list[Examples], list[Examples]]:
+def read_examples(
+    config: Config, *, needs_answer: bool, numeric: bool = False
+) -> tuple[list[Examples], list[Examples]]:
     """Training and evaluation sources. Needs no tokenizer, so that mistakes in the files show at once."""
     data = config.data
+    read = functools.partial(Examples, data=data, needs_answer=needs_answer, numeric=numeric)
     return (
-        [Examples(open_table(each, "train"), each, data, needs_answer=needs_answer) for each in data.train],
-        [Examples(open_table(each, "test"), each, data, needs_answer=needs_answer) for each in data.eval],
+        [read(open_table(each, "train"), each) for each in data.train],
+        [read(open_table(each, "test"), each) for each in data.eval],
     )
+
+
+def source_names(parts: Sequence[Part]) -> set[str]:
+    """What scores are reported under."""
+    return {name for part in parts for name in part.examples.source_names}
 
 
 def _places(examples: Examples, rows: Sequence[int] | Rows) -> str:
@@ -72,6 +81,9 @@ class Task:
         """Leaves out overlong prompts. A token is at least a byte, so most need no tokenising to pass."""
         limit = self.prompter.limit
         self._render(examples, int(examples.turns.argmax()))
+        self.notices += examples.notices
+        if templating := self.prompter.templating_notice(examples[0].question):
+            self.notices.append(f"{examples.table.name}: {templating}")
         bound = examples.prompt_bytes + examples.turns * self.prompter.overhead()
         suspects = np.argsort(-bound, kind="stable")[: np.count_nonzero(bound > limit)]
         affordable = int(np.searchsorted(np.cumsum(bound[suspects]), _SCREENED_BYTES)) + 1
@@ -121,7 +133,7 @@ class Task:
         with examples.naming(row):
             self.prompter.check_placeholders(token_ids, len(example.images))
         files = examples.read_images(example.images, row)
-        return Prompt(examples.label, row, content, text, token_ids, example.answer, columns, files)
+        return Prompt(examples.source_of(row), row, content, text, token_ids, example.answer, columns, files)
 
     def request(self, number: int) -> Request:
         """The request for a draw. Raises `OverlongPromptError`, or `InputError` if the row cannot be used."""
@@ -139,19 +151,25 @@ class Task:
 
     def evaluation_requests(self, temperature: float, completions: int, report: Callable[[str], None]) -> list[Request]:
         """The first `eval.max_prompts` rows, taken from the sources in turn."""
+        settings = self.config.eval
         columns = (
-            [(source, row) for row in part.rows[: self.config.eval.max_prompts].tolist()]
+            [(source, row) for row in rows[: settings.max_prompts].tolist()]
             for source, part in enumerate(self.evaluation)
+            for rows in part.examples.by_source(part.rows)
         )
         picks = (pick for turn in zip_longest(*columns) for pick in turn if pick)
         requests = []
-        for source, row in islice(picks, self.config.eval.max_prompts):
+        for source, row in islice(picks, settings.max_prompts):
             try:
                 prompt = self.prompt(self.evaluation[source].examples, row)
             except (OverlongPromptError, InputError) as error:
                 report(f"Left out of the evaluation: {error}.")
                 continue
-            requests.append(Request(prompt, evaluation_seeds(self.config.seed, source, row, completions), temperature))
+            seeds = evaluation_seeds(self.config.seed, source, row, completions)
+            room = settings.max_new_tokens and self.prompter.room_after(prompt, settings.max_new_tokens)
+            if room != settings.max_new_tokens:
+                report("After some prompts, the model's context has no room for all of eval.max_new_tokens.")
+            requests.append(Request(prompt, seeds, temperature, max_new_tokens=room, top_p=settings.top_p))
         return requests
 
     def identity(self) -> dict[str, str]:

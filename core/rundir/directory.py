@@ -135,6 +135,9 @@ class RunDirectory:
     def samples_file(self, step: int) -> Path:
         return self.samples_dir / f"step-{step:06d}.jsonl"
 
+    def evaluation_samples_file(self, step: int) -> Path:
+        return self.samples_dir / f"eval-{step:06d}.jsonl"
+
     def samples(self, step: int) -> list[dict[str, Any]]:
         return files.read_rows(self.samples_file(step))
 

@@ -9,6 +9,11 @@ import numpy as np
 
 from groupwise.records import Completion, Group, Prompt, Request, RewardFailure, Rollout, Scores, Transcript
 
+_OF_TRAINING = (
+    *("epoch", "group_id", "advantage", "staleness"),
+    *("prompt_token_ids", "token_ids", "sampler_logprobs", "loss_mask"),
+)
+
 
 def sample_rows(group: Group, step: int, advantage_factor: float | None) -> Iterator[dict[str, Any]]:
     """There is no factor where a critic gives each token an advantage of its own."""
@@ -38,6 +43,13 @@ def sample_rows(group: Group, step: int, advantage_factor: float | None) -> Iter
         if index == 0 and (pictures := request.prompt.visuals.pictures):
             row["images"] = [base64.b64encode(picture.thumbnail).decode() for picture in pictures]
         yield row
+
+
+def evaluation_rows(group: Group, step: int) -> Iterator[dict[str, Any]]:
+    """As those of a step, without what only training has."""
+    for row in sample_rows(group, step, None):
+        kept = {key: value for key, value in row.items() if key not in _OF_TRAINING}
+        yield kept | {"answer": group.rollout.request.prompt.answer, "temperature": group.rollout.request.temperature}
 
 
 def group_to_json(group: Group) -> dict[str, Any]:
@@ -88,6 +100,7 @@ def group_from_json(row: dict[str, Any]) -> Group:
     )
     scores = Scores.of(
         completions,
+        source=prompt.source,
         rewards={label: tuple(values) for label, values in row["rewards"].items()},
         totals=tuple(row["totals"]),
         signal=tuple(row["signal"]),

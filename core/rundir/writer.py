@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import threading
@@ -104,8 +105,8 @@ class RunWriter(RunDirectory):
         self._lease.check()
         for path in (self.metrics_file, self.evals_file):
             files.write_rows(path, (row for row in files.read_rows(path) if row["step"] <= step))
-        for path in self.samples_dir.glob("step-*.jsonl"):
-            if int(path.stem.removeprefix("step-")) > step:
+        for path in self.samples_dir.glob("*-*.jsonl"):
+            if (numbered := re.fullmatch(r"(?:step|eval)-(\d+)", path.stem)) and int(numbered[1]) > step:
                 path.unlink()
 
     def add_metrics(self, row: dict[str, Any]) -> None:
@@ -123,6 +124,10 @@ class RunWriter(RunDirectory):
     def add_samples(self, step: int, rows: Iterable[dict[str, Any]]) -> None:
         self._lease.check()
         files.write_rows(self.samples_file(step), rows)
+
+    def add_evaluation_samples(self, step: int, rows: Iterable[dict[str, Any]]) -> None:
+        self._lease.check()
+        files.write_rows(self.evaluation_samples_file(step), rows)
 
     def take_commands(self) -> Iterator[tuple[str, Command | None]]:
         """Each waiting command with its id; None for a file that is no command."""

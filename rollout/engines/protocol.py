@@ -28,6 +28,7 @@ class Query:
     known: int = 0  # how many of the tokens the episode had when its last turn ended
     may_go_on: bool = False
     visuals: Visuals = field(default_factory=Visuals)
+    top_p: float | None = None  # if not `sampling.top_p`
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ class EpisodeRunner:
         self.request, self.seed = request, seed
         self.messages: Messages = []
         self._home = asyncio.get_running_loop()
-        self._room = config.sampling.max_new_tokens
+        self._room = request.max_new_tokens or config.sampling.max_new_tokens
         self._parts: list[Completion] = []  # turns, and what stands between them
         self._unseen: Messages = []
         self.versions: list[int] = []  # of each turn
@@ -168,6 +168,7 @@ class EpisodeRunner:
             known=sum(map(len, so_far)) if self._parts else 0,
             may_go_on=bool(self._resources) and len(self.versions) + 1 < self._settings.max_turns,
             visuals=self.request.prompt.visuals,
+            top_p=self.request.top_p,
         )
         try:
             with self._off_the_clock():

@@ -134,13 +134,19 @@ def selftest(
 
 
 @app.command("eval")
-def evaluate(config: ConfigFile, overrides: Overrides = None) -> None:
+def evaluate(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write each prompt's completions and pass rate.")
+    ] = None,
+) -> None:
     """Score model.name on data.eval, and print the metrics as JSON."""
     settings = _settings(config, overrides)
     from groupwise.services.cli.evaluate import evaluate_model
 
     with _results() as say:
-        metrics, notices = asyncio.run(evaluate_model(settings))
+        metrics, notices = asyncio.run(evaluate_model(settings, output))
         say(json.dumps(metrics, indent=1))
     _warn(notices)
 

@@ -12,10 +12,12 @@ from groupwise.advantages import standardise
 from groupwise.config.episode import EPISODE_REWARD
 from groupwise.config.schema import Config
 from groupwise.config.secrets import redacted
+from groupwise.conversation.reasoning import opened_reasoning
 from groupwise.data.task import OverlongPromptError, Part, Task
 from groupwise.errors import InputError
-from groupwise.records import Group, Metrics, Request, Rollout, opened_thinking
+from groupwise.records import Group, Metrics, Request, Rollout
 from groupwise.rewards.answers import UnusableGoldError, gold_text
+from groupwise.rewards.sandbox.unit_tests import reference_solution
 from groupwise.rundir.files import encode
 from groupwise.services.cli.local import LocalSampler, LocalScorer, this_machine
 from groupwise.services.cli.problems import reward_problems
@@ -27,7 +29,7 @@ from groupwise.services.planning.planner import MemoryPlan, Plan, describe_memor
 from groupwise.services.planning.resources import describe
 from groupwise.services.reporting.callbacks import Callbacks
 from groupwise.services.reporting.console import number
-from groupwise.services.reporting.metrics import group_metrics, has_signal, reward_metrics
+from groupwise.services.reporting.metrics import has_signal, training_metrics
 from groupwise.services.waiting import together
 
 _MEASURED_ROWS = 2000
@@ -159,8 +161,8 @@ def _trial_texts(config: Config, request: Request) -> list[str]:
     except UnusableGoldError:
         gold = "42"
     if any(reward.name == "unit_tests" for reward in config.rewards):
-        gold = f"```python\n{request.prompt.answer or 'pass'}\n```\n"
-    opening = "" if opened_thinking(request.prompt.text) else "<think>"
+        gold = f"```python\n{reference_solution(request.prompt.columns, request.prompt.answer) or 'pass'}\n```\n"
+    opening = "" if opened_reasoning(request.prompt.text) else "<think>"
     return [gold, f"{opening}\nLet me see.\n</think>\n<answer>{gold}</answer>", "I do not know.", ""]
 
 
@@ -187,7 +189,10 @@ def _rewards(groups: list[Group], say: Say) -> list[str]:
 
 def _samples(config: Config, groups: list[Group], say: Say) -> list[str]:
     scores = [group.scores for group in groups]
-    metrics = reward_metrics(scores) | group_metrics(scores)
+    transcripts = [completion.transcript for group in groups for completion in group.rollout.completions]
+    if transcripts[0] and all(each and each.error for each in transcripts):
+        raise InputError(f"every one of {len(transcripts)} episodes failed. The first:\n{transcripts[0].error}")
+    metrics = training_metrics(scores)
     truncated, identical = metrics["completions/clipped_ratio"] or 0, metrics["completions/frac_identical_groups"] or 0
     say(f"\nSamples: {len(groups)} groups of {config.sampling.group_size}")
     say(f"  mean length {metrics['completions/mean_length']:.1f} tokens, {truncated:.0%} truncated")

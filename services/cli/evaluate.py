@@ -1,17 +1,50 @@
 """`groupwise eval`."""
 
+import os
+from pathlib import Path
+from typing import Any
+
 from groupwise.config.schema import Config, LoraConfig
 from groupwise.errors import InputError
-from groupwise.records import Metrics, Request, Scores
+from groupwise.records import Group, Metrics, Request, Scores
+from groupwise.rundir.files import encode
 from groupwise.services.cli.local import LocalSampler, LocalScorer, this_machine
 from groupwise.services.cli.problems import reward_problems
 from groupwise.services.orchestrator.evaluation import evaluate
 from groupwise.services.planning import preflight
 from groupwise.services.planning.defaults import resolve_sampler
 
+_VERDICTS = ("accuracy", "exact_match", "unit_tests")
 
-async def evaluate_model(config: Config) -> tuple[Metrics, list[str]]:
-    """The metrics, and notices about them."""
+
+def prompt_row(config: Config, group: Group) -> dict[str, Any]:
+    """A completion passes if it gets 1 or more from the first reward that checks answers, or else from the first."""
+    prompt, scores = group.rollout.request.prompt, group.scores
+    deciding = next((each for each in config.rewards if each.name in _VERDICTS), config.rewards[0])
+    verdicts = [value >= 1 for value in scores.rewards[deciding.label] if value is not None]
+    return {
+        "source": prompt.source,
+        "prompt_id": prompt.row,
+        "pass_rate": sum(verdicts) / len(verdicts) if verdicts else None,
+        "prompt": prompt.text,
+        "answer": prompt.answer,
+        "completions": [each.text for each in group.rollout.completions],
+        "rewards": scores.rewards,
+    } | ({"extras": group.extras} if group.extras else {})
+
+
+def _check_output(config: Config, output: Path) -> None:
+    """Before any sampling, which may take hours."""
+    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
+        raise InputError(f"--output: cannot write a file at {output}")
+    if output.resolve() in (Path(each.path).resolve() for each in (*config.data.train, *config.data.eval)):
+        raise InputError(f"--output: {output} is the data itself; choose another file")
+
+
+async def evaluate_model(config: Config, output: Path | None = None) -> tuple[Metrics, list[str]]:
+    """The metrics, and notices about them. `output` gets a line for each prompt, without any greedy pass."""
+    if output:
+        _check_output(config, output)
     if not (config.data.eval or config.data.eval_fraction):
         raise InputError("there is nothing to evaluate on; set data.eval or data.eval_fraction")
     if config.data.eval:
@@ -19,13 +52,14 @@ async def evaluate_model(config: Config) -> tuple[Metrics, list[str]]:
     config = config.with_values({"lora": LoraConfig()})  # it is for training; an adapter brings its own
     task = preflight.prepare(config, training=not config.data.eval)
     config = resolve_sampler(task.config, this_machine())
-    seen: list[Scores] = []
+    passes: list[list[Group]] = []
     async with LocalScorer.open(config) as scorer, LocalSampler.open(config, scorer) as sampler:
 
         async def produce(requests: list[Request]) -> list[Scores]:
-            scores = [group.scores for group in await sampler.groups(requests, task.notices.append)]
-            seen.extend(scores)
-            return scores
+            passes.append(await sampler.groups(requests, task.notices.append))
+            return [group.scores for group in passes[-1]]
 
         metrics = await evaluate(task, config.eval, produce, task.notices.append)
-    return metrics, task.notices + reward_problems(seen)
+    if output:
+        output.write_bytes(b"".join(encode(prompt_row(config, group)) for group in passes[0]))
+    return metrics, list(dict.fromkeys(task.notices)) + reward_problems([g.scores for each in passes for g in each])

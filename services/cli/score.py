@@ -12,14 +12,15 @@ from groupwise.config.section import suggest
 from groupwise.config.task import Source
 from groupwise.data.examples import Examples
 from groupwise.data.prompting import Prompter
-from groupwise.data.tables import Table, column_key, open_table
+from groupwise.data.sources import open_table
+from groupwise.data.tables import Table, column_key
 from groupwise.errors import InputError
 from groupwise.records import Completion, Prompt, Request, Rollout, Scores
 from groupwise.rewards.functions import check_reward
 from groupwise.services.cli.local import LocalScorer
 from groupwise.services.cli.problems import reward_problems
 from groupwise.services.planning.examination import resolve_model
-from groupwise.services.planning.preflight import check_unit_tests, needs_answer
+from groupwise.services.planning.preflight import check_unit_tests, needs_answer, needs_numbers
 from groupwise.services.waiting import together
 
 _GROUPS_AT_ONCE = 256
@@ -64,7 +65,9 @@ def _rollouts(config: Config, examples: Examples) -> Iterator[Rollout]:
     ):
         rows = list(members)
         content, text = prompter.render(question)
-        prompt = Prompt(examples.label, rows[0][0], content, text, prompter.tokenise([text])[0], answer, columns)
+        prompt = Prompt(
+            examples.source_of(rows[0][0]), rows[0][0], content, text, prompter.tokenise([text])[0], answer, columns
+        )
         yield Rollout(Request(prompt, (), 0.0), tuple(written_completion(text, tokenizer) for _, text in rows), 0)
 
 
@@ -76,8 +79,10 @@ async def score_file(config: Config, file: Path, emit: Callable[[dict[str, Any]]
     table = open_table(source)
     for _ in _completion_texts(table):  # a bad row stops the command before any output
         pass
-    examples = Examples(table, source, config.data, needs_answer=needs_answer(config), needs_prompt=False)
-    notices = check_unit_tests(config, [examples])
+    examples = Examples(
+        table, source, config.data, needs_answer=needs_answer(config), needs_prompt=False, numeric=needs_numbers(config)
+    )
+    notices = examples.notices + check_unit_tests(config, [examples])
     if config.has_episodes:
         notices.append("No episode is played here: rewards see a completion's last message, and episode is null.")
     rollouts = _rollouts(resolve_model(config), examples)

@@ -23,6 +23,7 @@ from groupwise.services.workers.producers import fetch
 # After a change to one of these, evaluations cannot be compared with earlier ones.
 _RANKING_KEYS = (
     *(f"eval.{key}" for key in ("best_metric", "best_is", "temperature", "completions", "max_prompts")),
+    *("eval.max_new_tokens", "eval.top_p", "data.source_column"),
     *("rewards.", "sampling.max_new_tokens", "data.system_prompt", "model.chat_template"),
     "model.processor_kwargs",
     *("tools", "episode.function", "episode.max_"),

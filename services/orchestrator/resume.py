@@ -19,7 +19,10 @@ _FREE_SECTIONS = ("rollout", "learner", "scoring", "eval", "checkpoint", "loggin
 _FREE = (
     *(f"{section}." for section in _FREE_SECTIONS),
     *(f"model.{key}" for key in ("name", "adapter", "revision", "dtype", "trust_remote_code")),
-    *(f"data.{key}" for key in ("train", "eval", "prompt_column", "answer_column", "max_prompt_tokens")),
+    *(
+        f"data.{key}"
+        for key in ("train", "eval", "prompt_column", "answer_column", "source_column", "max_prompt_tokens")
+    ),
     *("output_dir", "device", "train.steps", "train.epochs", "optimizer.max_skipped_updates"),
     *("episode.tool_timeout", "episode.processes"),
 )

@@ -9,19 +9,22 @@ from groupwise.rundir.groups import sample_rows
 from groupwise.services.orchestrator.dispatcher import StepBatch
 from groupwise.services.planning.hardware import GIB
 from groupwise.services.planning.learner_memory import LearnerMemory
-from groupwise.services.reporting.metrics import group_metrics, reward_metrics
+from groupwise.services.reporting.metrics import by_source, training_metrics
 from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.workers.producers import fetch
 
 
 class StepReporter:
-    def __init__(self, config: Config, planned: LearnerMemory | None, run_logger: RunLogger) -> None:
+    def __init__(self, config: Config, planned: LearnerMemory | None, run_logger: RunLogger, sources: int) -> None:
+        self._by_source = sources > 1
         self._config, self._planned, self._run_logger = config, planned, run_logger
         self._reported_gib = 0.0
 
     async def prepare(self, batch: StepBatch, times: dict[str, float], learned: Metrics) -> Metrics:
         """Saves the samples, and returns the step's row of metrics."""
         metrics = _batch_metrics(batch, times, learned)
+        if self._by_source:
+            metrics |= by_source([each.scores for each in (*batch.trained, *batch.filtered)], training_metrics)
         self._report_peak(learned[PEAK_MEMORY] or 0.0)
         await self._save_samples(batch)
         return metrics
@@ -55,8 +58,7 @@ def _batch_metrics(batch: StepBatch, times: dict[str, float], learned: Metrics) 
     staleness = [batch.step - 1 - each.version for each in batch.trained]
     step_time = sum(times.values())
     return (
-        reward_metrics(sampled)
-        | group_metrics(sampled)
+        training_metrics(sampled)
         | learned
         | {
             "epoch": batch.epoch,

@@ -6,7 +6,7 @@ import math
 import time
 
 from groupwise.config.planned import PlannedConfig
-from groupwise.data.task import Task
+from groupwise.data.task import Task, source_names
 from groupwise.rewards.inputs import TrainerState
 from groupwise.rundir.directory import Checkpoint, RunState, Status
 from groupwise.services.cluster.cluster import Cluster, Reservation
@@ -48,7 +48,8 @@ class Supervisor:
         self._first_step = max((each.step for each in run_logger.directory.checkpoints()), default=0)
         self._workers = RunWorkers(config, cluster, hardware, run_logger, lambda: self.step)
         self._breakers = CircuitBreakers(config, run_logger, self._steps * config.train.prompts_per_step)
-        self._reporter = StepReporter(config, plan.memory.learner if plan.memory else None, run_logger)
+        planned = plan.memory.learner if plan.memory else None
+        self._reporter = StepReporter(config, planned, run_logger, len(source_names(task.train)))
         self._control = Control(run_logger, self._workers.changes, signals, self._scale)
         self._loop: Loop | None = None
         self.state: RunState = "starting"
@@ -171,7 +172,7 @@ class Supervisor:
             dispatcher,
             learners,
             WeightSync(config, learners, self._workers.pools.samplers, run_logger, changes, dispatcher.publish),
-            Evaluator(config.eval, task, producers, self._breakers, run_logger, changes),
+            Evaluator(config, task, producers, self._breakers, run_logger, changes),
             Checkpointer(config, run_logger, learners, doctor, progress, queue.step),
             doctor,
             self._control,

@@ -57,6 +57,11 @@ class ModelProfile:
     def longest_sequence(self, config: Config) -> int:
         return self.longest_prompt(config) + config.sampling.max_new_tokens
 
+    def longest_sampled(self, config: Config) -> int:
+        """For a sampler, whose evaluations may be longer."""
+        longest = self.longest_prompt(config) + config.longest_completion
+        return min(longest, getattr(self.text, "max_position_embeddings", None) or longest)
+
     def fullest_batches(self, config: PlannedConfig) -> list["BatchShape"]:
         from groupwise.learner.worst_case import fullest_batches
 

@@ -12,9 +12,9 @@ from groupwise.data.task import Task, read_examples
 from groupwise.errors import InputError
 from groupwise.imports import collector_paused
 from groupwise.records import EpisodeCounts, Scores
-from groupwise.rewards.builtin import NEEDS_ANSWER
+from groupwise.rewards.builtin import NEEDS_ANSWER, NEEDS_MATH
 from groupwise.rewards.functions import arguments, check_reward
-from groupwise.rewards.sandbox.unit_tests import WITHOUT_BUBBLEWRAP, UnitTestArgs, bubblewrap
+from groupwise.rewards.sandbox.unit_tests import WITHOUT_BUBBLEWRAP, UnitTestArgs, bubblewrap, check_columns
 from groupwise.rollout.sampler import load_dialogue, load_episode_function
 from groupwise.services.planning.examination import examine, resolve_model
 from groupwise.services.planning.objective_trial import try_objective
@@ -26,7 +26,11 @@ def needs_answer(config: Config) -> bool:
     return any(reward.name in NEEDS_ANSWER for reward in config.rewards)
 
 
-def _check_best_metric(config: Config) -> None:
+def needs_numbers(config: Config) -> bool:
+    return any(reward.name in NEEDS_MATH for reward in config.rewards)
+
+
+def _check_best_metric(config: Config, sources: list[str]) -> None:
     """A name of the user's own can come only from a function's `log_metric`, and is checked at the first evaluation."""
     name = (config.eval.best_metric or "reward").removeprefix("greedy/" if config.eval.has_greedy_pass else "")
     ones = (1.0,) * config.eval.completions
@@ -34,6 +38,12 @@ def _check_best_metric(config: Config) -> None:
     sample = Scores(dict.fromkeys(labels, ones), ones, ones, ones, (1,), (False,), 1)
     sample = replace(sample, episodes=(EpisodeCounts(1, 0, 0, "done"),) * config.has_episodes)
     known = list(evaluation_metrics([sample]))
+    if name.startswith("sources/") or name in sources:
+        source = next((each for each in sources if name.startswith(f"sources/{each}/")), None)
+        if source is None or len(sources) < 2:
+            choices = ", ".join(f"sources/{each}/reward" for each in sources) if len(sources) > 1 else "reward"
+            raise InputError(f"eval.best_metric: an evaluation has no '{name}'; write it like {choices}")
+        name = name.removeprefix(f"sources/{source}/")
     may_be_logged = any(":" in reward.name for reward in config.rewards) and not name.startswith(
         ("rewards/", "greedy/")
     )
@@ -45,13 +55,16 @@ def check_unit_tests(config: Config, sources: list[Examples]) -> list[str]:
     """Returns notices."""
     notices = []
     for args in (UnitTestArgs(**arguments(each)) for each in config.rewards if each.name == "unit_tests"):
-        columns = sorted({name for examples in sources for name in examples.column_names})
-        if sources and column_key(args.column) not in map(column_key, columns):
-            raise InputError(
-                f"unit_tests: the data has no column '{args.column}' (args.column); {suggest(args.column, columns)}"
-            )
+        if sources:
+            check_columns(args, sorted({name for examples in sources for name in examples.column_names}))
         notices += [] if bubblewrap(args) else [WITHOUT_BUBBLEWRAP]
     return notices
+
+
+def _check_source_column(config: Config, sources: list[Examples]) -> None:
+    columns = sorted({name for examples in sources for name in examples.column_names})
+    if (column := config.data.source_column) and column not in columns:
+        raise InputError(f"data.source_column: the data has no column '{column}'; {suggest(column, columns)}")
 
 
 def _check_vision(config: Config, sources: list[Examples]) -> None:
@@ -109,8 +122,10 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
     load_tools(config.tools)
     try_objective(config.objective)
     check_installed(config)
-    _check_best_metric(config)
-    train, evaluation = read_examples(config, needs_answer=needs_answer(config))
+    train, evaluation = read_examples(config, needs_answer=needs_answer(config), numeric=needs_numbers(config))
+    _check_source_column(config, [*train, *evaluation])
+    evaluated = train if config.data.eval_fraction else evaluation
+    _check_best_metric(config, sorted({name for examples in evaluated for name in examples.source_names}))
     notices = check_unit_tests(config, [*train, *evaluation])
 
     with collector_paused():

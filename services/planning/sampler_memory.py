@@ -50,7 +50,7 @@ def why_not_split(model: ModelProfile, gpus: int) -> str | None:
 
 def _cache_bytes(config: PlannedConfig, model: ModelProfile, prefill: int) -> int:
     """Of one longest sequence."""
-    size, gpus, tokens = model.size, config.rollout.tensor_parallel, model.longest_sequence(config)
+    size, gpus, tokens = model.size, config.rollout.tensor_parallel, model.longest_sampled(config)
     if size("kv_lora_rank") and config.rollout.engine == "vllm":  # latent attention, which every GPU has whole
         per_token = size("kv_lora_rank") + size("qk_rope_head_dim")
     elif size("num_attention_heads"):
@@ -76,7 +76,7 @@ def sampler_memory(config: PlannedConfig, model: ModelProfile, card: int, taken:
     runtime = RUNTIME if config.device == "cuda" else 0
     prefill = arguments.get("max_num_batched_tokens") or (16384 if card >= 70 * GIB else 8192)  # as vLLM chooses
     mlp = model.active / model.size("num_hidden_layers") / hidden  # about the sum of its three widths
-    tokens = min(prefill, config.rollout.max_sequences * model.longest_sequence(config))
+    tokens = min(prefill, config.rollout.max_sequences * model.longest_sampled(config))
     logits = 3 * 4 * config.rollout.max_sequences * model.size("vocab_size")
     working = int(model.width * tokens * (4 * hidden + mlp / gpus)) + logits + runtime
     # Every GPU receives a whole layer while it holds the last, and vLLM builds its own part of it once more.

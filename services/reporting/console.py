@@ -102,5 +102,9 @@ class Display:
 
 
 def _headlines(metrics: Metrics) -> dict[str, str]:
-    matches = (re.fullmatch(r"(greedy/)?rewards/(.+)/mean", key) for key in metrics)
-    return {match[0]: match[2] + (" (greedy)" if match[1] else "") for match in matches if match}
+    matches = (re.fullmatch(r"(greedy/)?(?:sources/(.+)/)?rewards/([^/]+)/mean", key) for key in metrics)
+    return {
+        match[0]: match[3] + (f" on {match[2]}" if match[2] else "") + (" (greedy)" if match[1] else "")
+        for match in matches
+        if match
+    }

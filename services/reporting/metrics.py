@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import get_args
 
 from groupwise.advantages import Values, standardise
@@ -48,6 +48,19 @@ def reward_metrics(groups: Sequence[Scores]) -> Metrics:
         metrics[f"rewards/{label}/std"] = _deviation([value for scores in groups for value in scores.rewards[label]])
         metrics[f"rewards/{label}/errors"] = count
     return logged.values() | metrics  # a user's metric never replaces one of ours
+
+
+def by_source(groups: Sequence[Scores], measure: Callable[[Sequence[Scores]], Metrics]) -> Metrics:
+    """A copy of some metrics for each source that has a group."""
+    metrics: Metrics = {}
+    for source in sorted({scores.source for scores in groups}):
+        measured = measure([scores for scores in groups if scores.source == source])
+        metrics |= {f"sources/{source}/{name}": value for name, value in measured.items()}
+    return metrics
+
+
+def training_metrics(groups: Sequence[Scores]) -> Metrics:
+    return reward_metrics(groups) | group_metrics(groups)
 
 
 def group_metrics(groups: Sequence[Scores]) -> Metrics:

@@ -4,10 +4,13 @@ from collections import Counter
 
 import pytest
 
-from groupwise import InputError
+from groupwise import InputError, load_config
+from groupwise.config.task import Data, Source
 from groupwise.data import task as task_module
+from groupwise.data.examples import Examples
 from groupwise.data.order import Order
 from groupwise.data.prompting import Prompter
+from groupwise.data.sources import open_table
 from groupwise.data.task import OverlongPromptError, Task, read_examples
 from tests.support.tiny import BOS, make_config, make_tokenizer
 
@@ -104,7 +107,8 @@ def test_datasets_in_every_form_read_the_same(tmp_path):
             "no column 'answer' (data.answer_column); choose from prompt, gold",
         ),
         ("a.jsonl", '{"prompt": "a", "Prompt": "b"}', "differ only in case or spacing"),
-        ("a.jsonl", json.dumps({"prompt": "x" * 2**20}), "line 1 is over the limit of 1,048,576 characters"),
+        ("a.jsonl", json.dumps({"prompt": "x" * (2**20 + 1)}), "line 1 is over the limit of 1,048,576 characters"),
+        ("a.jsonl", "x" * (2**26 + 1), "line 1 is over the limit of 67,108,864 characters"),
         ("a.jsonl", "\n", "has no rows"),
         ("a.csv", CSV + "One thousand,1,000\n", "line 7 has 3 fields"),
         ("a.csv", CSV + '"never closed,5\nnext,6\n', "line 7: unexpected end of data"),
@@ -210,3 +214,109 @@ def test_held_out_fraction_is_never_trained_on():
     held_out = {request.prompt.row for request in task.evaluation_requests(0, 1, pytest.fail)}
     trained = {task.request(number).prompt.row for number in range(120)}
     assert (len(held_out), len(trained), held_out & trained) == (10, 40, set())
+
+
+def lines(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+VERL_ROWS = [
+    {
+        "data_source": source,
+        "prompt": [{"role": "user", "content": f"q{index}"}],
+        "reward_model": {"style": "rule", "ground_truth": str(index)},
+    }
+    for index, source in enumerate(["org/aime", "math", "math"])
+]
+
+
+@pytest.mark.parametrize("where", ["local", "memory"])
+def test_verls_files_are_read_through_a_glob_with_a_dotted_answer_and_a_source_for_each_row(tmp_path, where):
+    import fsspec
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    folder = f"{tmp_path}/verl" if where == "local" else f"memory://{tmp_path.name}/verl"
+    with fsspec.open(f"{folder}/train-0.parquet", "wb") as file:
+        pyarrow.parquet.write_table(pa.Table.from_pylist(VERL_ROWS[:2]), file)
+    with fsspec.open(f"{folder}/train-1.jsonl", "w") as file:
+        file.write(lines(VERL_ROWS[2]))
+    task = make_task(f"{folder}/train-*", answer_column="reward_model.ground_truth", source_column="data_source")
+    found = [task.prompt(task.train[0].examples, row) for row in range(3)]
+    assert [(each.answer, each.source) for each in found] == [("0", "org/aime"), ("1", "math"), ("2", "math")]
+    assert task.train[0].examples.table.where(2).endswith("train-1.jsonl line 1")
+    with pytest.raises(InputError, match=r"did you mean 'reward_model\.ground_truth'"):
+        make_task(f"{folder}/*", answer_column="reward_model.truth")
+    with pytest.raises(InputError, match="no file matches"):
+        make_task(f"{folder}/*.csv")
+
+
+def test_urls_and_globs_in_a_config_file_stay_what_they_are(tmp_path):
+    (folder := tmp_path / "run[1]").mkdir()
+    (folder / "a.jsonl").write_text(lines({"prompt": "q", "answer": 1}))
+    urls = ["s3://bucket/a.parquet", "hf://datasets/org/name/b.jsonl"]
+    (folder / "c.yaml").write_text(
+        json.dumps({"model": {"name": "m"}, "rewards": ["accuracy"], "data": {"train": "*.jsonl", "eval": urls}})
+    )
+    data = load_config(folder / "c.yaml").data
+    assert ([each.path for each in data.eval], len(open_table(data.train[0]))) == (urls, 1)
+
+
+def test_openai_history_with_tool_calls_reaches_the_template_as_it_expects():
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 2}'}}
+    history = [
+        {"role": "user", "content": [{"type": "text", "text": "q"}]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "4"},
+    ]
+    template = (
+        "{% for m in messages %}[{{ m.role[0] }}]{{ m.content + '' }}{% for c in m.tool_calls or [] %}"
+        "{{ c.function.name }}({{ c.function.arguments.a }}){% endfor %}{% endfor %}[a]"
+    )
+    rows = [{"prompt": history, "answer": 1}]
+    assert make_task(rows, make_tokenizer(chat_template=template)).request(0).prompt.text == "[u]q[a]add(2)[t]4[a]"
+    with pytest.raises(InputError, match="leaves out the prompt's tool calls"):
+        make_task(rows)
+    with pytest.raises(InputError, match="ends with a tool call"):
+        make_task([{"prompt": history[:2], "answer": 1}])
+
+
+def test_text_that_is_templated_already_is_used_as_it_is():
+    rows = [{"prompt": "<s>[u]q[a]<think>", "answer": 1}, {"prompt": "What does [u] mean in [a]?", "answer": 1}]
+    task = make_task(rows)
+    assert sorted(each.text for each in prompts(task)) == ["<s>[u]What does [u] mean in [a]?[a]", "<s>[u]q[a]<think>"]
+    assert "used as they are" in task.notices[0]
+    assert make_task(rows[:1], chat=True).request(0).prompt.text.count("[u]") == 2
+    for unsound in ({"train": rows[:1], "system_prompt": "Be brief."}, {"train": [{"prompt": "[u]q", "answer": 1}]}):
+        with pytest.raises(InputError, match=r"template already.*data\.chat"):
+            make_task(**unsound)
+
+
+@pytest.mark.parametrize(
+    ("cells", "answers", "is_reported"),
+    [
+        (
+            ["3,5", "2,125", "1.000", "7", "1,5E+03", "4,50 €"],
+            ["3.5", "2.125", "1000", "7", "1.5E+03", "4.50 €"],
+            False,
+        ),
+        (["3.5", "2,125"], ["3.5", "2,125"], False),
+        (["7", "2,125"], ["7", "2,125"], True),
+    ],
+)
+def test_column_of_a_semicolon_file_says_what_its_commas_are(tmp_path, cells, answers, is_reported):
+    source = Source(path=saved(tmp_path, "a.csv", "prompt;answer\n" + "".join(f"q;{cell}\n" for cell in cells)))
+    examples = Examples(open_table(source), source, Data(), needs_answer=True, numeric=True)
+    assert ([examples[row].answer for row in range(len(cells))], bool(examples.notices)) == (answers, is_reported)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [("[" * 64 + "]" * 64, "64 levels"), ("[" * 10**5 + "]" * 10**5, "64 levels"), ("9" * 5000, "4,300 digits")],
+    ids=range(3),
+)
+def test_value_past_a_limit_is_refused(tmp_path, name, value, message):
+    row = f'{{"prompt": "q", "answer": 1, "other": {value}}}'
+    with pytest.raises(InputError, match=f"over the limit of {message}"):
+        make_task(saved(tmp_path, name, row if name == "a.jsonl" else f"[{row}]"))

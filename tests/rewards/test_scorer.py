@@ -16,7 +16,7 @@ from groupwise.rewards.scorer import Scorer, combine
 from tests.support.tiny import make_completion, make_config, make_prompt, make_tokenizer
 
 USER_FILE = """
-import os, re, time
+import asyncio, os, re, time
 from helper import SCALE
 
 def obey(completions, **kwargs):
@@ -37,6 +37,23 @@ def factory(offset):
         log_extra("role", [each[0]["role"] for each in completions])
         return [offset + SCALE * value for value in level]
     return scored
+
+arrived = []
+
+async def gathering(completions):
+    arrived.append(1)
+    for text in completions:
+        exec(text)
+    while len(arrived) < int(os.environ["CROWD"]) or "sleep = 1" in completions:
+        await asyncio.sleep(0.01)
+    return [len(text) for text in completions]
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonus=0):
+    right = solution_str == ground_truth
+    return {"score": right + bonus + extra_info["index"], "acc": right, "pred": f"{data_source} {solution_str}"}
+
+def compute_scores(data_sources, solution_strs, ground_truths, extra_infos):
+    return [float(a == b) for a, b in zip(solution_strs, ground_truths)]
 """
 
 
@@ -144,6 +161,29 @@ def test_async_function_from_a_factory_gets_columns_messages_and_state(score):
         (("step", 7),),
         {"role": ["assistant"] * 2},
     )
+
+
+def test_hundreds_of_async_calls_wait_at_once(score, monkeypatch):
+    monkeypatch.setenv("CROWD", "300")
+    groups = score([{"name": "mine:gathering"}], *[rollout(["1", "22"])] * 300, timeout=20)
+    assert [group.scores.totals for group in groups] == [(1, 2)] * 300
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["spin()", "os._exit(3)", "exit()", "sleep = 1"])
+def test_async_call_that_hangs_or_ends_its_loop_costs_only_its_own_completion(score, monkeypatch, fault):
+    monkeypatch.setenv("CROWD", "0")
+    groups = score([{"name": "mine:gathering"}], rollout(["1", "22"]), rollout(["1", fault]), timeout=0.5)
+    assert [group.scores.totals for group in groups] == [(1, 2), (1, None)]
+
+
+def test_verls_functions_run_unchanged(score):
+    columns = {"data_source": "sums", "reward_model": {"ground_truth": "41"}, "extra_info": {"index": 10}}
+    rewards = [{"name": "mine:compute_score", "args": {"bonus": 100}}, {"name": "mine:compute_scores"}]
+    [group] = score(rewards, rollout(["41", "40"], columns=columns))
+    assert group.scores.rewards == {"compute_score": (111, 110), "compute_scores": (1, 0)}
+    assert group.scores.logged == (("rewards/compute_score/acc", 1), ("rewards/compute_score/acc", 0))
+    assert group.extras == {"acc": [True, False], "pred": ["sums 41", "sums 40"]}
 
 
 def test_file_that_cannot_be_imported_is_bad_input(score, tmp_path):
@@ -268,3 +308,19 @@ def test_reward_model_batches_groups_and_gives_each_text_its_own_score(tmp_path,
         ]
     assert values == pytest.approx(alone, abs=1e-5)
     assert model.batches == 2
+
+    batches = []
+
+    def with_little_memory(_, args, kwargs):
+        batches.append(tuple(kwargs["input_ids"].shape))
+        if kwargs["input_ids"].numel() > 40:
+            raise torch.OutOfMemoryError
+
+    model = RewardModel(RewardModelArgs(model=str(tmp_path), batch_tokens=100), "cpu")
+    model._model.register_forward_pre_hook(with_little_memory, with_kwargs=True)
+    caches = []
+    model._model.register_forward_hook(lambda _, args, output: caches.append(output.past_key_values))
+    result = asyncio.run(model.score(make_prompt(), [*(text for texts in groups for text in texts), "x" * 50]))
+    assert (result.values[:6], list(result.errors)) == (pytest.approx(alone, abs=1e-5), [6])
+    assert batches[:3] == [(1, 65), (3, 32), (1, 32)]
+    assert set(caches) == {None}

@@ -166,6 +166,33 @@ def test_eval_gives_mean_pass_at_k_and_an_interval(config):
     assert metrics["rewards/letters/ci95_low"] < 3 / 8 < metrics["rewards/letters/ci95_high"]
 
 
+def test_eval_scores_each_source_with_its_own_length_and_top_p_and_writes_each_prompt(config):
+    rows = [{"prompt": f"q{n}", "set": name} for n, name in enumerate(["aime", "math", "math"])]
+    config.with_name("test.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    config.with_name("rewards.py").write_text("def letters(set): return [set[0] == 'aime', 1, 0, 0]")
+    settings = ["data.source_column=set", "eval={completions: 4, temperature: 2, top_p: 1.0e-6, max_new_tokens: 13}"]
+    metrics = json.loads(invoke("eval", config, *settings, "--output", output := config.with_name("out.jsonl")))
+    assert [metrics[name] for name in ("sources/aime/reward", "sources/math/reward", "reward")] == [1 / 2, 1 / 4, 1 / 3]
+    assert (metrics["sources/math/prompts"], metrics["completions/max_length"]) == (2, 13)
+    written = [json.loads(line) for line in output.read_text().splitlines()]
+    assert [(row["source"], row["prompt_id"], row["pass_rate"]) for row in written] == [
+        ("aime", 0, 0.5),
+        ("math", 1, 0.25),
+        ("math", 2, 0.25),
+    ]
+    assert [(len(row["completions"]), len(set(row["completions"]))) for row in written] == [(4, 1)] * 3
+    with pytest.raises(InputError, match="is the data itself"):
+        invoke("eval", config, "--output", config.with_name("test.jsonl"))
+    with pytest.raises(InputError, match="write it like sources/aime/reward, sources/math/reward"):
+        invoke("eval", config, settings[0], "eval.best_metric=aime")
+
+
+def test_check_fails_if_every_episode_does(config):
+    config.with_name("game.py").write_text("async def play(episode):\n    await episode.turn()\n    return 1 / 0")
+    with pytest.raises(InputError, match=r"(?s)every one of \d+ episodes failed.*ZeroDivisionError"):
+        invoke("check", config, f"episode.function={config.with_name('game.py')}:play", "--sample")
+
+
 def test_score_prints_a_line_per_row_and_groups_neighbours(config):
     file = config.with_name("done.csv")
     file.write_text("prompt,answer,Completion\nq,4,4\nq,4,It is 4\nq,4,\nother,,4\n")
@@ -200,7 +227,7 @@ def test_accuracy_agrees_with_the_published_gsm8k_labels(config, gsm8k):
     agreeing = sum(json.loads(line)["reward"] == row["label"] for line, row in zip(scored, rows, strict=True))
     print(f"{agreeing} of {len(rows)} agree")
     assert len(rows) == 5276
-    assert agreeing / len(rows) >= 0.999
+    assert agreeing == len(rows)
 
 
 @pytest.mark.slow

@@ -101,6 +101,27 @@ def on_ray(ray_cluster, tmp_path, models, monkeypatch):
     return Scenario(tmp_path, models())
 
 
+def test_each_source_has_its_scores_and_can_choose_the_best_model_and_evaluations_keep_their_completions(scenario):
+    for name, first in (("even", 0), ("odd", 1)):
+        rows = (json.dumps({"prompt": f"Row {number} x"}) for number in range(first, 8, 2))
+        (scenario.folder / f"{name}.jsonl").write_text("\n".join(rows))
+    sources = ["even.jsonl", "odd.jsonl"]
+    scenario.train(
+        reward="odd_rows",
+        data={"train": sources, "eval": sources},
+        train={"steps": 2, "epochs": None},
+        eval={"every": 1, "best_metric": "sources/even/reward"},
+    )
+    for rows in (scenario.run.metrics(), scenario.run.evals()):
+        assert {row.get("sources/even/reward") for row in rows} - {None} == {1000}
+        assert 0 < max(row.get("sources/odd/reward", 0) for row in rows) < 100
+    assert "sources/even/reward, 1000, was at step 0" in scenario.messages("best_model")[0]
+    kept = [json.loads(line) for line in scenario.run.evaluation_samples_file(2).read_text().splitlines()]
+    assert {(row["source"], row["prompt_id"], row["completion"]) for row in kept} == {
+        (source, row, "version 2") for source in ("even", "odd") for row in range(4)
+    }
+
+
 def test_lost_group_is_reissued_and_a_slow_one_is_awaited(scenario):
     scenario.train({"lose-5": 1, "slow-30": 1}, timeouts={"rollout": 2})
     audit(scenario.run, 12, max_staleness=1)

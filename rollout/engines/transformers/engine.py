@@ -60,8 +60,8 @@ class _Batch:
             self._shaping.append(transformers.TemperatureLogitsWarper(self._temperature))
         if self._temperature and sampling.top_k:
             self._shaping.append(transformers.TopKLogitsWarper(sampling.top_k))
-        if self._temperature and sampling.top_p < 1:
-            self._shaping.append(transformers.TopPLogitsWarper(sampling.top_p))
+        if self._temperature and (top_p := jobs[0].query.top_p or sampling.top_p) < 1:
+            self._shaping.append(transformers.TopPLogitsWarper(top_p))
 
     def choose(self, input_ids: Any, scores: Any) -> Tensor:
         """A logits processor that samples, and leaves greedy `generate` no other choice."""
@@ -137,7 +137,8 @@ class TransformersEngine:
             jobs = [self._waiting.popleft()]
             while self._waiting and len(jobs) < self._config.rollout.max_sequences:
                 first, job = jobs[0], self._waiting[0]
-                if job.query.temperature != first.query.temperature or not (mix or job.wave == first.wave):
+                alike = (job.query.temperature, job.query.top_p) == (first.query.temperature, first.query.top_p)
+                if not alike or not (mix or job.wave == first.wave):
                     break
                 jobs.append(self._waiting.popleft())
             return jobs

@@ -53,7 +53,7 @@ def _check_cpu_build(config: PlannedConfig, architecture: Any) -> None:
 
 
 def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
-    longest = config.data.max_prompt_tokens + config.sampling.max_new_tokens
+    longest = config.data.max_prompt_tokens + config.longest_completion
     architecture = load_architecture(config.model)
     tunable: dict[str, Any] = {
         "max_model_len": min(longest, context_length(config.model) or longest),
@@ -152,7 +152,7 @@ class VllmEngine:
         parameters = SamplingParams(
             seed=query.seed ^ (query.seed >> 32),  # on a CPU only the low half counts
             temperature=query.temperature,
-            top_p=sampling.top_p,
+            top_p=query.top_p or sampling.top_p,
             top_k=sampling.top_k,
             repetition_penalty=sampling.repetition_penalty,
             max_tokens=query.max_tokens,

@@ -12,6 +12,8 @@ function charts({ metrics, evals }) {
   return [
     { title: "Reward", lines: total(metrics, linesLike(metrics, /^rewards\/(.+)\/mean$/), "reward") },
     { title: "Evaluation", lines: linesLike(evals, /^(?:(greedy)\/)?rewards\/(.+)\/mean$/) },
+    { title: "Reward by source", lines: linesLike(metrics, /^sources\/(.+)\/reward$/) },
+    { title: "Evaluation by source", lines: linesLike(evals, /^(?:(greedy)\/)?sources\/(.+)\/reward$/) },
     {
       title: "Share with little to teach",
       lines: named({

@@ -1,0 +1,21 @@
+"""Storage that is named by a URL, such as `s3://bucket/key`, through fsspec."""
+
+from typing import Any
+
+from groupwise.config.secrets import redacted
+from groupwise.errors import InputError
+
+
+def filesystem(url: str) -> tuple[Any, str]:
+    """The URL's file system, and its path there. Keys and endpoints come from the environment, as the SDKs define."""
+    import fsspec
+
+    try:
+        store, path = fsspec.core.url_to_fs(url)
+    except ImportError as error:
+        remedy = "install groupwise[s3]" if url.startswith("s3") else str(error)
+        raise InputError(f"{redacted(url)} needs a package that is not installed: {remedy}") from None
+    except (ValueError, TypeError, OSError) as error:
+        raise InputError(f"{redacted(url)}: {error}") from None
+    store.invalidate_cache()
+    return store, path

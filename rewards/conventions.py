@@ -1,0 +1,139 @@
+"""Calls users' reward functions as the trainer they were written for does: TRL or verl."""
+
+import asyncio
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from groupwise.config.section import suggest
+from groupwise.records import Completion, Messages, as_reward
+from groupwise.rewards.inputs import RewardResult, Sample
+from groupwise.usercode import keywords_of
+
+# What each call returned, which may have to be awaited, and how to make a result of those values.
+Calls = tuple[list[Any], Callable[[list[Any]], RewardResult]]
+
+
+class UserReward:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self._runner = asyncio.Runner()  # one loop for all calls: a client that the function keeps is bound to it
+
+    def _call(self, sample: Sample) -> Calls:
+        raise NotImplementedError
+
+    def __call__(self, sample: Sample) -> RewardResult:
+        returned, finish = self._call(sample)
+        return finish(self._runner.run(_awaited(returned)) if any(map(inspect.isawaitable, returned)) else returned)
+
+    async def awaited(self, sample: Sample) -> RewardResult:
+        """For an `async` function, on the caller's loop."""
+        returned, finish = self._call(sample)
+        return finish(await _awaited(returned))
+
+
+async def _awaited(calls: list[Any]) -> list[Any]:
+    return list(await asyncio.gather(*calls)) if len(calls) > 1 else [await calls[0]]
+
+
+class TrlReward(UserReward):
+    """One call for a group. A function without `**kwargs` gets only the arguments that it names."""
+
+    def _call(self, sample: Sample) -> Calls:
+        prompt, count = sample.prompt, len(sample.completions)
+        logged: list[tuple[str, float]] = []
+        extras: dict[str, list[Any]] = {}
+        chat = not isinstance(prompt.content, str)
+        keywords: dict[str, Any] = {name: [value] * count for name, value in prompt.columns.items()} | {
+            "prompts": [copy.deepcopy(prompt.content) for _ in range(count)],
+            "completions": [_messages(each) if chat else each.text for each in sample.completions],
+            "completion_ids": [completion.sampled_ids.tolist() for completion in sample.completions],
+            "trainer_state": sample.state,
+            "log_metric": lambda name, value: logged.append((str(name), float(value))),
+            "log_extra": lambda column, values: extras.update({str(column): [_plain(value) for value in values]}),
+        }
+        for name, each in inspect.signature(self._function, follow_wrapped=False).parameters.items():
+            is_needed = each.default is each.empty and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+            if is_needed and name not in keywords:
+                raise TypeError(f"the row has no column for the argument '{name}'; {suggest(name, list(keywords))}")
+
+        def finish(returned: list[Any]) -> RewardResult:
+            whole = {column: values for column, values in extras.items() if len(values) == count}
+            return replace(RewardResult.of(returned[0], count), logged=logged, extras=whole)
+
+        return [self._function(**keywords_of(self._function, keywords))], finish
+
+
+def is_for_verl(function: Any) -> bool:
+    try:
+        names = set(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return False
+    return bool(names & {"solution_str", "solution_strs"}) and not names & {"completions", "completion_ids"}
+
+
+class VerlReward(UserReward):
+    """A `compute_score`: one call for each completion or, with its arguments in the plural, for a group."""
+
+    def __init__(self, function: Callable[..., Any], label: str, settings: Mapping[str, Any]) -> None:
+        super().__init__(function)
+        self._label, self._settings = label, settings
+        self._batched = "solution_strs" in inspect.signature(function).parameters
+
+    def _arguments(self, sample: Sample, completion: Completion) -> dict[str, Any]:
+        columns = sample.prompt.columns
+        rule, turns = columns.get("reward_model"), completion.transcript and len(completion.transcript.messages) + 1
+        has_own = sample.prompt.answer is None and isinstance(rule, dict)
+        return {
+            "data_source": columns.get("data_source") or sample.prompt.source,
+            "solution_str": completion.text,
+            "ground_truth": copy.deepcopy(
+                columns["reward_model"].get("ground_truth") if has_own else sample.prompt.answer
+            ),
+            "extra_info": {"num_turns": turns} | copy.deepcopy(columns.get("extra_info") or {}),
+        }
+
+    def _call(self, sample: Sample) -> Calls:
+        calls = [self._arguments(sample, each) for each in sample.completions]
+        if self._batched:
+            calls = [{f"{name}s": [each[name] for each in calls] for name in calls[0]}]
+        returned = [self._function(**keywords_of(self._function, each), **self._settings) for each in calls]
+        return returned, lambda values: self._result(list(values[0]) if self._batched else values, sample)
+
+    def _result(self, values: list[Any], sample: Sample) -> RewardResult:
+        """A value may be a mapping with `score`. Its other entries join the samples, and its numbers the metrics."""
+        details = [each if isinstance(each, Mapping) else {} for each in values]
+        scores = [
+            each.get("score", each)
+            if isinstance(each, Mapping)
+            else each[0]
+            if isinstance(each, tuple | list)
+            else each
+            for each in values
+        ]
+        result = RewardResult.of(scores, len(sample.completions))
+        if len(values) != len(sample.completions):
+            return result
+        names = dict.fromkeys(name for each in details for name in each if name != "score")
+        logged = [
+            (f"rewards/{self._label}/{name}", number)
+            for each in details
+            for name in names
+            if (number := as_reward(each.get(name))) is not None
+        ]
+        extras = {str(name): [_plain(each.get(name)) for each in details] for name in names}
+        return replace(result, logged=logged, extras=extras)
+
+
+def _messages(completion: Completion) -> Messages:
+    return (
+        completion.transcript.messages if completion.transcript else [{"role": "assistant", "content": completion.text}]
+    )
+
+
+def _plain(value: Any) -> Any:
+    """Only what JSON can hold leaves the reward's process: others may be unable to import the user's classes."""
+    return value if value is None or type(value) in (str, int, float, bool) else str(value)
