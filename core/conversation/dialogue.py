@@ -1,13 +1,15 @@
 """The tokens that come between two turns. Nothing that went before is templated or tokenised again."""
 
+import copy
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from groupwise.config.schema import Config
 from groupwise.conversation.calls import CallFormat, ToolCall, common_start, declared_calls
-from groupwise.conversation.reasoning import opened_reasoning
+from groupwise.conversation.reasoning import after_reasoning, opened_reasoning
 from groupwise.data.prompting import Prompter
 from groupwise.errors import InputError
 from groupwise.records import Completion, Messages
@@ -19,6 +21,15 @@ _LONGEST_TOKEN = 64  # characters; what lies beyond so many for each allowed tok
 
 def _calling(calls: Sequence[ToolCall]) -> dict[str, Any]:
     return {"role": "assistant", "content": "", "tool_calls": [each.entry(i) for i, each in enumerate(calls)]}
+
+
+@dataclass(frozen=True)
+class Said:
+    """A turn in the parts that an OpenAI server returns."""
+
+    content: str
+    reasoning: str
+    calls: tuple[ToolCall, ...]
 
 
 class Dialogue:
@@ -33,18 +44,48 @@ class Dialogue:
         tags = (each.content for each in tokenizer.added_tokens_decoder.values() if each.special or "<" in each.content)
         self._tags = re.compile("|".join(re.escape(tag) for tag in tags if len(tag) > 1) or "(?!)")
         self._format: CallFormat | None = None
-        if not prompter.tools:
-            return
+        self._model = config.model.name
+        self.tools: list[dict[str, Any]] = prompter.tools
+        if self.tools:
+            self._learn()
+
+    def with_tools(self, schemas: list[dict[str, Any]]) -> "Dialogue":
+        other = copy.copy(self)
+        other.tools = schemas
+        if schemas and not self._format:
+            other._learn()
+            self._format = other._format
+        return other
+
+    def _template(self, messages: Messages, **options: Any) -> str:
+        options["tools"] = self.tools or None
+        return self._prompter.template(messages, **options)
+
+    def render(self, messages: Messages) -> list[int]:
+        continued = messages[-1]["role"] == "assistant"
+        text = self._template(messages, add_generation_prompt=not continued, continue_final_message=continued)
+        return list(self._prompter.tokenise([text])[0].tolist())
+
+    def read(self, context: Sequence[int], turn: Completion) -> Said:
+        text = opened_reasoning(self._tokenizer.decode(context[-12:])) + turn.text
+        content, calls = after_reasoning(text), tuple(self.calls(context, turn))
+        reasoning = re.sub("</?think>", "", text.removesuffix(content)).strip()
+        if self._format and calls and not any(each.problem for each in calls):
+            content = self._format._marker.split(content)[0]
+        return Said(content.strip(), reasoning, calls)
+
+    def _learn(self) -> None:
+        prompter, tokenizer = self._prompter, self._tokenizer
         way_out = "choose a model that was trained to call tools, set model.chat_template, or use episode.function"
-        if not prompter.chat or prompter.tools[0]["function"]["name"] not in prompter.template([_QUESTION]):
-            raise InputError(f"tools: {config.model.name} has no chat template that shows it any tools; {way_out}")
+        if not prompter.chat or self.tools[0]["function"]["name"] not in self._template([_QUESTION]):
+            raise InputError(f"tools: {self._model} has no chat template that shows it any tools; {way_out}")
         try:
             if not getattr(tokenizer, "response_template", None):
                 self._format = CallFormat(self._written)
             self.between(None, [{"role": "tool", "name": "probe", "content": "."}])
         except (ValueError, IndexError, InputError) as error:
             raise InputError(
-                f"tools: cannot tell from its chat template how {config.model.name} calls a tool ({error}); "
+                f"tools: cannot tell from its chat template how {self._model} calls a tool ({error}); "
                 f"give its tokenizer a response_template, {way_out}"
             ) from None
 
@@ -55,17 +96,17 @@ class Dialogue:
         return self._enders.split(text[len(shared.removesuffix("<").removesuffix("<|")) :].removesuffix(after))[0]
 
     def _ended(self, message: dict[str, Any]) -> str:
-        return self._prompter.template([_QUESTION, message], add_generation_prompt=False)
+        return self._template([_QUESTION, message], add_generation_prompt=False)
 
     def calls(self, context: Sequence[int], turn: Completion) -> list[ToolCall]:
-        if not self._prompter.tools:
+        if not self.tools:
             return []
         if self._format:
             opened = opened_reasoning(self._tokenizer.decode(context[-12:]))
             calls = self._format.read(opened + turn.text)
         else:
             before, said = (self._tokenizer.decode(ids) for ids in (context, turn.token_ids.tolist()))
-            calls = declared_calls(self._tokenizer, before, said, self._prompter.tools)
+            calls = declared_calls(self._tokenizer, before, said, self.tools)
         return [call.or_unreadable() for call in calls]
 
     def as_observation(self, text: str) -> str:
@@ -89,7 +130,7 @@ class Dialogue:
             each | ({"tool_call_id": calls[0].entry(next(numbers))["id"]} if each["role"] == "tool" else {})
             for each in observations
         ]
-        whole = self._prompter.template([_QUESTION, turn, *observations])
+        whole = self._template([_QUESTION, turn, *observations])
         tail = whole.split(_SAID, self._ended(turn).count(_SAID))[-1]
         closing = self._ended(turn).rpartition(_SAID)[2]
         ender = self._enders.search(tail, 0, len(closing) + _LONGEST_TOKEN)
