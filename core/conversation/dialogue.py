@@ -1,149 +1,141 @@
-"""The tokens that come between two turns. Nothing that went before is templated or tokenised again."""
+"""A conversation as tokens: rendering it, reading the model's turns, and what comes between two turns."""
 
 import copy
+import functools
+import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from groupwise.config.schema import Config
-from groupwise.conversation.calls import CallFormat, ToolCall, common_start, declared_calls
-from groupwise.conversation.reasoning import after_reasoning, opened_reasoning
+from groupwise.conversation.calls import UNREADABLE, Said, ToolCall
+from groupwise.conversation.detection import PROBE_TOOLS, detect_reader, reader_without_tools
+from groupwise.conversation.formats import HARMONY, Declared, Reader, read_turn
+from groupwise.conversation.messages import message_text
+from groupwise.conversation.reasoning import opened_reasoning
+from groupwise.conversation.template import QUESTION, ChatTemplate, Schemas
 from groupwise.data.prompting import Prompter
 from groupwise.errors import InputError
 from groupwise.records import Completion, Messages
 
-_SAID = "probe_said"
-_QUESTION = {"role": "user", "content": "?"}
+__all__ = ["Dialogue", "Said"]
+
 _LONGEST_TOKEN = 64  # characters; what lies beyond so many for each allowed token is cut without being tokenised
+_MARKER_TOKENS = 24  # at the end of a context, enough for the marker that opens reasoning
+_WAY_OUT = "choose a model that was trained to call tools, set model.chat_template, or use episode.function"
 
 
-def _calling(calls: Sequence[ToolCall]) -> dict[str, Any]:
-    return {"role": "assistant", "content": "", "tool_calls": [each.entry(i) for i, each in enumerate(calls)]}
+def _any_of(texts: Sequence[str]) -> re.Pattern[str]:
+    return re.compile("|".join(re.escape(each) for each in texts if len(each) > 1) or "(?!)")
 
 
-@dataclass(frozen=True)
-class Said:
-    """A turn in the parts that an OpenAI server returns."""
+def _completed(schema: dict[str, Any]) -> dict[str, Any]:
+    """With the fields that OpenAI's API lets a client leave out, and that some templates need."""
+    function = {key: value for key, value in schema["function"].items() if value is not None}
+    parameters = {"type": "object", "properties": {}} | function.get("parameters", {})
+    return schema | {"function": {"description": ""} | function | {"parameters": parameters}}
 
-    content: str
-    reasoning: str
-    calls: tuple[ToolCall, ...]
+
+def _for_harmony(message: dict[str, Any]) -> dict[str, Any]:
+    """gpt-oss's template calls reasoning `thinking`, and takes no content beside it in a turn with a call."""
+    if not (reasoning := message.get("reasoning_content")):
+        return message
+    if message.get("tool_calls") and message.get("content"):
+        return message | {"thinking": f"{reasoning}\n{message_text(message)}", "content": ""}
+    return message | {"thinking": reasoning}
 
 
 class Dialogue:
-    """Raises `InputError` if the chat template cannot carry the config's episodes."""
+    """A model's side of a conversation, with some tools. Raises `InputError` if the model cannot use them."""
 
     def __init__(self, config: Config, tokenizer: Any, stop_ids: frozenset[int]) -> None:
-        self._tokenizer = tokenizer
-        self._turn_ends = {each for each in stop_ids if tokenizer.decode([each]) in str(tokenizer.chat_template)}
-        self._prompter = prompter = Prompter(config, tokenizer, None)
+        self._tokenizer, self._model = tokenizer, config.model.name
+        self._prompter = Prompter(config, tokenizer, None)
+        self._template = ChatTemplate(self._prompter, tokenizer, stop_ids)
         self._limit = config.episode.max_observation_tokens
-        self._enders = re.compile("|".join(re.escape(tokenizer.decode([each])) for each in stop_ids) or "(?!)")
-        tags = (each.content for each in tokenizer.added_tokens_decoder.values() if each.special or "<" in each.content)
-        self._tags = re.compile("|".join(re.escape(tag) for tag in tags if len(tag) > 1) or "(?!)")
-        self._format: CallFormat | None = None
-        self._model = config.model.name
-        self.tools: list[dict[str, Any]] = prompter.tools
-        if self.tools:
-            self._learn()
+        added = tokenizer.added_tokens_decoder.values()
+        self._tags = _any_of([each.content for each in added if each.special or "<" in each.content])
+        self._controls = _any_of([each.content for each in added if each.special])
+        self._plain_reader = reader_without_tools(self._template)
+        # Copies share these caches.
+        self._call_format = functools.cache(self._detect_call_format)
+        self._variant = functools.lru_cache(256)(self._make_variant)
+        self._set_tools(self._prompter.tools)
 
-    def with_tools(self, schemas: list[dict[str, Any]]) -> "Dialogue":
-        other = copy.copy(self)
-        other.tools = schemas
-        if schemas and not self._format:
-            other._learn()
-            self._format = other._format
-        return other
+    def with_tools(self, schemas: Schemas) -> "Dialogue":
+        """The same model with these tools, in OpenAI's shape."""
+        return self._variant(json.dumps(schemas))
 
-    def _template(self, messages: Messages, **options: Any) -> str:
-        options["tools"] = self.tools or None
-        return self._prompter.template(messages, **options)
+    def _make_variant(self, schemas: str) -> "Dialogue":
+        variant = copy.copy(self)
+        variant._set_tools(json.loads(schemas))
+        return variant
 
-    def render(self, messages: Messages) -> list[int]:
-        continued = messages[-1]["role"] == "assistant"
-        text = self._template(messages, add_generation_prompt=not continued, continue_final_message=continued)
-        return list(self._prompter.tokenise([text])[0].tolist())
-
-    def read(self, context: Sequence[int], turn: Completion) -> Said:
-        text = opened_reasoning(self._tokenizer.decode(context[-12:])) + turn.text
-        content, calls = after_reasoning(text), tuple(self.calls(context, turn))
-        reasoning = re.sub("</?think>", "", text.removesuffix(content)).strip()
-        if self._format and calls and not any(each.problem for each in calls):
-            content = self._format._marker.split(content)[0]
-        return Said(content.strip(), reasoning, calls)
-
-    def _learn(self) -> None:
-        prompter, tokenizer = self._prompter, self._tokenizer
-        way_out = "choose a model that was trained to call tools, set model.chat_template, or use episode.function"
-        if not prompter.chat or self.tools[0]["function"]["name"] not in self._template([_QUESTION]):
-            raise InputError(f"tools: {self._model} has no chat template that shows it any tools; {way_out}")
+    def _detect_call_format(self) -> tuple[Reader, bool]:
+        """The reader of calls, and whether the template needs the tools to write their results."""
         try:
-            if not getattr(tokenizer, "response_template", None):
-                self._format = CallFormat(self._written)
-            self.between(None, [{"role": "tool", "name": "probe", "content": "."}])
-        except (ValueError, IndexError, InputError) as error:
+            if self._prompter.chat and "probe_tool" in self._template.text([QUESTION], PROBE_TOOLS):
+                return detect_reader(self._template), self._template.check_results(PROBE_TOOLS)
+        except (ValueError, InputError) as error:
             raise InputError(
                 f"tools: cannot tell from its chat template how {self._model} calls a tool ({error}); "
-                f"give its tokenizer a response_template, {way_out}"
+                f"give its tokenizer a response_template, {_WAY_OUT}"
             ) from None
+        raise InputError(f"tools: {self._model} has no chat template that shows it any tools; {_WAY_OUT}")
 
-    def _written(self, calls: Sequence[ToolCall]) -> str:
-        before, after = self._ended({"role": "assistant", "content": _SAID}).split(_SAID)
-        text = self._ended(_calling(calls))
-        shared = common_start(before, text)
-        return self._enders.split(text[len(shared.removesuffix("<").removesuffix("<|")) :].removesuffix(after))[0]
+    def _set_tools(self, schemas: Schemas) -> None:
+        self.tools = self._shown = schemas
+        self._parameters = {each["function"]["name"]: each["function"].get("parameters") for each in schemas}
+        self._reader, self._results_need_tools = self._call_format() if schemas else (self._plain_reader, False)
+        if isinstance(self._reader, Declared):
+            self._reader = replace(self._reader, schemas=schemas)
+        if not schemas:
+            return
+        with suppress(InputError):
+            self._template.text([QUESTION], schemas)
+            return
+        self._shown = list(map(_completed, schemas))
+        try:
+            self._template.text([QUESTION], self._shown)
+        except InputError as error:
+            raise InputError(f"tools: {self._model} cannot be shown these tools ({error})") from None
 
-    def _ended(self, message: dict[str, Any]) -> str:
-        return self._template([_QUESTION, message], add_generation_prompt=False)
+    def render(self, messages: Messages) -> list[int]:
+        """A whole conversation, up to where the model goes on. A last message of its own is continued."""
+        if not self._prompter.chat:
+            raise InputError("a conversation needs a chat template; see data.chat and model.chat_template")
+        messages = [messages[0], *map(self._template.in_place, messages[1:])]
+        if self._plain_reader is HARMONY:
+            messages = list(map(_for_harmony, messages))
+        continued = messages[-1]["role"] == "assistant"
+        if continued and messages[-1].get("tool_calls"):
+            raise InputError("the conversation ends with a tool call; add the tool's answer, or take the call away")
+        options = {"add_generation_prompt": not continued, "continue_final_message": continued}
+        return list(self._prompter.tokenise([self._template.text(messages, self._shown, **options)])[0].tolist())
+
+    def read(self, context: Sequence[int], turn: Completion) -> Said:
+        """The turn that the model wrote after this context. Without tools, it has no calls."""
+        opened = opened_reasoning(self._tokenizer.decode(context[-_MARKER_TOKENS:]))
+        said = read_turn(self._reader, opened + turn.text, self._parameters, self._controls)
+        if isinstance(self._reader, Declared) and said.calls and turn.finish_reason == "length":
+            # transformers' parser closes a call that was cut off, with the arguments that it has so far.
+            return Said(turn.text, said.reasoning, (*said.calls[:-1], UNREADABLE))
+        return said
 
     def calls(self, context: Sequence[int], turn: Completion) -> list[ToolCall]:
-        if not self.tools:
-            return []
-        if self._format:
-            opened = opened_reasoning(self._tokenizer.decode(context[-12:]))
-            calls = self._format.read(opened + turn.text)
-        else:
-            before, said = (self._tokenizer.decode(ids) for ids in (context, turn.token_ids.tolist()))
-            calls = declared_calls(self._tokenizer, before, said, self.tools)
-        return [call.or_unreadable() for call in calls]
+        return list(self.read(context, turn).calls) if self.tools else []
 
     def as_observation(self, text: str) -> str:
         """Within its limit, and with a zero-width space inside whatever would become one of the template's tokens."""
         text = text[: self._limit * _LONGEST_TOKEN].encode(errors="replace").decode()
         text = self._tags.sub(lambda tag: f"{tag[0][0]}\u200b{tag[0][1:]}", text)
-        ids = self._encode(text)
+        ids = self._template.encode(text)
         return text if len(ids) <= self._limit else self._tokenizer.decode(ids[: self._limit]) + "…"
-
-    def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def between(self, last_token: int | None, observations: Messages) -> list[int]:
         """The end of a turn if the model wrote none, the observations, and the opening of the next turn."""
         if not self._prompter.chat:
-            return self._encode("".join(each["content"] for each in observations))
-        # A stand-in for the turn, since templates rewrite the earlier ones, such as by dropping their reasoning.
-        calls = [ToolCall(each["name"], {"key": _SAID}) for each in observations if each["role"] == "tool"]
-        turn, numbers = self._stand_in(calls), iter(range(len(calls)))
-        observations = [
-            each | ({"tool_call_id": calls[0].entry(next(numbers))["id"]} if each["role"] == "tool" else {})
-            for each in observations
-        ]
-        whole = self._template([_QUESTION, turn, *observations])
-        tail = whole.split(_SAID, self._ended(turn).count(_SAID))[-1]
-        closing = self._ended(turn).rpartition(_SAID)[2]
-        ender = self._enders.search(tail, 0, len(closing) + _LONGEST_TOKEN)
-        closes = bool(self._enders.search(closing))  # where it does not, the next message's tag ends a turn
-        if not ender or not (closes or ender.start() <= len(closing)):
-            return self._encode(tail[len(common_start(closing, tail)) :] if "tool_calls" in turn else tail)
-        ids = self._encode(tail[ender.start() :])
-        return ids[1:] if last_token == ids[0] or (closes and last_token in self._turn_ends) else ids
-
-    def _stand_in(self, calls: list[ToolCall]) -> dict[str, Any]:
-        """A template may allow one call a turn, or know nothing of calls."""
-        for turn in (_calling(calls), _calling(calls[:1])) if calls else ():
-            with suppress(InputError):
-                if _SAID in self._ended(turn):
-                    return turn
-        return {"role": "assistant", "content": _SAID}
+            return self._template.encode("".join(each["content"] for each in observations))
+        return self._template.between(last_token, observations, self._shown if self._results_need_tools else None)
