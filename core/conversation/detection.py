@@ -101,10 +101,10 @@ def detect_reader(template: ChatTemplate) -> Reader:
         if _OTHER.name in (two := _written(template, [_SIMPLE, _OTHER])):
             trials.append((two, [_SIMPLE, _OTHER]))
     candidates = list(_candidates(template, one))
-    for reader in [declared, *candidates] if declared else candidates:
+    for reader in candidates:
         if all(_reads_back(reader, *trial) for trial in trials):
             return reader
-    # Where the format is otherwise unknown, the model's makers are trusted on the finer points.
-    if declared and not candidates and _reads_back(declared, *trials[0]):
+    # Second, since a response template tends to know one spelling only, and ends a call at a tag inside a string.
+    if declared and all(_reads_back(declared, *trial) for trial in (trials if candidates else trials[:1])):
         return declared
     raise ValueError("its calls do not read back as they were written" if candidates else "its format is unknown")

@@ -318,7 +318,7 @@ def test_response_template_reads_calls_that_the_chat_template_does_not_write(cha
     assert lfm.read(f"<think><do>{NAILS}</do></think>No.").calls == ()
     cut = make_completion([5], f"<do>{NAILS}", finish_reason="length")
     assert lfm.dialogue.calls([], cut) == [UNREADABLE]
-    # One that cannot read what the chat template writes is passed over.
+    # A known format comes first.
     assert chat("qwen2_5", response_template=declared).read(json_call(NAILS)).calls == (ONE,)
 
 
@@ -326,3 +326,18 @@ def test_call_is_closed_for_a_base_model_whose_stop_token_the_template_lacks(cha
     base = chat("qwen2_5", stops=["<|endoftext|>"])
     assert base.read(json_call(NAILS)).calls == (ONE,)
     assert base.between("<|endoftext|>", results([ONE])).startswith("<|im_end|>\n<|im_start|>user\n<tool_response>")
+
+
+def test_unknown_format_is_refused_unless_a_response_template_reads_it(chat):
+    source = (
+        "{{ tools }}{% for each in messages %}{{ each.role }}:{{ each.content }}"
+        "{% for call in each.tool_calls or [] %}<do>{{ {'run': call.function.name, 'with': call.function.arguments}"
+        " | tojson }}</do>{% endfor %}<|im_end|>{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    with pytest.raises(InputError, match="its format is unknown"):
+        chat("", source=source).bare.with_tools(TOOLS)
+    transform = {"function": {"name": "{content.run}", "arguments": "{content.with}"}}
+    call = {"open": "<do>", "close": "</do>", "repeats": True, "content": "json", "transform": transform}
+    declared = {"start_anchor": "assistant:", "fields": {"tool_calls": call, "content": {}}}
+    said = chat("", source=source, response_template=declared).read('<do>{"run": "stock", "with": {"count": 7}}</do>')
+    assert said == Said("", "", (COUNT,))
