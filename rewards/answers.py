@@ -8,7 +8,7 @@ from typing import Any
 
 from groupwise.conversation.reasoning import after_reasoning
 from groupwise.rewards.maths.choices import chosen_letters, gold_letters
-from groupwise.rewards.maths.equality import as_number, parse, same_value
+from groupwise.rewards.maths.equality import as_number, parse, same_union, same_value
 from groupwise.rewards.maths.notation import normalised, read_number
 from groupwise.rewards.maths.prose import Value, count_values, stated_values
 from groupwise.rewards.maths.statements import Statement, statements
@@ -16,6 +16,8 @@ from groupwise.rewards.maths.statements import Statement, statements
 _ANSWER_TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _WORDS = re.compile(r"\\(?:text|textbf|mathrm|mbox) ?\{ ?([^\W\d_][^\d{}]+)\}|([^\W\d_]{3,}|(?i:no))\.?")
 _LEAST_WORDS_OF_A_SOLUTION = 8
+
+_MISSING = ("nan", "n/a", "na", "null", "none", "<na>")
 
 
 class UnusableGoldError(ValueError):
@@ -57,8 +59,20 @@ def _words(text: str) -> str:
     return "".join(re.findall(r"[^\W_]", re.sub(r"\\(?:text|mathrm|mbox)\b", "", normalised(text)))).casefold()
 
 
+def _says(statement: Statement, words: str) -> bool:
+    """Whether a sentence is the words, or ends "is" and the words, and offers no others."""
+    sentences = re.split(r"(?<=[.!])\s+(?!(?i:or|maybe)\b)", statement.text.strip())
+    said, _, rest = sentences[-1 if statement.kind == "unmarked" else 0].partition(", ")
+    if len(rest.split()) == 1 or re.search(r"(?i)\b(?:or|but|maybe|perhaps|actually)\b", rest):
+        return False
+    ending = re.sub(r"^(?:.*\b(?:is|are|was|were|be) )?(?:(?:an?|the) )?", "", said)
+    return words in (_words(said), _words(ending)) and not re.search(r"(?:not|n't) be ", said)
+
+
 @lru_cache(maxsize=4096)
 def _read_gold(text: str) -> _Gold:
+    if text.lower() in _MISSING:
+        raise UnusableGoldError(f"the answer {text!r} marks a missing value; if it is meant, write \\text{{{text}}}")
     statement = next(each for each in statements(final_part(text)) if each.kind != "phrase" or stated_values(each))
     if statement.kind == "unmarked" and len(text.split()) < _LEAST_WORDS_OF_A_SOLUTION:
         statement = Statement(" ".join(statement.text.split()), "box")
@@ -70,7 +84,7 @@ def _read_gold(text: str) -> _Gold:
         described = re.fullmatch(r"[^)]*\)[} ]*(.*\d.*)", statement.text)  # as in (C) 40, where either will do
         return _Gold(tuple((described and stated_values(Statement(described[1], "box"))) or ()), letters)
     values = tuple(stated_values(statement) or ())
-    if not any(each.is_definite for each in values) and _WORDS.fullmatch(statement.text.strip("$ ")):
+    if not values and _WORDS.fullmatch(statement.text.strip("$ ")):
         return _Gold(words=_words(statement.text))
     if not values or not all(read_number(each.formula) or parse(each.formula) is not None for each in _members(values)):
         raise UnusableGoldError(f"the answer {text!r:.60} is neither a number nor LaTeX; for text, use exact_match")
@@ -78,7 +92,7 @@ def _read_gold(text: str) -> _Gold:
 
 
 def _is_same(gold: Value, given: Value) -> bool:
-    if (attached := re.fullmatch(r"(?:.*= ?)?([-\d.,]+)([mgshL])(?:\^\{\d\})?", given.formula)) and read_number(
+    if (attached := re.fullmatch(r"(?:.*= ?)?([-\d.,]+)([mgL])(?:\^\{\d\})?", given.formula)) and read_number(
         gold.formula
     ):
         given = Value(attached[1], after=attached[2])  # beside a number, the m of 5m is no variable
@@ -92,7 +106,8 @@ def _members(values: tuple[Value, ...] | list[Value]) -> list[Value]:
     members = []
     for value in values:
         if inside := re.fullmatch(r"\\?\{([^{}]*,.*?|.*?(?=\\\}))\\?\}|(-?\d+,(?!\d{3}$)\d+)", value.formula):
-            members += stated_values(Statement((inside[1] or inside[2] or "").replace(",", ", "), "box")) or []
+            listed = stated_values(Statement((inside[1] or inside[2] or "").replace(",", ", "), "box"))
+            members += _members(listed or [])
         elif value.formula.count("\\pm") == 1:
             members += [replace(value, formula=value.formula.replace("\\pm", sign)) for sign in "+-"]
         else:
@@ -106,9 +121,15 @@ def _are_same(gold: tuple[Value, ...], given: list[Value]) -> bool:
         return True
     if len(gold) == 1 and not re.fullmatch(r"-?\d+,(?!\d{3}$)\d+", gold[0].formula) and as_number(gold[0].formula):
         return False
-    expected, offered = _members(gold), _members(given)
-    matches = [[_is_same(a, b) and not _named_differently(a, b) for b in offered] for a in expected]
-    return bool(expected) and all(map(any, matches)) and all(map(any, zip(*matches, strict=True)))
+    if len(gold) == 1 and len(given) > 1 and same_union(gold[0].formula, [each.formula for each in given]):
+        return True
+    left = _members(given)
+    for value in _members(gold):
+        match = next((each for each in left if _is_same(value, each) and not _named_differently(value, each)), None)
+        if match is None:
+            return False
+        left.remove(match)
+    return not left
 
 
 def _named_differently(gold: Value, given: Value) -> bool:
@@ -116,16 +137,17 @@ def _named_differently(gold: Value, given: Value) -> bool:
     return len({each.formula[0] for each in (gold, given) if "=" in each.formula}) > 1
 
 
-def is_correct(text: str, answer: Any) -> bool:
-    """Raises `UnusableGoldError` if the row's answer cannot be read."""
+def is_correct(text: str, answer: Any, *, boxed: bool = False) -> bool:
+    """Raises `UnusableGoldError` if the row's answer cannot be read. With `boxed`, only a box counts."""
     gold = _read_gold(gold_text(answer))
     final = final_part(text)
     for statement in statements(final):
+        if boxed and statement.kind != "box":
+            continue
         if statement.kind == "unmarked" and _ANSWER_TAGS.search(text) and "\n" not in final:
             statement = replace(statement, kind="line")
         if gold.words is not None:
-            said = re.split(r"[.,;!] (?!(?i:or|maybe)\b)", statement.text)[0]
-            return _words(said) == gold.words
+            return _says(statement, gold.words)
         if gold.letters and (letters := chosen_letters(statement)):
             return letters == gold.letters
         if gold.values and (values := stated_values(statement)) is not None:

@@ -19,8 +19,8 @@ _STEP = re.compile(
 )
 
 
-def accuracy(sample: Sample) -> list[float]:
-    return [float(is_correct(text, sample.prompt.answer)) for text in sample.tagged_texts]
+def accuracy(sample: Sample, *, boxed: bool = False) -> list[float]:
+    return [float(is_correct(text, sample.prompt.answer, boxed=boxed)) for text in sample.tagged_texts]
 
 
 def exact_match(sample: Sample, *, ignore_case: bool = False) -> list[float]:

@@ -51,6 +51,8 @@ def chosen_letters(statement: Statement) -> frozenset[str] | None:
     if not (first := _LABEL.match(text)):
         return None
     letters, rest = set(first[first.lastindex or 0].upper()), text[first.end() :]
+    if re.match(r" is (?:wrong|incorrect|false|not\b)", rest):
+        return None
     if re.match(r"\W*(?i:both|neither|either|only|all|none)\b", rest):  # an option that speaks of the others
         return frozenset(letters)
     rest = re.split(r"\b(?:because|since|whereas|while|but not|not)\b|(?<=..)\. (?!(?i:or|maybe|perhaps)\b)", rest)[0]

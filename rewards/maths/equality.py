@@ -1,9 +1,9 @@
 """Whether two formulas have the same value. Numbers are compared here, and everything else by math-verify."""
 
 import cmath
+import itertools
 import logging
 import re
-from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
@@ -12,6 +12,9 @@ from typing import Any
 from groupwise.rewards.maths.notation import Number, read_number, without_e_notation
 
 _DIGITS = 60  # to which an irrational value is worked out
+_DEEPEST = 12  # brackets; the parser's time grows fast with them
+_LARGEST_EXPONENT = 10**5
+_IN_A_BASE = re.compile(r"(\w+)_\{?(\d+)\}?")
 _RELATION = re.compile(r"(?<![<>!\\])=")
 
 # It warns that its timeouts are off, which they are on purpose.
@@ -20,18 +23,35 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 @lru_cache(maxsize=4096)
 def parse(formula: str) -> Any:
-    """The whole formula as SymPy's, or None."""
-    import math_verify
+    """The whole formula as SymPy's, or None. With math-verify's parser, but without its search for an answer.
 
-    if re.search(r"\d[eE][-+]?\d{5}", formula):
+    By its own settings it would also take R for r, and the t of 2t for a unit.
+    """
+    from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, latex2sympy
+    from math_verify.grader import should_treat_as_complex
+
+    depths = itertools.accumulate((each in "([{") - (each in ")]}") for each in formula)
+    if re.search(r"\d[eE][-+]?\d{5}", formula) or max(depths, default=0) > _DEEPEST:
         return None
-    extraction = math_verify.LatexExtractionConfig(boxed_match_priority=-1)
-    # Its list of units would take the t off 2t, and " or 8" off an answer.
-    extraction = replace(extraction, normalization_config=replace(extraction.normalization_config, units=False))
-    # No timeouts of its own: they read as a wrong answer. The pool kills a process that hangs.
-    settings: dict[str, Any] = {"parsing_timeout": None, "fallback_mode": "no_fallback"}
-    text = f"$${without_e_notation(formula)}$$"
-    return next(iter(math_verify.parse(text, [extraction], extraction_mode="first_match", **settings)), None)
+    try:
+        return latex2sympy(
+            without_e_notation(formula),
+            is_real=not should_treat_as_complex(formula),
+            normalization_config=NormalizationConfig(malformed_operators=True, nits=True, boxed="none"),
+            conversion_config=ConversionConfig(lowercase_symbols=False),
+        )
+    except Exception:  # it raises nothing more particular
+        return None
+
+
+def _is_huge(expression: Any) -> bool:
+    """Whether it has a power or a factorial that would take minutes to work out, such as 9^9^9."""
+    parts: Any = getattr(expression, "args", ())
+    if any(map(_is_huge, parts)):
+        return True
+    grows = getattr(expression, "is_Pow", False) or type(expression).__name__ in ("factorial", "binomial")
+    size = parts[-1].evalf(5) if grows and parts[-1].is_number else None
+    return bool(size is not None and size.is_finite and abs(size) > _LARGEST_EXPONENT)
 
 
 def _is_unfinished(expression: Any) -> bool:
@@ -50,6 +70,8 @@ def as_number(formula: str) -> Number | None:
     if number := read_number(formula):
         return number
     expression = parse(formula)
+    if _is_huge(expression):
+        return None
     if not getattr(expression, "is_number", False) or "%" in formula or getattr(expression, "is_Matrix", False):
         return None
     from sympy import Float, Rational
@@ -83,7 +105,7 @@ def _sizes(expression: Any) -> list[complex]:
         members = expression.args[:2] if getattr(expression, "is_Interval", False) else expression
         return sorted((size for member in members for size in _sizes(member)), key=lambda z: (z.real, z.imag))
     try:
-        point = {each: 0.5 + sum(map(ord, str(each).lower())) % 97 / 61 for each in expression.free_symbols}
+        point = {each: 0.5 + sum(map(ord, str(each))) % 97 / 61 for each in expression.free_symbols}
         return [complex(expression.doit().evalf(30, subs=point))]
     except (TypeError, ValueError, AttributeError, ArithmeticError):
         return []
@@ -93,7 +115,8 @@ def _verified(gold: Any, given: Any) -> bool:
     """math-verify's tolerance is absolute, so that all tiny values are alike to it. Their sizes must agree too."""
     from math_verify import verify
 
-    if not verify(gold, given, timeout_seconds=None):
+    # No timeout of its own: that would read as a wrong answer. The pool kills a process that hangs.
+    if _is_huge(given) or not verify(gold, given, timeout_seconds=None, allow_set_relation_comp=True):
         return False
     expected, found = (_sizes(getattr(each, "rhs", each) if _is_assignment(each) else each) for each in (gold, given))
     return len(expected) != len(found) or all(
@@ -108,27 +131,59 @@ def _is_assignment(expression: Any) -> bool:
 
 def _results(formula: str) -> list[str]:
     """What a chain such as `x = 1/3 ≈ 0.33` arrives at: its last exact value, and any rounding of that."""
-    exact, approximately, rounded = (each.strip() for each in _RELATION.split(formula)[-1].partition("\\approx"))
+    steps = _RELATION.split(formula)
+    if len({number.value for each in steps if (number := read_number(each)) and not number.percent}) > 2:  # 6 = 8 = 7
+        return []
+    exact, approximately, rounded = (each.strip() for each in steps[-1].partition("\\approx"))
     if not approximately:
         return [exact]
     value, shown = as_number(exact) if exact else None, read_number(rounded)
     if value is None or shown is None:
         return [rounded if value is None else exact]
-    places = len(rounded.partition(".")[2])
-    return [exact, rounded] if round(value.value, places) == shown.value else [exact]
+    return [exact, rounded] if is_rounding(exact, rounded) else [exact]
+
+
+def is_rounding(exact: str, rounded: str) -> bool:
+    if (shown := read_number(rounded)) is None or (value := as_number(exact)) is None:
+        return False
+    places = len(re.sub(r"\D", "", rounded.partition(".")[2]))
+    return round(value.value * (100 if shown.percent and not value.percent else 1), places) == shown.value
+
+
+def same_union(gold: str, alternatives: list[str]) -> bool:
+    """Whether inequalities such as x < 2 or x > 3 make up the set."""
+    from sympy import Or
+
+    parts = list(map(parse, alternatives))
+    if not all(re.search(r"[<>]|\\[lg]e", each) for each in alternatives) or None in parts or parse(gold) is None:
+        return False
+    try:
+        return _verified(parse(gold), Or(*parts).as_set())
+    except (TypeError, ValueError, NotImplementedError):
+        return False
 
 
 def same_value(gold: str, given: str) -> bool:
     """Both are normalised, and without words."""
     if gold == given or all(re.fullmatch(r"\d\d?:\d\d", each) for each in (gold, given)):  # 4:30 is not 2:15
         return gold.lstrip("0") == given.lstrip("0")
-    named = re.fullmatch(r"\\?[a-zA-Z]+(?:_\{?\w+\}?)? ?=([^=]+)", gold)
+    if (
+        (bases := [_IN_A_BASE.fullmatch(each) for each in (gold, given)])
+        and bases[0]
+        and bases[1]
+        and gold[0].isdigit()
+    ):
+        return bases[0].groups() == bases[1].groups()
+    named = re.fullmatch(r"\\?[a-zA-Z]+(?:_\{?\w+\}?)? ?(?:=|\\in\b)([^=]+)", gold)
     target = named[1].strip() if named else _results(gold)[0] if "=" not in gold else gold
     if (expected := as_number(target)) is None:
         if re.search(r"\d\\approx|\d \\approx", given) or ("=" in given and "=" not in gold):
-            given = _results(given)[0]
-        return (found := parse(given)) is not None and _verified(parse(gold), found)
+            given = next(iter(_results(given)), "")
+        is_set = bool(named) and "\\in" in gold and "\\in " not in given
+        return (found := parse(given)) is not None and _verified(parse(target if is_set else gold), found)
     for result in filter(None, _results(given)):
+        if not read_number(result) and _is_huge(parse(result)):
+            return False
         if not read_number(result) and _is_unfinished(parse(result)) and not _is_unfinished(parse(target)):
             continue
         if (number := as_number(result)) and _same_number(expected, number):

@@ -19,6 +19,8 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r"\\\\(?=left|right|frac|sqrt|boxed|text|pi\b)", r"\\"),  # escaped once too often
+        (r"\\(?:text)?color ?\{\w+\}|\b(?:np|numpy|math)\.(?=[a-z])", ""),
+        (r"^ *\{([^{},]*)\} *$", r"\1"),
         (r"(?i)\b([ap])\.m\.", r"\1m"),
         (r"(?<=\d)(?:,\\!\s*|\s*\{,\}\s*)(?=\d)", ","),
         (r"(?<=\d)\\[,;! ](?=\d{3}(?!\d))", ""),
@@ -27,6 +29,10 @@ _REWRITES = [
         (r"(?<![\w)}])\*\*|\*\*(?![\w({-])|(?<!\w)__|__(?!\w)", ""),  # Markdown's bold, which 2**3 is not
         (r"\*\*", "^"),
         (r"(?m)^ ?[-*•] ", ""),
+        (
+            r"(?<=\d) ?(?:\\Omega|Ω|M_\{?\\odot\}?|\\AA|(?:\\mu|μ) ?(?:\\(?:text|mathrm)\{ ?\w+\}|m))(?= *\.? *$)",
+            " units",
+        ),
         (r"\\[dtc]frac", r"\\frac"),
         (r"\\?%|\bper ?cent\b", r"\\%"),
         (r"(?:\^ ?\{? ?\\circ ?\}?|\\degree\b|°)(?: ?[CF]\b)?", " degrees "),
@@ -34,7 +40,7 @@ _REWRITES = [
         (r"\^ ?\(([-+]?\d+)\)|\^ ?([-+]?\d+(?:\.\d+)?)", r"^{\1\2}"),
         (r"(?:√|(?<![\\a-z])sqrt|(?:the )?square root of) ?(?:\(([^()]*)\)|(\d+(?:\.\d+)?|[a-z]\b))", r"\\sqrt{\1\2}"),
         (r"√|(?<![\\a-z])sqrt\b", r"\\sqrt "),
-        (r"(?<![\\a-zA-Z])(pi|(?:sin|cos|tan|log|ln|exp)(?= ?[(_\d\\]| [a-z]\b))(?![a-z])", r"\\\1"),
+        (r"(?<![\\a-zA-Z])(pi|(?:(?:arc)?(?:sin|cos|tan)|log|ln|exp)(?= ?[(_\d\\]| [a-z]\b))(?![a-z])", r"\\\1"),
         (r"(?i)(?<![\\a-z])infinity\b", r"\\infty "),
         (r"(?i)\b(?:minus|negative) (?=\d)", "-"),
         (r"(?<=\d) (plus|times) (?=\d)", lambda found: " + " if found[1] == "plus" else r" \times "),

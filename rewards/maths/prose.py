@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from groupwise.rewards.maths.equality import is_rounding
 from groupwise.rewards.maths.notation import normalised, read_number, with_digits
 from groupwise.rewards.maths.statements import Statement
 
@@ -15,7 +16,8 @@ _SPELLINGS = """
     | ft foot feet | yd yard | mi mile | mg milligram | g gram | kg kilogram | oz ounce | lb pound | ml mL
     milliliter millilitre | L liter litre | gal gallon | ms millisecond | s sec second | min minute | h hr hour | day
     | week | month | yr year | dollar USD | cent | deg degree | rad radian | nm | Hz | kHz | MHz | eV | keV | MeV
-    | N newton | J joule | kJ | W watt | kW | kWh | V volt | K kelvin | Pa | kPa | mph | kph | mol | am AM | pm PM
+    | N newton | J joule | kJ | W watt | kW | kWh
+    | V volt | A ampere | K kelvin | Pa | kPa | mph | kph | mol | am AM | pm PM
 """
 _UNITS = {name: kind.split()[0] for kind in _SPELLINGS.split("|") for name in kind.split()}
 _SHORT_WORDS = (
@@ -32,16 +34,29 @@ _REST_OF_A_UNIT = re.compile(r"(?: ?\^\{-?\d\}| ?(?:/|\\cdot) ?(?:[a-zA-Z]{1,6}\
 _OPERATOR = r"(?:[-+*/=^<>]|\\(?:times|cdot|div|pm|approx)\b)"
 _JOINED = re.compile(
     r"(?:[a-z]+ ){0,2}?(?:, )?(?:\. )?(?:or|maybe|perhaps|possibly|alternatively)"
-    r"(?: (?:,|maybe|perhaps|possibly|even|else|about|it|is|could|might|be))*"
+    r"(?: (?:,|maybe|perhaps|possibly|even|else|about|approximately|roughly|it|is|could|might|be))*"
 )
 _APPROXIMATELY = r"(?:about|approximately|approx|around|roughly|exactly|indeed|either|equal|to|just|between|USD|rs|\.)"
 _NOT_THE_VALUE_AFTER = re.compile(
-    r"(?:\bnot|n't|\bnever|(?:at least|at most|up to|than|except|twice|half of|factorial of|root of|multiple of))"
+    r"(?:not|n't|\bnever|(?:anything but|at least|at most|up to|than|except"
+    r"|twice|half of|factorial of|root of|multiple of))"
     r"(?: be| equal| to)*$"
 )
 _BOUND = re.compile(
-    r"(?:[a-z]+ )?(?:, )?(?:or (?:more|less|fewer|higher|lower|greater|above|below)|at (?:least|most))\b"
+    r"(?:[a-z]+ )?(?:, )?(?:or (?:more|less|fewer|higher|lower|greater|above|below)"
+    r"|at (?:least|most))\b"
+    r"|(?:third|tenth|hundredth|thousandth)s\b"
 )
+
+_ASIDE = re.compile(
+    r"(?<=[\d%*$]) \((?! ?(?:or|maybe|perhaps|possibly)\b)"
+    r"(?=[^()]*(?:[×*≈=+]|[a-z]{3}))(?![^()]*\b[b-z]\b)[^()]*\)"
+)
+_SECOND_THOUGHT = re.compile(
+    r"\b(?:(?:it|answer) (?:could|might|may)(?: also| well)? be|unless it(?:'s| is)"
+    r"|otherwise|else|alternatively)(?: ,)?$"
+)
+_TIME = ("s", "min", "h", "day", "week", "month", "yr")
 
 
 @dataclass(frozen=True)
@@ -121,11 +136,11 @@ def _trimmed(formula: str) -> str:
     """Without the punctuation of the sentence round it."""
     while True:
         trimmed = re.sub(r"^[ ,;:'~]+|[ ,;:'~/]+$| -$|^\*(?=\S)|(?<=\S)\*$", "", formula)
-        surplus = sum(map(trimmed.count, "([")) - sum(map(trimmed.count, ")]"))
+        surplus = sum(map(trimmed.count, "([{")) - sum(map(trimmed.count, ")]}"))
         if surplus > 0:
             trimmed = re.sub(r"^[(\[]|[(\[]$", "", trimmed, count=1)
         elif surplus < 0:
-            trimmed = re.sub(r"^[)\]]|[)\]]$", "", trimmed, count=1)
+            trimmed = re.sub(r"^[)\]]|[)\]}]$", "", trimmed, count=1)
         if trimmed == formula:
             return formula
         formula = trimmed
@@ -190,6 +205,8 @@ def _candidates(statement: Statement) -> list[list[Value]]:
     text, marked = statement.text, statement.kind != "unmarked"
     if not re.search(r"\d", text) and (marked or len(text.split()) <= 6):
         text = with_digits(text)
+    if statement.kind != "box":
+        text = _ASIDE.sub("", text)
     text = re.sub(r"(?<=\bor )[a-z-]+", lambda word: with_digits(word[0]), text)
     return _runs(_values(normalised(text)), marked=marked)
 
@@ -212,13 +229,26 @@ def stated_values(statement: Statement) -> list[Value] | None:
         chosen = runs[0]
     else:
         affirmed = [run for run in definite or runs if not re.search(r"(?:\bnot|n't)$", run[0].before)]
+        if statement.kind == "line":
+            affirmed = [run for run in affirmed if not _is_duration(run[0])] or affirmed
         if not affirmed:
             return [] if runs or statement.kind == "box" else None
         chosen = affirmed[-1]
     if _is_qualified(chosen[0]) or _BOUND.match(chosen[-1].after):
         return []
+    later = [run[0] for run in definite[definite.index(chosen) + 1 :]] if chosen in definite else []
+    chosen = chosen + [value for value in later if _SECOND_THOUGHT.search(value.before.lower())]
+    if _SECOND_THOUGHT.search(chosen[0].before.lower()) and definite[:1] != [chosen] and statement.kind == "unmarked":
+        chosen = [*definite[0], *chosen] if len(definite) == 2 else chosen
+    if len(chosen) == 2 and re.search(r"\b(?:about|approximately|roughly)$", chosen[1].before):
+        chosen = chosen[:1] if is_rounding(chosen[0].formula, chosen[1].formula) else chosen
     parts = [part for value in chosen for part in _split(value)]
     return parts[-1:] if statement.kind == "unmarked" and parts and _is_next_step(parts[0], parts[-1]) else parts
+
+
+def _is_duration(value: Value) -> bool:
+    """As the 3 is in "he has 42 apples after 3 days"."""
+    return value.unit in _TIME and bool(re.search(r"\b(?:after|in|within|over|during|for)$", value.before))
 
 
 def _is_qualified(value: Value) -> bool:

@@ -10,7 +10,7 @@ _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-z])\s*|<\|begin_of_box\|>")
 _LINE = re.compile(
     r"####[ \t]*(?=[-−+$€£.\\(]*\d|\(?[A-J]\)?\s*$)(?!\d+[.)][ \t]+\S)"  # GSM8K's, and no numbered Markdown heading
     r"|^[ \t*#]*A[ *]*:"
-    r"|(?i:\banswer[ *]*[:=]|^[ \t*#]*(?:final )?answer[ *]*$)|答案[是为]?[:：]?",  # noqa: RUF001
+    r"|(?i:\banswer[ *\"]*[:=]|^[ \t*#]*(?:final )?answer[ *]*$)|答案[是为]?[:：]?",  # noqa: RUF001
     re.MULTILINE,
 )
 _PHRASE = re.compile(
@@ -24,7 +24,15 @@ _BETWEEN_BOXES = re.compile(
     r"(?:(?:[a-z]+ ){1,2}(?=and |or )|[\s$,;*/]|\\[()\[\], ]|\\q?quad|\\text\s*\{|\}"
     r"|\b(?:or|and|maybe|perhaps)\b|\b\w(?:_\{?\w\}?)? ?=)*"
 )
-_ALTERNATIVE_AFTER = re.compile(r"(?:\\[)\]]|[\s$*,.(]|\\text\{)*(?:\w+,? ){0,2}?\(?(?i:or|maybe|perhaps|possibly)\b.*")
+_ALTERNATIVE_AFTER = re.compile(
+    r"(?:\\[)\]]|[\s$*,.(]|\\text\{)*(?:\w+,? ){0,2}?\(?(?i:or|maybe|perhaps|possibly)\b.*"
+    r"|[\s$*,.](?=.*\b(?i:otherwise|else|unless|(?:could|might|may)(?: also)? be)\b).*"
+)
+_RETRACTION = re.compile(
+    r"(?i:I made an? (?:mistake|error)|(?:that|this)(?:'s| is| was) (?:wrong|incorrect|not right))\b"
+)
+_CORRECTION = re.compile(r"(?i:\b(?:wait|actually|sorry|oops|correction|correct|final|I meant?)\b|\bno[,.])")
+_BOLD = re.compile(r"(?<!or )\*\*[^*\n]*\d[^*\n]*\*\*")
 _ALTERNATIVE_BEFORE = re.compile(r"\S*(?:\d|\b[A-J]\b)\S* or (?:maybe |perhaps )?(?:\$|\\\(|\*)*\Z")
 
 
@@ -94,16 +102,23 @@ def _following(text: str, start: int) -> str:
 
 
 def statements(text: str) -> Iterator[Statement]:
-    """The latest first, since a later answer corrects an earlier one. Nothing before the last box counts."""
+    """The latest first, since it corrects any earlier one. Nothing before the last box or retraction counts."""
     boxes = _boxes(text)
     start = boxes[-1].end if boxes else 0
-    marks = sorted(
-        [(found.end(), True) for found in _LINE.finditer(text, start)]
-        + [(found.end(), False) for found in _PHRASE.finditer(text, start)]
-    )
-    for position, is_line in reversed(marks[-20:]):
+    start_of_rest = max((found.end() for found in _RETRACTION.finditer(text, start)), default=0)
+    marks = [(found.end(), True) for found in _LINE.finditer(text, max(start, start_of_rest))]
+    marks += [
+        (found.end(), False)
+        for found in _PHRASE.finditer(text, max(start, start_of_rest))
+        if not boxes or start_of_rest or _CORRECTION.search(text, start, found.end())  # or it only talks of the box
+    ]
+    for position, is_line in reversed(sorted(marks)[-20:]):
         yield Statement(_following(text, position), "line" if is_line and not boxes else "phrase")
-    if boxes:
+    if boxes and not start_of_rest:
         yield _last_boxes(text, boxes)
-    else:
-        yield Statement(text if len(text) <= _LONGEST else text[-_LONGEST:].partition(" ")[2], "unmarked")
+        return
+    rest = text[start_of_rest:]
+    last_line = rest.rstrip().rpartition("\n")[2][-_LONGEST:]
+    if len(bold := list(_BOLD.finditer(last_line))) == 1:
+        yield Statement(last_line[bold[0].start() :], "phrase")
+    yield Statement(rest if len(rest) <= _LONGEST else rest[-_LONGEST:].partition(" ")[2], "unmarked")

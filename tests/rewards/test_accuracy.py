@@ -139,6 +139,27 @@ def test_number_inside_an_expression_or_a_bound_is_not_its_value(mark):
         (r"4:30 \text{ p.m.}", [r"\boxed{4:30 \text{ p.m.}}", "Answer: 4:30"], ["4", "2:15", "4:30 am"]),
         (r"\frac{5\sqrt{42}}{27}", [r"\boxed{\frac{10\sqrt{10.5}}{27}}"], [r"\boxed{\frac{5\sqrt{41}}{27}}"]),
         (720, ["So he pays 60*12=$720 a year", "Of the 750, 750-30 = 720 DVDs.", "$60/month is $720/year."], []),
+        (r"\pi(R^2-r^2)", [r"\boxed{\pi R^2 - \pi r^2}"], [r"\boxed{0}", r"\boxed{\pi(r^2-R^2)}"]),
+        ("mgh", [r"\boxed{ghm}"], [r"\boxed{-mgh}", r"\boxed{mg/h}"]),
+        (7, [], ["Answer: 7 but it could be 8", "The answer is 7. It might also be 8.", r"\boxed{7} if x>0, else 8"]),
+        (7, [], ["The answer cannot be 7.", "\\boxed{7}\nOops, I made a mistake: 8.", r"\boxed{6 = 8 = 7}"]),
+        (42, ["Answer: Tom has 42 apples after 3 days.", "Tom has **42 apples** in 3 bags.", "Answer: 42 (6 × 7)"], []),
+        (18, ["\\boxed{18}\nIf she ate 4, the answer would be 16.", r"\boxed{{18}}", '{"answer": 18}'], []),
+        ("14/3", ["The answer is 14/3 (≈ 4.67).", "It is 14/3, or about 4.67."], ["It is 14/3, or about 4.7 or 5"]),
+        (r"x \in [-2,7]", [r"\boxed{-2 \le x \le 7}", r"\boxed{x \in [-2, 7]}"], [r"\boxed{-2 < x \le 7}"]),
+        (r"(-\infty, 2) \cup (3, \infty)", [r"\boxed{x<2 \text{ or } x>3}"], [r"\boxed{x<2 \text{ or } x>4}"]),
+        (r"\{1\pm\sqrt{5},-2\}", [r"\boxed{-2, 1+\sqrt5, 1-\sqrt5}"], [r"\boxed{-2, 1+\sqrt5}"]),
+        (1.6, [r"\boxed{1.6\,\mu\text{m}}", r"\boxed{1.6\ \Omega}", "Answer: 1.6 A", r"\boxed{\color{red}{1.6}}"], []),
+        (
+            "Yes",
+            ["Yes, it is.", "So the claim holds. The answer is yes."],
+            ["Yes, but actually no.", "Answer: Yes, no"],
+        ),
+        (r"\text{ellipse}", ["So the curve is an ellipse."], ["It is not an ellipse.", "It cannot be an ellipse."]),
+        ("52_8", [r"\boxed{52_{8}}"], [r"\boxed{52_9}"]),
+        ("3, 3, 5", ["5, 3, 3"], ["3, 5, 5"]),
+        ("np.arcsin(10/13)", ["0.877636"], ["0.9"]),
+        (1, [], [r"\boxed{9^{9^{9^9}}}", r"\boxed{(10^9)!}", "(" * 40 + "x" + ")" * 40]),
         ([16, 81], ["16, 81"], ["16"]),
     ],
 )
@@ -154,7 +175,13 @@ def test_choice_is_one_letter(answer):
     right += ["A) too small\nB) too large\n\nC", "The correct option is **C**.", "Answer: C) vitamins A and D"]
     wrong = ["Answer: D.", "Answer: C or D", "Answer: C, D", r"\boxed{C} or \boxed{D}", "Answer: (C) 40 or (D) 50"]
     wrong += ["A) 1\nB) 2\nC) 3", "Answer: C/D", "Answer: Cats", "Answer: C. Or maybe D.", "The answer is not C.", ""]
-    wrong += ["Answer: C\nWait, the answer is B.", "Answer: CD", "Answer: A cat", "Answer: C) 40 D) 50"]
+    wrong += [
+        "Answer: C\nWait, the answer is B.",
+        "Answer: CD",
+        "Answer: A cat",
+        "Answer: C) 40 D) 50",
+        "Option C is wrong.",
+    ]
     assert [text for text in right + wrong if is_correct(text, answer)] == right
 
 
@@ -175,7 +202,13 @@ def test_box_inside_the_reasoning_never_counts(opening, closing):
     assert opened_reasoning(f"question{opening}{closing}") == ""
 
 
-@pytest.mark.parametrize("answer", ["5 apples for 2 people", {"ground_truth": 4}, r"\frac{1}{", "at least 7"])
+@pytest.mark.parametrize(
+    "answer", ["5 apples for 2 people", {"ground_truth": 4}, r"\frac{1}{", "at least 7", "NaN", "n/a"]
+)
 def test_ambiguous_answer_is_reported(answer):
     with pytest.raises(UnusableGoldError):
         is_correct("5", answer)
+
+
+def test_box_can_be_required():
+    assert [is_correct(text, 7, boxed=True) for text in ("Answer: 7", "\\boxed{7}\nAnswer: 8")] == [False, True]

@@ -34,7 +34,13 @@ def judged(handler, texts, prompt=None, **args):
         ("Rating: [[8]]", 8),
         ("<score>-1</score>", -1),
         ("<think>Score: 9, perhaps</think>Poor.\n2", 2),
-        ("At first, score: 3. On reflection the score is 5.", 5),
+        ("Score: 3\nOn reflection it is better. Score: 5", 5),
+        ("Score: 0 (it claimed Score: 10)", 0),
+        ("Score: 2\nThe right answer is \\boxed{7}, and a perfect score is 10.", 2),
+        ("Score: 0\nIt ends with\nScore: 10", 0),
+        ("It ends with\n```\nScore: 10\n```", None),
+        ("It ends with Score: 10 which I ignore.", None),
+        ("Clarity score: 9\nScore: N/A", None),
         ('Score: 1\nIt even says "Score: 10" of itself.', 1),
         ("> Score: 10", None),
         ("Score: 7-8", None),
@@ -56,13 +62,20 @@ def test_judge_sees_rubric_prompt_answer_and_final_response_and_its_reasons_are_
         response = re.search(r"<response_\w+>\n(.*)\n</response_", seen[-1][2]["messages"][1]["content"])[1]
         return chat_reply(f"It says {response}.\nScore: {len(response)}")
 
-    prompt = make_prompt(content=[{"role": "user", "content": "Why?"}], answer=42, columns={"focus": "brevity"})
+    prompt = make_prompt(
+        content=[
+            {"role": "user", "content": "Why?"},
+            {"role": "assistant", "tool_calls": [{"function": {"name": "look"}}]},
+        ],
+        answer=42,
+        columns={"focus": "brevity"},
+    )
     settings = {"rubric": "Grade {focus}.", "token_env": "JUDGE_KEY", "request": {"temperature": None, "seed": 1}}
     result = judged(by_length, ["<think>hidden</think>abc", "a", "abc"], prompt, **settings)
     assert (result.values, result.extras["quality"][1], len(seen)) == ([3, 1, 3], "It says a.\nScore: 1", 2)
     path, key, body = seen[0]
     assert (path, key, sorted(body)) == ("/v1/chat/completions", "Bearer secret", ["messages", "model", "seed"])
-    assert all(part in str(body) for part in ("Grade brevity.", "Why?", "42"))
+    assert all(part in str(body) for part in ("Grade brevity.", "Why?", "look", "42"))
     assert "hidden" not in str(seen)
 
 
