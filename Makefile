@@ -1,6 +1,7 @@
 # Every target installs what it needs first. uv lives in .tools and the project in .venv.
 UV := .tools/bin/uv
 BIN := .venv/bin
+STORAGE := .tools/storage/bin/weed
 KUBERNETES := .tools/kubernetes/bin/helm
 
 # Not empty on a machine with a working NVIDIA GPU. `make TARGET GPU=` uses the CPU there too.
@@ -22,7 +23,7 @@ endif
 # Every worker of every test would compile groupwise anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install constraints browser sandbox kubernetes demo test test-device quick lint
+.PHONY: install constraints browser sandbox kubernetes storage demo test test-device quick lint
 
 $(UV):
 	python3 -m venv .tools
@@ -30,7 +31,7 @@ $(UV):
 
 install: $(UV)
 	$(UV) venv --quiet --allow-existing --python .tools/bin/python
-	$(UV) pip install --quiet --python .venv --exact $(CONSTRAINTS) --editable . --requirements pyproject.toml $(VLLM) --extra s3 --extra vision --group dev
+	$(UV) pip install --quiet --python .venv --exact $(CONSTRAINTS) --editable . --requirements pyproject.toml $(VLLM) --extra mcp --extra s3 --extra vision --group dev
 	$(BIN)/python examples/make_data.py
 
 # Installs the newest versions that pyproject.toml allows, and records them.
@@ -54,12 +55,18 @@ $(KUBERNETES): | $(UV)
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/kubernetes --override-channels --channel conda-forge \
 		kubernetes-helm kubernetes-server kubernetes-client etcd
 
+# For the test on two hosts and benchmarks.chaos, which also need root. It needs micromamba.
+storage: $(STORAGE)
+	command -v ip >/dev/null || { apt-get update -qq && apt-get install -qq --yes iproute2; } >/dev/null 2>&1 || true
+$(STORAGE): | $(UV)
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/storage --override-channels --channel conda-forge seaweedfs
+
 # make demo ARGS="rollout.engine=vllm train.max_staleness=0"
 demo: install
 	$(BIN)/groupwise train examples/quickstart.yaml --fresh $(DEMO_OVERRIDES) $(ARGS)
 
 # ARGS may select none of the device tests, and pytest then exits with 5.
-test: install browser sandbox $(if $(shell command -v micromamba),kubernetes)
+test: install browser sandbox $(if $(shell command -v micromamba),kubernetes storage)
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
 	$(BIN)/pytest $(DEVICE_TESTS) $(SOME_CASES) $(if $(ARGS),$(ARGS) || test $$? = 5)
 

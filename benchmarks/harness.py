@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -78,12 +78,19 @@ def set_gate(folder: Path, version: int | None) -> None:
 class Trainer:
     """`groupwise train` in a session of its own. It remembers every process that the run has started."""
 
-    def __init__(self, config: Path, *arguments: str, output: int | None = None) -> None:
+    def __init__(
+        self,
+        config: Path,
+        *arguments: str,
+        output: int | None = None,
+        prefix: Sequence[str] = (),
+        env: dict[str, str] | None = None,
+    ) -> None:
         self.run = RunDirectory(Path(yaml.safe_load(config.read_text())["output_dir"]))
         self._log = config.with_name("output.txt")
         with self._log.open("wb") as log:
-            command = [GROUPWISE, "train", str(config), *arguments]
-            self.process = subprocess.Popen(command, stdout=output or log, stderr=log, start_new_session=True)
+            command = [*prefix, GROUPWISE, "train", str(config), *arguments]
+            self.process = subprocess.Popen(command, stdout=output or log, stderr=log, env=env, start_new_session=True)
         self.started: set[psutil.Process] = set()
         self._next_census = 0.0
 

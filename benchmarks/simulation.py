@@ -13,7 +13,6 @@ import random
 import statistics
 import tempfile
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import groupwise
@@ -51,8 +50,8 @@ class SleepingRolloutActor(RolloutActor):
 class SleepingLearner(FakeLearnerActor):
     per_token = LEARNING
 
-    async def step(self, references: list[Any]) -> dict[str, float]:
-        busy = self.per_token * sum(sum(group.scores.lengths) for group in await asyncio.gather(*references))
+    async def step(self, steps_saved: float) -> dict[str, float]:
+        busy = self.per_token * sum(sum(group.scores.lengths) for group in self._groups)
         await asyncio.sleep(busy)
         self._steps += 1
         return {"loss": 0.0, "grad_norm": 1.0, "updates_skipped": 0, "busy": busy}

@@ -18,7 +18,9 @@ from typing import ParamSpec, TypeVar
 import psutil
 
 from groupwise.config.schema import ModelConfig
-from groupwise.hub import download_weights
+from groupwise.hub import as_outage, download_weights
+from groupwise.log_files import keep_short
+from groupwise.network import use_interface_of_ray_node
 
 _PR_SET_PDEATHSIG = 1
 
@@ -31,6 +33,7 @@ class Heartbeat:
     pid: int
     node: str
     progress: int  # changes whenever work gets done
+    waiting_for: str | None = None  # the outage of a service that it needs
 
 
 def die_with_parent() -> None:
@@ -45,6 +48,7 @@ def send_output_to(log: Path) -> None:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     faulthandler.enable()
+    keep_short(log)
 
 
 def _with_portable_errors(method: Callable[P, Awaitable[T]]) -> Callable[P, Awaitable[T]]:
@@ -55,6 +59,8 @@ def _with_portable_errors(method: Callable[P, Awaitable[T]]) -> Callable[P, Awai
         try:
             return await method(*args, **kwargs)
         except Exception as error:
+            if method.__name__ in ("download", "start") and (outage := as_outage(error)):
+                raise outage from error
             try:
                 pickle.loads(pickle.dumps(error))
             except Exception:
@@ -74,9 +80,13 @@ class Actor:
 
     def __init__(self, log: Path) -> None:
         send_output_to(log)
+        use_interface_of_ray_node()
 
     def _progress(self) -> int | None:
         """A count of work done, or None while starting. Raises if the actor can do no more."""
+        return None
+
+    def _waiting_for(self) -> str | None:
         return None
 
     @_with_portable_errors
@@ -86,8 +96,8 @@ class Actor:
 
     @_with_portable_errors
     async def heartbeat(self) -> Heartbeat:
-        progress = self._progress()
-        return Heartbeat(os.getpid(), socket.gethostname(), _footprint() if progress is None else progress)
+        progress = _footprint() if (counted := self._progress()) is None else counted
+        return Heartbeat(os.getpid(), socket.gethostname(), progress, self._waiting_for())
 
 
 def _footprint() -> int:

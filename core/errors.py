@@ -11,3 +11,8 @@ class InputError(GroupwiseError):
 
 class RunError(GroupwiseError):
     """A run started and could not go on. The command exits with 1."""
+
+
+def whole_characters(text: str) -> str:
+    """With any half of a surrogate pair, which no file or terminal can take, written as an escape."""
+    return text.encode(errors="backslashreplace").decode()

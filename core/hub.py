@@ -20,6 +20,20 @@ def cannot_load(model: ModelConfig, error: Exception) -> InputError:
     return InputError(f"model.name: cannot load {model.name}: {str(error).strip()[:400] or type(error).__name__}")
 
 
+class HubError(InputError):
+    """The hub failed or could not be reached. If it has served this run before, it will do so again."""
+
+
+def as_outage(error: BaseException) -> HubError | None:
+    """The same error as a `HubError`, if the hub's client is behind it, however it has been wrapped."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if type(cause).__module__.partition(".")[0] in ("huggingface_hub", "httpx", "httpx2"):
+            return HubError(str(error).strip()[:600] if isinstance(error, InputError) else f"the hub: {error!s:.600}")
+        cause = cause.__cause__ or cause.__context__
+    return None
+
+
 def is_on_hub(model: ModelConfig) -> bool:
     return not Path(model.name).is_dir()
 
@@ -46,10 +60,7 @@ def commit_of(model: ModelConfig, file: str = "config.json") -> str:
 
 
 def download_weights(model: ModelConfig) -> None:
-    """Into this machine's cache, unless they are there: the files that transformers would load, and no other format.
-
-    An outage raises the hub's own error, after which a worker that replaces another is tried again.
-    """
+    """Into this machine's cache, unless they are there: the files that transformers would load, and no other format."""
     from huggingface_hub import errors, hf_hub_download
 
     unreachable: Exception | None = None

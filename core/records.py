@@ -51,6 +51,8 @@ class Prompt:
     columns: dict[str, Any] = field(default_factory=dict)
     images: tuple[bytes, ...] = ()  # files, each with one placeholder token, until a sampler has made them `visuals`
     visuals: Visuals = Visuals()
+    tools: tuple[dict[str, Any], ...] | None = None  # the schemas that it shows, if not the config's
+    environment: str | None = None  # a key of `episode.environments`
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,11 @@ class Transcript:
     tool_failures: int = 0
     reward: float | None = None  # what the episode function returned
     error: str | None = None  # or why it returned nothing
+    scores: dict[str, float] = field(default_factory=dict)  # the parts of the reward, if it named them
+    turns: int | None = None  # if they are not all among the messages
+    forks: list[dict[str, Any]] = field(default_factory=list)  # each branch's turn, reason, and tokens of context
+    unparsed: list[str] = field(default_factory=list)  # for each call that could not be read, the end of its turn
+    environment: bytes | None = None  # pickled, for the rewards
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,9 @@ class Completion:
     finish_reason: FinishReason
     text: str  # of the last turn
     transcript: Transcript | None = None
+    # A token follows the one before it, except at these: its index, and how far into the prompt and these tokens
+    # the one that it follows is, counting from 1. With 0 it follows none.
+    forks: tuple[tuple[int, int], ...] = ()
 
     @classmethod
     def written(cls, token_ids: TokenIds, text: str = "", *, counts: bool = True) -> "Completion":
@@ -103,11 +113,12 @@ class EpisodeCounts:
     tool_calls: int
     tool_failures: int
     ending: Ending
+    branches: int = 1
 
     @classmethod
     def of(cls, transcript: Transcript) -> "EpisodeCounts":
-        turns = sum(message["role"] == "assistant" for message in transcript.messages)
-        return cls(turns, transcript.tool_calls, transcript.tool_failures, transcript.ending)
+        turns = transcript.turns or sum(message["role"] == "assistant" for message in transcript.messages)
+        return cls(turns, transcript.tool_calls, transcript.tool_failures, transcript.ending, 1 + len(transcript.forks))
 
 
 @dataclass(frozen=True)

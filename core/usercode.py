@@ -13,6 +13,7 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
@@ -23,7 +24,7 @@ from pebble import ProcessPool
 from groupwise.actor import die_with_parent
 from groupwise.config.section import suggest
 from groupwise.config.task import IN_MEMORY
-from groupwise.errors import InputError
+from groupwise.errors import InputError, whole_characters
 
 
 def user_traceback() -> str:
@@ -31,7 +32,19 @@ def user_traceback() -> str:
     error = traceback.TracebackException.from_exception(sys.exception() or Exception())
     ours = (str(Path(__file__).parent) + os.sep, "<frozen", str(Path(asyncio.__file__).parent))
     error.stack[:] = [frame for frame in error.stack if not frame.filename.startswith(ours)]
-    return "".join(error.format()).strip()[-4000:]
+    return whole_characters("".join(error.format()).strip()[-4000:])
+
+
+@dataclass(frozen=True)
+class Raised:
+    """What stands for a result, if the user's code gave none."""
+
+    traceback: str
+
+    @property
+    def summary(self) -> str:
+        """The exception, without the frames."""
+        return "\n".join(line for line in self.traceback.splitlines() if not line.startswith(("  ", "Traceback")))
 
 
 @functools.cache

@@ -17,11 +17,13 @@ from groupwise.errors import RunError
 from groupwise.imports import collector_paused
 from groupwise.learner import out_of_memory
 from groupwise.records import PEAK_MEMORY, Group, Metrics
+from groupwise.rundir.checksums import Manifest
 from groupwise.weight_sync.protocol import Invitation
 
 if TYPE_CHECKING:
     from groupwise.learner.learner import Learner
     from groupwise.learner.sender import Sender
+    from groupwise.learner.tensor_files import BackgroundWriter
 
 T = TypeVar("T")
 
@@ -29,12 +31,14 @@ T = TypeVar("T")
 class LearnerActor(Actor):
     _learner: "Learner"
     _sender: "Sender"
+    _writer: "BackgroundWriter"
 
     def __init__(self, log: Path, config: PlannedConfig, rank: int) -> None:
         super().__init__(log)
         self._config = config
         self._rank = rank
         self._store: Any = None
+        self._groups: list[Group] = []
         self._longest: int | None = None  # the tokens of the longest sequence in the step under way
         self._counts_nothing = True  # while it loads or exports, when its footprint shows the progress
         # All of torch's work stays on one thread, which leaves the event loop free for the heartbeat.
@@ -103,18 +107,28 @@ class LearnerActor(Actor):
         if config.device == "cuda":  # DeepSpeed flattens the weights on the GPU only if it finds room there
             torch.cuda.reset_peak_memory_stats()
 
-    async def step(self, references: Sequence[Awaitable[Group]]) -> Metrics:
-        groups: list[Group] = await asyncio.gather(*references)
+    async def receive(self, references: Sequence[Awaitable[Group]]) -> list[int]:
+        """Fetches the next step's groups. Returns the places of those that were lost with their node."""
+        fetched = await asyncio.gather(*references, return_exceptions=True)
+        self._groups = [each for each in fetched if isinstance(each, Group)]
+        for each in fetched:
+            if isinstance(each, BaseException) and not isinstance(each, ray.exceptions.RayError):
+                raise each
+        return [place for place, each in enumerate(fetched) if not isinstance(each, Group)]
+
+    async def step(self, steps_saved: float) -> Metrics:
+        """Trains on what it has received."""
+        groups, self._groups = self._groups, []
         self._longest = max(group.rollout.longest_sequence for group in groups)
-        metrics = await self._run(self._step, groups)
+        metrics = await self._run(self._step, groups, steps_saved)
         self._longest = None
         return metrics
 
-    def _step(self, groups: list[Group]) -> Metrics:
+    def _step(self, groups: list[Group], steps_saved: float) -> Metrics:
         """With this rank's peak memory: on a GPU its tensors since the last step, on a CPU its process so far."""
         import torch
 
-        metrics = self._learner.step(groups)
+        metrics = self._learner.step(groups, steps_saved)
         if self._config.device == "cpu":
             return metrics | {PEAK_MEMORY: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
         metrics[PEAK_MEMORY] = torch.cuda.max_memory_allocated() / 2**30
@@ -133,8 +147,15 @@ class LearnerActor(Actor):
     async def abort_broadcast(self, reason: str) -> None:
         await asyncio.to_thread(self._sender.abort, reason)
 
-    async def save(self, folder: Path) -> None:
-        await self._run(self._learner.save, folder)
+    async def begin_save(self, folder: Path) -> None:
+        self._writer = await self._run(self._learner.begin_save, folder)
+
+    async def finish_save(self) -> Manifest:
+        """May be awaited while it trains."""
+        try:
+            return await asyncio.to_thread(self._writer.finish)
+        except OSError as error:  # a restart would meet the same disk
+            raise RunError(f"the learner cannot write its checkpoint: {error.strerror}") from error
 
     async def export(self, checkpoint: Path, target: Path) -> list[str]:
         """Returns notices for the user."""

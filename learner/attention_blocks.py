@@ -43,8 +43,7 @@ class _Part:
 
 
 def _parts(segment: Segment, window: int | None, sees: NDArray[np.int64]) -> Iterator[_Part]:
-    own = segment.own
-    keys = np.concatenate([np.arange(each.start, each.stop) for each in (segment.prefix, own)])
+    own, keys = segment.own, segment.keys
     stretch = max(window, _SHORTEST_STRETCH) if window else len(own)
     for start in range(0, len(own), stretch):
         queries, first = own[start : start + stretch], len(segment.prefix) + start

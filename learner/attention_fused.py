@@ -18,8 +18,7 @@ class _Ragged:
     """The row's own order as queries, and for each segment its prefix and itself as keys."""
 
     def __init__(self, layout: Layout) -> None:
-        parts = [np.arange(part.start, part.stop) for each in layout.in_order for part in (each.prefix, each.own)]
-        self.keys = send(np.concatenate(parts), layout.device)
+        self.keys = send(np.concatenate([each.keys for each in layout.in_order]), layout.device)
         sizes = np.array([(len(each.own), len(each.prefix) + len(each.own)) for each in layout.in_order]).T
         starts = np.pad(sizes.cumsum(1), ((0, 0), (1, 0)))
         self.extents = (*(send(each.astype(np.int32), layout.device) for each in starts), *sizes.max(1).tolist())

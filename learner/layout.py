@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -12,12 +13,21 @@ from torch import Tensor
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Segment:
-    """A prompt, or a completion with its prompt as the prefix."""
+    """A prompt, or a stretch of a completion with the tokens that lead to it as the prefix."""
 
-    prefix: range
+    prefix: range | NDArray[np.int64]
     own: range
+
+    @property
+    def keys(self) -> NDArray[np.int64]:
+        """The prefix, and then its own."""
+        return np.concatenate([indices(self.prefix), indices(self.own)])
+
+
+def indices(tokens: range | NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.arange(tokens.start, tokens.stop) if isinstance(tokens, range) else tokens
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,6 @@ class Layout:
         return made
 
 
-def send(indices: NDArray[Any], device: torch.device) -> Tensor:
+def send(array: NDArray[Any], device: torch.device) -> Tensor:
     """Without waiting for the work that the GPU still has."""
-    return torch.from_numpy(indices).to(device, non_blocking=True)
+    return torch.from_numpy(array).to(device, non_blocking=True)

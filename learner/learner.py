@@ -23,6 +23,7 @@ from groupwise.learner.policy import Policy, experts_per_token, recompute_layers
 from groupwise.learner.reference import FrozenCopy, WithoutAdapter
 from groupwise.learner.schedules import learning_rate, next_kl_coef
 from groupwise.learner.selfcheck import agree_on_paths
+from groupwise.learner.tensor_files import BackgroundWriter
 from groupwise.learner.terms import Tokens
 from groupwise.models import load_model
 from groupwise.records import Group, Metrics
@@ -122,8 +123,11 @@ class Learner:
         )
         self.engine.step(0.0)
 
-    def step(self, groups: Sequence[Group]) -> Metrics:
-        """Trains on one batch. Every rank gets the whole batch, does its share, and returns the same metrics."""
+    def step(self, groups: Sequence[Group], steps_saved: float = 0.0) -> Metrics:
+        """Trains on one batch. Every rank gets the whole batch, does its share, and returns the same metrics.
+
+        `steps_saved` is by how many steps the run has become shorter than its schedule.
+        """
         objective, state = self.config.objective, self.state
         pieces = self._pieces(groups)
         count = min(objective.minibatches, len(pieces))
@@ -141,6 +145,7 @@ class Learner:
                 state.step * objective.updates_per_batch + index,
                 self._horizon * objective.updates_per_batch,
                 self.config.optimizer,
+                steps_saved * objective.updates_per_batch,
             )
             for index in range(objective.updates_per_batch)
         ]
@@ -314,15 +319,21 @@ class Learner:
                     yield name, tensor.data
 
     def save(self, folder: Path) -> None:
-        """Every rank must call this."""
+        self.begin_save(folder).finish()
+
+    def begin_save(self, folder: Path) -> BackgroundWriter:
+        """Every rank must call this. Training may go on as soon as it returns."""
+
+        def on_progress() -> None:
+            self.progress += 1
+
         copy = self.reference
         reference: Iterable[tuple[str, Tensor]] = (
             zero.gathered(copy.model) if isinstance(copy, FrozenCopy) and self.state.reference_step else ()
         )
         reference = (each for each in reference if each[0] in self.trained)
         state = {"learner": asdict(self.state), "updates": self.engine.updates}
-        for _ in snapshots.save(folder, self.trained, self.engine, reference, state):
-            self.progress += 1
+        return snapshots.begin_save(folder, self.trained, self.engine, reference, state, on_progress)
 
 
 def _over_all_ranks(local: Tally) -> Tally:

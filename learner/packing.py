@@ -1,5 +1,6 @@
 """Cutting an update's completions into micro-batches, and laying each one out as tensors."""
 
+import functools
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from groupwise.learner.layout import Layout, Segment
+from groupwise.learner.branches import Branches
+from groupwise.learner.layout import Layout, Segment, indices
 from groupwise.records import Completion, Picture, TokenIds, Visuals
 
 
@@ -28,10 +30,18 @@ class Piece:
         # A completion's last token predicts nothing, so it is no input.
         return len(self.prompt) + sum(len(completion.token_ids) - 1 for completion in self.completions)
 
+    @functools.cached_property
+    def branches(self) -> list[Branches]:
+        return [Branches(len(self.prompt), completion) for completion in self.completions]
+
+    @functools.cached_property
+    def rows(self) -> list[int]:
+        """The lengths of its padded rows: one for each completion, or for each of its branches."""
+        return [len(path) for each in self.branches for path in each.paths()]
+
     @property
     def width(self) -> int:
-        """Of its longest padded row."""
-        return len(self.prompt) + max(len(completion.token_ids) - 1 for completion in self.completions)
+        return max(self.rows)
 
     def one_by_one(self) -> list["Piece"]:
         return [self.select([index]) for index in range(len(self.completions))]
@@ -70,7 +80,7 @@ def _fill(pieces: list[Piece], budget: int, *, shared: bool) -> list[list[Piece]
     batches: list[list[Piece]] = []
     used: list[int] = []
     for piece in pieces:
-        rows = len(piece.completions)
+        rows = 0 if shared else len(piece.rows)
         tokens = piece.tokens if shared else rows * piece.width
         for slot, batch in enumerate(batches):
             cost = tokens if shared else rows * batch[0].width
@@ -109,7 +119,7 @@ def plan(groups: Sequence[Piece], budget: int, ranks: int, *, shared: bool) -> l
 class MicroBatch:
     """Inputs, and for each of the T loss tokens of its S completions what the objective needs.
 
-    Shared packing is one row without padding; plain packing is a right-padded row per completion.
+    Shared packing is one row without padding; plain packing is a right-padded row per completion, or per branch of one.
     Indices into the inputs count through the rows.
     """
 
@@ -117,7 +127,7 @@ class MicroBatch:
     position_ids: Tensor  # [rows, width], or [3, rows, width] if a prompt has positions on three axes
     pictures: tuple[tuple[Picture, int], ...]  # each with the index of its prompt's start
     layout: Layout | None  # None for plain packing
-    segments: tuple[Segment, ...]  # [S] where each completion's prompt and own inputs lie
+    sequences: tuple[NDArray[np.int64], ...]  # [S] where each completion's prompt and own inputs lie
     predictors: Tensor  # [T] the input whose output predicts the token
     targets: Tensor  # [T]
     sampler_logprobs: Tensor  # [T]
@@ -125,45 +135,66 @@ class MicroBatch:
     advantages: Tensor  # [S]
 
 
+class _Inputs:
+    """A micro-batch's inputs, as they are placed."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        self.shape = rows, width
+        self.ids, self.positions = np.zeros(rows * width, np.int64), np.tile(np.arange(width), (3, rows))
+        self.pictures: list[tuple[Picture, int]] = []
+        self.segments: list[Segment] = []
+        self.sequences: list[NDArray[np.int64]] = []  # for each completion, where each of its numbered tokens is
+        self._end = 0
+
+    def _place(self, ids: TokenIds, depth: int, visuals: Visuals) -> range:
+        own = range(self._end, self._end + len(ids))
+        self.ids[own.start : own.stop] = ids
+        self.positions[:, own.start : own.stop] = visuals.positions(depth + len(ids))[:, depth:]
+        self._end = own.stop
+        return own
+
+    def add_shared(self, piece: Piece) -> None:
+        prompt = self._place(piece.prompt, 0, piece.visuals)
+        self.segments.append(Segment(range(0), prompt))
+        self.pictures += [(picture, prompt.start) for picture in piece.visuals.pictures]
+        for completion, branches in zip(piece.completions, piece.branches, strict=True):
+            places = np.concatenate([indices(prompt), self._end + np.arange(len(completion.token_ids) - 1)])
+            for own, before in branches.stretches[1:]:
+                ids = completion.token_ids[own.start - len(prompt) : own.stop - len(prompt)]
+                self.segments.append(Segment(places[before], self._place(ids, len(before), piece.visuals)))
+            self.sequences.append(places)
+
+    def add_padded(self, piece: Piece) -> None:
+        """A token that is on several paths counts on the last of them."""
+        for completion, branches in zip(piece.completions, piece.branches, strict=True):
+            ids = np.concatenate([piece.prompt, completion.token_ids[:-1]])
+            places = np.zeros(len(ids), np.int64)
+            for path in branches.paths():
+                self.pictures += [(picture, self._end) for picture in piece.visuals.pictures]
+                places[path] = indices(row := self._place(ids[path], 0, piece.visuals))
+                self._end = row.start + self.shape[1]
+            self.sequences.append(places)
+
+
 def lay_out(pieces: Sequence[Piece], device: torch.device, *, shared: bool) -> MicroBatch:
-    pieces = pieces if shared else [row for piece in pieces for row in piece.one_by_one()]
-    width = sum(piece.tokens for piece in pieces) if shared else max(piece.tokens for piece in pieces)
-    shape = (1 if shared else len(pieces), width)
-    input_ids = np.zeros(shape[0] * width, np.int64)
-    positions = np.tile(np.arange(width), (3, shape[0]))
-    pictures = []
-    prompts: list[Segment] = []
-    segments: list[Segment] = []
-    predictors: list[NDArray[np.int64]] = []
-
-    def place(ids: TokenIds, start: int, prefix: range, visuals: Visuals) -> Segment:
-        input_ids[start : start + len(ids)] = ids
-        positions[:, start : start + len(ids)] = visuals.positions(len(prefix) + len(ids))[:, len(prefix) :]
-        return Segment(prefix, range(start, start + len(ids)))
-
-    end = 0
-    for row, piece in enumerate(pieces):
-        prompts.append(place(piece.prompt, end if shared else row * width, range(0), piece.visuals))
-        prompt = prompts[-1].own
-        pictures += [(picture, prompt.start) for picture in piece.visuals.pictures]
-        end = prompt.stop
-        for completion in piece.completions:
-            segments.append(place(completion.token_ids[:-1], end, prompt, piece.visuals))
-            own = segments[-1].own
-            predictors.append(np.append(prompt[-1], np.arange(own.start, own.stop))[completion.loss_mask])
-            end = own.stop
+    rows = [sum(piece.tokens for piece in pieces)] if shared else [row for piece in pieces for row in piece.rows]
+    inputs = _Inputs(len(rows), max(rows))
+    for piece in pieces:
+        (inputs.add_shared if shared else inputs.add_padded)(piece)
+    trees = (branches for piece in pieces for branches in piece.branches)
+    predictors = [places[branches.predictors] for places, branches in zip(inputs.sequences, trees, strict=True)]
 
     def joined(arrays: Sequence[NDArray[np.generic]], dtype: torch.dtype) -> Tensor:
         return torch.from_numpy(np.concatenate(arrays)).to(device, dtype)
 
     completions = [completion for piece in pieces for completion in piece.completions]
-    axes = joined([positions], torch.long).view(3, *shape)
+    axes = joined([inputs.positions], torch.long).view(3, *inputs.shape)
     return MicroBatch(
-        input_ids=joined([input_ids], torch.long).view(shape),
+        input_ids=joined([inputs.ids], torch.long).view(inputs.shape),
         position_ids=axes if any(piece.visuals.rotary is not None for piece in pieces) else axes[0],
-        pictures=tuple(pictures),
-        layout=Layout(prompts + segments, device) if shared else None,
-        segments=tuple(segments),
+        pictures=tuple(inputs.pictures),
+        layout=Layout(inputs.segments, device) if shared else None,
+        sequences=tuple(inputs.sequences),
         predictors=joined(predictors, torch.long),
         targets=joined([each.token_ids[each.loss_mask] for each in completions], torch.long),
         sampler_logprobs=joined([each.logprobs[each.loss_mask] for each in completions], torch.float32),

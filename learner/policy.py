@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from groupwise import vision
 from groupwise.learner import attention, recurrent
 from groupwise.learner.critic import ValueHead
 from groupwise.learner.head import ChunkedHead, LogitTransform, logprobs_and_entropy
-from groupwise.learner.layout import Segment
+from groupwise.learner.layout import send
 from groupwise.learner.packing import MicroBatch
 from groupwise.transformers_compat import is_decoder_layer
 
@@ -80,7 +82,7 @@ class Policy(nn.Module):
             logprobs, entropy = logprobs_and_entropy(logits / self._temperature, batch.targets)
 
         top_k = experts_per_token(self.model) if self._balance else None
-        balance = load_balance(output.router_logits, top_k, batch.segments) if top_k else None
+        balance = load_balance(output.router_logits, top_k, batch.sequences) if top_k else None
         return Outputs(logprobs, entropy, balance, self.value_head(hidden) if self.value_head else None)
 
 
@@ -104,14 +106,14 @@ def recompute_layers(model: Any) -> None:
             module.training = True
 
 
-def load_balance(router_logits: Sequence[Tensor], top_k: int, segments: Sequence[Segment]) -> Tensor:
+def load_balance(router_logits: Sequence[Tensor], top_k: int, sequences: Sequence[NDArray[np.int64]]) -> Tensor:
     """The Switch Transformer loss of each sequence by itself, so that it does not depend on its neighbours."""
     probabilities = [logits.float().softmax(-1) for logits in router_logits]  # each [inputs, experts]
     picks = [torch.zeros_like(each).scatter_(1, each.topk(top_k).indices, 1.0) for each in probabilities]
     per_input = torch.stack([torch.stack(probabilities).mean(0), torch.stack(picks).mean(0)], dim=1)
     losses = []
-    for segment in segments:
-        rows = torch.cat([per_input[part.start : part.stop] for part in (segment.prefix, segment.own)])
+    for inputs in sequences:
+        rows = per_input[send(inputs, per_input.device)]
         probability, share = rows.mean(0)
         losses.append(len(share) * (probability * share).sum())
     return torch.stack(losses)

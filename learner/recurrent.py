@@ -4,17 +4,19 @@ Such a layer mixes tokens in two places only, a short convolution and a recurren
 else of it runs once on the whole row, so every rank calls the same modules, as ZeRO-3 needs.
 """
 
+import bisect
 import inspect
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from groupwise.learner.layout import Layout, Segment, send
+from groupwise.learner.layout import Layout, send
 from groupwise.transformers_compat import wrap_delta_rule
 
 _CHUNK = 64  # tokens; the kernels pad to this anyway
@@ -35,32 +37,46 @@ class _Contexts:
 
 
 class _Block:
-    """Segments of like length side by side, padded at their ends."""
+    """Stretches of like length side by side, padded at their ends."""
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self.segments = segments
-        lengths, starts = np.array([(len(each.own), each.own.start) for each in segments]).T[:, :, None]
+    def __init__(self, stretches: Sequence[range], device: torch.device) -> None:
+        self.stretches = stretches
+        lengths, starts = np.array([(len(each), each.start) for each in stretches]).T[:, :, None]
         steps = np.arange(lengths.max())
         self.real = steps < lengths
         self.rows = starts + np.minimum(steps, lengths - 1)
         self.moves = send(self.real[:, :, None], device)
 
 
+def _stretches(layout: Layout) -> Iterator[tuple[range, int | None]]:
+    """The segments, cut wherever another one goes on from them. Each with the token that it follows, if any."""
+    cuts = sorted({int(each.prefix[-1]) + 1 for each in layout.in_order if len(each.prefix)})
+    for segment in layout.in_order:
+        own, follows = segment.own, int(segment.prefix[-1]) if len(segment.prefix) else None
+        inside = cuts[bisect.bisect_right(cuts, own.start) : bisect.bisect_left(cuts, own.stop)]
+        for start, stop in itertools.pairwise([own.start, *inside, own.stop]):
+            yield range(start, stop), follows
+            follows = stop - 1
+
+
 class _Scan:
-    """The order of a recurrence: the prompts, and then the completions, each from its prompt's last state."""
+    """The order of a recurrence: the prompts, and then each stretch from the last state of the one that it follows."""
 
     def __init__(self, layout: Layout) -> None:
-        alike: dict[tuple[bool, int], list[Segment]] = defaultdict(list)
-        for segment in layout.in_order:
-            size = math.ceil(math.log(math.ceil(len(segment.own) / _CHUNK), _MOST_PADDING))
-            alike[bool(segment.prefix), size].append(segment)
+        follows = dict(_stretches(layout))
+        needed, depths = set(follows.values()), dict[int | None, int]({None: -1})
+        alike: dict[tuple[int, int], list[range]] = defaultdict(list)
+        for own, last in follows.items():
+            depths[own[-1]] = depths[last] + 1
+            alike[depths[own[-1]], math.ceil(math.log(math.ceil(len(own) / _CHUNK), _MOST_PADDING))].append(own)
         self.blocks = [_Block(members, layout.device) for _, members in sorted(alike.items())]
-        prompts = [each.own for block in self.blocks for each in block.segments if not each.prefix]
-        places = {prompt: place for place, prompt in enumerate(prompts)}
+        self.keeps_states = [any(own[-1] in needed for own in block.stretches) for block in self.blocks]
+        kept = (own for block in itertools.compress(self.blocks, self.keeps_states) for own in block.stretches)
+        places: dict[int | None, int] = {own[-1]: place for place, own in enumerate(kept)}
         self.origins = [
-            send(np.array([places[each.prefix] for each in block.segments]), layout.device)
-            if block.segments[0].prefix
-            else None
+            None
+            if follows[block.stretches[0]] is None
+            else send(np.array([places[follows[own]] for own in block.stretches]), layout.device)
             for block in self.blocks
         ]
         rows, real = (np.concatenate([getattr(b, name).ravel() for b in self.blocks]) for name in ("rows", "real"))
@@ -95,15 +111,15 @@ def _delta_rule(
     # One gather and a split: slicing per block would allocate a whole row's gradient for each.
     parts = [each[0].index_select(0, scan.inputs).split(sizes) for each in (query, key, value, g, beta)]
     outputs: list[Tensor] = []
-    prompt_states: list[Tensor] = []
-    for block, origins, *inputs in zip(scan.blocks, scan.origins, *parts, strict=True):
+    states: list[Tensor] = []
+    for block, origins, keeps_state, *inputs in zip(scan.blocks, scan.origins, scan.keeps_states, *parts, strict=True):
         query, key, value, g, beta = (each.unflatten(0, block.rows.shape) for each in inputs)
-        start = None if origins is None else torch.cat(prompt_states).index_select(0, origins)
-        options |= {"initial_state": start, "output_final_state": origins is None}
+        start = None if origins is None else torch.cat(states).index_select(0, origins)
+        options |= {"initial_state": start, "output_final_state": keeps_state}
         # Padding neither decays the state nor writes to it.
         output, state = run(query, key, value, g=g * block.moves, beta=beta * block.moves, **options)
         outputs.append(output.flatten(0, 1))
-        prompt_states += [state] if origins is None else []
+        states += [state] if keeps_state else []
     return torch.cat(outputs).index_select(0, scan.outputs)[None], None
 
 

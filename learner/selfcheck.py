@@ -74,8 +74,8 @@ def _try_path(model: Any, device: torch.device, *, shared: bool, chunked: bool, 
         logprobs = Policy(model, 1.0, chunked=chunked, images=images)(batch).logprobs
     trained, leaks = _with_gradient_path(model, logprobs), False
     if shared:  # exactly 0 in any dtype, where a gap in the log-probs may be lost in rounding
-        [influence], first = torch.autograd.grad(logprobs[batch.owners > 0].sum(), embedded[0]), batch.segments[0].own
-        leaks = bool(influence[0, first.start : first.stop].any())
+        [influence] = torch.autograd.grad(logprobs[batch.owners > 0].sum(), embedded[0])
+        leaks = bool(influence[0, np.setdiff1d(batch.sequences[0], batch.sequences[1]).tolist()].any())
     return _Outcome(logprobs.detach(), trained, leaks)
 
 

@@ -1,25 +1,27 @@
 """The learner's part of a checkpoint.
 
 Tensors are saved whole and by name, as safetensors, so that any number of ranks and any ZeRO
-stage can read them back. Ranks take turns to write a file.
+stage can read them back. Each rank writes its share of the files.
 """
 
 import json
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from groupwise.errors import InputError, RunError
+from groupwise.errors import InputError
 from groupwise.learner.policy import CRITIC
+from groupwise.learner.tensor_files import BackgroundWriter, spare_host_memory
 from groupwise.vision import in_tower, in_whole_model
 
 _FILE_BYTES = 2**30
+_RANKS_PER_NODE = 8
 _STATE = "learner.json"
 _OPTIMIZER_STATES = ("weights", "exp_avg", "exp_avg_sq")
 
@@ -36,40 +38,45 @@ def share(path: Path) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)
 
 
-def _write(folder: Path, kind: str, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[None]:
+def _copy(writer: BackgroundWriter, kind: str, tensors: Iterable[tuple[str, Tensor]], file_bytes: int) -> None:
     held: dict[str, Tensor] = {}
     number = size = 0
-
-    def flush() -> None:
-        if held:
-            path = folder / f"{kind}-{number:05d}.safetensors"
-            try:
-                save_file(held, path)
-            except SafetensorError as error:
-                raise RunError(f"cannot write the checkpoint in {folder}: {error}") from None
-            share(path)
-            held.clear()
-
     for name, tensor in tensors:
         if number % dist.get_world_size() == dist.get_rank():
             held[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         size += tensor.nbytes
-        if size >= _FILE_BYTES:
-            flush()
-            number, size = number + 1, 0
-        yield
-    flush()
+        if size >= file_bytes:
+            if held:
+                writer.add(f"{kind}-{number:05d}.safetensors", held)
+            held, number, size = {}, number + 1, 0
+    if held:
+        writer.add(f"{kind}-{number:05d}.safetensors", held)
 
 
-def save(
-    folder: Path, parameters: Parameters, engine: Any, reference: Iterable[tuple[str, Tensor]], state: dict[str, Any]
-) -> Iterator[None]:
-    """Yields after each tensor, as a sign of progress."""
+def begin_save(
+    folder: Path,
+    parameters: Parameters,
+    engine: Any,
+    reference: Iterable[tuple[str, Tensor]],
+    state: dict[str, Any],
+    on_progress: Callable[[], None],
+) -> BackgroundWriter:
+    """Returns once this rank has copied its share to the host, while that is being written."""
+
+    def read(kind: str) -> Iterator[tuple[str, Tensor]]:
+        for name, each in parameters.items():
+            on_progress()
+            yield name, engine.read(each, kind)
+
+    ranks = dist.get_world_size()
+    writer = BackgroundWriter(folder, spare_host_memory(min(ranks, _RANKS_PER_NODE)), on_progress)
+    file_bytes = min(_FILE_BYTES, math.ceil(4 * engine.count_weights(parameters.values()) / ranks))
     for kind in _OPTIMIZER_STATES if state["updates"] else ("weights",):
-        yield from _write(folder, kind, ((name, engine.read(each, kind)) for name, each in parameters.items()))
-    yield from _write(folder, "reference", reference)
+        _copy(writer, kind, read(kind), file_bytes)
+    _copy(writer, "reference", reference, file_bytes)
     if dist.get_rank() == 0:
         (folder / _STATE).write_text(json.dumps(state))
+    return writer
 
 
 def read_state(folder: Path) -> dict[str, Any]:

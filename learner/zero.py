@@ -1,7 +1,7 @@
 """DeepSpeed, behind one interface that behaves alike at every ZeRO stage and dtype."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
@@ -171,6 +171,10 @@ class ZeroEngine:
     def updates(self, count: int) -> None:
         for state in self._adam.state.values():
             state["step"].fill_(count)
+
+    @staticmethod
+    def count_weights(parameters: Iterable[nn.Parameter]) -> int:
+        return sum(math.prod(deepspeed_compat.full_shape(each)) for each in parameters)
 
     def read(self, parameter: nn.Parameter, state: State) -> Tensor:
         """A float32 master weight or moment, whole. Every rank must call this."""

@@ -22,6 +22,9 @@ class RewardActor(Actor):
     def _progress(self) -> int | None:
         return self._scorer.progress() if self._started else None
 
+    def _waiting_for(self) -> str | None:
+        return self._scorer.waiting_for() if self._started else None
+
     async def start(self) -> None:
         self._scorer = Scorer(self._config)
         await self._scorer.start()

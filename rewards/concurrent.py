@@ -11,10 +11,12 @@ import pickle
 import time
 from collections.abc import Sequence
 
+from groupwise.config.episode import EpisodeConfig
 from groupwise.config.task import Reward
 from groupwise.rewards import functions
 from groupwise.rewards.conventions import UserReward
 from groupwise.rewards.inputs import RewardResult
+from groupwise.toolsets.environment import load_factories
 from groupwise.usercode import killable_pool, user_traceback
 
 _TURN = 0.02  # seconds for which one job runs the loop
@@ -63,7 +65,8 @@ class _Loop:
 _loops: list[_Loop] = []  # in the rewards' process, the one that it has
 
 
-def _load(rewards: Sequence[Reward]) -> None:
+def _load(rewards: Sequence[Reward], episodes: EpisodeConfig) -> None:
+    load_factories(episodes)
     _loops.append(_Loop(rewards))
 
 
@@ -72,8 +75,8 @@ def _turn(calls: list[_Call]) -> dict[int, Outcome]:
 
 
 class ConcurrentCalls:
-    def __init__(self, rewards: Sequence[Reward]) -> None:
-        self._process = killable_pool(1, functools.partial(_load, rewards))
+    def __init__(self, rewards: Sequence[Reward], episodes: EpisodeConfig) -> None:
+        self._process = killable_pool(1, functools.partial(_load, rewards, episodes))
         self._keys = itertools.count()
         self._unsent: list[_Call] = []
         self._open: dict[int, tuple[asyncio.Future[Outcome], float]] = {}

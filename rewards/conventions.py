@@ -3,11 +3,13 @@
 import asyncio
 import copy
 import inspect
+import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from groupwise.config.section import suggest
+from groupwise.errors import whole_characters
 from groupwise.records import Completion, Messages, as_reward
 from groupwise.rewards.inputs import RewardResult, Sample
 from groupwise.usercode import keywords_of
@@ -52,9 +54,14 @@ class TrlReward(UserReward):
             "completions": [_messages(each) if chat else each.text for each in sample.completions],
             "completion_ids": [completion.sampled_ids.tolist() for completion in sample.completions],
             "trainer_state": sample.state,
-            "log_metric": lambda name, value: logged.append((str(name), float(value))),
+            "log_metric": lambda name, value: logged.append((whole_characters(str(name)), float(value))),
             "log_extra": lambda column, values: extras.update({str(column): [_plain(value) for value in values]}),
         }
+        snapshots = [each.transcript and each.transcript.environment for each in sample.completions]
+        if prompt.environment is not None and keywords_of(self._function, {"environments": None}):
+            if not all(snapshots):
+                raise RuntimeError("the episode has left no environment: it failed, or was not played")
+            keywords["environments"] = [pickle.loads(each) for each in snapshots if each]
         for name, each in inspect.signature(self._function, follow_wrapped=False).parameters.items():
             is_needed = each.default is each.empty and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
             if is_needed and name not in keywords:
@@ -119,7 +126,7 @@ class VerlReward(UserReward):
             return result
         names = dict.fromkeys(name for each in details for name in each if name != "score")
         logged = [
-            (f"rewards/{self._label}/{name}", number)
+            (whole_characters(f"rewards/{self._label}/{name}"), number)
             for each in details
             for name in names
             if (number := as_reward(each.get(name))) is not None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError, create_model
+from pydantic import Field, ValidationError, create_model
 
 from groupwise.config.episode import EPISODE_REWARD
 from groupwise.config.loading import describe
@@ -24,6 +24,11 @@ from groupwise.rewards.remote import RemoteArgs
 from groupwise.rewards.sandbox.unit_tests import UnitTestArgs
 from groupwise.usercode import load_function, load_object
 
+
+class EpisodeArgs(Section):
+    weights: dict[str, float] = Field(default_factory=dict)  # of named scores; 1 for any other
+
+
 RewardFunction = Callable[[Sample], RewardResult]
 # The built-ins that do not run in the pool.
 SERVICES: dict[str, type[Section]] = {
@@ -31,7 +36,7 @@ SERVICES: dict[str, type[Section]] = {
     "judge": JudgeArgs,
     "reward_model": RewardModelArgs,
     "unit_tests": UnitTestArgs,
-    EPISODE_REWARD: Section,
+    EPISODE_REWARD: EpisodeArgs,
 }
 
 

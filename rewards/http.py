@@ -5,8 +5,8 @@ from groupwise.rewards.remote import RemoteArgs, RemoteError, RemoteService
 
 
 class HttpGrader(RemoteService):
-    def __init__(self, args: RemoteArgs) -> None:
-        super().__init__(args, "http")
+    def __init__(self, args: RemoteArgs, patience: float = 0.0) -> None:
+        super().__init__(args, "http", patience)
         self._url = str(args.url)
 
     async def score(self, sample: Sample, timeout: float) -> RewardResult:
@@ -17,6 +17,7 @@ class HttpGrader(RemoteService):
             "answer": prompt.answer,
             "columns": prompt.columns,
         }
+        self.has_worked |= sample.state.global_step > 0
         try:
             answer = await self.post(self._url, body, timeout)
         except RemoteError as error:

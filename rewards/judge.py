@@ -1,17 +1,20 @@
 """The `judge` reward: a language model behind an OpenAI-compatible endpoint grades each completion by a rubric."""
 
 import asyncio
+import contextlib
 import hashlib
+import json
 import re
 from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic import Field
+from pydantic_core import from_json
 
 from groupwise.conversation.messages import message_text
 from groupwise.conversation.reasoning import after_reasoning
 from groupwise.data.templates import columns_named, filled
-from groupwise.records import Completion, Messages, Prompt
+from groupwise.records import Completion, Messages, Prompt, as_reward
 from groupwise.rewards.inputs import RewardResult, Sample
 from groupwise.rewards.remote import RemoteArgs, RemoteError, RemoteService
 
@@ -24,11 +27,9 @@ Rubric:
 
 Give your reasons briefly. Then end with one line of the form "Score: NUMBER", {scale}."""
 _NUMBER = r"([-+]?(?:\d+(?:\.\d+)?|\.\d+))(?![\d,.]?\d|\w|\s*(?:[-–]|to |or )\s*\d)"  # noqa: RUF001
-_SCORE = re.compile(
-    rf"\b(?:score|rating|grade)\b[\"'*\s]*(?:[:=>]|is\b)[\"'*\s\[]*{_NUMBER}|(?:\[\[|\[RESULT\]|\\boxed\{{)\s*{_NUMBER}"
-    rf"|^[ *]*{_NUMBER}(?: ?/ ?\d+)?[ *.]*\Z",
-    re.IGNORECASE | re.MULTILINE,
-)
+_LABEL = r"(?:final |overall |total )?(?:score|rating)[ *]*:"
+_VERDICT = re.compile(rf"^[ *#]*{_LABEL}(.*)|(?<=[.!] )[ *]*{_LABEL}(.{{1,12}})\Z|^<score>(.*)", re.I | re.MULTILINE)
+_FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 _LONGEST_REASON = 4000
 
 
@@ -43,24 +44,35 @@ class JudgeArgs(RemoteArgs):
 
 
 def read_score(reply: str, graded: str = "") -> float | None:
-    """The last score in a judge's reply that is no quotation from what it graded."""
+    """From JSON with a `score`, from the last `Score:` line, or from a last line that is a number.
+
+    A line that the judge may only have copied from what it graded yields to one of its own.
+    """
     reply = after_reasoning(reply).strip()
-    for found in reversed(list(_SCORE.finditer(reply))):
-        line = reply[: found.start()].rpartition("\n")[2]
-        is_json = found[0][5:7].count('"') and line.endswith('"')
-        in_quotes = sum(map(line.count, '"“”`')) % 2 != bool(is_json) or line.endswith("'") or line.startswith(">")
-        if not (in_quotes and found[0] in graded):
-            return float(found[found.lastindex or 0])
-    return None
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return as_reward(from_json(reply.removeprefix("```json").strip("`"))["score"])
+    verdicts = list(_VERDICT.finditer(reply := _FENCED.sub("", reply).strip()))
+    verdicts = [each for each in verdicts if each[0].strip() not in graded] or verdicts
+    if verdicts:
+        found = re.match(rf"[ *\[]*{_NUMBER}", verdicts[-1][verdicts[-1].lastindex or 0])
+    else:
+        found = re.fullmatch(rf"[ *\[]*{_NUMBER}(?: ?/ ?\d+)?[ *.\]]*", reply.rpartition("\n")[2])
+    return float(found[1]) if found else None
 
 
 def _conversation(messages: Messages) -> str:
-    return "\n\n".join(f"[{each['role']}]\n{message_text(each)}" for each in messages)
+    def shown(message: dict[str, Any]) -> str:
+        text = message_text(message)
+        calls = (call["function"] for call in message.get("tool_calls", ()))
+        unwritten = [f"[calls {json.dumps(call, ensure_ascii=False)}]" for call in calls if call["name"] not in text]
+        return "\n".join([f"[{message['role']}]", *filter(None, [text]), *unwritten])
+
+    return "\n\n".join(map(shown, messages))
 
 
 class Judge(RemoteService):
-    def __init__(self, args: JudgeArgs, label: str) -> None:
-        super().__init__(args, "judge")
+    def __init__(self, args: JudgeArgs, label: str, patience: float = 0.0) -> None:
+        super().__init__(args, "judge", patience)
         self._settings, self._label = args, label
         url = urlsplit(str(args.url))
         path = url.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
@@ -118,6 +130,7 @@ class Judge(RemoteService):
         if empty := [name for name in columns_named(self._settings.rubric) if sample.prompt.columns.get(name) is None]:
             problem = f"the rubric names the column '{empty[0]}', and the row has none; write {{{{ }}}} for braces"
             return RewardResult.failed(len(sample.completions), problem)
+        self.has_worked |= sample.state.global_step > 0
         responses = list(map(self._response, sample.completions, sample.tagged_texts))
         distinct = list(dict.fromkeys(responses))
         verdicts = await asyncio.gather(*(self._grade(sample.prompt, each, timeout) for each in distinct))

@@ -1,6 +1,7 @@
 """Runs reward functions in processes that can be killed, and finds the completion that breaks one."""
 
 import asyncio
+import contextlib
 import functools
 import pickle
 from collections.abc import Sequence
@@ -9,19 +10,23 @@ from typing import Any
 
 from pebble import ProcessExpired
 
+from groupwise.config.episode import EpisodeConfig
 from groupwise.config.task import Reward, Scoring
 from groupwise.errors import InputError
 from groupwise.rewards import functions
 from groupwise.rewards.concurrent import ConcurrentCalls
 from groupwise.rewards.conventions import UserReward
 from groupwise.rewards.inputs import RewardResult, Sample
+from groupwise.toolsets.environment import load_factories
 from groupwise.usercode import killable_pool, user_traceback
 
 # In each process of the pool: the loaded rewards, or why one could not be loaded.
 _loaded: dict[str, functions.RewardFunction | InputError] = {}
 
 
-def _load(rewards: Sequence[Reward]) -> None:
+def _load(rewards: Sequence[Reward], episodes: EpisodeConfig) -> None:
+    with contextlib.suppress(InputError):  # the samplers report it
+        load_factories(episodes)  # so that their instances can be unpickled
     for reward in rewards:
         try:
             _loaded[reward.label] = functions.load(reward)
@@ -48,9 +53,10 @@ def _call(label: str, sample: bytes) -> RewardResult | str:
 
 
 class RewardPool:
-    def __init__(self, rewards: Sequence[Reward], settings: Scoring) -> None:
+    def __init__(self, rewards: Sequence[Reward], settings: Scoring, episodes: EpisodeConfig) -> None:
+        self._episodes = episodes
         self._rewards, self._processes = rewards, settings.processes
-        self._pool = killable_pool(settings.processes, functools.partial(_load, rewards))
+        self._pool = killable_pool(settings.processes, functools.partial(_load, rewards, episodes))
         self._async_labels: list[str] = []
         self._shared: list[ConcurrentCalls] = []
         self._slots = asyncio.Semaphore(settings.concurrency)
@@ -60,7 +66,7 @@ class RewardPool:
         try:
             self._async_labels = await asyncio.wrap_future(self._pool.schedule(_confirm_loaded))
             if waiting := [each for each in self._rewards if each.label in self._async_labels]:
-                self._shared = [ConcurrentCalls(waiting) for _ in range(self._processes)]
+                self._shared = [ConcurrentCalls(waiting, self._episodes) for _ in range(self._processes)]
                 await asyncio.gather(*(each.start() for each in self._shared))
         except (ProcessExpired, RuntimeError) as error:
             raise InputError(f"a reward's process ended while the rewards were being loaded: {error}") from None

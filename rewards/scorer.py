@@ -16,20 +16,23 @@ from groupwise.rewards.http import HttpGrader
 from groupwise.rewards.inputs import RewardResult, Sample, TrainerState
 from groupwise.rewards.judge import Judge, JudgeArgs
 from groupwise.rewards.pool import RewardPool
-from groupwise.rewards.remote import RemoteArgs
+from groupwise.rewards.remote import RemoteArgs, RemoteService
 from groupwise.rewards.sandbox.unit_tests import UnitTestArgs, UnitTester
 
 
 class Scorer:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._pool = RewardPool([each for each in config.rewards if each.name not in SERVICES], config.scoring)
+        self._pool = RewardPool(
+            [each for each in config.rewards if each.name not in SERVICES], config.scoring, config.episode
+        )
         self._graders: dict[str, HttpGrader | Judge | UnitTester] = {}
+        patience = 60 * config.recovery.outage_minutes
         for each in config.rewards:
             if each.name == "http":
-                self._graders[each.label] = HttpGrader(RemoteArgs(**arguments(each)))
+                self._graders[each.label] = HttpGrader(RemoteArgs(**arguments(each)), patience)
             elif each.name == "judge":
-                self._graders[each.label] = Judge(JudgeArgs(**arguments(each)), each.label)
+                self._graders[each.label] = Judge(JudgeArgs(**arguments(each)), each.label, patience)
             elif each.name == "unit_tests":
                 self._graders[each.label] = UnitTester(UnitTestArgs(**arguments(each)), config.scoring.processes)
 
@@ -39,6 +42,11 @@ class Scorer:
 
     def progress(self) -> int:
         return self._pool.attempts + sum(grader.attempts for grader in self._graders.values())
+
+    def waiting_for(self) -> str | None:
+        """A remote grader that is down, in words."""
+        outages = (each.waiting_for for each in self._graders.values() if isinstance(each, RemoteService))
+        return next(filter(None, outages), None)
 
     async def score(self, rollout: Rollout, state: TrainerState, modelled: Mapping[str, RewardResult]) -> Group:
         """`modelled` holds the verdicts of the reward models, which run elsewhere."""
@@ -51,7 +59,7 @@ class Scorer:
             if reward.label in modelled:
                 return modelled[reward.label]
             if reward.name == EPISODE_REWARD:
-                return _returned_by_episodes(sample)
+                return _returned_by_episodes(sample, arguments(reward)["weights"])
             if reward.label in self._graders:
                 return await self._graders[reward.label].score(sample, timeout)
             return await self._pool.score(reward.label, sample, timeout)
@@ -64,10 +72,19 @@ class Scorer:
         self._pool.close()
 
 
-def _returned_by_episodes(sample: Sample) -> RewardResult:
+def _returned_by_episodes(sample: Sample, weights: dict[str, float]) -> RewardResult:
     transcripts = [completion.transcript for completion in sample.completions]
     errors = {index: each.error for index, each in enumerate(transcripts) if each and each.error}
-    return RewardResult([each.reward if each else None for each in transcripts], errors)
+    values = [
+        sum(weights.get(name, 1.0) * score for name, score in each.scores.items())
+        if each and each.scores
+        else each.reward
+        if each
+        else None
+        for each in transcripts
+    ]
+    logged = [(f"rewards/{name}/mean", score) for each in transcripts if each for name, score in each.scores.items()]
+    return RewardResult(values, errors, logged)
 
 
 def combine(config: Config, rollout: Rollout, verdicts: list[RewardResult]) -> Group:
@@ -104,4 +121,9 @@ def combine(config: Config, rollout: Rollout, verdicts: list[RewardResult]) -> G
         logged=tuple(pair for verdict in verdicts for pair in verdict.logged),
         unusable_gold=next((verdict.unusable_gold for verdict in verdicts if verdict.unusable_gold), None),
     )
+    lighter = (
+        replace(each, transcript=each.transcript and replace(each.transcript, environment=None))
+        for each in rollout.completions
+    )
+    rollout = replace(rollout, completions=tuple(lighter))
     return Group(rollout, scores, {column: values for verdict in verdicts for column, values in verdict.extras.items()})

@@ -1,38 +1,28 @@
 """From requests to rollouts: each seed of a request is one episode, whose turns go to the engine."""
 
 import asyncio
-import inspect
-from collections.abc import Awaitable, Callable, Sequence
+import itertools
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
 
 from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
 from groupwise.conversation.dialogue import Dialogue
 from groupwise.errors import InputError
-from groupwise.records import Request, Rollout
+from groupwise.records import Completion, FinishReason, Request, Rollout, TokenIds, Transcript
+from groupwise.rollout.agents.endpoint import Endpoint
 from groupwise.rollout.engines.factory import create_engine
 from groupwise.rollout.engines.protocol import Engine, Query, Reply, SamplingError, stop_ids
-from groupwise.rollout.episodes.episode import Episode, EpisodeResources, EpisodeRunner
+from groupwise.rollout.episodes.host import HostLostError, Hosts
+from groupwise.rollout.episodes.outcome import Outcome
+from groupwise.rollout.episodes.runner import EpisodeResources, EpisodeRunner
 from groupwise.rollout.episodes.toolbox import Toolbox
-from groupwise.rollout.episodes.user_loop import UserLoop
-from groupwise.usercode import load_function
+from groupwise.rollout.episodes.trajectory import Ask, Trajectory
+from groupwise.rollout.episodes.tree import shared_start
 
+_MAX_ATTEMPTS = 3
 _LINGER = 0.02  # seconds that a turn waits for others to go to the engine with
-
-
-def load_episode_function(config: Config) -> Callable[[Episode], Awaitable[Any]] | None:
-    if (setting := config.episode.function) is None:
-        return None
-    function = load_function(setting.name, setting.function, "episode.function")
-    try:
-        inspect.signature(function).bind(None)
-    except TypeError:
-        raise InputError(f"episode.function: {setting.label} should take one argument, the episode") from None
-    if not any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
-        raise InputError(f"episode.function: {setting.label} has to wait for turns; write it with `async def`")
-    return function
 
 
 def load_dialogue(config: Config) -> Dialogue:
@@ -45,8 +35,8 @@ def load_dialogue(config: Config) -> Dialogue:
 class _Wave:
     """Episodes that were asked for together. Their first turns reach the engine in one call."""
 
-    def __init__(self, engine: Engine, size: int) -> None:
-        self._engine, self._size = engine, size
+    def __init__(self, engine: Engine, size: int, linger: float) -> None:
+        self._engine, self._size, self._linger = engine, size, linger
         self._asked: list[tuple[Query, asyncio.Future[asyncio.Future[Reply]]]] = []
         self._timer: asyncio.TimerHandle | None = None
 
@@ -57,7 +47,7 @@ class _Wave:
         if len(self._asked) == self._size:
             self._send()
         elif self._timer is None:
-            self._timer = loop.call_later(_LINGER, self._send)
+            self._timer = loop.call_later(self._linger, self._send)
         return await (await started)
 
     def _send(self) -> None:
@@ -69,13 +59,32 @@ class _Wave:
             started.set_result(reply)
 
 
+def _episode_resources(config: Config) -> EpisodeResources:
+    from groupwise.models import load_tokenizer
+
+    settings, toolbox = config.episode, Toolbox(config)
+    uncut = config.with_values({"episode.max_observation_tokens": 2**24, "tools": ()})
+    dialogue = load_dialogue(config)
+    return EpisodeResources(
+        dialogue,
+        load_dialogue(uncut) if settings.function or settings.command else dialogue,
+        toolbox,
+        Hosts(config, at_once=bool(settings.function or settings.environments or settings.mcp or toolbox.needs_host)),
+        Endpoint(settings.host),
+        asyncio.Semaphore(settings.commands),
+        len(load_tokenizer(config.model)),
+    )
+
+
 class Sampler:
     def __init__(self, config: PlannedConfig, engine: Engine | None = None) -> None:
+        from groupwise.models import context_length
+
         self._config = config
-        self._function = load_episode_function(config)
-        self._resources = None
-        if config.has_episodes:
-            self._resources = EpisodeResources(load_dialogue(config), Toolbox(config), UserLoop())
+        self._resources = _episode_resources(config) if config.has_episodes else None
+        self._context_length = context_length(config.model) if config.has_episodes else None
+        # vLLM takes a turn into its running batch at any time.
+        self._linger = 0.0 if config.has_episodes and config.rollout.engine == "vllm" else _LINGER
         self._imager = None
         if config.data.image_column:
             from groupwise.rollout.imaging import Imager
@@ -92,7 +101,7 @@ class Sampler:
 
     def generate(self, requests: Sequence[Request]) -> list[asyncio.Future[Rollout]]:
         """Starts requests that belong together. Cancelling a future abandons its request."""
-        wave = _Wave(self.engine, sum(len(request.seeds) for request in requests))
+        wave = _Wave(self.engine, sum(len(request.seeds) for request in requests), self._linger)
         if self._imager is None:
             return [asyncio.ensure_future(self._group(request, wave)) for request in requests]
         prepared = [asyncio.wrap_future(self._imaging.submit(self._prepare, request)) for request in requests]
@@ -120,21 +129,46 @@ class Sampler:
             finally:
                 self._turns -= 1
 
-        runners = [EpisodeRunner(self._config, self._resources, request, seed, ask) for seed in request.seeds]
-        tasks = [asyncio.ensure_future(runner.run(self._function)) for runner in runners]
+        tasks = [asyncio.ensure_future(self._episode(request, seed, ask)) for seed in request.seeds]
         self._groups += 1
         try:
-            completions = await asyncio.gather(*tasks)
+            played = await asyncio.gather(*tasks)
         finally:
             self._groups -= 1
             for task in tasks:
                 task.cancel()
-        version = min((version for runner in runners for version in runner.versions), default=self.engine.version)
-        return Rollout(request, tuple(completions), version)
+        prompt = shared_start([trajectory.tree for trajectory, _ in played], request.prompt.token_ids)
+        completions = tuple(_completion(trajectory, transcript, prompt) for trajectory, transcript in played)
+        versions = (version for trajectory, _ in played for version in trajectory.versions)
+        request = replace(request, prompt=replace(request.prompt, token_ids=prompt))
+        return Rollout(request, completions, min(versions, default=self.engine.version))
+
+    async def _episode(self, request: Request, seed: int, ask: Ask) -> tuple[Trajectory, Transcript | None]:
+        """One that loses its host through no fault of its own starts again."""
+        for attempt in itertools.count(1):
+            trajectory = Trajectory(self._config, request, seed, ask, self._context_length)
+            if self._resources is None:
+                await trajectory.sample(request.prompt.token_ids)
+                break
+            runner = EpisodeRunner(self._config, self._resources, request, seed, trajectory)
+            try:
+                return trajectory, await runner.run()
+            except HostLostError as lost:
+                if not lost.culprit and attempt >= _MAX_ATTEMPTS:  # with a culprit, there is one fewer each time
+                    return trajectory, runner.transcript(Outcome(error=f"lost its process {attempt} times"))
+        return trajectory, None
 
     def close(self) -> None:
         self.engine.close()
         self._imaging.shutdown(cancel_futures=True)
         if self._resources:
-            self._resources.toolbox.close()
-            self._resources.user_loop.close()
+            self._resources.close()
+
+
+def _completion(trajectory: Trajectory, transcript: Transcript | None, prompt: TokenIds) -> Completion:
+    last = trajectory.last
+    is_cut_off = transcript.ending == "tokens" if transcript else last and last.finish_reason == "length"
+    reason: FinishReason = "length" if is_cut_off else "stop"
+    return replace(
+        trajectory.tree.after(prompt), finish_reason=reason, text=last.text if last else "", transcript=transcript
+    )

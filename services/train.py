@@ -6,7 +6,7 @@ import errno
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
@@ -20,10 +20,12 @@ from groupwise.config.schema import Config
 from groupwise.data.task import Task
 from groupwise.errors import GroupwiseError, InputError, RunError
 from groupwise.records import RunResult
+from groupwise.rundir.remote import RemoteRun
 from groupwise.rundir.writer import RunWriter
 from groupwise.services.cluster import shared_paths
-from groupwise.services.orchestrator import resume
+from groupwise.services.orchestrator import recovery, resume
 from groupwise.services.orchestrator.control import Signals
+from groupwise.services.orchestrator.mirror import Mirror
 from groupwise.services.planning import preflight
 from groupwise.services.planning.planner import describe_memory, make_plan
 from groupwise.services.planning.resources import describe
@@ -73,6 +75,8 @@ class Launch:
         self._display, self._divert = Display(stream), divert
 
     def run(self, *, fresh: bool, from_step: int | None, allow_changes: bool) -> RunResult:
+        if fresh and from_step is not None:
+            raise InputError("give --fresh or --from-step, not both")
         display = self._display
         with display.live(), self._divert(None):
             display.activity("reading the data")
@@ -82,16 +86,24 @@ class Launch:
             shared_paths.check_output_dir(config)  # again, for the base of an adapter
             identity = _identity(config, task)
             with contextlib.closing(RunWriter(config.output_dir)) as directory:
+                remote = RemoteRun(config.checkpoint.remote) if config.checkpoint.remote else None
+                if not fresh:
+                    display.activity("checking the last checkpoint")
+                    if remote:
+                        recovery.fetch_records(directory, remote)
+                    recovery.last_whole_checkpoint(directory, remote, task.notices.append, from_step)
                 start = resume.find_start(
                     directory, config, identity, fresh=fresh, from_step=from_step, allow_changes=allow_changes
                 )
                 if from_step is None and _has_finished(directory, config, start):
+                    if remote:
+                        Mirror(remote, directory, display.say).finish(60 * config.recovery.outage_minutes)
                     display.say("This run has finished. Raise train.steps to go on, or use --fresh to start again.")
                     result = RunResult(
                         "finished", directory.status().step, directory.path, directory.model_dir, directory.evals()
                     )
                 else:
-                    result = self._train(config, task, directory, start, identity, callbacks)
+                    result = self._train(config, task, directory, start, identity, callbacks, remote)
         display.summary(result)
         callbacks.call("on_end", result)
         return result
@@ -104,6 +116,7 @@ class Launch:
         start: resume.Start,
         identity: dict[str, str],
         callbacks: Callbacks,
+        remote: RemoteRun | None,
     ) -> RunResult:
         from groupwise.services.cluster import connect
         from groupwise.services.orchestrator.supervisor import Supervisor
@@ -111,12 +124,14 @@ class Launch:
         display = self._display
         display.activity("starting Ray")
         signals = Signals()
-        with connect.connect() as cluster:
+        with contextlib.ExitStack() as at_the_end, connect.connect() as cluster:
             hardware = cluster.hardware()
             display.activity("planning")
             plan = make_plan(config, hardware)
             config = plan.config
             notices = plan.notices + _make_room(directory, config, start)
+            if remote:
+                notices += recovery.leave_behind(remote, start.checkpoint.step if start.checkpoint else None)
             directory.begin(config, identity | {"run_id": start.run_id})
             with (
                 self._divert(log := directory.logs_dir / "driver.log"),
@@ -125,7 +140,8 @@ class Launch:
                 signals.caught(),
             ):
                 run_logger = RunLogger(directory, display, trackers, callbacks)
-                supervisor = Supervisor(plan, task, cluster, hardware, run_logger, signals)
+                mirror = at_the_end.enter_context(_mirroring(remote, run_logger, config)) if remote else None
+                supervisor = Supervisor(plan, task, cluster, hardware, run_logger, signals, remote, mirror)
                 directory.report_status_from(supervisor.status)
                 opening = [f"Training {config.model.name} in {directory.path}", describe(config)]
                 opening += describe_memory(config, plan.memory) if plan.memory else []
@@ -141,6 +157,26 @@ class Launch:
         return RunResult("stopped", supervisor.step, directory.path, None, directory.evals())
 
 
+@contextlib.contextmanager
+def _mirroring(remote: RemoteRun, run_logger: RunLogger, config: Config) -> Iterator[Mirror]:
+    """However the run ends, its last checkpoint and status are copied."""
+    mirror = Mirror(remote, run_logger.directory, lambda text: run_logger.event("remote", text))
+
+    def finish() -> None:
+        run_logger.display.activity(f"copying the run to {remote.url}")
+        run_logger.directory.write_status()
+        mirror.finish(60 * config.recovery.outage_minutes)
+
+    mirror.start()
+    try:
+        yield mirror
+    except Exception:
+        with contextlib.suppress(GroupwiseError, OSError):  # the first error is the one to report
+            finish()
+        raise
+    finish()
+
+
 def _identity(config: Config, task: Task) -> dict[str, str]:
     """What must be the same for a run to be resumed."""
     from groupwise.models import model_identity
@@ -152,7 +188,11 @@ def _identity(config: Config, task: Task) -> dict[str, str]:
 
 
 def _has_finished(directory: RunWriter, config: Config, start: resume.Start) -> bool:
-    if start.saved is None or not directory.model_dir.is_dir() or directory.status().state != "finished":
+    try:
+        status = directory.written_status()
+    except InputError:  # it is written anew
+        return False
+    if not (start.saved and start.checkpoint and directory.model_dir.is_dir()) or status.state != "finished":
         return False
     return start.saved.train == config.train and start.saved.eval.patience == config.eval.patience
 

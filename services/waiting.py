@@ -57,3 +57,12 @@ async def run_with_background(main: Coroutine[Any, Any, T], *helpers: Coroutine[
         return result
     finally:
         await cancel(tasks)
+
+
+async def in_thread(call: Callable[..., T], *args: Any) -> T:
+    """Unlike `asyncio.to_thread`, a cancelled caller waits for the call, so that no file changes behind its back."""
+    result = asyncio.ensure_future(asyncio.to_thread(call, *args))
+    try:
+        return await asyncio.shield(result)
+    finally:
+        await asyncio.wait([result])

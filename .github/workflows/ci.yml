@@ -26,4 +26,4 @@ jobs:
       - uses: actions/setup-python@v5
         with: {python-version: "3.11"}
       - uses: mamba-org/setup-micromamba@v2
-      - run: groupwise/.ci/run
+      - run: sudo --preserve-env env "PATH=$PATH" groupwise/.ci/run  # network namespaces need root

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,13 @@ from groupwise.errors import InputError
 
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_VALUES = 50_000  # after YAML aliases are expanded
+_MAX_PROBLEMS = 20  # that one error lists
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 # On the command line these are taken as typed: YAML would read `Answer: yes` as a mapping.
 _TEXT_KEYS = {"system_prompt", "prompt_template", "chat_template", "output_dir", "revision", "name", "label", "rubric"}
 _CODE_KEYS = {
-    *(("rewards",), ("rewards", "name"), ("tools",), ("episode", "function")),
+    *(("rewards",), ("rewards", "name"), ("tools",), ("episode", "function"), ("episode", "environment")),
     *(("objective", "type"), ("objective", "advantage"), ("callbacks",)),
 }
 
@@ -47,7 +49,7 @@ def validate(tree: dict[str, Any], origin: str) -> Config:
 def describe(error: ValidationError) -> str:
     """One line per key, without Pydantic's type names and links."""
     problems: dict[str, list[str]] = {}
-    for problem in error.errors():
+    for problem in error.errors(include_url=False)[:_MAX_PROBLEMS]:
         # A union adds its member's type to the location, such as "constrained-int" or "literal['auto']".
         parts = [str(part) for part in problem["loc"] if not any(c in str(part) for c in "-[") and part != "bool"]
         message = problem["msg"].removeprefix("Value error, ")
@@ -60,7 +62,10 @@ def describe(error: ValidationError) -> str:
         elif problem["type"] != "value_error":
             message = f"{message[0].lower()}{message[1:]} (got {problem['input']!r:.60})"
         problems.setdefault(".".join(parts), []).append(message)
-    return "\n".join(f"{key}: {', or '.join(texts)}".removeprefix(": ") for key, texts in problems.items())
+    lines = [f"{key:.200}: {', or '.join(texts):.2000}".removeprefix(": ") for key, texts in problems.items()]
+    if (others := error.error_count() - _MAX_PROBLEMS) > 0:
+        lines.append(f"and {others:,} more")
+    return "\n".join(lines)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -79,9 +84,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def _parse(raw: bytes | str, origin: str) -> Any:
     try:
-        _check_size(raw, origin)
-        _check_nodes(yaml.compose(raw, yaml.SafeLoader), origin)
-        return yaml.safe_load(raw)
+        loader = (
+            yaml.CSafeLoader if _parses_within_limits(raw, origin) else yaml.SafeLoader
+        )  # which words errors better
+        _check_nodes(yaml.compose(raw, loader), origin)
+        return yaml.load(raw, loader)
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{origin}{line}: not valid YAML: {error.problem}") from None
@@ -89,16 +96,18 @@ def _parse(raw: bytes | str, origin: str) -> Any:
         raise InputError(f"{origin}: not valid YAML in UTF-8: {error}") from None
 
 
-def _check_size(raw: bytes | str, origin: str) -> None:
+def _parses_within_limits(raw: bytes | str, origin: str) -> bool:
     """With the C parser and before anything is built, so that too much is refused at once."""
     depth = 0
-    with contextlib.suppress(yaml.YAMLError):  # the Python parser words it better, and stops at the same place
+    with contextlib.suppress(yaml.YAMLError):
         for count, event in enumerate(yaml.parse(raw, yaml.CSafeLoader)):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
                 raise InputError(f"{origin} {TOO_DEEP}")
             if count > 3 * MAX_CONFIG_VALUES:
                 raise InputError(f"{origin} is over the limit of {MAX_CONFIG_VALUES:,} values for a config")
+        return True
+    return False
 
 
 def _check_nodes(root: yaml.Node | None, origin: str) -> None:
@@ -182,9 +191,13 @@ def _anchor(value: Any, keys: tuple[str, ...], base: Path) -> Any:
         ):
             is_path = value.startswith((".", "~")) or value.lower().endswith(DATA_SUFFIXES)
             return absolute(value) if is_path or os.path.exists(absolute(value)) else value
+        case ("checkpoint", "remote"):
+            return absolute(value)
         case ("model", "chat_template") if is_template_file(value):
             return absolute(value)
-        case _ if keys in _CODE_KEYS and ".py:" in value:
+        case ("episode", "command") | ("episode", "mcp", "command") if re.search(r"[./]", value):
+            return absolute(value) if os.path.exists(absolute(value)) else value
+        case _ if (keys in _CODE_KEYS or keys[:2] == ("episode", "environment")) and ".py:" in value:
             file, _, name = value.rpartition(":")
             return f"{absolute(file)}:{name}"
     return value

@@ -1,5 +1,6 @@
 """Every setting of a run. `docs/config.md` describes them."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -17,7 +18,7 @@ from pydantic import (
 from groupwise.config.episode import EPISODE_REWARD, EpisodeConfig
 from groupwise.config.functions import Callback, Function
 from groupwise.config.objective import Objective
-from groupwise.config.section import Section
+from groupwise.config.section import Section, repeated
 from groupwise.config.task import Data, Reward, Scoring
 
 Auto = Literal["auto"]
@@ -167,6 +168,7 @@ class CheckpointConfig(Section):
     every: PositiveInt | None = 25
     every_minutes: PositiveFloat | None = 30.0
     keep: PositiveInt = 2
+    remote: str | None = Field(default=None, min_length=1)
 
 
 class LoggingConfig(Section):
@@ -188,6 +190,7 @@ class TimeoutsConfig(Section):
 
 class RecoveryConfig(Section):
     max_restarts: NonNegativeInt = 3
+    outage_minutes: NonNegativeFloat = 10.0
 
 
 FindingCode = Literal[
@@ -241,11 +244,19 @@ class Config(Section):
     recovery: RecoveryConfig = RecoveryConfig()
     doctor: DoctorConfig = DoctorConfig()
 
+    @field_validator("output_dir", mode="before")
+    @classmethod
+    def _refuse_urls(cls, value: Any) -> Any:
+        if re.match(r"[a-zA-Z][\w+.-]+:/", str(value)):  # a `Path` has dropped the second slash
+            raise ValueError("must be a folder, not a URL; to keep the run in object storage, set checkpoint.remote")
+        return value
+
     @model_validator(mode="before")
     @classmethod
     def _count_the_episodes_reward(cls, values: Any) -> Any:
         episode = values.get("episode") if isinstance(values, dict) else None
-        if not (episode.get("function") if isinstance(episode, dict) else getattr(episode, "function", None)):
+        given = episode if isinstance(episode, dict) else dict(episode) if isinstance(episode, EpisodeConfig) else {}
+        if not any(given.get(key) for key in ("function", "command", "environment")):
             return values
         if not isinstance(rewards := values.get("rewards") or [], list | tuple):
             return values
@@ -254,19 +265,21 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_episodes(self) -> Self:
-        names = [tool.label for tool in self.tools]
-        if twice := next((name for name in names if names.count(name) > 1), None):
+        if twice := repeated(tool.label for tool in self.tools):
             raise ValueError(f"tools: two are called '{twice}'; rename one of the functions")
-        if not self.episode.function and any(reward.name == EPISODE_REWARD for reward in self.rewards):
-            raise ValueError("rewards: episode is what episode.function returns, and there is none; remove it")
+        if not self.episode.gives_reward and any(reward.name == EPISODE_REWARD for reward in self.rewards):
+            raise ValueError(
+                "rewards: episode is what episode.function or episode.command returns, and there is none; remove it"
+            )
+        if self.episode.command and self.tools:
+            raise ValueError("tools: a command brings its own; remove them")
         if not self.has_episodes and self.episode != EpisodeConfig():
             raise ValueError("episode: these settings have no effect on a single turn; give tools or episode.function")
         return self
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
-        labels = [reward.label for reward in self.rewards]
-        if twice := next((label for label in labels if labels.count(label) > 1), None):
+        if twice := repeated(reward.label for reward in self.rewards):
             raise ValueError(f"rewards: two are logged as '{twice}'; give one of them a label")
         if self.sampling.group_size == 1 and not self.objective.has_critic:
             raise ValueError(
@@ -293,7 +306,7 @@ class Config(Section):
     @property
     def has_episodes(self) -> bool:
         """Whether a completion may be more than one turn."""
-        return bool(self.tools or self.episode.function)
+        return bool(self.tools or self.episode.gives_reward or self.episode.mcp)
 
     @property
     def longest_completion(self) -> int:

@@ -1,6 +1,8 @@
 """What every part of the config has in common."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any
 
@@ -10,8 +12,12 @@ from pydantic_core import PydanticCustomError
 
 def suggest(word: str, choices: list[str]) -> str:
     """The nearest valid word as a question, or else all of them."""
-    near = get_close_matches(word.strip().lower(), choices, n=1)
+    near = get_close_matches(word[:200].strip().lower(), choices, n=1)
     return f"did you mean '{near[0]}'?" if near else f"choose from {', '.join(choices)}"
+
+
+def repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
 
 
 def is_url(path: str) -> bool:
@@ -35,6 +41,6 @@ class Section(BaseModel):
             valid = [name for name, field in cls.model_fields.items() if not field.exclude]
             for key in values:
                 if key not in cls.model_fields:
-                    context = {"key": str(key), "hint": suggest(str(key), valid)}
+                    context = {"key": str(key)[:200], "hint": suggest(str(key), valid)}
                     raise PydanticCustomError("unknown_key", "unknown key; {hint}", context)
         return values

@@ -1,5 +1,6 @@
 """The sections that describe the task: where prompts come from and how completions are scored."""
 
+from collections import Counter
 from collections.abc import Callable
 from os import PathLike, fspath
 from pathlib import PurePath
@@ -7,7 +8,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from groupwise.config.section import Section
+from groupwise.config.section import Section, repeated
 
 IN_MEMORY = "<memory>"
 
@@ -28,6 +29,8 @@ class Source(Section):
     prompt_column: str | None = None
     answer_column: str | None = None
     prompt_template: str | None = None
+    tools: tuple[str, ...] | None = None
+    environment: str | None = None
     rows: Any = Field(default=None, exclude=True, repr=False)
 
     @property
@@ -45,6 +48,7 @@ class Data(Section):
     prompt_column: str = "prompt"
     answer_column: str = "answer"
     source_column: str | None = None
+    tools_column: str | None = None
     image_column: str | None = None
     prompt_template: str | None = None
     system_prompt: str | None = None
@@ -64,6 +68,18 @@ class Data(Section):
         items = value if is_list else [value]
         return [{"path": fspath(item)} if isinstance(item, str | PathLike) else item for item in items]
 
+    @field_validator("train", "eval")
+    @classmethod
+    def _name_by_folder(cls, sources: tuple[Source, ...]) -> tuple[Source, ...]:
+        """For files of one name, such as aime/test.parquet and math/test.parquet."""
+        counts = Counter(source.label for source in sources)
+        return tuple(
+            each.model_copy(update={"name": each.name or PurePath(each.path).parent.name or None})
+            if counts[each.label] > 1
+            else each
+            for each in sources
+        )
+
     @model_validator(mode="after")
     def _check_mixtures(self) -> Self:
         if self.eval and self.eval_fraction:
@@ -73,8 +89,7 @@ class Data(Section):
         if any(source.weight for source in self.eval):
             raise ValueError("evaluation uses each row once; remove the weights from eval")
         for sources in (self.train, self.eval):
-            labels = [source.label for source in sources]
-            if twice := next((label for label in labels if labels.count(label) > 1), None):
+            if twice := repeated(source.label for source in sources):
                 raise ValueError(f"two sources are called '{twice}'; give one of them a name")
         return self
 

@@ -48,7 +48,7 @@ class Examples:
     ) -> None:
         """`numeric` says that answers are compared as numbers."""
         self.table = table
-        self.label = source.label
+        self.source, self.label = source, source.label
         self.weight = source.weight
         self._prompt = source.prompt_column or data.prompt_column
         self._answer = source.answer_column or data.answer_column
@@ -57,7 +57,7 @@ class Examples:
         self._inputs = columns_named(self._template) if self._template else [self._prompt]
         self._image = data.image_column if needs_prompt else None
         self._source = data.source_column
-        wanted = [name for name in (*self._inputs, self._answer, self._image, self._source) if name]
+        wanted = [name for name in (*self._inputs, self._answer, self._image, self._source, data.tools_column) if name]
         self._spelling = {column_key(name): name for name in wanted}
         self._dotted = [name for name in wanted if "." in name]
         self._names: dict[str, str] = {}

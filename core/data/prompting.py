@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -98,13 +99,18 @@ class Prompter:
 
     def templating_notice(self, question: str | Messages) -> str | None:
         if self._is_templated(question):
-            return "its first prompt has been through the chat template already. Such prompts are used as they are."
+            return "the prompt has been through the chat template already. Such prompts are used as they are."
         if self.chat and isinstance(question, str) and (mark := _ANY_TEMPLATE.search(question)):
-            return f"its first prompt holds {mark[0]}, and is templated again. If it should not be, see data.chat."
+            return f"the prompt holds {mark[0]}, and is templated again. If it should not be, see data.chat."
         return None
 
-    def render(self, question: str | Messages, images: int = 0) -> tuple[str | Messages, str]:
-        """The prompt as reward functions see it, and its text."""
+    def render(
+        self, question: str | Messages, images: int = 0, tools: Sequence[dict[str, Any]] | None = None
+    ) -> tuple[str | Messages, str]:
+        """The prompt as reward functions see it, and its text. Without `tools`, it shows those of the config."""
+        tools = self.tools if tools is None else list(tools)
+        if tools and not self.chat:
+            raise InputError("tools: the model has no chat template that shows it any tools; see model.chat_template")
         if self._is_templated(question):
             return question, str(question)
         if not self.chat:
@@ -122,8 +128,11 @@ class Prompter:
         if prefilled and messages[-1].get("tool_calls"):
             raise InputError("the prompt ends with a tool call; add the tool's answer, or take the call away")
         shown = _with_images(messages, images)
-        options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+        options: dict[str, Any] = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+        options["tools"] = tools or None
         text = self.template(shown, **options)
+        if tools and tools[0]["function"]["name"] not in text:
+            raise InputError("tools: the model has no chat template that shows it any tools; see model.chat_template")
         if any("tool_calls" in each for each in shown):
             bare = [{key: value for key, value in each.items() if key != "tool_calls"} for each in shown]
             with contextlib.suppress(TemplateRefusalError):
@@ -131,7 +140,7 @@ class Prompter:
                     raise InputError("the chat template leaves out the prompt's tool calls; see model.chat_template")
         return messages, text
 
-    def template(self, messages: Messages, **options: bool) -> str:
+    def template(self, messages: Messages, **options: Any) -> str:
         settings: dict[str, Any] = {"add_generation_prompt": True} | ({"tools": self.tools} if self.tools else {})
         if self._image_token is not None:
             messages = list(map(_in_parts, messages))
@@ -160,6 +169,6 @@ class Prompter:
         if (found := int((token_ids == self._image_token).sum())) != images:
             raise InputError(f"the templated prompt has places for {found} images, and the row has {images}")
 
-    def overhead(self) -> int:
+    def overhead(self, tools: Sequence[dict[str, Any]] | None = None) -> int:
         """No fewer tokens than the template and system prompt add to a message."""
-        return len(self.tokenise([self.render("a")[1]])[0]) + 8
+        return len(self.tokenise([self.render("a", 0, tools)[1]])[0]) + 8

@@ -3,8 +3,9 @@
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from groupwise.data.prompting import Prompter
 from groupwise.data.sources import open_table
 from groupwise.errors import GroupwiseError, InputError
 from groupwise.records import Prompt, Request
+from groupwise.toolsets.catalogue import Catalogue
 
 # How much is tokenised before the first step, longest prompts first. The rest is checked as it is drawn.
 _SCREENED_ROWS = 20_000
@@ -41,7 +43,8 @@ def read_examples(
 ) -> tuple[list[Examples], list[Examples]]:
     """Training and evaluation sources. Needs no tokenizer, so that mistakes in the files show at once."""
     data = config.data
-    read = functools.partial(Examples, data=data, needs_answer=needs_answer, numeric=numeric)
+    needs_prompt = bool(data.image_column) or not config.episode.gives_reward  # an agent may write its own
+    read = functools.partial(Examples, data=data, needs_answer=needs_answer, needs_prompt=needs_prompt, numeric=numeric)
     return (
         [read(open_table(each, "train"), each) for each in data.train],
         [read(open_table(each, "test"), each) for each in data.eval],
@@ -63,6 +66,7 @@ class Task:
         self.config = config
         self.prompter = prompter
         self.notices: list[str] = []
+        self._catalogue = Catalogue(config)
         # Reward functions get the same keyword arguments whichever source a row is from.
         self._columns = sorted({name for examples in (*train, *evaluation) for name in examples.column_names})
         self.train = [self._screen(examples) for examples in train]
@@ -82,9 +86,14 @@ class Task:
         limit = self.prompter.limit
         self._render(examples, int(examples.turns.argmax()))
         self.notices += examples.notices
+        if "tools" in examples.column_names and not self.config.data.tools_column:
+            self.notices.append(
+                f"The model is not shown the column 'tools' of {examples.table.name}; see data.tools_column."
+            )
         if templating := self.prompter.templating_notice(examples[0].question):
-            self.notices.append(f"{examples.table.name}: {templating}")
-        bound = examples.prompt_bytes + examples.turns * self.prompter.overhead()
+            self.notices.append(f"{examples.table.where(0)}: {templating}")
+        overhead = self.prompter.overhead(self._catalogue.tools(examples.source, examples[0].columns))
+        bound = examples.prompt_bytes + examples.turns * overhead
         suspects = np.argsort(-bound, kind="stable")[: np.count_nonzero(bound > limit)]
         affordable = int(np.searchsorted(np.cumsum(bound[suspects]), _SCREENED_BYTES)) + 1
         checked = suspects[: min(affordable, _SCREENED_ROWS)].tolist()
@@ -112,7 +121,12 @@ class Task:
     def _render(self, examples: Examples, row: int) -> tuple[str | list[dict[str, str]], str]:
         example = examples[row]
         with examples.naming(row):
-            return self.prompter.render(example.question, len(example.images))
+            tools = self._catalogue.tools(examples.source, example.columns)
+            return self.prompter.render(example.question, len(example.images), tools)
+
+    def tools(self, examples: Examples, row: int) -> tuple[dict[str, Any], ...]:
+        with examples.naming(row):
+            return self._catalogue.tools(examples.source, examples[row].columns)
 
     def lengths(self, examples: Examples, rows: Sequence[int]) -> list[int]:
         batches = (
@@ -133,7 +147,9 @@ class Task:
         with examples.naming(row):
             self.prompter.check_placeholders(token_ids, len(example.images))
         files = examples.read_images(example.images, row)
-        return Prompt(examples.source_of(row), row, content, text, token_ids, example.answer, columns, files)
+        prompt = Prompt(examples.source_of(row), row, content, text, token_ids, example.answer, columns, files)
+        tools = self._catalogue.tools(examples.source, columns)
+        return replace(prompt, tools=tools, environment=self._catalogue.environment(examples.source, columns))
 
     def request(self, number: int) -> Request:
         """The request for a draw. Raises `OverlongPromptError`, or `InputError` if the row cannot be used."""

@@ -1,5 +1,6 @@
 """A run directory: where everything is, and how anyone may read it. `docs/runs.md` gives the format."""
 
+import contextlib
 import itertools
 import json
 import time
@@ -12,15 +13,19 @@ import yaml
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from groupwise.errors import InputError
-from groupwise.rundir import files
-from groupwise.rundir.lease import EXPIRES_AFTER
+from groupwise.rundir import files, liveness
+from groupwise.rundir.liveness import Watch
 
 FORMAT_VERSION = 1
+WITHOUT_RECORDS = "put it back, or train with --allow-changes, which resumes without comparing it and writes it anew"
 
 RunState = Literal["starting", "waiting_for_capacity", "running", "finished", "stopped", "failed"]
 LIVE_STATES = ("starting", "waiting_for_capacity", "running")
 Role = Literal["rollout", "reward", "learner"]
 WorkerState = Literal["starting", "ready", "draining", "dead"]
+
+
+_heartbeats = Watch()
 
 
 class WorkerStatus(BaseModel):
@@ -39,6 +44,8 @@ class Status(BaseModel):
     error: str | None = None
     heartbeat: float = 0.0
     pid: int | None = None
+    machine: str | None = None
+    waiting_for: str | None = None  # room in the cluster, or a service that is down
     ledger: dict[str, int] = {}
     updates_skipped: int = 0
     restarts: int = 0
@@ -65,7 +72,7 @@ class Checkpoint:
             state: dict[str, Any] = json.loads((self.path / "state.json").read_bytes())
         except (OSError, ValueError) as error:
             raise InputError(
-                f"{self.path} is damaged ({error}); use --from-step to go back to an earlier one"
+                f"{self.path / 'state.json'} is damaged ({error}); use --from-step to go back to an earlier one"
             ) from None
         _refuse_later_format(self.path, state.get("format_version", FORMAT_VERSION))
         return state
@@ -88,26 +95,49 @@ class RunDirectory:
         self.model_dir = path / "model"
         self.best_dir = path / "best"
 
-    def status(self) -> Status:
-        """As written, except that a run whose heartbeat is old reads as failed."""
+    def written_status(self) -> Status:
         try:
             status = Status.model_validate_json(self.status_file.read_bytes())
         except FileNotFoundError:
             raise InputError(f"{self.path} is not a run directory: it has no status.json") from None
         except (OSError, ValueError):
-            raise InputError(f"{self.status_file} is damaged") from None
+            raise InputError(f"{self.status_file} is damaged; the run's command, run again, writes it anew") from None
         _refuse_later_format(self.path, status.format_version)
-        silence = time.time() - status.heartbeat
-        if status.state in LIVE_STATES and silence > EXPIRES_AFTER:
-            error = f"the trainer has been silent for {silence:.0f} s; run the same command again to resume"
-            return status.model_copy(update={"state": "failed", "error": error, "workers": []})
+        _heartbeats.unchanged_for(self.path, status.heartbeat)
         return status
+
+    def status(self) -> Status:
+        """As written, except that a run whose trainer has died reads as failed.
+
+        A heartbeat that looks old may come from a clock that is behind, so it is first watched for a few seconds.
+        """
+        while (status := self.written_status()).state in LIVE_STATES:
+            silence = _heartbeats.unchanged_for(self.path, status.heartbeat)
+            is_doubtful = (
+                not _heartbeats.has_changed(self.path) and time.time() - status.heartbeat > liveness.EXPIRES_AFTER
+            )
+            has_ended = status.machine == liveness.machine() and liveness.start_of(status.pid or 0) is None
+            if has_ended or silence > (2 * liveness.RENEW_EVERY if is_doubtful else liveness.EXPIRES_AFTER):
+                error = "the trainer has gone silent; run the same command again to resume"
+                return status.model_copy(update={"state": "failed", "error": error, "workers": [], "waiting_for": None})
+            if not is_doubtful:
+                break
+            time.sleep(0.2)
+        return status
+
+    def refuse_later_format(self) -> None:
+        version = FORMAT_VERSION
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # a damaged status stops nothing
+            version = int(json.loads(self.status_file.read_bytes())["format_version"])
+        _refuse_later_format(self.path, version)
 
     def identity(self) -> dict[str, str]:
         try:
             identity: dict[str, str] = json.loads(self.identity_file.read_bytes())
         except (OSError, ValueError):
-            raise InputError(f"{self.identity_file} is missing or damaged") from None
+            identity = {}
+        if not isinstance(identity, dict) or "run_id" not in identity:
+            raise InputError(f"{self.identity_file} is missing or damaged; {WITHOUT_RECORDS}")
         return identity
 
     def settings(self) -> dict[str, Any]:
@@ -147,6 +177,9 @@ class RunDirectory:
             rows = list(files.parse_rows(itertools.islice(file, offset, offset + limit)))
             file.seek(0)
             return rows, sum(1 for _ in file)
+
+    def checkpoint_dir(self, step: int) -> Path:
+        return self.checkpoints_dir / f"step-{step:06d}"
 
     def checkpoints(self) -> list[Checkpoint]:
         """The complete ones, oldest first."""

@@ -12,10 +12,24 @@ from typing import Any, BinaryIO
 
 from pydantic_core import from_json, to_json
 
+from groupwise.errors import whole_characters
+
 
 def encode(value: Any) -> bytes:
     """One line of valid JSON: a number that is not finite becomes null."""
-    return to_json(value, inf_nan_mode="null", bytes_mode="base64", fallback=_plain) + b"\n"
+    options: dict[str, Any] = {"inf_nan_mode": "null", "bytes_mode": "base64", "fallback": _plain}
+    try:
+        return to_json(value, **options) + b"\n"
+    except ValueError:
+        return to_json(_encodable(value), **options) + b"\n"
+
+
+def _encodable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_encodable(key): _encodable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_encodable, value))
+    return whole_characters(value) if isinstance(value, str) else value
 
 
 def _plain(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from groupwise.records import Completion, Group, Prompt, Request, RewardFailure,
 
 _OF_TRAINING = (
     *("epoch", "group_id", "advantage", "staleness"),
-    *("prompt_token_ids", "token_ids", "sampler_logprobs", "loss_mask"),
+    *("prompt_token_ids", "token_ids", "sampler_logprobs", "loss_mask", "forks"),
 )
 
 
@@ -39,7 +39,8 @@ def sample_rows(group: Group, step: int, advantage_factor: float | None) -> Iter
         } | ({"extras": extras} if extras else {})
         if transcript := completion.transcript:
             row |= {"loss_mask": completion.loss_mask, "messages": transcript.messages, "ending": transcript.ending}
-            row |= {"error": transcript.error} if transcript.error else {}
+            optional = {"error": transcript.error, "scores": transcript.scores, "branches": transcript.forks}
+            row |= {key: value for key, value in (optional | {"forks": completion.forks}).items() if value}
         if index == 0 and (pictures := request.prompt.visuals.pictures):
             row["images"] = [base64.b64encode(picture.thumbnail).decode() for picture in pictures]
         yield row
@@ -70,7 +71,8 @@ def group_to_json(group: Group) -> dict[str, Any]:
                 "loss_mask": each.loss_mask,
                 "finish_reason": each.finish_reason,
                 "text": each.text,
-                "transcript": each.transcript and asdict(each.transcript),
+                "transcript": each.transcript and asdict(replace(each.transcript, environment=None)),
+                "forks": each.forks,
             }
             for each in group.rollout.completions
         ],
@@ -95,6 +97,7 @@ def group_from_json(row: dict[str, Any]) -> Group:
             each["finish_reason"],
             each["text"],
             Transcript(**each["transcript"]) if each.get("transcript") else None,
+            tuple((start, follows) for start, follows in each.get("forks", ())),
         )
         for each in row["completions"]
     )

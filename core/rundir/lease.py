@@ -2,25 +2,14 @@
 
 import json
 import os
-import socket
 import time
 import uuid
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from groupwise.errors import InputError, RunError
+from groupwise.rundir import liveness
 from groupwise.rundir.files import encode, write_whole
-
-RENEW_EVERY = 2.0
-EXPIRES_AFTER = 30.0
-
-
-def _machine() -> str:
-    """Equal only where process ids mean the same: two pods can share a host name, but not a PID namespace."""
-    namespace = Path("/proc/self/ns/pid")
-    return f"{socket.gethostname()} {psutil.boot_time():.0f} {namespace.readlink() if namespace.is_symlink() else ''}"
 
 
 class Lease:
@@ -28,9 +17,14 @@ class Lease:
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._folder = folder
-        me = psutil.Process()
-        self._owner = {"owner": uuid.uuid4().hex, "machine": _machine(), "pid": me.pid, "started": me.create_time()}
+        self._folder, about, pid = folder, folder.stat(), os.getpid()
+        self._owner = {
+            "owner": uuid.uuid4().hex,
+            "machine": liveness.machine(),
+            "pid": pid,
+            "started": liveness.start_of(pid),
+            "folder": [about.st_dev, about.st_ino],  # which a copy of the run does not share
+        }
         number = self._highest()
         if number and (holder := self._living_holder(folder / str(number))):
             host = holder["machine"].split()[0]
@@ -46,29 +40,32 @@ class Lease:
             raise InputError(f"another trainer has just started in {folder.parent}") from None
 
     def _highest(self) -> int:
-        return max((int(name) for name in os.listdir(self._folder) if name.isdigit()), default=0)
+        return max((int(name) for name in os.listdir(self._folder) if name.isdecimal()), default=0)
 
     def _content(self, heartbeat: float) -> bytes:
         return encode(self._owner | {"heartbeat": heartbeat})
 
-    @staticmethod
-    def _living_holder(path: Path) -> dict[str, Any] | None:
+    def _living_holder(self, path: Path) -> dict[str, Any] | None:
         """On this machine, asks the system. Elsewhere, watches for a renewal until the lease would expire."""
         first = None
-        deadline = time.monotonic() + EXPIRES_AFTER
-        while True:
+        deadline = time.monotonic() + liveness.EXPIRES_AFTER
+        while time.monotonic() < deadline:
             try:
                 holder: dict[str, Any] = json.loads(path.read_bytes())
-            except ValueError:  # being created, or torn
-                holder = {"machine": "", "heartbeat": path.stat().st_mtime}
-            if holder["heartbeat"] and holder["machine"] == _machine():
-                return holder if _is_running(holder["pid"], holder["started"]) else None
-            if holder["machine"] and first is not None and holder["heartbeat"] not in (first, 0):
-                return holder
-            if time.time() - holder["heartbeat"] > EXPIRES_AFTER or time.monotonic() > deadline:
+                heartbeat, where = holder["heartbeat"], holder["machine"]
+            except (ValueError, KeyError, TypeError):  # being created, or torn
+                time.sleep(0.2)
+                continue
+            if not heartbeat:
                 return None
-            first = holder["heartbeat"]
+            if where == self._owner["machine"]:
+                lives = liveness.start_of(holder["pid"]) in (holder["started"], -1)
+                return holder if lives and holder["folder"] == self._owner["folder"] else None
+            if first not in (None, heartbeat):
+                return holder
+            first = heartbeat
             time.sleep(0.2)
+        return None
 
     def check(self) -> None:
         """Call before each commit."""
@@ -85,11 +82,3 @@ class Lease:
 
 class LeaseLostError(RunError):
     pass
-
-
-def _is_running(pid: int, started: float) -> bool:
-    try:
-        process = psutil.Process(pid)
-        return abs(process.create_time() - started) < 1 and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -12,6 +12,7 @@ import yaml
 from groupwise.rundir import files
 
 CONFIG_NAME = "config.yaml"
+_BEFORE = ".before.json"
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Submitted:
         """The folder's name starts with the time, in milliseconds."""
         path = folder / f"{time.time_ns() // 10**6}-{uuid.uuid4().hex[:8]}"
         path.mkdir(parents=True)
-        for name, text in {**texts, CONFIG_NAME: yaml.safe_dump(config, sort_keys=False)}.items():
+        for name, text in {**texts, CONFIG_NAME: yaml.dump(config, Dumper=yaml.CSafeDumper, sort_keys=False)}.items():
             (path / name).write_bytes(text.encode())
         return cls(path)
 
@@ -32,9 +33,18 @@ class Submitted:
         paths = (path for path in (run / "submitted").glob("*-*") if path.name.partition("-")[0].isdecimal())
         return cls(path) if (path := max(paths, default=None)) else None
 
-    def move_to(self, run: Path) -> "Submitted":
+    def move_to(self, run: Path, heartbeat: float | None) -> "Submitted":
+        """Makes it the run's latest, whatever clock dated the others. `heartbeat` is that of the run's last status."""
+        files.write_rows(self.path / _BEFORE, [{"heartbeat": heartbeat}])
+        earlier = Submitted.latest(run)
+        date = max(round(1000 * self.time), round(1000 * earlier.time) + 1 if earlier else 0)
         (run / "submitted").mkdir(parents=True, exist_ok=True)
-        return Submitted(self.path.rename(run / "submitted" / self.path.name))
+        return Submitted(self.path.rename(run / "submitted" / f"{date}-{self.path.name.partition('-')[2]}"))
+
+    def is_before(self, heartbeat: float) -> bool:
+        """Whether a status with this heartbeat was written since. The first release noted only the time."""
+        before = files.read_rows(self.path / _BEFORE)
+        return bool(heartbeat != before[0]["heartbeat"]) if before else heartbeat > self.time
 
     @property
     def config_file(self) -> Path:

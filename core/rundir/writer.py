@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,23 +17,25 @@ import yaml
 from pydantic import ValidationError
 
 from groupwise.config.schema import Config
-from groupwise.errors import InputError
+from groupwise.errors import InputError, RunError
+from groupwise.log_files import shorten
 from groupwise.rundir import files
-from groupwise.rundir.directory import FORMAT_VERSION, Checkpoint, Command, RunDirectory, Status
-from groupwise.rundir.lease import RENEW_EVERY, Lease, LeaseLostError
+from groupwise.rundir.checksums import MANIFEST, Manifest, encode_manifest, manifest_of
+from groupwise.rundir.directory import Checkpoint, Command, RunDirectory, Status
+from groupwise.rundir.lease import Lease, LeaseLostError
+from groupwise.rundir.liveness import RENEW_EVERY, Watch, machine
 
 _LEASE = "lease"
 _SET_ASIDE = "previous"
+_MAX_COMMAND_BYTES = 2**16
 
 
 class RunWriter(RunDirectory):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        if self.status_file.exists():
-            with contextlib.suppress(ValueError, KeyError):
-                if json.loads(self.status_file.read_bytes())["format_version"] > FORMAT_VERSION:
-                    self.status()  # refuses it
-        elif not (path / _LEASE).exists() and any(each.exists() for each in self._contents()):
+        self.refuse_later_format()
+        is_run = self.status_file.exists() or (path / _LEASE).exists()
+        if not is_run and any(each.exists() for each in self._contents()):
             raise InputError(f"output_dir: {path} holds files that a run would overwrite; choose another folder")
         try:
             self._lease = Lease(path / _LEASE)
@@ -40,6 +43,7 @@ class RunWriter(RunDirectory):
             raise InputError(f"output_dir: cannot write to {path}: {error.strerror}") from None
         self._report: Callable[[], Status] | None = None
         self._closed = threading.Event()
+        self._unread = Watch()
         self._writing_status = threading.Lock()
         # A thread, so that the lease outlives whatever blocks the driver's loop.
         threading.Thread(target=self._beat, daemon=True).start()
@@ -51,6 +55,7 @@ class RunWriter(RunDirectory):
         while not self._closed.wait(RENEW_EVERY):
             with contextlib.suppress(OSError, LeaseLostError):  # the loop meets the same error at its next commit
                 self.write_status()
+            shorten(self.logs_dir / "driver.log")
 
     def report_status_from(self, report: Callable[[], Status]) -> None:
         self._report = report
@@ -62,8 +67,11 @@ class RunWriter(RunDirectory):
                 return
             self._lease.renew()
             if self._report is not None:
-                status = self._report().model_copy(update={"heartbeat": time.time(), "pid": os.getpid()})
-                files.write_whole(self.status_file, status.model_dump_json(indent=1).encode())
+                own = {"heartbeat": time.time(), "pid": os.getpid(), "machine": machine()}
+                files.write_whole(
+                    self.status_file,
+                    json.dumps(json.loads(files.encode(self._report().model_dump() | own)), indent=1).encode(),
+                )
 
     def close(self) -> None:
         with contextlib.suppress(OSError, LeaseLostError):
@@ -71,6 +79,8 @@ class RunWriter(RunDirectory):
         with self._writing_status, contextlib.suppress(OSError):
             self._closed.set()
             self._lease.release()
+            for log in self.logs_dir.glob("*.log"):
+                shorten(log)
 
     def begin(self, config: Config, identity: dict[str, str]) -> None:
         """Records what is being run, and clears what a killed trainer left half done."""
@@ -79,11 +89,13 @@ class RunWriter(RunDirectory):
             folder.mkdir(exist_ok=True)
         self.discard_drafts()
         for command in self.control_dir.glob("*.json"):  # meant for a trainer that is gone
-            command.unlink()
+            if command.is_file():
+                command.unlink()
         files.write_rows(self.events_file, self.events())
         text = yaml.safe_dump(json.loads(files.encode(config.model_dump())), sort_keys=False, allow_unicode=True)
         files.write_whole(self.config_file, text.encode())
         files.write_whole(self.identity_file, files.encode(identity))
+        files.flush_to_disk(self.config_file, self.identity_file)
 
     def set_aside(self, paths: Iterable[Path] | None = None) -> Path | None:
         """Moves the given paths, or the whole run, under `previous/`. A restart deletes nothing."""
@@ -130,15 +142,21 @@ class RunWriter(RunDirectory):
         files.write_rows(self.evaluation_samples_file(step), rows)
 
     def take_commands(self) -> Iterator[tuple[str, Command | None]]:
-        """Each waiting command with its id; None for a file that is no command."""
+        """Each waiting command with its id; None for anything else, which is kept as `NAME.refused`."""
         for path in sorted(self.control_dir.glob("[!.]*.json")):
+            command = None
+            with contextlib.suppress(OSError, ValidationError):
+                if path.is_file() and path.stat().st_size <= _MAX_COMMAND_BYTES:
+                    command = Command.model_validate_json(path.read_bytes())
             try:
-                command = Command.model_validate_json(path.read_bytes())
-            except ValidationError:
-                if time.time() - path.stat().st_mtime < 1:  # perhaps still being written
+                if command:
+                    path.unlink()
+                elif self._unread.unchanged_for(path, path.lstat().st_ctime_ns) < 1:  # perhaps still being written
                     continue
-                command = None
-            path.unlink()
+                else:
+                    path.rename(path.with_name(f"{path.stem[:200]}.{uuid.uuid4().hex[:4]}.refused"))
+            except OSError:  # its owner has taken it back, or lets nobody else touch it
+                continue
             yield path.stem, command
 
     @contextlib.contextmanager
@@ -152,30 +170,44 @@ class RunWriter(RunDirectory):
             for draft in folder.glob(".*.draft"):
                 shutil.rmtree(draft, ignore_errors=True)
 
-    @contextlib.contextmanager
-    def draft_of(self, target: Path) -> Iterator[Path]:
-        """A folder that takes the target's name, whole and on disk, only if the block ends well."""
+    def new_draft(self, target: Path) -> Path:
+        """A hidden folder beside the target, to be committed or removed."""
         draft = Path(tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".draft", dir=target.parent))
         draft.chmod(self.path.stat().st_mode)
+        return draft
+
+    def commit(self, draft: Path, target: Path) -> None:
+        """The draft takes the target's name, whole and on disk."""
+        files.flush_to_disk(*draft.iterdir(), draft)
+        self._lease.check()
+        self.remove(target)
+        draft.rename(target)
+        files.flush_to_disk(target.parent)
+
+    @contextlib.contextmanager
+    def draft_of(self, target: Path) -> Iterator[Path]:
+        """Commits it only if the block ends well."""
+        draft = self.new_draft(target)
         try:
             yield draft
-            files.flush_to_disk(*draft.iterdir(), draft)
-            self._lease.check()
-            self.remove(target)
-            draft.rename(target)
-            files.flush_to_disk(target.parent)
+            self.commit(draft, target)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    @contextlib.contextmanager
-    def new_checkpoint(self, step: int, state: dict[str, Any], groups: Iterable[Any]) -> Iterator[Path]:
-        with self.draft_of(self.checkpoints_dir / f"step-{step:06d}") as draft:
-            yield draft
-            (draft / "state.json").write_bytes(files.encode(state))
-            files.write_rows(draft / "queue.jsonl", groups)
-            # A checkpoint must never be further on than the rows that a resume keeps.
-            written = (self.metrics_file, self.evals_file, self.samples_file(step))
-            files.flush_to_disk(*(path for path in written if path.exists()))
+    def commit_checkpoint(
+        self, draft: Path, step: int, state: dict[str, Any], groups: Iterable[Any], written: Manifest
+    ) -> None:
+        """`written` has the checksums of the learners' files, which are in the draft."""
+        (draft / "state.json").write_bytes(files.encode(state | {"has_manifest": True}))
+        files.write_rows(draft / "queue.jsonl", groups)
+        for name, checksum in written.items():
+            if not (draft / name).is_file() or (draft / name).stat().st_size != checksum["bytes"]:
+                raise RunError(f"a learner wrote {draft / name}, and the driver does not see all of it")
+        (draft / MANIFEST).write_bytes(encode_manifest(manifest_of(draft, written)))
+        # A checkpoint must never be further on than the rows that a resume keeps.
+        rows = (self.metrics_file, self.evals_file, self.samples_file(step))
+        files.flush_to_disk(*(path for path in rows if path.exists()))
+        self.commit(draft, self.checkpoint_dir(step))
 
     def queued_groups(self, checkpoint: Checkpoint) -> list[dict[str, Any]]:
         return files.read_rows(checkpoint.path / "queue.jsonl")

@@ -10,10 +10,10 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -32,18 +32,16 @@ _NO_WATCHDOG = {
 }
 _ONE_AT_A_TIME = threading.Lock()
 
+T = TypeVar("T")
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 
 @contextlib.contextmanager
-def _without_dns(host: str) -> Iterator[None]:
-    """For its log, torch asks the name server what `::ffff:127.0.0.1` is called, and has no switch against that.
+def _without_dns() -> Iterator[None]:
+    """For its log, torch asks the name server what each address is called, and has no switch against that.
 
     Meanwhile glibc's resolver makes no attempts on this thread: `_res.retry`, its second field, is 0.
     """
-    if host != "127.0.0.1":
-        yield
-        return
     libc = ctypes.CDLL(None)
     libc.__res_init()
     libc.__res_state.restype = ctypes.POINTER(ctypes.c_int)
@@ -73,7 +71,7 @@ def open_store(host: str, timeout: float) -> tuple[TCPStore, int]:
     """A store on a free port of `host` alone; torch by itself would listen on every interface."""
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
-    with _without_dns(host):
+    with _without_dns():
         store = TCPStore(
             host,
             port,
@@ -86,7 +84,7 @@ def open_store(host: str, timeout: float) -> tuple[TCPStore, int]:
 
 
 def connect_store(host: str, port: int, timeout: float) -> TCPStore:
-    with _without_dns(host):
+    with _without_dns():
         return TCPStore(host, port, is_master=False, timeout=timedelta(seconds=timeout))
 
 
@@ -129,6 +127,24 @@ def _broadcast(group: Any, tensor: torch.Tensor) -> Any:
     return group.broadcast([tensor], options)
 
 
+def _in_background(call: Callable[..., T], *args: Any) -> Future[T]:
+    """For calls of a store or a backend: when a link is cut in silence, they keep no deadline."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call(*args))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
+
+
+def _abort_reason(store: TCPStore) -> str | None:
+    return store.get(_ABORT_KEY).decode() if store.check([_ABORT_KEY]) else None
+
+
 class Channel:
     """One member's end of a broadcast group. After any error it is closed, and the group must be rebuilt."""
 
@@ -141,30 +157,35 @@ class Channel:
         self._group: Any = None
         self._work: Any = None
         self._store: Any = store
+        self._aborted: Future[str | None] | None = None
         with self._closing_on_error():
             if store is None:
-                self._store = connect_store(invitation.host, invitation.port, self._timeout)
+                self._store = self._result("the sender", connect_store, invitation.host, invitation.port, self._timeout)
             # Creating a group blocks inside the backend until everyone is there, so make sure of that first.
-            self._store.set(f"present/{rank}", "")
-            everyone = [f"present/{member}" for member in range(invitation.size)]
-            self._await(lambda: self._store.check(everyone), "every member to join")
+            self._result("every member to join", self._meet, invitation.size)
             # NCCL blocks in a group's first operation too, for ever if a member has just died.
-            connecting: Future[Any] = Future()
-            threading.Thread(target=self._connect, args=(invitation, connecting), daemon=True).start()
-            self._await(connecting.done, "the members to connect")
-            self._group = connecting.result()
+            self._group = self._result("the members to connect", self._connect, invitation)
 
-    def _connect(self, invitation: Invitation, result: Future[Any]) -> None:
-        try:
-            if self._device.type == "cuda":
-                torch.cuda.set_device(self._device)
-            # A connection of its own: a store serves one call at a time, and the abort key must stay readable.
-            store = PrefixStore("group", connect_store(invitation.host, invitation.port, self._timeout))
-            group = self._create_group(store, invitation.size)
-            _broadcast(group, torch.zeros(1, device=self._device)).wait()
-            result.set_result(group)
-        except Exception as error:
-            result.set_exception(error)
+    def _result(self, what: str, call: Callable[..., T], *args: Any) -> T:
+        outcome = _in_background(call, *args)
+        self._await(outcome.done, what)
+        return outcome.result()
+
+    def _meet(self, size: int) -> None:
+        self._store.set(f"present/{self._rank}", "")
+        while not self._store.check([f"present/{member}" for member in range(size)]):
+            if reason := _abort_reason(self._store):
+                raise BroadcastError(reason)
+            time.sleep(0.002)
+
+    def _connect(self, invitation: Invitation) -> Any:
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        # A connection of its own: a store serves one call at a time, and the abort key must stay readable.
+        store = PrefixStore("group", connect_store(invitation.host, invitation.port, self._timeout))
+        group = self._create_group(store, invitation.size)
+        _broadcast(group, torch.zeros(1, device=self._device)).wait()
+        return group
 
     def _create_group(self, store: PrefixStore, size: int) -> Any:
         if self._device.type == "cuda":
@@ -219,10 +240,12 @@ class Channel:
             now = time.monotonic()
             if now - start > self._timeout:
                 raise BroadcastError(f"waited {self._timeout:g} s for {what} (timeouts.broadcast)")
-            if now - looked > 0.1:
-                looked = now
-                if self._store.check([_ABORT_KEY]):
-                    raise BroadcastError(self._store.get(_ABORT_KEY).decode())
+            if self._aborted and self._aborted.done():
+                reason, self._aborted = self._aborted.result(), None
+                if reason:
+                    raise BroadcastError(reason)
+            if now - looked > 0.1 and self._store is not None and not self._aborted:
+                looked, self._aborted = now, _in_background(_abort_reason, self._store)
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Iterator[None]:
@@ -242,7 +265,7 @@ class Channel:
     def close(self, reason: str = "the broadcast group was closed") -> None:
         """Leaves the group without blocking, and tells whoever is still waiting in it why."""
         if self._store is not None:
-            abort(self._store, reason)
+            wait([_in_background(abort, self._store, reason)], timeout=0.5)
         group, work, self._group, self._work = self._group, self._work, None, None
         if group is not None and self._device.type == "cuda":
             group.abort()

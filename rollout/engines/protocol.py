@@ -29,6 +29,7 @@ class Query:
     may_go_on: bool = False
     visuals: Visuals = field(default_factory=Visuals)
     top_p: float | None = None  # if not `sampling.top_p`
+    stop: tuple[str, ...] = ()  # beside `sampling.stop`
 
 
 @dataclass(frozen=True)
@@ -80,17 +81,17 @@ class Decoder:
         spoken = [token for token in token_ids if token not in self._silent]
         return str(self._tokenizer.decode(spoken, clean_up_tokenization_spaces=False))
 
-    def ends(self, token_ids: Sequence[int]) -> bool:
+    def ends(self, token_ids: Sequence[int], also: tuple[str, ...] = ()) -> bool:
         """Whether the newest token stops the completion."""
         if token_ids[-1] in self.stop_ids:
             return True
         # A token holds at least one byte, so a stop string spans at most as many tokens as it has bytes.
-        return any(stop in self._text(token_ids[-len(stop.encode()) - 1 :]) for stop in self._stop_strings)
+        return any(stop in self._text(token_ids[-len(stop.encode()) - 1 :]) for stop in (*self._stop_strings, *also))
 
-    def completion(self, token_ids: Sequence[int], logprobs: Sequence[float]) -> Completion:
+    def completion(self, token_ids: Sequence[int], logprobs: Sequence[float], stop: tuple[str, ...] = ()) -> Completion:
         values = np.asarray(logprobs, np.float32)
         if not token_ids or len(values) != len(token_ids) or not np.isfinite(values).all():
             raise SamplingError("the engine returned a completion whose log-probs are missing or not finite")
-        reason: FinishReason = "stop" if self.ends(token_ids) else "length"
+        reason: FinishReason = "stop" if self.ends(token_ids, stop) else "length"
         mask = np.ones(len(token_ids), np.bool_)
         return Completion(np.asarray(token_ids, np.int32), values, mask, reason, self._text(token_ids))

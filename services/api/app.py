@@ -16,6 +16,7 @@ from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 from groupwise.errors import InputError
 from groupwise.services.api.control import ConflictError
+from groupwise.services.api.deadline import WithDeadline
 from groupwise.services.api.guard import TOKEN_VARIABLE, Guard, is_loopback
 from groupwise.services.api.jobs import ClusterError, Jobs
 from groupwise.services.api.prometheus import exposition
@@ -24,6 +25,7 @@ from groupwise.services.api.runs import RunsFolder, UnknownRunError
 
 MAX_BODY_BYTES = 4 * 2**20
 
+_LONGEST_DETAIL = 8000  # characters
 _PAGE = Path(__file__).with_name("page")
 _STATUSES = {UnknownRunError: 404, ConflictError: 409, OSError: 409, InputError: 422, ClusterError: 502}
 
@@ -31,11 +33,11 @@ _STATUSES = {UnknownRunError: 404, ConflictError: 409, OSError: 409, InputError:
 def _problem(_: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):  # FastAPI's own answer repeats the input, secrets and all
         status = 422
-        detail = "\n".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        detail = "\n".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:20])
     else:
         status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
         detail = f"the runs folder cannot be used: {error}" if isinstance(error, OSError) else str(error)
-    return JSONResponse({"detail": detail.encode(errors="replace").decode()}, status)
+    return JSONResponse({"detail": detail[:_LONGEST_DETAIL].encode(errors="replace").decode()}, status)
 
 
 def create_app(folder: RunsFolder, token: str | None) -> FastAPI:
@@ -86,4 +88,5 @@ def serve(runs: Path, host: str, port: int, ray: str | None) -> None:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     url = httpx.URL(scheme="http", host=host, port=listener.getsockname()[1])
     print(f"Serving {runs} at {url}" + ("" if token else f", read-only without {TOKEN_VARIABLE}"), flush=True)
-    uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)).run([listener])
+    settings = uvicorn.Config(app, http=WithDeadline, ws="none", log_level="warning", timeout_graceful_shutdown=2)
+    uvicorn.Server(settings).run([listener])

@@ -1,13 +1,17 @@
 """The service's writes: submitting a run, and passing commands to its trainer."""
 
+import json
+import re
 import tempfile
 import threading
 import time
 from pathlib import Path, PurePath
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from groupwise.config.loading import load_config
+from groupwise.config.loading import MAX_CONFIG_BYTES, MAX_CONFIG_VALUES, load_config
+from groupwise.data.nesting import check_nesting
 from groupwise.errors import GroupwiseError, InputError
 from groupwise.rundir import files
 from groupwise.rundir.directory import LIVE_STATES, Command, RunDirectory
@@ -32,6 +36,15 @@ def _run_id(submission: Submission) -> str:
         raise InputError(f"output_dir: {name!r:.60} cannot be a run's id; use letters, digits, _, . and -") from None
 
 
+def _check_size(config: dict[str, Any]) -> None:
+    """Before it is written as YAML, which takes far longer."""
+    check_nesting(config, "config")
+    if len(text := json.dumps(config)) > MAX_CONFIG_BYTES:
+        raise InputError("config is over the limit of 1 MiB")
+    if len(re.sub(r'"(?:[^"\\]|\\.)*"', "", text).split(",")) > MAX_CONFIG_VALUES:
+        raise InputError(f"config is over the limit of {MAX_CONFIG_VALUES:,} values")
+
+
 def submit(folder: RunsFolder, submission: Submission) -> Run:
     """Submitting the id of a run that has ended resumes it."""
     if folder.jobs is None:
@@ -40,7 +53,8 @@ def submit(folder: RunsFolder, submission: Submission) -> Run:
         raise InputError(f"files: {CONFIG_NAME} is where the config is saved; choose another name")
     name = _run_id(submission)
     directory = RunDirectory(folder.place(name))
-    with _one_at_a_time, tempfile.TemporaryDirectory(prefix=".submitting-", dir=folder.path) as scratch:
+    _check_size(submission.config)
+    with tempfile.TemporaryDirectory(prefix=".submitting-", dir=folder.path) as scratch:
         try:
             draft = Submitted.create(
                 Path(scratch), submission.config | {"output_dir": str(directory.path)}, submission.files
@@ -51,8 +65,10 @@ def submit(folder: RunsFolder, submission: Submission) -> Run:
             load_config(draft.config_file)
         except InputError as error:
             raise InputError(str(error).replace(str(draft.config_file), "config")) from None
-        _check_free(folder, name)
-        submitted = draft.move_to(directory.path)
+        with _one_at_a_time:
+            _check_free(folder, name)
+            heartbeat = directory.written_status().heartbeat if directory.status_file.exists() else None
+            submitted = draft.move_to(directory.path, heartbeat)
     try:
         folder.jobs.submit(submitted)
     except ClusterError as error:

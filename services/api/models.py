@@ -18,6 +18,7 @@ class Run(BaseModel):
     state: RunState | Literal["unreadable"]
     verdict: Verdict = Verdict(health="unknown", summary="No step has finished yet.")
     error: str | None = None
+    waiting_for: str | None = None
     format_version: int | None = None
     model: str | None = None
     step: int = 0

@@ -14,6 +14,7 @@ import numpy as np
 from groupwise.config.secrets import scrubbed
 from groupwise.errors import GroupwiseError, InputError
 from groupwise.rundir.directory import LIVE_STATES, RunDirectory, Status
+from groupwise.rundir.liveness import Watch
 from groupwise.rundir.series import Series
 from groupwise.rundir.submissions import Submitted
 from groupwise.services.api.jobs import ClusterError, Jobs
@@ -64,6 +65,7 @@ class RunsFolder:
             lambda path: (RunHistory(RunDirectory(path)), threading.Lock())
         )
         self._cluster_silent_until = 0.0
+        self._submissions = Watch()
 
     def place(self, name: str) -> Path:
         """Where a run of this id is or would be, which is never outside the folder, even through a link."""
@@ -85,6 +87,9 @@ class RunsFolder:
         for name in {name for each in self._folders if each.is_dir() for name in os.listdir(each)}:
             with contextlib.suppress(UnknownRunError):
                 directories.append(self.find(name))
+        for directory in directories:  # so that doubtful heartbeats are all watched at the same time
+            with contextlib.suppress(InputError):
+                directory.written_status()
         for gone in self._digests.keys() - {each.path for each in directories}:
             self._digests.pop(gone, None)
         return sorted(map(self.describe, directories), key=lambda run: (-run.heartbeat, run.id))
@@ -118,10 +123,11 @@ class RunsFolder:
         left = max((status.steps or 0) - step, 0)
         known = status.state in LIVE_STATES and status.steps and digest.seconds_per_step
         return Run(
-            **status.model_dump(exclude={"step", "error"}),
+            **status.model_dump(exclude={"step", "error", "waiting_for", "machine"}),
             id=name,
             step=step,
             error=status.error and scrubbed(status.error, digest.settings),
+            waiting_for=status.waiting_for and scrubbed(status.waiting_for, digest.settings),
             verdict=digest.diagnosis.verdict,
             model=setting(digest.settings, "model.name", "") or None,
             progress=1.0 if status.state == "finished" else min(step / status.steps, 1) if status.steps else None,
@@ -137,13 +143,15 @@ class RunsFolder:
     def awaited(self, directory: RunDirectory) -> Submitted | None:
         """The latest submission, until its trainer has written a status."""
         submitted = Submitted.latest(directory.path)
-        written = submitted and directory.status_file.exists() and directory.status().heartbeat > submitted.time
+        written = (
+            submitted and directory.status_file.exists() and submitted.is_before(directory.written_status().heartbeat)
+        )
         return None if written else submitted
 
     def _status(self, directory: RunDirectory) -> Status:
         if (submitted := self.awaited(directory)) is None:
             return directory.status()
-        earlier = directory.status() if directory.status_file.exists() else Status()
+        earlier = directory.written_status() if directory.status_file.exists() else Status()
         ending = submitted.ending() or self._ask_cluster(submitted)
         return Status.model_validate(
             {"step": earlier.step, "steps": earlier.steps, "heartbeat": submitted.time} | ending
@@ -153,7 +161,7 @@ class RunsFolder:
         if self.jobs is None or time.monotonic() < self._cluster_silent_until:
             return self._unheard_of(submitted)
         try:
-            ending = self.jobs.ending(submitted, may_be_unknown=time.time() - submitted.time < _SUBMITTING)
+            ending = self.jobs.ending(submitted, may_be_unknown=self._is_new(submitted))
         except ClusterError:
             self._cluster_silent_until = time.monotonic() + 10
             return self._unheard_of(submitted)
@@ -163,8 +171,11 @@ class RunsFolder:
         submitted.record_ending(state, error and scrubbed(error, RunDirectory(submitted.path).settings()))
         return submitted.ending() or {}
 
-    @staticmethod
-    def _unheard_of(submitted: Submitted) -> dict[str, Any]:
-        if time.time() - submitted.time < _SUBMITTING:
+    def _is_new(self, submitted: Submitted) -> bool:
+        """By when this replica first saw it, since another one's clock may have dated it."""
+        return self._submissions.unchanged_for(submitted.path) < _SUBMITTING
+
+    def _unheard_of(self, submitted: Submitted) -> dict[str, Any]:
+        if self._is_new(submitted):
             return {}
         return {"state": "failed", "error": "the job has written no status, and the cluster cannot be reached"}

@@ -181,6 +181,9 @@ def convert(
 def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run directory.")],
     target: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[model.name=DIR]", help="Where the base model is, if it has moved.")
+    ] = None,
     step: Annotated[int | None, typer.Option(metavar="N", help="The checkpoint's step; by default the latest.")] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write a LoRA run's adapter alone, unmerged.")] = False,
     float32: Annotated[bool, typer.Option("--float32", help="Write float32, whatever dtype the run had.")] = False,
@@ -188,7 +191,8 @@ def export(
     """Write a checkpoint as a model folder."""
     from groupwise.services.cli.export import export_checkpoint
 
-    typer.echo("\n".join(export_checkpoint(run, target, step, adapter=adapter, float32=float32)))
+    lines = export_checkpoint(run, target, step, adapter=adapter, float32=float32, overrides=overrides or ())
+    typer.echo(printable("\n".join(lines)))
 
 
 @app.command()

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,10 +14,11 @@ from groupwise.config.secrets import redacted
 from groupwise.conversation.reasoning import opened_reasoning
 from groupwise.data.task import OverlongPromptError, Part, Task
 from groupwise.errors import InputError
-from groupwise.records import Group, Metrics, Request, Rollout
+from groupwise.records import Group, Request, Rollout
 from groupwise.rewards.answers import UnusableGoldError, gold_text
 from groupwise.rewards.sandbox.unit_tests import reference_solution
 from groupwise.rundir.files import encode
+from groupwise.services.cli.check_episodes import describe_episodes, describe_parity, refuse_if_all_failed
 from groupwise.services.cli.local import LocalSampler, LocalScorer, this_machine
 from groupwise.services.cli.problems import reward_problems
 from groupwise.services.cli.score import written_completion
@@ -64,11 +64,16 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
             Rollout(each, tuple(written_completion(text, tokenizer) for text in _trial_texts(config, each)), 0)
             for each in requests
         ]
-        warnings += _rewards(await together(map(scorer.score, trials)), say)
+        if config.episode.environments:  # its rewards may read an environment that only a real episode leaves
+            say("\nRewards\n  No episode was played; --sample plays some.")
+        else:
+            warnings += _rewards(await together(map(scorer.score, trials)), say)
         if sample:
-            async with LocalSampler.open(resolve_sampler(config, this_machine()), scorer) as sampler:
+            sampling = resolve_sampler(config, this_machine())
+            async with LocalSampler.open(sampling, scorer) as sampler:
                 groups = await sampler.groups(requests[:_SAMPLED_GROUPS], warnings.append)
-                warnings += _samples(config, groups, say)
+            warnings += _samples(config, groups, say)
+            warnings += describe_parity(sampling, groups, say) if config.has_episodes else []
     try:
         plan = _layout(config, hardware, say)
         memory = plan.sized()
@@ -189,16 +194,14 @@ def _rewards(groups: list[Group], say: Say) -> list[str]:
 
 def _samples(config: Config, groups: list[Group], say: Say) -> list[str]:
     scores = [group.scores for group in groups]
-    transcripts = [completion.transcript for group in groups for completion in group.rollout.completions]
-    if transcripts[0] and all(each and each.error for each in transcripts):
-        raise InputError(f"every one of {len(transcripts)} episodes failed. The first:\n{transcripts[0].error}")
+    refuse_if_all_failed(groups)
     metrics = training_metrics(scores)
     truncated, identical = metrics["completions/clipped_ratio"] or 0, metrics["completions/frac_identical_groups"] or 0
     say(f"\nSamples: {len(groups)} groups of {config.sampling.group_size}")
     say(f"  mean length {metrics['completions/mean_length']:.1f} tokens, {truncated:.0%} truncated")
     if config.sampling.group_size > 1:
         say(f"  {sum(any(standardise(each.totals)) for each in scores)} groups have unequal rewards")
-    warnings = reward_problems(scores) + (_episodes(config, groups, metrics, say) if config.has_episodes else [])
+    warnings = reward_problems(scores) + (describe_episodes(groups, metrics, say) if config.has_episodes else [])
     for label in scores[0].rewards:
         say(
             f"  {label}: mean {number(metrics[f'rewards/{label}/mean'])}, "
@@ -218,19 +221,6 @@ def _samples(config: Config, groups: list[Group], say: Say) -> list[str]:
     if not has_signal(metrics, config.objective):
         warnings.append("Every group had equal rewards, so these samples would teach nothing.")
     return warnings
-
-
-def _episodes(config: Config, groups: list[Group], metrics: Metrics, say: Say) -> list[str]:
-    endings = Counter(episode.ending for group in groups for episode in group.scores.episodes)
-    ended = ", ".join(f"{count} {ending}" for ending, count in endings.most_common())
-    say(f"  {metrics['episodes/mean_turns']:.1f} turns an episode; endings: {ended}")
-    if not config.tools:
-        return []
-    calls, failing = metrics["tools/call_frequency"], metrics["tools/failure_frequency"]
-    if failing is None:
-        return ["No episode called a tool, so these samples would teach nothing about them; ask for one in the prompt."]
-    say(f"  {calls:.1f} tool calls an episode, of which {failing:.0%} failed")
-    return [f"{failing:.0%} of the tool calls failed."] if failing > 0.5 else []
 
 
 def _layout(config: Config, hardware: Hardware | None, say: Say) -> Plan:

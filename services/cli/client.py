@@ -46,7 +46,12 @@ def table(answer: Any) -> str:
 
 def report(answer: Any) -> str:
     run = Run.model_validate(answer)
-    lines = [f"{run.id}: {run.state}, {_progress(run)}", run.error, f"{run.verdict.health}: {run.verdict.summary}"]
+    lines = [
+        f"{run.id}: {run.state}, {_progress(run)}",
+        run.error,
+        run.waiting_for and f"Waiting for {run.waiting_for}",
+    ]
+    lines.append(f"{run.verdict.health}: {run.verdict.summary}")
     if run.metrics:
         names = ("reward", "kl", "entropy", "loss", "grad_norm")
         lines.append("  ".join(f"{name} {number(run.metrics.get(name), '.4g')}" for name in names))

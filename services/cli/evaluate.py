@@ -36,7 +36,7 @@ def prompt_row(config: Config, group: Group) -> dict[str, Any]:
 def _check_output(config: Config, output: Path) -> None:
     """Before any sampling, which may take hours."""
     if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
-        raise InputError(f"--output: cannot write a file at {output}")
+        raise InputError(f"--output: cannot write {output}; name a file in a folder that exists")
     if output.resolve() in (Path(each.path).resolve() for each in (*config.data.train, *config.data.eval)):
         raise InputError(f"--output: {output} is the data itself; choose another file")
 

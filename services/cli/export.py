@@ -1,36 +1,73 @@
 """`groupwise export`."""
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
+from groupwise.config.loading import load_config
 from groupwise.config.schema import Config
 from groupwise.errors import InputError, RunError
 from groupwise.hub import is_on_hub
-from groupwise.rundir.directory import RunDirectory
+from groupwise.rundir.checksums import checkpoint_damage
+from groupwise.rundir.directory import Checkpoint, RunDirectory
+from groupwise.services.cluster.shared_paths import with_absolute_paths
 from groupwise.services.orchestrator.resume import saved_config
+from groupwise.services.planning.examination import resolve_model
 from groupwise.services.reporting.output import chatter_to
 
+_MOVABLE = ("model.name", "model.adapter", "model.chat_template")
 
-def _with_its_own_model(config: Config, directory: RunDirectory) -> Config:
-    """What did not train is read from the model that the run began with."""
+
+def _with_its_own_model(directory: RunDirectory, overrides: Sequence[str]) -> Config:
+    """What did not train is read from the model that the run began with, wherever that is now."""
     from groupwise.models import model_identity
 
-    recorded = directory.identity()["model"]
-    if is_on_hub(config.model) and "@" in recorded:  # the first release saved the branch, which may have moved
+    config, recorded = saved_config(directory), directory.identity()["model"]
+    if overrides:
+        if other := next((each for each in overrides if each.partition("=")[0] not in _MOVABLE), None):
+            raise InputError(f"'{other}': an export takes only the new places of {', '.join(_MOVABLE)}")
+        config = resolve_model(with_absolute_paths(load_config(directory.config_file, overrides)))
+    if is_on_hub(config.model) and recorded.startswith(f"{config.model.name}@"):
+        # The first release saved the branch, which may have moved.
         return config.with_values({"model.revision": recorded.partition("@")[2].split()[0]})
-    if not Path(config.model.name).is_dir() or model_identity(config.model) != recorded:
+    is_there = Path(config.model.name).is_dir() and (not config.model.adapter or Path(config.model.adapter).exists())
+    if not is_there or model_identity(config.model) != recorded:
         source = " with ".join(filter(None, (config.model.name, config.model.adapter)))
-        raise InputError(f"{source} is no longer the model that {directory.path} began with; put that back there")
+        raise InputError(
+            f"{source} is no longer the model that {directory.path} began with; "
+            "give its new place as model.name=DIR, and any adapter's as model.adapter=DIR"
+        )
     return config
 
 
+def _whole_checkpoint(directory: RunDirectory, step: int | None) -> tuple[Checkpoint, list[str]]:
+    """That of a step or, with notices, the last that is whole."""
+    problems: list[str] = []
+    latest = directory.checkpoint(step)
+    for checkpoint in reversed(directory.checkpoints()) if step is None else [latest]:
+        if not (damage := checkpoint_damage(checkpoint.path)):
+            return checkpoint, [f"A later checkpoint is damaged: {each}." for each in problems]
+        problems.append(damage)
+    raise InputError(
+        f"{'; '.join(problems)}. Put the file back" + ("" if step is None else ", or choose another --step")
+    )
+
+
 def export_checkpoint(
-    run: Path, target: Path, step: int | None, *, adapter: bool = False, float32: bool = False
+    run: Path,
+    target: Path,
+    step: int | None,
+    *,
+    adapter: bool = False,
+    float32: bool = False,
+    overrides: Sequence[str] = (),
 ) -> list[str]:
     """Returns what to tell the user."""
     directory = RunDirectory(run)
-    directory.status()  # refuses what is no run, or of a later format
-    checkpoint = directory.checkpoint(step)
+    if not directory.checkpoints():
+        directory.written_status()  # refuses what is no run
+    directory.refuse_later_format()
+    checkpoint, skipped = _whole_checkpoint(directory, step)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} is not empty; name a new folder")
     config = saved_config(directory)
@@ -41,9 +78,9 @@ def export_checkpoint(
         with chatter_to(None), tempfile.TemporaryDirectory(dir=target.parent) as scratch:
             from groupwise.learner.export import export
 
-            config = _with_its_own_model(config, directory)
+            config = _with_its_own_model(directory, overrides)
             notices = export(config, checkpoint.path, Path(scratch, "model"), merged=not adapter, float32=float32)
             Path(scratch, "model").replace(target)
     except OSError as error:
         raise RunError(f"cannot write {target}: {error.strerror}") from None
-    return [f"Wrote step {checkpoint.step} to {target}", *notices]
+    return [f"Wrote step {checkpoint.step} to {target}", *skipped, *notices]

@@ -64,7 +64,8 @@ def _rollouts(config: Config, examples: Examples) -> Iterator[Rollout]:
         enumerate(_completion_texts(examples.table)), prompt_of
     ):
         rows = list(members)
-        content, text = prompter.render(question)
+        with examples.naming(rows[0][0]):
+            content, text = prompter.render(question)
         prompt = Prompt(
             examples.source_of(rows[0][0]), rows[0][0], content, text, prompter.tokenise([text])[0], answer, columns
         )
@@ -89,10 +90,10 @@ async def score_file(config: Config, file: Path, emit: Callable[[dict[str, Any]]
     seen: list[Scores] = []
     async with LocalScorer.open(config) as scorer:
         while batch := list(itertools.islice(rollouts, _GROUPS_AT_ONCE)):
-            for scores in (group.scores for group in await together(map(scorer.score, batch))):
-                seen.append(scores)
-                for index, total in enumerate(scores.totals):
-                    emit(
-                        {"rewards": {label: values[index] for label, values in scores.rewards.items()}, "reward": total}
-                    )
+            for group in await together(map(scorer.score, batch)):
+                seen.append(group.scores)
+                for index, total in enumerate(group.scores.totals):
+                    rewards = {label: values[index] for label, values in group.scores.rewards.items()}
+                    extras = {column: values[index] for column, values in group.extras.items()}
+                    emit({"rewards": rewards, "reward": total} | ({"extras": extras} if extras else {}))
     return notices + reward_problems(seen)

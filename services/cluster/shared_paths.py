@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from groupwise.config.functions import Function
 from groupwise.config.schema import Config
-from groupwise.config.section import is_template_file
+from groupwise.config.section import is_template_file, is_url
 from groupwise.config.task import Reward
 from groupwise.errors import InputError
 
@@ -40,12 +40,25 @@ def with_paths(config: AnyConfig, change: Callable[[str], str]) -> AnyConfig:
         if reward.name == "reward_model" and reward.args and "model" in reward.args:
             reward = reward.model_copy(update={"args": reward.args | {"model": change(str(reward.args["model"]))}})
         rewards.append(reward)
+
+    def arguments(command: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(change(each) if re.search(r"[./]", each) else each for each in command)
+
+    environment = config.episode.environment
+    if isinstance(environment, dict):
+        environment = {name: changed(each) for name, each in environment.items()}
+    elif environment:
+        environment = changed(environment)
+    servers = (each.model_copy(update={"command": arguments(each.command)}) for each in config.episode.mcp)
     template = config.model.chat_template
     return config.with_values(
         {
             "rewards": tuple(rewards),
             "tools": tuple(map(changed, config.tools)),
             "episode.function": config.episode.function and changed(config.episode.function),
+            "episode.command": arguments(config.episode.command),
+            "episode.environment": environment,
+            "episode.mcp": tuple(servers),
             "objective.type": renamed(config.objective.type),
             "objective.advantage": config.objective.advantage and changed(config.objective.advantage),
             "model.name": change(config.model.name),
@@ -59,7 +72,11 @@ def with_absolute_paths(config: Config) -> Config:
     """Actors do not share the driver's working directory. Paths from a config file are absolute already."""
     config = with_paths(config, lambda path: os.path.abspath(path) if os.path.exists(path) else path)
     output_dir = Path(os.environ.get("GROUPWISE_RUNS_DIR", "")) / config.output_dir.expanduser()
-    return config.with_values({"output_dir": Path(os.path.abspath(output_dir))})
+    output_dir, root = Path(os.path.abspath(output_dir)), os.environ.get("GROUPWISE_REMOTE_DIR")
+    remote = config.checkpoint.remote or (f"{root.rstrip('/')}/{output_dir.name}" if root else None)
+    if remote and not is_url(remote) and Path(remote := os.path.abspath(remote)).is_relative_to(output_dir):
+        raise InputError("checkpoint.remote lies inside output_dir; give a URL such as s3://bucket/run")
+    return config.with_values({"output_dir": output_dir, "checkpoint.remote": remote})
 
 
 def actor_paths(config: Config) -> list[str]:

@@ -145,6 +145,8 @@ def reward_never_fires(history: History) -> Iterator[Finding]:
     metrics = history.metrics
     for name in dict.fromkeys([*_rewards(metrics, "mean"), *_rewards(metrics, "errors")]):
         value = metrics[f"rewards/{name}/mean"]
+        if name == EPISODE_REWARD and np.isnan(value).all():  # the episodes leave the scoring to other rewards
+            continue
         absent = np.isnan(value) & (metrics[f"rewards/{name}/errors"] == 0)
         silent = unlikely_streak(absent | ((value == 0) & ~(metrics[f"rewards/{name}/std"] > 0)))
         if silent is None or (name == EPISODE_REWARD and absent.all()):  # an episode need not return a reward

@@ -1,22 +1,29 @@
 """When a checkpoint is due, what the driver puts into it, and which ones are kept."""
 
+import asyncio
 import math
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
 
 from groupwise.config.schema import Config
 from groupwise.data.task import Task
-from groupwise.errors import InputError
+from groupwise.errors import InputError, RunError
 from groupwise.records import Group, Metrics
+from groupwise.rundir.checksums import checkpoint_damage
 from groupwise.rundir.directory import FORMAT_VERSION, Checkpoint
 from groupwise.rundir.groups import group_from_json, group_to_json
 from groupwise.services.orchestrator.dispatcher import QueueSnapshot
 from groupwise.services.orchestrator.health import HealthMonitor
+from groupwise.services.orchestrator.mirror import Mirror
 from groupwise.services.orchestrator.replay_queue import Limits, ReplayQueue
 from groupwise.services.orchestrator.resume import differences, flatten, learning_changes
 from groupwise.services.reporting.metrics import has_signal
 from groupwise.services.reporting.run_logger import RunLogger
+from groupwise.services.waiting import cancel, in_thread
 from groupwise.services.workers.learner_group import LearnerGroup
 from groupwise.services.workers.producers import fetch
 
@@ -26,7 +33,7 @@ _RANKING_KEYS = (
     *("eval.max_new_tokens", "eval.top_p", "data.source_column"),
     *("rewards.", "sampling.max_new_tokens", "data.system_prompt", "model.chat_template"),
     "model.processor_kwargs",
-    *("tools", "episode.function", "episode.max_"),
+    *("tools", "episode.function", "episode.command", "episode.environment", "episode.mcp", "episode.max_"),
 )
 
 
@@ -60,7 +67,10 @@ def restore(
     if (
         best_is_gone
         or progress.evaluation_data != evaluation_data
-        or any(key.startswith(_RANKING_KEYS) and not key.endswith(".timeout") for key in differences(then, now))
+        or any(
+            key.startswith(_RANKING_KEYS) and not key.endswith((".timeout", ".commands"))
+            for key in differences(then, now)
+        )
     ):
         progress = RunProgress(
             progress.horizon, evaluation_data, evaluated_step=checkpoint.step, healthy_step=progress.healthy_step
@@ -79,10 +89,13 @@ class Checkpointer:
         doctor: HealthMonitor,
         progress: RunProgress,
         step: int,
+        mirror: Mirror | None = None,
     ) -> None:
         self._config, self._run_logger, self._learners, self._doctor = config, run_logger, learners, doctor
         self.progress = progress
-        self.last_step = step
+        self._mirror = mirror
+        self.last_step = self.saved_step = step  # of the last checkpoint that was begun, and that is on disk
+        self._writing: asyncio.Task[None] | None = None
         self._last_time = time.monotonic()
         self._skips: float | None = None
         self._sound, self._learning = True, False
@@ -134,48 +147,87 @@ class Checkpointer:
         by_time = time.monotonic() - self._last_time >= 60 * (settings.every_minutes or math.inf)
         return by_steps or by_time or step == self.progress.best_step
 
-    async def save(self, queue: QueueSnapshot) -> None:
-        """Does nothing at a step that has its checkpoint, nor at step 0, where the base model is one."""
-        step, directory = queue.ledger["step"], self._run_logger.directory
-        if step == self.last_step:
+    async def save(self, snapshot: Callable[[], QueueSnapshot]) -> None:
+        """Returns when the learners have copied their state; it is written while they train.
+
+        Does nothing at a step that has its checkpoint, nor at step 0, where the base model is one.
+        """
+        if snapshot().ledger["step"] == self.last_step:
             return
-        started = time.monotonic()
+        started, directory = time.monotonic(), self._run_logger.directory
+        await self.until_written()
+        queue = snapshot()
+        step = queue.ledger["step"]
         if self._sound and self._learning and not self._doctor.gone_bad:
             self.progress.healthy_step = step
-        # Groups with pictures are sampled again after a resume, rather than saved with their pixels.
-        groups = [] if self._config.data.image_column else await fetch(queue.groups, self._config.timeouts.rollout)
-        ledger = queue.ledger
-        if len(groups) < len(queue.groups):
-            ledger, groups = (
-                ledger | {"pending": ledger["pending"] + [draw for draw, *_ in ledger["queued"]], "queued": []},
-                [],
-            )
-        state = {
-            "format_version": FORMAT_VERSION,
-            "standing": asdict(self.progress),
-            "queue": ledger,
-            "config": flatten(self._config),
-        }
-        async with self._learners.lock:
-            with directory.new_checkpoint(step, state, map(group_to_json, groups)) as draft:
-                await self._learners.save(draft)
+        state = {"format_version": FORMAT_VERSION, "standing": asdict(self.progress), "config": flatten(self._config)}
+        draft = directory.new_draft(directory.checkpoint_dir(step))
+        try:
+            async with self._learners.lock:
+                await self._learners.begin_save(draft)
+        except BaseException:
+            directory.remove(draft)
+            raise
         self.last_step, self._last_time = step, time.monotonic()
         self._sound, self._learning = True, False
-        protected = {self.progress.best_step, self.progress.healthy_step, *self._doctor.good_checkpoints}
-        directory.prune(self._config.checkpoint.keep, protected)
-        self._run_logger.event(
-            "checkpoint", seconds=self._last_time - started, healthy=self.progress.healthy_step == step
-        )
-        self._run_logger.callbacks.call("on_checkpoint", directory.checkpoint(step).path)
+        self._writing = asyncio.create_task(self._write(draft, state, queue, started, self._last_time - started))
+
+    async def _write(
+        self, draft: Path, state: dict[str, Any], queue: QueueSnapshot, started: float, pause: float
+    ) -> None:
+        step, directory, standing = queue.ledger["step"], self._run_logger.directory, state["standing"]
+        try:
+            written = await self._learners.finish_save()
+            # Groups with pictures are sampled again after a resume, rather than saved with their pixels.
+            groups = [] if self._config.data.image_column else await fetch(queue.groups, self._config.timeouts.rollout)
+            ledger = queue.ledger
+            if len(groups) < len(queue.groups):
+                pending = ledger["pending"] + [draw for draw, *_ in ledger["queued"]]
+                ledger, groups = ledger | {"pending": pending, "queued": []}, []
+            rows = map(group_to_json, groups)
+            await in_thread(directory.commit_checkpoint, draft, step, state | {"queue": ledger}, rows, written)
+        finally:
+            directory.remove(draft)
+        self.saved_step = step
+        protected = {standing["best_step"], standing["healthy_step"], *self._doctor.good_checkpoints}
+        protected.add(self._mirror and self._mirror.uploading)
+        await in_thread(directory.prune, self._config.checkpoint.keep, protected)
+        if self._mirror:
+            self._mirror.notify()
+        seconds, healthy = time.monotonic() - started, standing["healthy_step"] == step
+        self._run_logger.event("checkpoint", step=step, seconds=seconds, pause=pause, healthy=healthy)
+        self._run_logger.callbacks.call("on_checkpoint", directory.checkpoint_dir(step))
+
+    async def until_written(self) -> None:
+        if self._writing:
+            await asyncio.shield(self._writing)
+
+    async def watch(self) -> None:
+        """Runs until cancelled. Raises if a checkpoint cannot be written, or another trainer has the remote."""
+        while True:
+            await self.until_written()
+            if self._mirror and self._mirror.failure:
+                raise self._mirror.failure
+            await asyncio.sleep(0.2)
+
+    async def close(self) -> None:
+        """Gives up a checkpoint that is still being written."""
+        await cancel(filter(None, [self._writing]))
 
     async def export(self) -> None:
         """Writes the final model, and the best one if a metric was chosen."""
         directory, best = self._run_logger.directory, self.progress.best_step
         for step, target in ((self.last_step, directory.model_dir), (best, directory.best_dir)):
-            if step:
-                with directory.draft_of(target) as draft:
-                    for notice in await self._learners.export(directory.checkpoint(step).path, draft):
-                        self._run_logger.notice(f"{target.name}/: {notice}")
+            if not step:
+                continue
+            if damage := await in_thread(checkpoint_damage, directory.checkpoint_dir(step)):
+                if target == directory.model_dir:
+                    raise RunError(f"{damage}. Run the same command again to go on from the last whole checkpoint")
+                self._run_logger.notice(f"The best model, of step {step}, is not exported: {damage}.")
+                return
+            with directory.draft_of(target) as draft:
+                for notice in await self._learners.export(directory.checkpoint_dir(step), draft):
+                    self._run_logger.notice(f"{target.name}/: {notice}")
         if best is not None:
             where = f"it is in {directory.best_dir}" if best else "training did not improve on the base model"
             self._run_logger.event(

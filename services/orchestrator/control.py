@@ -50,9 +50,10 @@ class Control:
         wanted, self._checkpoint_wanted = self._checkpoint_wanted, False
         return wanted
 
-    def stop(self, reason: str) -> None:
-        self.reason = reason
-        self._run_logger.event("stopping", reason)
+    def stop(self, reason: str | None = None) -> None:
+        if reason:
+            self.reason = reason
+            self._run_logger.event("stopping", reason)
         self._obey(Command(action="stop"))
 
     async def interruptible(self, work: Coroutine[Any, Any, T]) -> T:

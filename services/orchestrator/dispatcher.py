@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from groupwise.rewards.inputs import TrainerState
 from groupwise.rollout.engines.protocol import SamplingError
 from groupwise.services.cluster.cluster import Reference
 from groupwise.services.orchestrator.circuit_breakers import CircuitBreakers
-from groupwise.services.orchestrator.replay_queue import MAX_STRIKES, ReplayQueue, Ticket
+from groupwise.services.orchestrator.replay_queue import MAX_STRIKES, Batch, ReplayQueue, Ticket
 from groupwise.services.waiting import Changes, cancel, run_with_background
 from groupwise.services.workers.handle import InputLostError, WorkerLostError
 from groupwise.services.workers.producers import Producers, Scored
@@ -34,6 +34,7 @@ class StepBatch:
     trained: list[Scored]
     filtered: list[Scored]
     epoch: float  # prompts dealt with, in epochs
+    entries: Batch
 
 
 @dataclass(frozen=True)
@@ -139,8 +140,20 @@ class Dispatcher:
             return None
         self._changes.announce()
         trained, filtered = ([self._groups.pop(each.draw) for each in part] for part in (batch.trained, batch.filtered))
-        self._breakers.assembled([each.scores for each in (*trained, *filtered)])
-        return StepBatch(batch.step, trained, filtered, self.draws.state(batch.step).epoch)
+        return StepBatch(batch.step, trained, filtered, self.draws.state(batch.step).epoch, batch)
+
+    def check(self, batch: StepBatch) -> None:
+        """Once the batch has been trained on. Raises if there has long been nothing to learn from."""
+        self._breakers.assembled([each.scores for each in (*batch.trained, *batch.filtered)])
+
+    def give_back(self, batch: StepBatch, lost: Collection[int] = ()) -> None:
+        """For a batch that was not trained on. `lost` has the places of the groups to be sampled again."""
+        entries = batch.entries
+        draws = {entries.trained[place].draw for place in lost}
+        pairs = zip((*entries.trained, *entries.filtered), (*batch.trained, *batch.filtered), strict=True)
+        self._groups |= {entry.draw: group for entry, group in pairs if entry.draw not in draws}
+        self.queue.give_back(entries, draws)
+        self._changes.announce()
 
     def snapshot(self) -> QueueSnapshot:
         return QueueSnapshot(

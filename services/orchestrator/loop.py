@@ -41,46 +41,59 @@ class Loop:
 
     async def run(self) -> bool:
         """True if the run finished, False if it was stopped. Either way its last step has a checkpoint."""
+        try:
+            await self._steps()
+        except StopRequestedError:
+            await self.save()
+            return False
+        await self._finish()
+        return True
+
+    async def _steps(self) -> None:
         queue = self.dispatcher.queue
         self.checkpoints.note_late_evaluation()
         async with self.learners.lock:
             await self.weight_sync.publish(self.step)
         self.dispatcher.usage()  # the start-up is not the first step's idle time
-        try:
-            while True:
-                if self.evaluator.due(self.step, last=queue.done):
-                    await self.control.interruptible(self._evaluate())
-                if queue.done or self.checkpoints.out_of_patience:
-                    break
-                if self.checkpoints.due(self.step):
-                    await self._checkpoint()
+        while True:
+            if self.evaluator.due(self.step, last=queue.done):
+                await self.control.interruptible(self._evaluate())
+            if queue.done or self.checkpoints.out_of_patience:
+                return
+            if self.checkpoints.due(self.step):
+                await self._checkpoint()
 
-                waiting = time.monotonic()
-                if batch := await self._next_batch():
-                    await self._train(batch, time.monotonic() - waiting)
-        except StopRequestedError:
-            await self._checkpoint()
-            return False
-        await self._finish()
-        return True
+            waiting = time.monotonic()
+            if batch := await self._next_batch():
+                await self._train(batch, time.monotonic() - waiting)
 
     def abandon(self) -> None:
         """The run stops without a checkpoint, and so stands at its last one."""
-        self.step = self.checkpoints.last_step
+        self.step = self.checkpoints.saved_step
 
     async def _train(self, batch: StepBatch, waited: float) -> None:
         started = time.monotonic()
+        if lost := await self.learners.receive([group.reference for group in batch.trained]):
+            self.dispatcher.give_back(batch, lost)
+            self.run_logger.event("groups_lost", f"{len(lost)} scored groups were lost, and are sampled again.")
+            return
         async with self.learners.lock:
-            learned = await self.learners.step([group.reference for group in batch.trained])
-            trained = time.monotonic()
-            await self.weight_sync.publish(batch.step)
+            learned = await self.learners.step(batch.entries.steps_saved)
+            trained, failure = time.monotonic(), None
+            try:
+                await self.weight_sync.publish(batch.step)
+            except RunError as error:  # the step itself is sound, so it is recorded and can be saved
+                failure = error
         times = {"wait": waited, "train": trained - started, "broadcast": time.monotonic() - trained}
         learned |= self.dispatcher.usage() | {"broadcast/bytes": self.weight_sync.bytes}
         metrics = await self.reporter.prepare(batch, times, learned)
         self.step, self.updates_skipped = batch.step, int(metrics["updates_skipped"] or 0)
-        self.run_logger.metrics(self.step, metrics)
-        self._consult_doctor()
         self.checkpoints.note_step(metrics)
+        self.run_logger.metrics(self.step, metrics)
+        if failure:
+            raise failure
+        self._consult_doctor()
+        self.dispatcher.check(batch)
 
     async def _next_batch(self) -> StepBatch | None:
         """Between steps the learner's state and the queue's agree, so this is where commands take effect."""
@@ -100,7 +113,13 @@ class Loop:
         self._consult_doctor()
 
     async def _checkpoint(self) -> None:
-        await self.checkpoints.save(self.dispatcher.snapshot())
+        await self.checkpoints.save(self.dispatcher.snapshot)
+
+    async def save(self) -> None:
+        """Returns when the last step's checkpoint is on disk, unless the learners are past it or broken."""
+        if self.learners.are_sound and self.step == self.dispatcher.queue.step:
+            await self._checkpoint()
+        await self.checkpoints.until_written()
 
     def _consult_doctor(self) -> None:
         self.doctor.examine(self.step)
@@ -114,5 +133,5 @@ class Loop:
         if not self.dispatcher.queue.done:
             self.run_logger.event("early_stop", f"Stopping early: {self.checkpoints.out_of_patience}.")
         self.run_logger.display.activity("saving the model")
-        await self._checkpoint()
+        await self.save()
         await self.checkpoints.export()

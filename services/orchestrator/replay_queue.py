@@ -6,6 +6,7 @@ earliest deadline first. It therefore never has to discard a group for being sta
 """
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,7 @@ class Batch:
     step: int
     trained: tuple[Entry, ...]  # in draw order
     filtered: tuple[Entry, ...]  # replaced by dynamic sampling since the last batch
+    steps_saved: float = 0.0  # in a run of so many draws, the batches' worth that will never be trained on
 
 
 @dataclass(frozen=True)
@@ -156,10 +158,20 @@ class ReplayQueue:
             del self._queued[entry.draw]
         self.step += 1
         self._counts["trained"] += len(chosen)
-        batch = Batch(self.step, tuple(chosen), tuple(self._filtered))
+        untrained = self._counts["filtered"] + self._counts["failed"] if self.limits.max_draws else 0
+        batch = Batch(self.step, tuple(chosen), tuple(self._filtered), untrained / size)
         self._filtered = []
         self._filter()
         return batch
+
+    def give_back(self, batch: Batch, lost: Collection[int] = ()) -> None:
+        """Undoes the last `take`. The draws in `lost` are sampled again."""
+        self.step -= 1
+        self._counts["trained"] -= len(batch.trained)
+        self._counts["resampled"] += len(lost)
+        self._pending.update(lost)
+        self._queued |= {entry.draw: entry for entry in batch.trained if entry.draw not in lost}
+        self._filtered = [*batch.filtered, *self._filtered]
 
     def snapshot(self) -> dict[str, Any]:
         """Plain JSON. Whatever is in flight is recorded as pending."""

@@ -2,17 +2,20 @@
 
 import json
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from groupwise.config.loading import read_yaml, validate
 from groupwise.config.schema import Config
 from groupwise.config.secrets import FREE_FORM, redacted
 from groupwise.config.section import is_template_file
 from groupwise.errors import InputError
-from groupwise.rundir.directory import Checkpoint, RunDirectory
+from groupwise.rundir.directory import WITHOUT_RECORDS, Checkpoint, RunDirectory
 from groupwise.rundir.files import encode
 from groupwise.services.cluster.shared_paths import relative_to_job, with_paths
+
+T = TypeVar("T")
 
 # These may change freely. Paths are among them: what they point to is compared by its content.
 _FREE_SECTIONS = ("rollout", "learner", "scoring", "eval", "checkpoint", "logging", "timeouts", "recovery", "doctor")
@@ -24,7 +27,7 @@ _FREE = (
         for key in ("train", "eval", "prompt_column", "answer_column", "source_column", "max_prompt_tokens")
     ),
     *("output_dir", "device", "train.steps", "train.epochs", "optimizer.max_skipped_updates"),
-    *("episode.tool_timeout", "episode.processes"),
+    *("episode.tool_timeout", "episode.processes", "episode.commands", "episode.host"),
 )
 
 
@@ -33,6 +36,14 @@ class Start:
     run_id: str
     checkpoint: Checkpoint | None = None
     saved: Config | None = None  # the config that the directory was last run with
+
+
+def _without_folders(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_folders(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_folders, value))
+    return value.rpartition("/")[2] if isinstance(value, str) and value.startswith(("/", "./")) else value
 
 
 def flatten(config: Config) -> dict[str, Any]:
@@ -48,6 +59,8 @@ def flatten(config: Config) -> dict[str, Any]:
     flat["tools"] = [name.rpartition("/")[2] for name in flat["tools"]]
     for key in ("episode.function", "objective.type", "objective.advantage"):
         flat[key] = flat[key] and flat[key].rpartition("/")[2]
+    for key in ("episode.command", "episode.environment", "episode.mcp"):
+        flat[key] = _without_folders(flat[key])
     del flat["callbacks"]  # they only watch
     for index, reward in enumerate(flat.pop("rewards")):
         reward["name"] = reward["name"].rpartition("/")[2]
@@ -73,7 +86,19 @@ def learning_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 
 def saved_config(directory: RunDirectory) -> Config:
-    return validate(read_yaml(directory.config_file), str(directory.config_file))
+    try:
+        return validate(read_yaml(directory.config_file), str(directory.config_file))
+    except InputError as error:
+        raise InputError(f"{directory.config_file} is missing or damaged ({error}); {WITHOUT_RECORDS}") from None
+
+
+def _unless_damaged(read: Callable[[], T], instead: T, *, allowed: bool) -> T:
+    try:
+        return read()
+    except InputError:
+        if not allowed:
+            raise
+        return instead
 
 
 def find_start(
@@ -86,22 +111,20 @@ def find_start(
     allow_changes: bool,
 ) -> Start:
     """Reads only. Raises `InputError` if the directory holds a run that this config cannot continue."""
-    if fresh and from_step is not None:
-        raise InputError("give --fresh or --from-step, not both")
     checkpoint = (
         directory.checkpoint(from_step) if from_step is not None or (not fresh and directory.checkpoints()) else None
     )
     if checkpoint is None:
         return Start(uuid.uuid4().hex[:12])
 
-    recorded = directory.identity()
+    recorded = _unless_damaged(directory.identity, identity | {"run_id": uuid.uuid4().hex[:12]}, allowed=allow_changes)
     run_id = recorded.pop("run_id")
     way_out = "start again with --fresh, or choose another output_dir"
     if changed := differences(recorded, identity):
         raise InputError(
             f"{directory.path} was trained on another model, data or seed; {way_out}\n" + "\n".join(changed.values())
         )
-    saved = saved_config(directory)
+    saved = _unless_damaged(lambda: saved_config(directory), config, allowed=allow_changes)
     if (changes := learning_changes(flatten(saved), flatten(config))) and not allow_changes:
         raise InputError(
             f"the config changes what {directory.path} learns; resume with --allow-changes, {way_out}\n"

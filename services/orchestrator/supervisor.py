@@ -1,14 +1,19 @@
 """Starts the workers, runs the training loop, and runs it again from the last checkpoint if a learner is lost."""
 
 import asyncio
+import contextlib
 import functools
 import math
 import time
+from collections.abc import Coroutine
+from typing import Any, get_args
 
 from groupwise.config.planned import PlannedConfig
 from groupwise.data.task import Task, source_names
+from groupwise.errors import GroupwiseError, InputError, RunError
 from groupwise.rewards.inputs import TrainerState
-from groupwise.rundir.directory import Checkpoint, RunState, Status
+from groupwise.rundir.directory import LIVE_STATES, Checkpoint, Role, RunState, Status
+from groupwise.rundir.remote import RemoteRun, StorageError
 from groupwise.services.cluster.cluster import Cluster, Reservation
 from groupwise.services.orchestrator.checkpointer import Checkpointer, restore
 from groupwise.services.orchestrator.circuit_breakers import CircuitBreakers
@@ -17,6 +22,8 @@ from groupwise.services.orchestrator.dispatcher import Dispatcher, Draws
 from groupwise.services.orchestrator.evaluator import Evaluator
 from groupwise.services.orchestrator.health import HealthMonitor
 from groupwise.services.orchestrator.loop import Loop
+from groupwise.services.orchestrator.mirror import Mirror
+from groupwise.services.orchestrator.recovery import last_whole_checkpoint
 from groupwise.services.orchestrator.replay_queue import Limits, ReplayQueue
 from groupwise.services.orchestrator.step_report import StepReporter
 from groupwise.services.orchestrator.weight_sync import WeightSync
@@ -24,8 +31,9 @@ from groupwise.services.planning.hardware import Hardware
 from groupwise.services.planning.planner import Plan
 from groupwise.services.planning.resources import check_fits
 from groupwise.services.reporting.run_logger import RunLogger
-from groupwise.services.waiting import run_with_background
+from groupwise.services.waiting import in_thread, run_with_background
 from groupwise.services.workers.learner_group import LearnerGroup, LearnerLostError
+from groupwise.services.workers.restarts import starting
 from groupwise.services.workers.run_workers import RunWorkers
 
 
@@ -40,7 +48,15 @@ def queue_limits(config: PlannedConfig, task: Task) -> tuple[Limits, int]:
 
 class Supervisor:
     def __init__(
-        self, plan: Plan, task: Task, cluster: Cluster, hardware: Hardware, run_logger: RunLogger, signals: Signals
+        self,
+        plan: Plan,
+        task: Task,
+        cluster: Cluster,
+        hardware: Hardware,
+        run_logger: RunLogger,
+        signals: Signals,
+        remote: RemoteRun | None = None,
+        mirror: Mirror | None = None,
     ) -> None:
         config = self._config = plan.config
         self._task, self._cluster, self._hardware, self._run_logger = task, cluster, hardware, run_logger
@@ -52,6 +68,8 @@ class Supervisor:
         self._reporter = StepReporter(config, planned, run_logger, len(source_names(task.train)))
         self._control = Control(run_logger, self._workers.changes, signals, self._scale)
         self._loop: Loop | None = None
+        self._remote, self._mirror = remote, mirror
+        self._failure: Exception | None = None  # what ends the run, once it has saved
         self.state: RunState = "starting"
         self.error: str | None = None
         self.eviction: str | None = None  # why the cluster made the run stop
@@ -65,19 +83,31 @@ class Supervisor:
     def status(self) -> Status:
         """Also called from the heartbeat's thread."""
         workers, loop = self._workers.placement.statuses(), self._loop
-        stalled = self._workers.placement.awaiting_capacity and (
-            self.state == "starting" or not any(each.role == "rollout" and each.state == "ready" for each in workers)
-        )
+        is_live, ready = self.state in LIVE_STATES, {each.role for each in workers if each.state == "ready"}
+        unplaced = sorted(self._workers.placement.awaiting_capacity.copy())
+        stalled = is_live and unplaced and (self.state == "starting" or ready != set(get_args(Role)))
+        awaited = [f"room for {name}" for name in unplaced] + self._workers.outages()
+        if self._mirror and (storage := self._mirror.waiting_for):
+            awaited.append(storage)
         return Status(
             state="waiting_for_capacity" if stalled else self.state,
             step=self.step,
-            steps=self._steps,
+            steps=self._expected_steps(),
+            waiting_for="; ".join(awaited) if awaited and is_live else None,
             error=self.error or self._control.reason,
             ledger=loop.dispatcher.queue.ledger() if loop else {},
             updates_skipped=loop.updates_skipped if loop else 0,
             restarts=self._workers.restarts.count,
             workers=workers,
         )
+
+    def _expected_steps(self) -> int:
+        """A run of so many epochs is shorter by the prompts that are filtered out or set aside."""
+        if not (self._loop and self._limits.max_draws):
+            return self._steps
+        ledger = self._loop.dispatcher.queue.ledger()
+        left = self._limits.max_draws - ledger["filtered"] - ledger["failed"]
+        return max(math.ceil(left / self._limits.batch_size), self.step)
 
     def _scale(self, samplers: int) -> None:
         check_fits(self._config.with_values({"rollout.workers": samplers}), self._hardware)
@@ -86,14 +116,25 @@ class Supervisor:
     async def run(self) -> None:
         """Leaves `state` finished or stopped, or raises."""
         try:
-            finished = await run_with_background(self._with_workers(), self._control.listen())
+            finished = await run_with_background(self._with_workers(), self._control.listen(), self._announce_outages())
         except StopRequestedError:
             finished = False
             if self._loop:
                 self._loop.abandon()
         finally:
             self._workers.placement.remove_all()
+        if self._failure and not finished:
+            raise self._failure
         self.state = "finished" if finished else "stopped"
+
+    async def _announce_outages(self) -> None:
+        """Runs until cancelled."""
+        placement, changes = self._workers.placement, self._workers.changes
+        while True:
+            outage, *_ = await changes.until(placement.outages)
+            self._run_logger.event("outage", f"Waiting for {outage}.")
+            await changes.until(lambda: not placement.outages())
+            self._run_logger.event("outage_over", "The wait is over.")
 
     async def _with_workers(self) -> bool:
         with self._workers.reserve_for_learners() as reservation:
@@ -109,7 +150,18 @@ class Supervisor:
             remedy="going back to the last checkpoint",
             details={"role": "learner"},
         )
-        return await run_with_background(training, self._workers.pools.supervise())
+        return await run_with_background(training, self._saving_first(self._workers.pools.supervise()))
+
+    async def _saving_first(self, helper: Coroutine[Any, Any, None]) -> None:
+        """Runs until cancelled. An error stops the run as a request would, and is raised after the checkpoint."""
+        try:
+            await helper
+        except LearnerLostError:
+            raise
+        except Exception as error:
+            self._failure = self._failure or error
+            self._control.stop()
+            await asyncio.Future()
 
     async def _await_capacity(self, reservation: Reservation) -> None:
         await self._control.interruptible(self._workers.placement.await_capacity(reservation, "the learners"))
@@ -134,12 +186,32 @@ class Supervisor:
             learners.remove()
 
     async def _from_last_checkpoint(self, learners: LearnerGroup, lost_at: float | None) -> bool:
-        checkpoint = next(reversed(self._run_logger.directory.checkpoints()), None)
+        checkpoint = await in_thread(self._last_checkpoint, self._remote if self._loop else None)
         loop = self._loop = self._new_loop(learners, checkpoint)
         await self._control.interruptible(self._start(loop, checkpoint, lost_at))
         self.state = "running"
         self._run_logger.display.activity(f"step {loop.step}/{self._steps}")
-        return await run_with_background(loop.run(), loop.dispatcher.flow(), loop.weight_sync.sync_new_workers())
+        helpers = (loop.dispatcher.flow(), loop.weight_sync.sync_new_workers())
+        try:
+            return await run_with_background(loop.run(), loop.checkpoints.watch(), *map(self._saving_first, helpers))
+        except LearnerLostError:
+            raise
+        except Exception:
+            with contextlib.suppress(GroupwiseError, OSError):  # the first error is the one to report
+                await loop.save()
+            raise
+        finally:
+            await loop.checkpoints.close()
+
+    def _last_checkpoint(self, remote: RemoteRun | None) -> Checkpoint | None:
+        directory, say = self._run_logger.directory, self._run_logger.notice
+        try:
+            return last_whole_checkpoint(directory, remote, say)
+        except StorageError as error:
+            say(f"{error}; going by the run directory alone.")
+            return self._last_checkpoint(None)
+        except InputError as error:
+            raise RunError(str(error)) from None
 
     async def _start(self, loop: Loop, checkpoint: Checkpoint | None, lost_at: float | None) -> None:
         run_logger, horizon = self._run_logger, loop.checkpoints.progress.horizon
@@ -149,7 +221,9 @@ class Supervisor:
             )
         run_logger.display.activity("starting the workers")
         started = time.monotonic()
-        for notice in await loop.learners.start(horizon, checkpoint.path if checkpoint else None):
+        with starting("the learners", replacing=self.state == "running"):
+            notices = await loop.learners.start(horizon, checkpoint.path if checkpoint else None)
+        for notice in notices:
             run_logger.notice(notice)
         now = time.monotonic()
         message = f"The learner is back at step {loop.step} after {now - lost_at:.0f} s." if lost_at else None
@@ -173,7 +247,7 @@ class Supervisor:
             learners,
             WeightSync(config, learners, self._workers.pools.samplers, run_logger, changes, dispatcher.publish),
             Evaluator(config, task, producers, self._breakers, run_logger, changes),
-            Checkpointer(config, run_logger, learners, doctor, progress, queue.step),
+            Checkpointer(config, run_logger, learners, doctor, progress, queue.step, self._mirror),
             doctor,
             self._control,
             self._reporter,

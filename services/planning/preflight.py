@@ -1,5 +1,6 @@
 """Everything that can be checked and prepared before a cluster is touched, the quickest checks first."""
 
+import shutil
 from dataclasses import replace
 
 from groupwise.config.schema import Config
@@ -15,7 +16,8 @@ from groupwise.records import EpisodeCounts, Scores
 from groupwise.rewards.builtin import NEEDS_ANSWER, NEEDS_MATH
 from groupwise.rewards.functions import arguments, check_reward
 from groupwise.rewards.sandbox.unit_tests import WITHOUT_BUBBLEWRAP, UnitTestArgs, bubblewrap, check_columns
-from groupwise.rollout.sampler import load_dialogue, load_episode_function
+from groupwise.rollout.episodes.guest import load_episode_function
+from groupwise.rollout.sampler import load_dialogue
 from groupwise.services.planning.examination import examine, resolve_model
 from groupwise.services.planning.objective_trial import try_objective
 from groupwise.services.reporting.metrics import evaluation_metrics
@@ -61,10 +63,11 @@ def check_unit_tests(config: Config, sources: list[Examples]) -> list[str]:
     return notices
 
 
-def _check_source_column(config: Config, sources: list[Examples]) -> None:
+def _check_columns(config: Config, sources: list[Examples]) -> None:
     columns = sorted({name for examples in sources for name in examples.column_names})
-    if (column := config.data.source_column) and column not in columns:
-        raise InputError(f"data.source_column: the data has no column '{column}'; {suggest(column, columns)}")
+    for key in ("source_column", "tools_column"):
+        if (column := getattr(config.data, key)) and column not in columns:
+            raise InputError(f"data.{key}: the data has no column '{column}'; {suggest(column, columns)}")
 
 
 def _check_vision(config: Config, sources: list[Examples]) -> None:
@@ -120,10 +123,12 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
         check_reward(reward)
     load_episode_function(config)
     load_tools(config.tools)
+    if (command := config.episode.command) and not shutil.which(command[0]):
+        raise InputError(f"episode.command: there is no program {command[0]}, or it may not be run")
     try_objective(config.objective)
     check_installed(config)
     train, evaluation = read_examples(config, needs_answer=needs_answer(config), numeric=needs_numbers(config))
-    _check_source_column(config, [*train, *evaluation])
+    _check_columns(config, [*train, *evaluation])
     evaluated = train if config.data.eval_fraction else evaluation
     _check_best_metric(config, sorted({name for examples in evaluated for name in examples.source_names}))
     notices = check_unit_tests(config, [*train, *evaluation])
@@ -138,10 +143,12 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
 
         (lora.add if config.model.adapter else lora.targets)(load_skeleton(config.model), config)
     _check_vision(config, [*train, *evaluation])
-    if config.has_episodes:
-        load_dialogue(config)
+    dialogue = load_dialogue(config) if config.has_episodes else None
     prompter = Prompter(config, load_tokenizer(config.model), context_length(config.model))
     task = Task(config, train, evaluation, prompter)
     task.notices += notices
     _check_first_images(config, task)
+    if dialogue:
+        for part in (*task.train, *task.evaluation):
+            dialogue.with_tools(list(task.tools(part.examples, int(part.rows[0]))))  # refuses calls that cannot be read
     return task

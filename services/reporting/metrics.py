@@ -35,6 +35,7 @@ def reward_metrics(groups: Sequence[Scores]) -> Metrics:
         tally.observe("completions/frac_unusable", (total is None for total in scores.totals))
         for episode in scores.episodes:
             tally.add("episodes/mean_turns", episode.turns)
+            tally.add("episodes/mean_branches", episode.branches)
             tally.add("tools/call_frequency", episode.tool_calls)
             tally.add("tools/failure_frequency", episode.tool_failures, episode.tool_calls)
             for ending in get_args(Ending):

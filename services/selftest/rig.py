@@ -59,11 +59,14 @@ class Rig:
         return await self.learners.start(_HORIZON, checkpoint)
 
     async def step(self, groups: Sequence[Group]) -> Metrics:
-        return await self.learners.step([self._cluster.put(group) for group in groups])
+        if await self.learners.receive([self._cluster.put(group) for group in groups]):
+            raise RunError("a learner could not fetch a group from the driver's node")
+        return await self.learners.step()
 
     async def save(self, name: str) -> Path:
         (folder := self.folder / name).mkdir()
-        await self.learners.save(folder)
+        await self.learners.begin_save(folder)
+        await self.learners.finish_save()
         return folder
 
     async def publish(self) -> int:

@@ -15,4 +15,6 @@ def for_actors(config: PlannedConfig, *, with_rewards: bool = False, with_episod
     )
     if not with_episodes:
         config = config.with_values({"tools": (), "episode.function": None})
+    if not (with_episodes or with_rewards):  # rewards may be given its instances
+        config = config.with_values({"episode.environment": None})
     return config.with_values({"data.train": (), "data.eval": (), "callbacks": (), "rewards": rewards})

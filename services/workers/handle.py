@@ -39,6 +39,10 @@ class UnplacedError(WorkerLostError):
     """The node went away before the worker could be created on it."""
 
 
+class OutageError(WorkerLostError):
+    """The worker could not start, because a service that it needs is down."""
+
+
 class WorkerHandle(Generic[A_co]):
     """Its fields are for others to read, and for its own methods to change."""
 
@@ -50,6 +54,7 @@ class WorkerHandle(Generic[A_co]):
         self.load = 0  # calls under way
         self.version: int | None = None  # of a rollout worker's weights
         self.paused = False  # by a broadcast, so that it owes no completions
+        self.waiting_for: str | None = None  # a service that is down, so that it owes no results
         self._team: Sequence[WorkerHandle[Actor]] = [self]
         self.loss: asyncio.Future[WorkerLostError] = asyncio.get_running_loop().create_future()
         self._timeouts = timeouts
@@ -72,6 +77,9 @@ class WorkerHandle(Generic[A_co]):
                 key: Timeout = "startup" if self.state == "starting" else "heartbeat"
                 heartbeat = await self.wait(self.send(Actor.heartbeat), _HEARTBEAT, key)
                 self._pid, self._node, self._progress = heartbeat.pid, heartbeat.node, heartbeat.progress
+                if heartbeat.waiting_for != self.waiting_for:
+                    self.waiting_for = heartbeat.waiting_for
+                    self._on_change()
                 await asyncio.sleep(_TICK)
         except GroupwiseError as error:
             self.remove(WorkerLostError(f"{self.name}: {error}", raised=True))

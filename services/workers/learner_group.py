@@ -9,12 +9,13 @@ from groupwise.config.planned import PlannedConfig
 from groupwise.errors import GroupwiseError
 from groupwise.learner.actor import LearnerActor
 from groupwise.records import PEAK_MEMORY, Group, Metrics
+from groupwise.rundir.checksums import Manifest
 from groupwise.services.cluster.cluster import Reference, Reservation
 from groupwise.services.waiting import together
 from groupwise.services.workers.actor_config import for_actors
 from groupwise.services.workers.colocation import Colocation
 from groupwise.services.workers.downloads import Downloads
-from groupwise.services.workers.handle import InputLostError, Timeout, WorkerHandle, WorkerLostError
+from groupwise.services.workers.handle import Timeout, WorkerHandle, WorkerLostError
 from groupwise.services.workers.placement import Placement
 from groupwise.weight_sync.protocol import Invitation
 
@@ -49,6 +50,12 @@ class LearnerGroup:
         self._downloads, self._colocation = downloads, colocation
         # Held for every collective, and from a step until its weights are published under their version.
         self.lock = asyncio.Lock()
+        self._in_step = False
+
+    @property
+    def are_sound(self) -> bool:
+        """Whether every rank lives, and holds the state that a whole step left."""
+        return not self._in_step and all(rank.state == "ready" for rank in self._ranks)
 
     async def watch(self) -> None:
         """Raises as soon as any rank is lost."""
@@ -60,8 +67,6 @@ class LearnerGroup:
             return await rank.wait(send(rank), what, timeout)
         except WorkerLostError as loss:
             raise LearnerLostError(loss) from None
-        except InputLostError as error:
-            raise LearnerLostError(WorkerLostError(str(error))) from None
 
     async def _first(self, send: Callable[[Rank], Reference[T]], what: str, timeout: Timeout = "learner") -> T:
         return await self._call(self._ranks[0], send, what, timeout)
@@ -84,9 +89,16 @@ class LearnerGroup:
             rank.mark_ready()
         return notices[0]
 
-    async def step(self, groups: list[Reference[Group]]) -> Metrics:
+    async def receive(self, groups: list[Reference[Group]]) -> set[int]:
+        """The places of the groups that some rank could not get. With any, no step may follow."""
+        lost = await self._all(lambda rank: rank.send(LearnerActor.receive, groups), "a step's groups")
+        return {place for places in lost for place in places}
+
+    async def step(self, steps_saved: float = 0.0) -> Metrics:
+        self._in_step = True
         async with self._colocation.alone():
-            by_rank = await self._all(lambda rank: rank.send(LearnerActor.step, groups), "a training step")
+            by_rank = await self._all(lambda rank: rank.send(LearnerActor.step, steps_saved), "a training step")
+        self._in_step = False
         return by_rank[0] | {PEAK_MEMORY: max(each.get(PEAK_MEMORY) or 0.0 for each in by_rank)}
 
     async def invite(self, receivers: int) -> Invitation:
@@ -105,8 +117,13 @@ class LearnerGroup:
     async def abort_broadcast(self, reason: str) -> None:
         await self._first(lambda rank: rank.send(LearnerActor.abort_broadcast, reason), "the broadcast's end")
 
-    async def save(self, folder: Path) -> None:
-        await self._all(lambda rank: rank.send(LearnerActor.save, folder), "a checkpoint")
+    async def begin_save(self, folder: Path) -> None:
+        """Returns when every rank has copied its state."""
+        await self._all(lambda rank: rank.send(LearnerActor.begin_save, folder), "a checkpoint")
+
+    async def finish_save(self) -> Manifest:
+        by_rank = await self._all(lambda rank: rank.send(LearnerActor.finish_save), "a checkpoint's files")
+        return {name: checksum for written in by_rank for name, checksum in written.items()}
 
     async def export(self, checkpoint: Path, target: Path) -> list[str]:
         return await self._first(lambda rank: rank.send(LearnerActor.export, checkpoint, target), "the exported model")

@@ -121,6 +121,10 @@ class Placement:
         """Of the living workers. Also called from the heartbeat's thread."""
         return [worker.status() for worker in list(self._workers.values()) if worker.state != "dead"]
 
+    def outages(self) -> list[str]:
+        living = (worker for worker in list(self._workers.values()) if worker.state != "dead")
+        return [worker.waiting_for for worker in living if worker.waiting_for]
+
     def remove_all(self) -> None:
         for worker in self._workers.values():
             worker.remove()

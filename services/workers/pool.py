@@ -12,9 +12,9 @@ from groupwise.rundir.directory import Role
 from groupwise.services.cluster.cluster import Reservation
 from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.waiting import Changes, cancel
-from groupwise.services.workers.handle import WorkerHandle
+from groupwise.services.workers.handle import WorkerHandle, WorkerLostError
 from groupwise.services.workers.placement import CapacityError, Placement
-from groupwise.services.workers.restarts import Restarts
+from groupwise.services.workers.restarts import Restarts, starting
 
 A = TypeVar("A", bound=Actor)
 
@@ -135,7 +135,12 @@ class WorkerPool(Generic[A]):
         await self._placement.await_capacity(reservation, name)
         started = time.monotonic()
         worker = self._workers[place] = self._placement.start_actor(spec.role, name, spec.kind, spec.args, reservation)
-        await spec.start(worker)
+        try:
+            with starting(name, replacing=self._has_started):
+                await spec.start(worker)
+        except WorkerLostError:
+            worker.remove()
+            raise
         self._has_started = True
         worker.mark_ready()
         message = f"{name} is back after {time.monotonic() - lost_at:.0f} s." if lost_at else None

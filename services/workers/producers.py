@@ -1,6 +1,7 @@
 """Sampling and scoring as two calls, over whichever workers are alive. Completions stay in Ray's object store."""
 
 import asyncio
+import functools
 import itertools
 import time
 from collections.abc import Callable, Sequence
@@ -141,7 +142,9 @@ class Producers:
             awaited, other = send(worker)
             worker.take_work()
             try:
-                return await worker.wait(awaited, "a group's rewards", "rollout", seconds=self._scoring_patience), other
+                excused = functools.partial(lambda worker: bool(worker.waiting_for), worker)
+                what, seconds = "a group's rewards", self._scoring_patience
+                return await worker.wait(awaited, what, "rollout", seconds=seconds, excused=excused), other
             except WorkerLostError:
                 continue  # the restart budget bounds this loop
             finally:

@@ -38,6 +38,10 @@ class RunWorkers:
         )
         self.producers = Producers(config, self.pools, cluster, self.changes)
 
+    def outages(self) -> list[str]:
+        """What workers are waiting for. Also called from the heartbeat's thread."""
+        return sorted({*self.placement.outages(), *self.restarts.outages.copy().values()})
+
     def reserve_for_learners(self) -> contextlib.AbstractContextManager[Reservation]:
         return self.placement.reserve("learner", self._config.learner.workers, gpus_each(self._config, "learner"))
 

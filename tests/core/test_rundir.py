@@ -7,7 +7,7 @@ import time
 import pytest
 
 from groupwise import InputError, RunError
-from groupwise.rundir import lease
+from groupwise.rundir import liveness
 from groupwise.rundir.directory import Checkpoint, RunDirectory, Status
 from groupwise.rundir.files import encode
 from groupwise.rundir.groups import group_from_json, group_to_json, sample_rows
@@ -38,7 +38,7 @@ def foreign_lease(path, heartbeat):
 
 
 def test_lease_from_another_machine_holds_only_while_it_is_renewed(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "EXPIRES_AFTER", 1.0)
+    monkeypatch.setattr(liveness, "EXPIRES_AFTER", 1.0)
     foreign_lease(tmp_path, time.time())
     threading.Timer(0.3, foreign_lease, (tmp_path, time.time() + 0.3)).start()
     with pytest.raises(InputError, match="on other-pod"):
@@ -50,8 +50,8 @@ def test_trainer_that_lost_its_lease_commits_nothing(writer):
     foreign_lease(writer.path, time.time())
     with pytest.raises(RunError, match="taken over"):
         writer.add_metrics({"step": 1})
-    with pytest.raises(RunError, match="taken over"), writer.new_checkpoint(1, {}, []):
-        pass
+    with pytest.raises(RunError, match="taken over"):
+        writer.commit_checkpoint(writer.new_draft(writer.checkpoint_dir(1)), 1, {}, [], {})
     assert (writer.metrics(), writer.checkpoints()) == ([], [])
 
 
@@ -69,17 +69,16 @@ def die_in_turn(event, args):
 
 run = RunWriter(Path(sys.argv[1]))
 sys.addaudithook(die_in_turn)
-with run.new_checkpoint(4, {}, [{}]) as draft:
-    (draft / "weights").write_text("new")
-    sys.stdout.write("wrote")
+draft = run.new_draft(run.checkpoint_dir(4))
+(draft / "weights").write_text("new")
+run.commit_checkpoint(draft, 4, {}, [{}], {})
 os._exit(0)
 """
 
 
 @pytest.mark.slow
 def test_kill_at_any_point_of_a_save_leaves_the_last_checkpoint_and_no_lock(writer):
-    with writer.new_checkpoint(2, {"step": 2}, []):
-        pass
+    writer.commit_checkpoint(writer.new_draft(writer.checkpoint_dir(2)), 2, {"step": 2}, [], {})
     writer.close()
     for moment in range(1, 30):
         if (
@@ -89,7 +88,7 @@ def test_kill_at_any_point_of_a_save_leaves_the_last_checkpoint_and_no_lock(writ
             == 0
         ):
             break
-        assert writer.checkpoint().state() == {"step": 2}
+        assert writer.checkpoint().state()["step"] == 2
     assert moment > 6
     after = RunWriter(writer.path)
     after.begin(make_config(), {})

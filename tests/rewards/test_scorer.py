@@ -193,7 +193,7 @@ def test_file_that_cannot_be_imported_is_bad_input(score, tmp_path):
 
 
 @pytest.mark.slow
-def test_accuracy_works_from_a_thread_and_a_completion_that_hangs_it_loses(score):
+def test_accuracy_works_from_a_thread_and_a_tower_of_powers_loses(score):
     groups = []
     job = rollout([r"\boxed{\frac{1}{3}}", r"\boxed{9^{9^{9^{9}}}}"], answer="1/3")
     thread = threading.Thread(target=lambda: groups.extend(score([{"name": "accuracy"}], job, timeout=2)))

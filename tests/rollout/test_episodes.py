@@ -1,11 +1,13 @@
 """Episodes' limits, tools and failures. The engine is a double that follows a script; all else is real."""
 
 import asyncio
+import contextlib
 import json
 import os
-import threading
 import time
+from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 from pydantic import ValidationError
@@ -14,22 +16,15 @@ from groupwise import Config, InputError
 from groupwise.config.planned import PlannedConfig
 from groupwise.data.prompting import Prompter
 from groupwise.records import Request
-from groupwise.rewards.inputs import TrainerState
-from groupwise.rewards.scorer import Scorer
 from groupwise.rollout.engines.protocol import SamplingError
-from groupwise.rollout.episodes.episode import until_no_tool_is_called
-from groupwise.rollout.sampler import Sampler, load_episode_function
+from groupwise.rollout.episodes.guest import load_episode_function
+from groupwise.rollout.sampler import Sampler
 from groupwise.rundir import files
 from groupwise.rundir.groups import group_from_json, group_to_json
 from groupwise.services.reporting.metrics import reward_metrics
-from tests.support.chats import ScriptedEngine, save_chat_tokenizer
+from tests.support.chats import END, call, results, save_chat_tokenizer
+from tests.support.nodes import until
 from tests.support.tiny import SHAPE, make_config, make_prompt
-
-END = "<|im_end|>"
-
-
-def call(name, **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
 def request(config, tokenizer, size=1):
@@ -38,44 +33,6 @@ def request(config, tokenizer, size=1):
     return Request(
         make_prompt(prompter.tokenise([text])[0], content, text, columns={"base": 10}), tuple(range(size)), 1
     )
-
-
-@pytest.fixture
-def stage(tmp_path):
-    tokenizer, opened = save_chat_tokenizer(tmp_path, "qwen2_5"), []
-
-    def setting_up(lines, size=1, tokens=2000, tools=(), rewards=("regex",), **episode):
-        rewards = [{"name": "regex", "args": {"pattern": "Done"}} if each == "regex" else each for each in rewards]
-        config = make_config(
-            str(tmp_path), tools=tools, episode=episode, sampling={"max_new_tokens": tokens}, rewards=rewards
-        )
-        opened.append(Sampler(config, ScriptedEngine(config, tokenizer, [line + END for line in lines])))
-        return config, opened[-1], request(config, tokenizer, size)
-
-    yield setting_up
-    for sampler in opened:
-        sampler.close()
-
-
-@pytest.fixture
-def play(stage):
-    def playing(*args, **kwargs):
-        config, sampler, asked = stage(*args, **kwargs)
-
-        async def run():
-            scorer = Scorer(config)
-            try:
-                return await scorer.score(await sampler.generate([asked])[0], TrainerState(), {})
-            finally:
-                await scorer.close()
-
-        return asyncio.run(run())
-
-    return playing
-
-
-def results(completion):
-    return [each["content"] for each in completion.transcript.messages if each["role"] == "tool"]
 
 
 def test_model_calls_a_tool_through_a_published_template_and_reads_its_result(tmp_path):
@@ -149,16 +106,53 @@ def test_whatever_goes_wrong_with_a_call_is_an_observation_and_is_counted(play):
 
 
 def test_coroutine_that_blocks_costs_only_its_own_call(play):
-    release = threading.Event()
-
     async def blocking(wait: bool):
-        return wait and release.wait()
+        return wait and time.sleep(99)
+
+    async def until_no_tool_is_called(episode):
+        while await episode.call_tools(await episode.turn()):
+            pass
 
     lines = [call("blocking", wait=True), call("blocking", wait=False), "Done."]
     group = play(lines, tools=[blocking], tool_timeout=0.3, function=until_no_tool_is_called)
-    [completion] = group.rollout.completions
-    release.set()
-    assert results(completion) == ["Error: blocking gave no answer within 0.3 s", "false"]
+    assert results(group.rollout.completions[0]) == ["Error: blocking gave no answer within 0.3 s", "false"]
+
+
+def hosts():
+    mine = {each.pid for each in psutil.Process().children(recursive=True)}
+    commands = ((each.pid, each.info["cmdline"] or []) for each in psutil.process_iter(["cmdline"]))
+    return [pid for pid, command in commands if pid in mine and "host_process" in "".join(command[:3])]
+
+
+def spin():
+    while True:
+        with contextlib.suppress(BaseException):
+            while True:
+                pass
+
+
+@pytest.mark.parametrize(
+    "fault", ["exec('while True: pass')", "sum(iter(int, 1))", "spin()", "os._exit(3)", "asyncio.to_thread(spin)"]
+)
+def test_episode_that_is_stuck_or_ends_its_process_costs_only_itself_and_leaves_nothing_running(stage, fault):
+    async def one_bad(episode):
+        await episode.turn()
+        if episode.seed == 0:
+            await eval(fault, {"asyncio": asyncio, "os": os, "spin": spin})
+        await asyncio.sleep(0.2)
+        await episode.turn()
+        return os.getpid()
+
+    async def run():
+        first = await sampler.generate([asked])[0]
+        return first, await sampler.generate([replace(asked, seeds=(1,))])[0]
+
+    _, sampler, asked = stage(["Done."], size=32, function=one_bad, timeout=1)
+    first, later = ([each.transcript for each in rollout.completions] for rollout in asyncio.run(run()))
+    assert [each.error is None for each in first] == [False] + [True] * 31
+    assert {each.turns for each in first[1:]} == {2}
+    until(lambda: hosts() == [later[0].reward], "all hosts but the latest to end", 10)
+    assert sum(psutil.Process(int(later[0].reward)).cpu_percent(0.2) for _ in range(2)) < 20
 
 
 def test_each_episode_has_its_own_state_and_waiting_for_a_process_is_free(play):
@@ -224,21 +218,21 @@ def test_rewards_see_the_conversation_and_only_sampled_ids(play):
     assert play(["Done."], function=nagging, max_turns=2, rewards=[shape]).scores.rewards["shape"] == (412,)
 
 
-def test_waiting_episode_holds_no_query_spans_an_update_and_shows_progress(stage):
-    waiting, release = threading.Event(), threading.Event()
-
+def test_waiting_episode_holds_no_query_spans_an_update_and_shows_progress(stage, tmp_path):
     async def slow():
-        waiting.set()
-        await asyncio.to_thread(release.wait)
+        (tmp_path / "waiting").touch()
+        while (tmp_path / "waiting").exists():
+            await asyncio.sleep(0.01)
 
     _, sampler, asked = stage([call("slow"), "Done."], tools=[slow])
 
     async def run():
         [rollout] = sampler.generate([asked])
-        await asyncio.to_thread(waiting.wait)
+        while not (tmp_path / "waiting").exists():
+            await asyncio.sleep(0.01)
         assert (len(sampler.engine.queries), sampler.progress() < sampler.progress()) == (1, True)
         sampler.engine.version = 1
-        release.set()
+        (tmp_path / "waiting").unlink()
         return await rollout
 
     assert asyncio.run(run()).version == 0

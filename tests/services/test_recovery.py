@@ -17,11 +17,12 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks import chaos
-from benchmarks.chaos import Fault
 from benchmarks.harness import GROUPWISE, Trainer, audit, set_gate, write_task
 from groupwise import InputError
 from groupwise.rundir.directory import Command, RunDirectory
 from groupwise.services.cli.export import export_checkpoint
+from tests.support.hosts import WEED
+from tests.support.needs import require
 
 pytestmark = pytest.mark.slow
 
@@ -98,15 +99,11 @@ def test_run_that_is_killed_and_resumed_ends_with_the_weights_of_an_unbroken_one
     torch.testing.assert_close(weights(tmp_path / "step-8"), saved, atol=1e-6, rtol=0)
 
 
-def test_short_chaos(tmp_path):
-    faults = [
-        Fault("rollout"),
-        Fault("learner", freeze=True),
-        Fault("reward"),
-        Fault("rollout", freeze=True),
-        Fault("learner"),
-    ]
-    assert chaos.run(tmp_path, "transformers", faults).keys() == set(faults)
+def test_run_on_two_hosts_outlives_dead_workers_outages_a_cut_damage_and_a_wiped_disk(tmp_path):
+    require(WEED, "run make storage")
+    require(Path(shutil.which("ip") or "ip") if os.geteuid() == 0 else Path("root's rights"), "run as root")
+    faults = ["grader refusing", "reward killed", "checkpoint damaged", "rollout frozen", "link cut", "disk wiped"]
+    assert list(chaos.run(tmp_path, "transformers", faults, second="learner")) == faults
 
 
 def test_samplers_come_and_go_and_none_samples_without_the_current_weights(tmp_path, models):
@@ -192,15 +189,27 @@ def test_run_directory_of_format_1_opens_and_resumes_on_two_ranks(tmp_path, monk
     )
 
 
-def test_export_is_refused_once_the_model_that_the_run_began_with_has_changed(tmp_path, monkeypatch, models):
+def test_export_needs_the_model_that_the_run_began_with_wherever_it_is_and_a_whole_checkpoint(
+    tmp_path, monkeypatch, models
+):
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     saved = Path("run/config.yaml")
     saved.write_text(saved.read_text().replace("/tmp/fixture", str(tmp_path)))
     assert export_checkpoint(Path("run"), tmp_path / "first", None)[0].startswith("Wrote step")
+    shutil.copytree("model", "moved")
     shutil.copy(Path(models("llama", 1), "model.safetensors"), "model")
     with pytest.raises(InputError, match="is no longer the model that run began with"):
         export_checkpoint(Path("run"), tmp_path / "second", None)
+    export_checkpoint(Path("run"), tmp_path / "second", None, overrides=["model.name=./moved"])
+    torch.testing.assert_close(weights(tmp_path / "second"), weights(tmp_path / "first"))
+
+    shutil.copytree(earlier := RunDirectory(Path("run")).checkpoint().path, later := earlier.with_name("step-000099"))
+    (later / "weights-00000.safetensors").write_bytes((earlier / "weights-00000.safetensors").read_bytes()[:-9])
+    wrote, skipped = export_checkpoint(Path("run"), tmp_path / "third", None, overrides=["model.name=./moved"])
+    assert ("step 99" in wrote, "step-000099/weights-00000.safetensors is empty or torn" in skipped) == (False, True)
+    with pytest.raises(InputError, match="choose another --step"):
+        export_checkpoint(Path("run"), tmp_path / "fourth", 99)
 
 
 def test_lora_run_on_one_device_shows_a_live_line_stops_on_ctrl_c_resumes_and_exports(tmp_path, models, monkeypatch):

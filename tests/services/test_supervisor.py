@@ -235,7 +235,7 @@ def test_busy_cluster_is_waited_for_until_the_deadline(on_ray):
 
 def test_full_disk_fails_clearly_and_leaves_the_last_checkpoint_whole(scenario):
     with pytest.raises(RunError, match="is full; the checkpoint of step 4 is whole"):
-        scenario.train({"full-8": 1}, checkpoint={"every": 4, "keep": 1})
+        scenario.train({"full-8": 2}, checkpoint={"every": 4, "keep": 1})
     assert [path.name for path in scenario.run.checkpoints_dir.iterdir()] == ["step-000004"]
     scenario.train(checkpoint={"every": 4, "keep": 1})
     audit(scenario.run, 12, max_staleness=1)
@@ -357,13 +357,14 @@ def test_run_whose_last_prompts_fail_during_a_checkpoint_still_gets_its_final_ev
     task = preflight.prepare(groupwise.load_config(write_task(scenario.folder, scenario.model)))
     save = Checkpointer.save
 
-    async def slow_save(self, queue):
+    async def slow_save(self, snapshot):
+        queue = snapshot()
         if queue.ledger["step"] == 0:  # the first evaluation, whose rows have the same numbers, is over
             for draw in range(20, 24):
                 (scenario.folder / "faults" / f"nan-{task.request(draw).prompt.row}").write_text("3")
         while queue.ledger["step"] == 5 and len(scenario.messages("prompt_failed")) < 4:
             await asyncio.sleep(0.05)
-        await save(self, queue)
+        await save(self, snapshot)
 
     monkeypatch.setattr(Checkpointer, "save", slow_save)
     result = scenario.train(

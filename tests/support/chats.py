@@ -10,6 +10,15 @@ from groupwise.rollout.engines.protocol import Decoder, Reply
 from tests.support.tiny import make_tokenizer
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+END = "<|im_end|>"
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def results(completion):
+    return [each["content"] for each in completion.transcript.messages if each["role"] == "tool"]
 
 
 def save_chat_tokenizer(folder, template, enders=("<|im_end|>",)):
@@ -17,6 +26,8 @@ def save_chat_tokenizer(folder, template, enders=("<|im_end|>",)):
     tokenizer = make_tokenizer(add_bos=False, chat_template=text)
     tokenizer.add_tokens(sorted({*re.findall(r"<\|\w+\|>", text), *enders}), special_tokens=True)
     tokenizer.save_pretrained(folder)
+    if not (folder / "config.json").exists():
+        (folder / "config.json").write_text(json.dumps({"model_type": "llama", "max_position_embeddings": 4096}))
     (folder / "generation_config.json").write_text(
         json.dumps({"eos_token_id": tokenizer.convert_tokens_to_ids(enders)})
     )
@@ -44,7 +55,7 @@ class ScriptedEngine:
         turn = self._turns.get(tuple(query.token_ids[: query.known]), 0)
         said = self._lines[min(turn, len(self._lines) - 1)][: query.max_tokens]
         self._turns[(*query.token_ids, *said)] = turn + 1
-        return Reply(self._decoder.completion(said, [-1.0] * len(said)), self.version)
+        return Reply(self._decoder.completion(said, [-1.0] * len(said), query.stop), self.version)
 
     def close(self):
         pass

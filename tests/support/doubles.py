@@ -6,7 +6,11 @@ group N in the sampler for as long as it exists.
 
 import asyncio
 import random
+import time
 
+import httpx
+
+from groupwise.hub import cannot_load
 from groupwise.learner.actor import LearnerActor
 from groupwise.records import Rollout
 from groupwise.rollout.actor import RolloutActor
@@ -22,6 +26,11 @@ def strikes(config, fault):
     if left:
         file.write_text(str(left - 1))
     return left > 0
+
+
+def trace_so_far(config):
+    file = config.output_dir.parent / "trace"
+    return file.read_text() if file.exists() else ""
 
 
 def trace(config, what):
@@ -84,6 +93,8 @@ class FakeRolloutActor(RolloutActor):
             raise ValueError("no such device")
 
     def _create_sampler(self):
+        if "load" in trace_so_far(self._config) and strikes(self._config, "hub"):
+            raise cannot_load(self._config.model, OSError("no connection")) from httpx.ConnectError("refused")
         return FakeSampler(self._config)
 
 
@@ -101,12 +112,18 @@ class FakeLearnerActor(LearnerActor):
         self._steps = int((checkpoint / "steps").read_text()) if checkpoint else 0
         return ()
 
-    def _step(self, groups):
+    async def receive(self, references):
+        lost = await super().receive(references)
+        return [0, 2] if strikes(self._config, f"vanish-{self._steps + 1}") else lost
+
+    def _step(self, groups, steps_saved):
         self._steps += 1
         trace(self._config, "learn")
         if strikes(self._config, f"raise-{self._steps}"):
             raise ValueError("the first real error")
         if strikes(self._config, f"die-{self._steps}"):
+            while any((self._config.output_dir / "checkpoints").glob(".*.draft")):  # or what it costs would vary
+                time.sleep(0.01)
             raise DiedError
         if strikes(self._config, "memory"):
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
@@ -116,6 +133,7 @@ class FakeLearnerActor(LearnerActor):
             "grad_norm": None if skipped else 1.0,
             "updates_skipped": int(skipped),
             "steps_taken": self._steps,
+            "schedule_position": self._steps - 1 + steps_saved,
         }
 
     async def invite(self, receivers):
@@ -130,7 +148,12 @@ class FakeLearnerActor(LearnerActor):
     async def abort_broadcast(self, reason):
         pass
 
-    async def save(self, folder):
+    async def finish_save(self):
+        while (self._config.output_dir.parent / "faults" / "slow-disk").exists():
+            await asyncio.sleep(0.02)
+        return {}
+
+    async def begin_save(self, folder):
         if strikes(self._config, f"die-saving-{self._steps}"):
             (folder / "steps").write_text("half")
             raise DiedError

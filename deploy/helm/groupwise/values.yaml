@@ -17,6 +17,11 @@ storage:
   size: 500Gi
   mountPath: /shared
 
+# Object storage that mirrors each run, under the name of its folder. A run's own checkpoint.remote wins.
+checkpoint:
+  remote: ""  # such as s3://bucket/runs
+  existingSecret: ""  # its keys become environment variables, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL
+
 secrets:
   # A Secret of your own with auth_token (Ray's) and api_token. Otherwise both are generated once and kept on upgrade.
   # Set it under tools that render the chart without asking the cluster, such as Argo CD.

@@ -81,7 +81,7 @@ class _Batch:
             self._logprobs[row].append(logprob)
             job = self._jobs[row]
             self.done[row] = job.result.cancelled()
-            if self._position == job.query.max_tokens or self._decoder.ends(self._tokens[row]):
+            if self._position == job.query.max_tokens or self._decoder.ends(self._tokens[row], job.query.stop):
                 self.done[row] = True
                 self._deliver(row, self._tokens[row], self._logprobs[row])  # while the rest of the batch goes on
         forced: Tensor = torch.zeros_like(scores)
@@ -178,7 +178,7 @@ class TransformersEngine:
                 self._prefiller.keep(inputs, row, job.query, tokens)
             with suppress(InvalidStateError):  # cancelled
                 try:
-                    job.result.set_result(Reply(self._decoder.completion(tokens, logprobs), version))
+                    job.result.set_result(Reply(self._decoder.completion(tokens, logprobs, job.query.stop), version))
                 except SamplingError as error:
                     job.result.set_exception(error)
 

@@ -156,9 +156,9 @@ class VllmEngine:
             top_k=sampling.top_k,
             repetition_penalty=sampling.repetition_penalty,
             max_tokens=query.max_tokens,
-            stop=list(sampling.stop),
+            stop=[*sampling.stop, *query.stop],
             stop_token_ids=sorted(self._decoder.stop_ids),
-            detokenize=bool(sampling.stop),
+            detokenize=bool(sampling.stop or query.stop),
             skip_special_tokens=False,
             spaces_between_special_tokens=False,
             logprobs=0,
@@ -189,7 +189,7 @@ class VllmEngine:
         if output.finish_reason not in ("stop", "length"):
             raise SamplingError(f"vLLM ended the request early: {output.finish_reason}")
         logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs or (), strict=False)]
-        return Reply(self._decoder.completion(list(output.token_ids), logprobs), version)
+        return Reply(self._decoder.completion(list(output.token_ids), logprobs, query.stop), version)
 
     async def _on_workers(self, method: str, *args: Any) -> None:
         for failure in await self._llm.collective_rpc(method, args=args):

@@ -47,10 +47,10 @@ function finding({ code, severity, subject, step, until, evidence, advice }) {
   return el("details.finding", { open: severity !== "info" }, summary, el("p", evidence), el("p.advice", advice));
 }
 
-function verdict({ verdict: { health, summary }, findings, error, state }) {
+function verdict({ verdict: { health, summary }, findings, error, waiting, state }) {
   const failed = state === "failed" || state === "unreadable";
   const head = el("div", el("h1", failed ? `The run ${state === "failed" ? "failed" : "is unreadable"}` : HEADLINES[health]));
-  head.append(...[error && el("pre", error), el("p", summary)].filter(Boolean));
+  head.append(...[error && el("pre", error), waiting && el("pre", `Waiting for ${waiting}`), el("p", summary)].filter(Boolean));
   return el(`section.card.verdict.${failed ? "error" : health}`, head, findings.map(finding));
 }
 
@@ -102,7 +102,7 @@ export function runView(id) {
     ),
     async refresh() {
       const run = await get(path);
-      show(top, { verdict: run.verdict, findings: run.findings, error: run.error, state: run.state }, verdict);
+      show(top, { verdict: run.verdict, findings: run.findings, error: run.error, waiting: run.waiting_for, state: run.state }, verdict);
       show(numbers, { ...run, heartbeat: 0 }, figures);
       show(workers, run.workers, (all) => {
         const rows = all.map((each) => [each.name, badge(each.state), each.node ?? "", String(each.pid ?? "")]);

@@ -85,6 +85,9 @@ spec:
       {{- if and (eq $role "head") (include "groupwise.autoscales" $root) }}
       {{- $_ := set $env "GROUPWISE_MAX_NODES" (include "groupwise.maxNodes" $root) }}
       {{- end }}
+      {{- /* Only the head has the driver, which alone talks to the storage. */}}
+      {{- $storage := eq $role "head" | ternary ($values.checkpoint | default dict) dict }}
+      {{- with $storage.remote }}{{ $_ := set $env "GROUPWISE_REMOTE_DIR" . }}{{ end }}
       {{- range $name, $value := $values.nccl.env }}{{ $_ := set $env $name $value }}{{ end }}
       {{- $entries := dict "HF_TOKEN" (dict "name" "HF_TOKEN" "valueFrom" (dict "secretKeyRef" (dict
         "name" ($hub.existingSecret | default (printf "%s-hub" (include "groupwise.name" $root)))
@@ -101,7 +104,9 @@ spec:
         {{- range $entries }}
         - {{ toJson . }}
         {{- end }}
-      {{- with $values.envFrom }}
+      {{- $envFrom := $values.envFrom }}
+      {{- with $storage.existingSecret }}{{ $envFrom = append $envFrom (dict "secretRef" (dict "name" .)) }}{{ end }}
+      {{- with $envFrom }}
       envFrom: {{ toJson . }}
       {{- end }}
       volumeMounts:

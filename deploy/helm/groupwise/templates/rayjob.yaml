@@ -9,6 +9,9 @@
 {{- fail (printf "job.config is not a YAML mapping (use --set-file to give a file): %s" .) }}
 {{- end }}
 {{- $output := toString ($config.output_dir | default "") }}
+{{- if contains "://" $output }}
+{{- fail "job.config: output_dir must be a folder; for object storage, set checkpoint.remote" }}
+{{- end }}
 {{- $inside := hasPrefix (printf "%s/" .Values.storage.mountPath) $output }}
 {{- range .Values.volumeMounts }}{{ $inside = or $inside (hasPrefix .mountPath $output) }}{{ end }}
 {{- if and (regexMatch "^(/|~|\\.\\.)" $output) (not $inside) }}

@@ -1,0 +1,77 @@
+"""An agent that is a program: it gets the row on its input, and prints its reward last."""
+
+import asyncio
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from typing import IO, Any
+
+from groupwise.processes import ProcessTree
+from groupwise.rollout.episodes.episode import Access
+from groupwise.rollout.episodes.outcome import Outcome
+from groupwise.rundir.files import encode
+
+MAX_OUTPUT_BYTES = 2**26
+_KEPT_BYTES = 2**16
+
+
+class _Ending:
+    """The last of what a program writes to a pipe."""
+
+    def __init__(self, pipe: IO[bytes] | None) -> None:
+        assert pipe is not None
+        self._pipe, self._kept, self.size = pipe, b"", 0
+        os.set_blocking(pipe.fileno(), False)
+        asyncio.get_running_loop().add_reader(pipe, self._read)
+
+    def _read(self) -> bool:
+        try:
+            chunk = os.read(self._pipe.fileno(), _KEPT_BYTES)
+        except BlockingIOError:
+            return False
+        self._kept, self.size = (self._kept + chunk)[-_KEPT_BYTES:], self.size + len(chunk)
+        if not chunk or self.size > MAX_OUTPUT_BYTES:
+            asyncio.get_running_loop().remove_reader(self._pipe)
+        return bool(chunk) and self.size <= MAX_OUTPUT_BYTES
+
+    def close(self) -> str:
+        while self._read():
+            pass
+        asyncio.get_running_loop().remove_reader(self._pipe)
+        self._pipe.close()
+        return self._kept.decode(errors="replace").strip()
+
+
+def _environment(access: Access, seed: int) -> dict[str, str]:
+    own = {"GROUPWISE_SEED": str(seed), "OPENAI_API_BASE": access.base_url}
+    for api, url in (("OPENAI", access.base_url), ("ANTHROPIC", access.base_url.removesuffix("/v1"))):
+        own |= {f"{api}_BASE_URL": url, f"{api}_API_KEY": access.api_key, f"{api}_MODEL": access.model}
+    return dict(os.environ) | own
+
+
+async def run_command(command: Sequence[str], row: dict[str, Any], access: Access, seed: int) -> Outcome:
+    """However it ends, nothing that it started is left."""
+    with tempfile.TemporaryFile() as given:
+        given.write(encode(row))
+        given.seek(0)
+        pipes = {"stdin": given, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        tree = ProcessTree(command, (), env=_environment(access, seed), **pipes)
+    output, errors = _Ending(tree.process.stdout), _Ending(tree.process.stderr)
+    try:
+        while (status := tree.process.poll()) is None and output.size + errors.size <= MAX_OUTPUT_BYTES:
+            await asyncio.sleep(0.03)
+    finally:
+        tree.kill()
+        last_line, complaint = output.close().rpartition("\n")[2], errors.close()[-4000:]
+    if status is None:
+        return Outcome(error=f"printed more than the limit of {MAX_OUTPUT_BYTES >> 20} MiB")
+    if status:
+        return Outcome(error=f"exited with status {status}" + (f":\n{complaint}" if complaint else ""))
+    try:
+        return Outcome.of(json.loads(last_line))
+    except (ValueError, RecursionError):
+        return Outcome(
+            error=f"printed {last_line!r:.80} last; that should be a number, a JSON object of scores, or null"
+        )

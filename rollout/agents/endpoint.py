@@ -1,0 +1,118 @@
+"""The HTTP server through which agents reach the model. Each episode has a URL and a key of its own."""
+
+import asyncio
+import contextlib
+import re
+import secrets
+import socket
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from groupwise.config.loading import describe
+from groupwise.data.nesting import check_nesting
+from groupwise.errors import InputError, RunError
+from groupwise.rollout.agents import anthropic_api, openai_api
+from groupwise.rollout.agents.session import ContextLengthError, Session
+from groupwise.rollout.episodes.episode import Access
+
+MAX_BODY_BYTES = 2**23
+MODEL = "policy"
+_BODY_SECONDS = 60.0
+# Anthropic's client adds a /v1 of its own.
+_PATH = re.compile(r"/episodes/(\w+)(?:/v1)*/(.*?)/?")
+_POSTS = {
+    "chat/completions": openai_api.chat,
+    "inference/v1/generate": openai_api.generate,
+    "messages": anthropic_api.messages,
+    "messages/count_tokens": anthropic_api.count_tokens,
+}
+
+
+class Endpoint:
+    """It starts listening with the first episode that may want it."""
+
+    def __init__(self, host: str) -> None:
+        self._host = host
+        self._sessions: dict[str, tuple[bytes, Session]] = {}
+        self._server: asyncio.Server | None = None
+        self._starting = asyncio.Lock()
+        self._url = ""
+
+    async def _start(self) -> None:
+        try:
+            listener = socket.create_server(
+                (self._host, 0), family=socket.AF_INET6 if ":" in self._host else socket.AF_INET
+            )
+        except OSError as error:
+            raise RunError(f"episode.host: cannot listen on {self._host}: {error.strerror}") from None
+        name = socket.gethostname() if self._host in ("0.0.0.0", "::") else self._host
+        self._url = f"http://{f'[{name}]' if ':' in name else name}:{listener.getsockname()[1]}"
+        handlers = web.Server(self._handle, handler_cancellation=True, access_log=None)
+        self._server = await asyncio.get_running_loop().create_server(handlers, sock=listener, backlog=4096)
+
+    @contextlib.asynccontextmanager
+    async def serving(self, session: Session) -> AsyncIterator[Access]:
+        """Afterwards the key is void, and the requests that are still open are dropped."""
+        async with self._starting:
+            if self._server is None:
+                await self._start()
+        name, key = secrets.token_hex(8), f"sk-{secrets.token_hex(24)}"
+        self._sessions[name] = key.encode(), session
+        try:
+            yield Access(f"{self._url}/episodes/{name}/v1", key, MODEL)
+        finally:
+            del self._sessions[name]
+            for request in session.open:
+                request.cancel()
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        path = _PATH.fullmatch(request.path)
+        route = path[2] if path else ""
+        error = anthropic_api.error if route.startswith("messages") else openai_api.error
+        key, session = self._sessions.get(path[1] if path else "", (b"", None))
+        offered = (
+            request.headers.get("Authorization", "").removeprefix("Bearer "),
+            request.headers.get("x-api-key", ""),
+        )
+        if not session or not any(secrets.compare_digest(each.encode(errors="replace"), key) for each in offered):
+            return error(401, "the key is not this episode's, or the episode is over")
+        try:
+            with session.handling():
+                response = await self._answer(request, route, session)
+        except ValidationError as problem:
+            response = error(400, describe(problem))
+        except (InputError, ContextLengthError) as problem:
+            response = error(400, problem)
+        except web.HTTPException as refusal:
+            response = error(refusal.status, refusal.text or refusal.reason)
+        except Exception as problem:
+            response = error(500, f"{type(problem).__name__}: {problem}")
+        if response.status >= 400:
+            session.note_refusal()
+        return response
+
+    async def _answer(self, request: web.BaseRequest, route: str, session: Session) -> web.Response:
+        if request.method == "GET" and route == "models":
+            return openai_api.models(session, MODEL)
+        if request.method != "POST" or route not in _POSTS:
+            raise web.HTTPNotFound(text=f"there is no {request.method} {route:.80}; post to one of {', '.join(_POSTS)}")
+        body = bytearray()
+        async with asyncio.timeout(_BODY_SECONDS):
+            while len(body) <= MAX_BODY_BYTES and (chunk := await request.content.readany()):
+                body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, len(body), text="a request has at most 8 MiB")
+        try:
+            raw = from_json(body, allow_inf_nan=False)
+        except ValueError as problem:
+            raise InputError(f"the body is not valid JSON: {problem}") from None
+        check_nesting([raw], "the body")
+        return await _POSTS[route](session, raw)
+
+    def close(self) -> None:
+        if self._server:
+            with contextlib.suppress(RuntimeError):  # its loop has ended
+                self._server.close()

@@ -1,0 +1,146 @@
+"""OpenAI's Chat Completions, and the route by which vLLM takes tokens."""
+
+import json
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from aiohttp import web
+from pydantic import Field, PositiveInt
+
+from groupwise.conversation.messages import for_templates
+from groupwise.rollout.agents.session import ChatReply, ChatRequest, ContextLengthError, Session
+from groupwise.rollout.agents.wire import Body, StopStrings, as_events, as_json, text_of, tool_schema
+
+_CODES = {401: "invalid_api_key", 404: "unknown_url", 413: "request_too_large"}
+
+
+class _Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[dict[str, Any]] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class _Function(Body):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class _Tool(Body):
+    function: _Function
+
+
+class _Chat(Body):
+    model: str = ""
+    messages: list[_Message] = Field(min_length=1)
+    tools: list[_Tool] | None = None
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    stop: StopStrings | str | None = None
+    n: int | None = Field(default=None, ge=1, le=16)
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+
+
+class _Sampling(Body):
+    max_tokens: PositiveInt | None = None
+    stop: StopStrings | str | None = None
+
+
+class _Generate(Body):
+    token_ids: list[int]
+    sampling_params: _Sampling = _Sampling()
+
+
+def error(status: int, problem: Exception | str) -> web.Response:
+    message, code, parameter = str(problem), _CODES.get(status), None
+    if isinstance(problem, ContextLengthError):
+        code, parameter = "context_length_exceeded", "messages"
+        message = (
+            f"This model's maximum context length is {problem.limit} tokens. "
+            f"However, your messages resulted in {problem.tokens} tokens."
+        )
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return as_json({"error": {"message": message, "type": kind, "param": parameter, "code": code}}, status)
+
+
+def _stops(stop: list[str] | str | None) -> tuple[str, ...]:
+    return tuple(filter(None, [stop[:256]] if isinstance(stop, str) else stop or ()))
+
+
+def _request(body: _Chat) -> ChatRequest:
+    messages = [
+        for_templates(
+            {
+                "role": "system" if each.role == "developer" else each.role,
+                "content": text_of(each.content),
+                "tool_calls": each.tool_calls,
+                "tool_call_id": each.tool_call_id,
+                "reasoning_content": each.reasoning_content or each.reasoning,
+            }
+        )
+        for each in body.messages
+    ]
+    tools = [tool_schema(**dict(each.function)) for each in body.tools or ()]
+    return ChatRequest(messages, tools, body.max_completion_tokens or body.max_tokens, _stops(body.stop))
+
+
+def _choice(index: int, reply: ChatReply) -> dict[str, Any]:
+    calls = [
+        {
+            "id": call["id"],
+            "type": "function",
+            "function": {"name": call["name"], "arguments": json.dumps(call["arguments"], ensure_ascii=False)},
+        }
+        for call in reply.calls
+    ]
+    message: dict[str, Any] = {"role": "assistant", "content": reply.content or (None if calls else "")}
+    message |= {"tool_calls": calls} if calls else {}
+    message |= dict.fromkeys(("reasoning_content", "reasoning"), reply.reasoning) if reply.reasoning else {}
+    finish = "length" if reply.is_cut_off else "tool_calls" if calls else "stop"
+    return {"index": index, "message": message, "logprobs": None, "finish_reason": finish}
+
+
+def _chunks(head: dict[str, Any], choices: list[dict[str, Any]], usage: dict[str, int] | None) -> Iterator[Any]:
+    head = head | {"object": "chat.completion.chunk"}
+    for choice in choices:
+        delta = dict(choice["message"])
+        calls = [{"tool_calls": [{"index": index} | call]} for index, call in enumerate(delta.pop("tool_calls", ()))]
+        for part, finish in (*((each, None) for each in (delta, *calls)), ({}, choice["finish_reason"])):
+            yield head | {"choices": [{"index": choice["index"], "delta": part, "finish_reason": finish}]}
+    if usage:
+        yield head | {"choices": [], "usage": usage}
+    yield b"[DONE]\n"
+
+
+async def chat(session: Session, raw: Any) -> web.Response:
+    body = _Chat.model_validate(raw)
+    request = _request(body)
+    replies = [await session.chat(request) for _ in range(body.n or 1)]
+    choices = [_choice(index, reply) for index, reply in enumerate(replies)]
+    prompt, completion = replies[0].prompt_tokens, sum(reply.completion_tokens for reply in replies)
+    usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": body.model}
+    if not body.stream:
+        return as_json(head | {"object": "chat.completion", "choices": choices, "usage": usage})
+    with_usage = (body.stream_options or {}).get("include_usage")
+    return as_events((None, chunk) for chunk in _chunks(head, choices, usage if with_usage else None))
+
+
+async def generate(session: Session, raw: Any) -> web.Response:
+    body = _Generate.model_validate(raw)
+    turn = await session.generate(body.token_ids, body.sampling_params.max_tokens, _stops(body.sampling_params.stop))
+    pairs = zip(turn.token_ids.tolist(), turn.logprobs.tolist(), strict=True)
+    content = [{"token": f"token_id:{token}", "logprob": logprob, "top_logprobs": []} for token, logprob in pairs]
+    choice = {"index": 0, "token_ids": turn.token_ids, "finish_reason": turn.finish_reason}
+    return as_json({"request_id": uuid.uuid4().hex, "choices": [choice | {"logprobs": {"content": content}}]})
+
+
+def models(session: Session, name: str) -> web.Response:
+    model = {"id": name, "object": "model", "created": 0, "owned_by": "groupwise", "max_model_len": session.max_context}
+    return as_json({"object": "list", "data": [model]})

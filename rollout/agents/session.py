@@ -1,0 +1,171 @@
+"""An agent's requests in one episode, whichever API they came by."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from groupwise.config.schema import Config
+from groupwise.conversation.dialogue import Dialogue
+from groupwise.conversation.messages import message_text
+from groupwise.errors import GroupwiseError, InputError
+from groupwise.records import Completion, Ending, Messages, TokenIds
+from groupwise.rollout.agents.history import Asked, History
+from groupwise.rollout.episodes.trajectory import NoRoomError, Trajectory
+
+T = TypeVar("T")
+_MAX_REFUSALS = 100
+_MAX_OPEN_REQUESTS = 256
+_LONGEST_TOKEN = 32  # characters; a text that is longer by this measure is not tokenised to find that it is too long
+
+
+class ContextLengthError(GroupwiseError):
+    def __init__(self, tokens: int, limit: int) -> None:
+        super().__init__(tokens, limit)
+        self.tokens, self.limit = tokens, max(limit, 0)
+
+
+class FloodError(GroupwiseError):
+    pass
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: Messages  # as chat templates take them
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ChatReply:
+    content: str
+    reasoning: str
+    calls: list[dict[str, Any]]  # each with an id, a name and arguments
+    is_cut_off: bool
+    stop_string: str | None
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class Session:
+    def __init__(self, config: Config, trajectory: Trajectory, dialogue: Dialogue, vocabulary: int) -> None:
+        self._trajectory, self._dialogue, self._vocabulary = trajectory, dialogue, vocabulary
+        self._keeps_reasoning, self._has_images = config.episode.keep_reasoning, bool(config.data.image_column)
+        self._history = History()
+        self._refusals = 0
+        self._flooded = asyncio.Event()
+        self.open: set[asyncio.Task[Any]] = set()  # requests
+        self.max_context = trajectory.max_context
+        self.messages: Messages = []  # of the latest turn's conversation, from its first reply on
+        self.forks: list[dict[str, Any]] = []
+        self.calls = 0
+        self.unparsed: list[str] = []
+        self.ending: Ending | None = None  # why the latest request had no room
+
+    def note_refusal(self) -> None:
+        self._refusals += 1
+        if self._refusals > _MAX_REFUSALS:
+            self._flooded.set()
+
+    @contextlib.contextmanager
+    def handling(self) -> Iterator[None]:
+        """Round each request, so that it ends with the episode."""
+        task = asyncio.current_task()
+        assert task is not None
+        if len(self.open) >= _MAX_OPEN_REQUESTS:
+            raise InputError(f"an episode has at most {_MAX_OPEN_REQUESTS} requests open")
+        self.open.add(task)
+        try:
+            yield
+        finally:
+            self.open.discard(task)
+
+    async def unless_flooded(self, agent: Awaitable[T]) -> T:
+        """Ends an agent that goes on asking after it has been refused again and again."""
+        work, flood = asyncio.ensure_future(agent), asyncio.ensure_future(self._flooded.wait())
+        try:
+            await asyncio.wait([work, flood], return_when=asyncio.FIRST_COMPLETED)
+            if not work.done():
+                raise FloodError(f"it went on after {_MAX_REFUSALS} of its requests had been refused")
+            return work.result()
+        finally:
+            work.cancel()
+            flood.cancel()
+
+    def _shown(self, messages: Messages, start: int) -> Messages:
+        """From a place on. A tool's result gets the tool's name, and cannot pass for the template's own tokens."""
+        names = {call.get("id"): call["function"]["name"] for each in messages for call in each.get("tool_calls", ())}
+        shown = []
+        for message in messages[start:]:
+            message = message | {"content": message_text(message)}
+            if message["role"] == "tool":
+                name = names.get(message.get("tool_call_id")) or message.get("name") or "tool"
+                message |= {"name": name, "content": self._dialogue.as_observation(message["content"])}
+            shown.append(message)
+        return shown
+
+    def _context(self, request: ChatRequest, asked: Asked, dialogue: Dialogue) -> tuple[TokenIds, bool, str | None]:
+        """Its tokens, whether they hold reasoning, and why it was rendered afresh if that is the setting's doing."""
+        if self._has_images:
+            raise InputError("the endpoint takes text only, and this run has data.image_column")
+        if (
+            characters := sum(len(text) + len(calls) for _, text, calls in asked.keys)
+        ) > _LONGEST_TOKEN * self.max_context:
+            self.ending = "tokens"
+            raise ContextLengthError(characters // 4, self.max_context)
+        earlier = self._history.extended(asked)
+        if earlier and (self._keeps_reasoning or not earlier.has_reasoning):
+            new = self._shown(request.messages, len(earlier.asked.keys))
+            between = np.array(dialogue.between(int(earlier.token_ids[-1]), new), np.int32)
+            return np.concatenate([earlier.token_ids, between]), earlier.has_reasoning, None
+        afresh = np.array(dialogue.render(self._shown(request.messages, 0)), np.int32)
+        return afresh, False, "its reasoning is not kept (episode.keep_reasoning)" if earlier else None
+
+    def count(self, request: ChatRequest) -> int:
+        asked = Asked.of(request.messages, request.tools)
+        return len(self._context(request, asked, self._dialogue.with_tools(request.tools))[0])
+
+    async def _sample(self, context: TokenIds, most: int | None, stop: tuple[str, ...], why: str) -> Completion:
+        size = self._trajectory.tree.size
+        try:
+            turn, has_forked = await self._trajectory.sample(context, most, stop)
+        except NoRoomError as error:
+            self.ending = error.ending
+            raise ContextLengthError(len(context), error.limit) from None
+        self.ending = None
+        if has_forked:
+            tokens = min(self._trajectory.tree.size - size - len(turn.token_ids), len(context))
+            self.forks.append({"turn": len(self._trajectory.versions), "reason": why, "tokens": tokens})
+        return turn
+
+    async def chat(self, request: ChatRequest) -> ChatReply:
+        dialogue, asked = self._dialogue.with_tools(request.tools), Asked.of(request.messages, request.tools)
+        context, has_reasoning, why = self._context(request, asked, dialogue)
+        turn = await self._sample(context, request.max_tokens, request.stop, why or self._history.why_it_forks(asked))
+        said = dialogue.read(context.tolist(), turn)
+        stop = min((each for each in request.stop if each in said.content), key=said.content.find, default=None)
+        content = said.content.partition(stop)[0] if stop else said.content
+        sound = [call for call in said.calls if not call.problem]
+        entries = [call.entry(self.calls + number) for number, call in enumerate(sound)]
+        self.calls += len(said.calls)
+        self.unparsed += [turn.text[-300:] for call in said.calls if call.problem]
+        reply = {"role": "assistant", "content": content} | ({"tool_calls": entries} if entries else {})
+        token_ids = np.concatenate([context, turn.token_ids])
+        self._history.record(asked, reply, token_ids, has_reasoning=has_reasoning or bool(said.reasoning))
+        first = next((place for place, each in enumerate(request.messages) if each["role"] == "assistant"), None)
+        self.messages = [*(request.messages[first:] if first is not None else ()), reply | {"content": turn.text}]
+        calls = [{"id": each["id"]} | each["function"] for each in entries]
+        is_cut_off = turn.finish_reason == "length"
+        return ChatReply(content, said.reasoning, calls, is_cut_off, stop, len(context), len(turn.token_ids))
+
+    async def generate(self, token_ids: list[int], most: int | None, stop: tuple[str, ...]) -> Completion:
+        """For a client that keeps the tokens itself."""
+        if not token_ids or min(token_ids) < 0 or max(token_ids) >= self._vocabulary or self._has_images:
+            raise InputError(f"token_ids must be text tokens of the model, from 0 to {self._vocabulary - 1}")
+        turn = await self._sample(np.array(token_ids, np.int32), most, stop, "its tokens extend no earlier turn")
+        self.messages.append({"role": "assistant", "content": turn.text})
+        return turn

@@ -1,0 +1,20 @@
+"""A tool's result, as the model will read it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import to_json
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    failed: bool = False
+
+    @classmethod
+    def failure(cls, problem: str) -> "Result":
+        return cls(f"Error: {problem}", failed=True)
+
+
+def as_text(returned: Any) -> str:
+    return str(returned) if isinstance(returned, str) else to_json(returned, fallback=str, bytes_mode="base64").decode()

@@ -1,0 +1,175 @@
+"""Plays one episode, on the worker's loop: the user's function, their command, or turns until no tool is called."""
+
+import asyncio
+from collections.abc import Awaitable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from groupwise.config.schema import Config
+from groupwise.conversation.dialogue import Dialogue
+from groupwise.errors import RunError
+from groupwise.records import Ending, Request, Transcript
+from groupwise.rollout.agents.command import run_command
+from groupwise.rollout.agents.endpoint import Endpoint
+from groupwise.rollout.agents.session import Session
+from groupwise.rollout.episodes.clock import OutOfTimeError
+from groupwise.rollout.episodes.conversation import Conversation
+from groupwise.rollout.episodes.episode import Turn
+from groupwise.rollout.episodes.host import HostLostError, Hosts
+from groupwise.rollout.episodes.outcome import Outcome
+from groupwise.rollout.episodes.stay import Stay
+from groupwise.rollout.episodes.toolbox import Toolbox
+from groupwise.rollout.episodes.trajectory import Trajectory
+from groupwise.toolsets.catalogue import ENVIRONMENT_COLUMN
+from groupwise.usercode import Raised
+
+
+@dataclass(frozen=True)
+class EpisodeResources:
+    """What the episodes of a worker share."""
+
+    dialogue: Dialogue
+    agents_dialogue: Dialogue  # which cuts no observation short
+    toolbox: Toolbox
+    hosts: Hosts
+    endpoint: Endpoint
+    commands: asyncio.Semaphore
+    vocabulary: int
+
+    def close(self) -> None:
+        self.toolbox.close()
+        self.hosts.close()
+        self.endpoint.close()
+
+
+class _UserError(Exception):
+    """The user's code failed in the host. The text is its traceback."""
+
+
+class EpisodeRunner:
+    def __init__(
+        self, config: Config, resources: EpisodeResources, request: Request, seed: int, trajectory: Trajectory
+    ) -> None:
+        self._config, self._settings, self._resources = config, config.episode, resources
+        self._prompt, self._seed, self._trajectory = request.prompt, seed, trajectory
+        dialogue = (
+            resources.dialogue
+            if self._prompt.tools is None
+            else resources.dialogue.with_tools(list(self._prompt.tools))
+        )
+        self._offered = [each["function"]["name"] for each in dialogue.tools]
+        self._conversation = Conversation(self._prompt, trajectory, dialogue)
+        self._session = Session(config, trajectory, resources.agents_dialogue, resources.vocabulary)
+        self._stay = Stay(resources.hosts, self._serve)
+        self._calls = self._failures = 0
+        self._unparsed: list[str] = []
+        self._snapshot: bytes | None = None
+        self._serving: set[asyncio.Task[Any]] = set()
+
+    async def _serve(self, method: str, *args: Any) -> Any:
+        """An episode function's call of one of `Episode`'s methods. The conversation so far goes back with it."""
+        conversation, task = self._conversation, asyncio.current_task()
+        if method == "observe":
+            return conversation.observe(*args)
+        assert task is not None
+        self._serving.add(task)
+        result = await (conversation.turn() if method == "turn" else self._call_tools(*args))
+        return result, [*conversation.opening, *conversation.messages]
+
+    async def _call_tools(self, turn: Turn) -> None:
+        async with self._conversation.busy:
+            for call in turn.tool_calls:
+                self._unparsed += [turn.text[-300:]] if call.problem else []
+                self._calls += 1
+                self._failures += 1  # until it has answered: the episode's time may run out first
+                result = await self._resources.toolbox.run(call, self._offered, self._prompt.columns, self._stay)
+                if not result.failed:
+                    self._failures -= 1
+                self._conversation.observe(result.text, "tool", call.name)
+
+    async def _in_host(self, method: str, *args: Any) -> Any:
+        if isinstance(result := await self._stay.call(method, *args), Raised):
+            raise _UserError(result.traceback)
+        return result
+
+    async def _act(self) -> Outcome:
+        conversation, row = self._conversation, self._prompt.columns
+        if not (self._settings.function or self._settings.command):
+            while (turn := await conversation.turn()).tool_calls:
+                await self._call_tools(turn)
+            return Outcome()
+        if self._settings.function:
+            async with self._resources.endpoint.serving(self._session) as access:
+                messages = [*conversation.opening, *conversation.messages]
+                playing: Awaitable[Outcome] = self._in_host("play", self._seed, row, messages, access)
+                return await self._session.unless_flooded(playing)
+        with self._stay.off_the_clock():
+            await self._resources.commands.acquire()
+        try:
+            async with self._resources.endpoint.serving(self._session) as access:
+                return await self._session.unless_flooded(run_command(self._settings.command, row, access, self._seed))
+        finally:
+            self._resources.commands.release()
+
+    async def _play(self) -> Outcome:
+        if (environment := self._prompt.environment) is None:
+            return await self._act()
+        row = {
+            name: value for name, value in self._prompt.columns.items() if not environment or name != ENVIRONMENT_COLUMN
+        }
+        row |= {"prompt": self._conversation.opening} if "prompt" not in row else {}
+        if observation := await self._in_host("reset", environment, row):
+            self._conversation.observe(observation, "user", glued=True)
+        outcome = await self._act()
+        is_read = any(":" in reward.name for reward in self._config.rewards)
+        own, self._snapshot = await self._in_host("finish", is_read)
+        return own if outcome == Outcome() else outcome
+
+    async def run(self) -> Transcript:
+        """Raises the engine's error, or `HostLostError` if another episode has cost this one its host."""
+        ending: Ending | None = None
+        try:
+            outcome = await self._stay.within(
+                self._settings.timeout, self._play(), lambda: self._trajectory.waiting > 0
+            )
+        except OutOfTimeError:
+            ending, late = "time", f"did not return within episode.timeout, {self._settings.timeout:g} s"
+            outcome = Outcome(error=late if self._settings.gives_reward else None)
+        except HostLostError as lost:
+            if lost.culprit != self._stay.number:
+                raise
+            outcome = Outcome(error=str(lost))
+        except RunError:
+            raise
+        except Exception as error:
+            outcome = Outcome(error=str(error) if isinstance(error, _UserError) else f"{type(error).__name__}: {error}")
+        finally:
+            for task in self._serving:
+                task.cancel()
+            self._stay.end(overran=ending == "time")
+        if self._trajectory.fault:
+            raise self._trajectory.fault
+        return self.transcript(outcome, ending)
+
+    def transcript(self, outcome: Outcome, ending: Ending | None = None) -> Transcript:
+        last, session, conversation = self._trajectory.last, self._session, self._conversation
+        limit = conversation.ending or session.ending
+        if not outcome.error and not last:
+            outcome = Outcome(
+                error="had no room for its first turn; raise data.max_prompt_tokens" if limit else "asked for no turn"
+            )
+        if outcome.error and session.ending and last and not ending:  # an agent that the endpoint has told to stop
+            ending = session.ending
+        ending = ending or ("error" if outcome.error else limit)
+        conversation.show_observations()
+        transcript = Transcript(
+            [*conversation.messages, *session.messages],
+            ending or ("tokens" if last and last.finish_reason == "length" else "done"),
+            self._calls + session.calls,
+            self._failures + len(session.unparsed),
+            outcome.reward,
+            outcome.error,
+        )
+        transcript = replace(transcript, unparsed=[*self._unparsed, *session.unparsed])
+        turns = len(self._trajectory.versions)
+        return replace(transcript, scores=outcome.scores, turns=turns, forks=session.forks, environment=self._snapshot)

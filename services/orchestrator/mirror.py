@@ -1,0 +1,146 @@
+"""Keeps `checkpoint.remote` up to date with the run directory, on a thread of its own."""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from groupwise.errors import RunError
+from groupwise.rundir.checksums import MANIFEST, checkpoint_damage, manifest_of
+from groupwise.rundir.directory import RunDirectory
+from groupwise.rundir.remote import RemoteRun, StorageError
+
+_OWNER = "owner"  # names the trainer that started last; any other stops writing
+_EVERY = 60.0  # seconds between copies of the small files, when no checkpoint prompts one
+_LONGEST_PAUSE = 30.0
+
+
+def small_files(directory: RunDirectory) -> list[Path]:
+    records = (directory.identity_file, directory.config_file, directory.metrics_file, directory.evals_file)
+    return [*sorted(directory.samples_dir.glob("*.jsonl")), *records, directory.events_file, directory.status_file]
+
+
+def _version(path: Path) -> tuple[int, int]:
+    about = path.stat()
+    return about.st_size, about.st_mtime_ns
+
+
+class Mirror:
+    def __init__(self, remote: RemoteRun, directory: RunDirectory, say: Callable[[str], None]) -> None:
+        self._remote, self._directory, self._say = remote, directory, say
+        self._name = uuid.uuid4().hex.encode()
+        remote.write(_OWNER, self._name)
+        sizes = remote.sizes()
+        self._sent = {
+            path: _version(path)
+            for path in directory.samples_dir.glob("*.jsonl")
+            if sizes.get(self._name_of(path)) == path.stat().st_size
+        }
+        self._wanted, self._closing = threading.Event(), False
+        self._thread = threading.Thread(target=self._keep_up, daemon=True)
+        self.uploading: int | None = None  # the step of a checkpoint that must not be pruned yet
+        self.waiting_for: str | None = None
+        self.failure: RunError | None = None
+
+    def _name_of(self, path: Path) -> str:
+        return path.relative_to(self._directory.path).as_posix()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def notify(self) -> None:
+        """There is a new checkpoint."""
+        self._wanted.set()
+
+    def _keep_up(self) -> None:
+        pause = _EVERY
+        while True:
+            self._wanted.wait(pause)
+            self._wanted.clear()
+            if self._closing:
+                return
+            try:
+                self._copy()
+            except (StorageError, OSError) as error:
+                if not self.waiting_for:
+                    self._say(f"{error}. Training goes on, and the copy is tried again.")
+                pause = min(2 * pause, _LONGEST_PAUSE) if self.waiting_for else 1.0
+                self.waiting_for = str(error)
+            except RunError as error:
+                self.failure = error
+                return
+            else:
+                if self.waiting_for:
+                    self._say("checkpoint.remote is up to date again.")
+                pause, self.waiting_for = _EVERY, None
+
+    def finish(self, patience: float) -> None:
+        """Returns once the copy is complete. `patience` is the seconds for which an outage is waited out."""
+        self._closing = True
+        self._wanted.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        deadline, pause = time.monotonic() + patience, 1.0
+        while True:
+            try:
+                return self._copy()
+            except (StorageError, OSError) as error:
+                if time.monotonic() > deadline:
+                    raise RunError(
+                        f"{error}; the run is whole in {self._directory.path}, and the same command copies it again"
+                    ) from None
+                time.sleep(min(pause := 2 * pause, _LONGEST_PAUSE))
+
+    def _copy(self) -> None:
+        """The newest checkpoint first, after the rows that a resume from it needs. Nothing goes before it is there."""
+        directory, remote = self._directory, self._remote
+        if remote.read(_OWNER) not in (self._name, None):
+            raise RunError(f"checkpoint.remote: another trainer has taken over {remote.url}")
+        checkpoints = directory.checkpoints()
+        try:
+            self.uploading = checkpoints[-1].step if checkpoints else None
+            *records, status = small_files(directory)
+            self._copy_files(records)
+            is_safe = False
+            for checkpoint in reversed(checkpoints):
+                self.uploading = checkpoint.step
+                is_safe |= self._copy_folder(checkpoint.path, is_checkpoint=True) and checkpoint is checkpoints[-1]
+                if self._wanted.is_set() and not self._closing:  # a newer one is waiting
+                    break
+        finally:
+            self.uploading = None
+        models = [each for each in (directory.model_dir, directory.best_dir) if each.is_dir()]
+        for folder in models:
+            self._copy_folder(folder, is_checkpoint=False)
+        self._copy_files([status])  # last, since it may say that the run has finished
+        if is_safe:
+            kept = {self._name_of(each) for each in (*models, *(each.path for each in checkpoints))}
+            present = {"/".join(name.split("/")[:2]) for name in remote.sizes("checkpoints")} | {"model", "best"}
+            for folder_name in present - kept:
+                remote.remove(folder_name)
+
+    def _copy_files(self, paths: list[Path]) -> None:
+        for path in paths:
+            try:
+                version = _version(path)
+                if self._sent.get(path) != version:
+                    self._remote.write(self._name_of(path), path.read_bytes())
+                    self._sent[path] = version
+            except FileNotFoundError:  # not written yet, or taken back by a resume
+                continue
+
+    def _copy_folder(self, folder: Path, *, is_checkpoint: bool) -> bool:
+        """False for a checkpoint that is damaged, and so must not replace a whole one."""
+        if not folder.is_dir():
+            return False
+        name = self._name_of(folder)
+        there = self._remote.read(f"{name}/{MANIFEST}")
+        if there and (folder / MANIFEST).is_file() and there == (folder / MANIFEST).read_bytes():
+            return True
+        if is_checkpoint and (damage := checkpoint_damage(folder)):
+            self._say(f"Not copied to checkpoint.remote: {damage}.")
+            return False
+        if self._remote.manifest(name) != (manifest := manifest_of(folder)):
+            self._remote.upload(folder, name, manifest)
+        return True

@@ -1,0 +1,238 @@
+"""Agents that know only an API, against the endpoint. The engine follows a script; the clients are the real ones."""
+
+import asyncio
+import json
+import sys
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+
+from groupwise.learner.branches import Branches
+from groupwise.services.reporting.metrics import reward_metrics
+from tests.support.chats import call
+
+ADD = {
+    "name": "add",
+    "description": "Adds.",
+    "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}},
+}
+
+
+def only(group):
+    [completion] = group.rollout.completions
+    assert completion.transcript.error is None, completion.transcript.error
+    return completion
+
+
+def contexts_of_turns(group, completion):
+    """What the learner would show the model before the first token of each turn."""
+    prompt = group.rollout.request.prompt.token_ids
+    ids, branches = np.concatenate([prompt, completion.token_ids]), Branches(len(prompt), completion)
+    sampled = len(prompt) + np.flatnonzero(completion.loss_mask)
+    firsts = [
+        each
+        for token, each in zip(sampled, branches.predictors, strict=True)
+        if each != token - 1 or each not in sampled
+    ]
+    paths = {int(each): path[: place + 1] for path in branches.paths() for place, each in enumerate(path)}
+    return [ids[paths[each]].tolist() for each in firsts]
+
+
+async def post(episode, messages=None, route="chat/completions", **body):
+    async with httpx.AsyncClient(
+        headers={"Authorization": f"Bearer {episode.api_key}"}, trust_env=False, verify=False
+    ) as client:
+        response = await client.post(f"{episode.base_url}/{route}", json={"messages": messages} | body)
+    return response.json()
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def test_openai_client_calls_a_tool_streams_and_stops_when_it_is_out_of_context(play):
+    async def agent(episode):
+        import openai
+
+        client = openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key)
+        options = {"model": episode.model, "tools": [{"type": "function", "function": ADD}], "temperature": 0}
+        messages = [{"role": "developer", "content": "Be brief."}, user([{"type": "text", "text": "2?"}])]
+        first = await client.chat.completions.create(messages=messages, **options)
+        [choice], [called] = first.choices, first.choices[0].message.tool_calls
+        assert (choice.finish_reason, choice.message.content, choice.message.reasoning_content) == (
+            "tool_calls",
+            None,
+            "Hm.",
+        )
+        assert (called.function.name, json.loads(called.function.arguments)) == ("add", {"a": 2})
+        called.function.arguments = '{ "a":2 }'
+        messages += [choice.message, {"role": "tool", "tool_call_id": called.id, "content": "4<|im_end|>"}]
+        async with client.chat.completions.stream(
+            messages=messages, stream_options={"include_usage": True}, **options
+        ) as stream:
+            second = await stream.get_final_completion()
+        assert (second.choices[0].message.tool_calls[0].function.name, second.choices[0].message.content) == (
+            "add",
+            "More.",
+        )
+        assert second.usage.prompt_tokens > first.usage.total_tokens
+        assert [each.id async for each in client.models.list()] == [episode.model]
+        try:
+            await client.chat.completions.create(messages=[user("x" * 5000)], **options)
+        except openai.BadRequestError as error:
+            return {
+                "solved": error.code == "context_length_exceeded",
+                "tokens": first.usage.completion_tokens + second.usage.completion_tokens,
+            }
+
+    rewards = [{"name": "episode", "args": {"weights": {"tokens": 0}}}]
+    group = play(["<think>Hm.</think>" + call("add", a=2), "More." + call("add", a=3)], function=agent, rewards=rewards)
+    completion, metrics = only(group), reward_metrics([group.scores])
+    assert (completion.forks, completion.transcript.ending, metrics["tools/call_frequency"]) == ((), "tokens", 2)
+    assert (metrics["reward"], metrics["rewards/tokens/mean"]) == (1, completion.loss_mask.sum())
+    assert contexts_of_turns(group, completion) == [each.token_ids.tolist() for each in play.queries]
+    assert {each.temperature for each in play.queries} == {1}
+
+
+def test_anthropic_client_calls_a_tool_streams_and_meets_its_own_errors(play):
+    async def agent(episode):
+        import anthropic
+
+        client = anthropic.AsyncAnthropic(base_url=episode.base_url, api_key=episode.api_key)
+        tools = [{"name": "add", "description": "Adds.", "input_schema": ADD["parameters"]}]
+        options = {"model": episode.model, "system": "Be brief.", "tools": tools, "max_tokens": 1100}
+        messages = [user("2?")]
+        async with client.messages.stream(
+            messages=messages, thinking={"type": "enabled", "budget_tokens": 1024}, **options
+        ) as stream:
+            first = await stream.get_final_message()
+        thinking, used = first.content
+        assert (first.stop_reason, thinking.thinking, used.name, used.input) == ("tool_use", "Hm.", "add", {"a": 2})
+        result = {"type": "tool_result", "tool_use_id": used.id, "content": [{"type": "text", "text": "4"}]}
+        messages += [{"role": "assistant", "content": first.content}, user([result])]
+        second = await client.messages.create(messages=messages, stop_sequences=[" Bye"], **options)
+        assert (second.content[0].text, second.stop_reason, second.stop_sequence) == ("Done.", "stop_sequence", " Bye")
+        seen = []
+        for asking, text in ((client, "x" * 5000), (client.with_options(api_key="other"), "Hello")):
+            try:
+                await asking.messages.create(messages=[user(text)], **options)
+            except anthropic.APIStatusError as error:
+                seen.append((error.status_code, error.body["error"]["type"], error.body["error"]["message"][:18]))
+        assert seen == [
+            (400, "invalid_request_error", "prompt is too long"),
+            (401, "authentication_error", "the key is not thi"),
+        ]
+        return 1
+
+    group = play(["<think>Hm.</think>" + call("add", a=2), "Done. Bye"], function=agent, rewards=())
+    assert (only(group).forks, group.scores.totals, play.queries[1].stop) == ((), (1,), (" Bye",))
+    assert contexts_of_turns(group, only(group)) == [each.token_ids.tolist() for each in play.queries]
+
+
+async def rewriting(episode):
+    async def say(*messages):
+        return (await post(episode, list(messages)))["choices"][0]["message"]
+
+    system, task = {"role": "system", "content": "Rules."}, user(f"Task {episode.seed}.")
+    first = await say(system, task)
+    await asyncio.gather(say(user("Delegated.")), say(system, task, first, user("Go on.")))
+    await say(system, task, first, user("Go on."))
+    await say(system, task, first | {"content": "Edited."}, user("Go on."))
+    await say(system, user("Summary."), first, user("Go on."))
+    return 1
+
+
+def test_rewritten_history_branches_and_every_turn_is_trained_once_in_its_own_context(play):
+    group = play(["One.", "Two."], size=2, function=rewriting, rewards=())
+    trained = [context for each in group.rollout.completions for context in contexts_of_turns(group, each)]
+    assert sorted(trained) == sorted(each.token_ids.tolist() for each in play.queries)
+    assert (group.scores.lengths, reward_metrics([group.scores])["episodes/mean_branches"]) == ((6 * 5,) * 2, 5)
+    reasons = " | ".join(fork["reason"] for fork in group.rollout.completions[0].transcript.forks)
+    assert all(words in reasons for words in ("message 1", "a retry", "text of message 3", "text of message 2")), (
+        reasons
+    )
+    prompt, completion = group.rollout.request.prompt.token_ids, group.rollout.completions[0]
+    stored = np.concatenate([prompt, completion.token_ids]).tobytes()
+    assert stored.count(play.queries[0].token_ids[:14].tobytes()) == 1, "the shared start is there once"
+
+
+@pytest.mark.parametrize(("keep", "branches"), [(True, 1), (False, 2)])
+def test_reasoning_stays_in_the_context_unless_told_otherwise(play, keep, branches):
+    async def agent(episode):
+        reply = (await post(episode, [user("A")]))["choices"][0]["message"]
+        await post(episode, [user("A"), {"role": "assistant", "content": reply["content"]}, user("B")])
+
+    group = play(["<think>Hm.</think>One."], function=agent, keep_reasoning=keep)
+    assert group.scores.episodes[0].branches == branches
+
+
+def test_endpoint_takes_tokens_and_refuses_other_keys_large_bodies_and_ended_episodes(play):
+    seen = {}
+
+    async def agent(episode):
+        seen[episode.seed] = episode
+        ids = [5, 6, 7]
+        for _ in range(2):
+            [choice] = (await post(episode, route="../inference/v1/generate", token_ids=ids))["choices"]
+            assert len(choice["logprobs"]["content"]) == len(choice["token_ids"])
+            ids = [*ids, *choice["token_ids"], 8]
+        if episode.seed:
+            return 1
+        await asyncio.sleep(0.5)
+        borrowed = type("Borrowed", (), {"base_url": episode.base_url, "api_key": seen[1].api_key})
+        answers = [
+            await post(borrowed, [user("A")]),
+            await post(seen[1], [user("A")]),
+            await post(episode, [user("x" * 2**23)]),
+            await post(episode, [user([{"type": "image_url"}])]),
+            await post(episode, route="inference/v1/generate", token_ids=[10**6]),
+        ]
+        assert [each["error"]["code"] for each in answers] == [
+            *["invalid_api_key"] * 2,
+            "request_too_large",
+            None,
+            None,
+        ]
+        return episode.base_url.startswith("http://127.0.0.1:")
+
+    group = play(["One."], size=2, function=agent, rewards=())
+    assert [(each.transcript.error, each.forks) for each in group.rollout.completions] == [(None, ())] * 2
+    assert (group.scores.totals, group.rollout.request.prompt.token_ids.tolist()) == ((1, 1), [5, 6, 7])
+
+
+PROGRAM = """
+import json, os, subprocess, sys, time, urllib.error, urllib.request
+
+def ask():
+    body = json.dumps({"messages": [{"role": "user", "content": row["question"]}]}).encode()
+    headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+    url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+    try:
+        urllib.request.urlopen(urllib.request.Request(url, body, headers))
+    except urllib.error.HTTPError:
+        pass
+
+row, fault = json.load(sys.stdin), int(os.environ["GROUPWISE_SEED"])
+ask()
+subprocess.Popen(["sleep", row["mark"]], start_new_session=True)
+while fault == 1: time.sleep(1)
+if fault == 2: raise ValueError("broken")
+while fault == 3: print("x" * 10**6)
+while fault == 4: ask()
+print("a log line")
+print("no number" if fault == 5 else json.dumps({"right": 1, "brief": 0.5}))
+"""
+
+
+def test_program_that_hangs_crashes_floods_or_leaves_a_daemon_costs_only_its_episode(play, tmp_path):
+    (tmp_path / "agent.py").write_text(PROGRAM)
+    command, row = [sys.executable, "-IS", str(tmp_path / "agent.py")], {"question": "Why?", "mark": "987.654"}
+    group = play(["Done."], size=6, command=command, row=row, timeout=4, rewards=())
+    assert group.scores.totals == (1.5, 0, 0, 0, 0, 0)
+    causes = ("", "episode.timeout", "ValueError: broken", "limit of 64 MiB", "100 of its requests", "'no number' last")
+    errors = [each.transcript.error or "" for each in group.rollout.completions]
+    assert [cause in error for cause, error in zip(causes, errors, strict=True)] == [True] * 6, errors
+    daemons = [each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == ["sleep", "987.654"]]
+    assert psutil.wait_procs(daemons, 5)[1] == []
