@@ -26,7 +26,6 @@ from tests.support.tiny import make_model
 HEARTBEAT = 6  # seconds; a freeze is noticed after this long
 STALL = 12  # the same for vLLM's engine process, which has no heartbeat of its own
 _STEPS_PER_FAULT = 12
-_ONE_WORKER = 0.001  # of a role's resource
 
 # How often each is drawn, beside once for every kind. The quick ones are the common ones.
 FAULTS = {
@@ -47,6 +46,12 @@ FAULTS = {
 }
 _OF_VLLM = {"engine killed": 1, "engine frozen": 1}
 
+# Takes all of a role's resource on both hosts but what one worker needs.
+_SPREAD = """
+import ray, sys
+ray.init(logging_level="ERROR")
+assert ray.util.placement_group([{sys.argv[1]: 0.999}] * 2, "STRICT_SPREAD", lifetime="detached").wait(60)
+"""
 _GRADER = """
 import json, os, sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -82,11 +87,12 @@ class Chaos:
     def __init__(self, hosts: Hosts, config: Path, stack: contextlib.ExitStack, seed: int, *, second: str) -> None:
         self._hosts, self._config, self._stack, self._random = hosts, config, stack, random.Random(seed)
         self._counts = {"rollout": 1, "reward": 1, "learner": 1} | {second: 2}
-        self._on_beta = {"groupwise_reward": 1, f"groupwise_{second}": _ONE_WORKER}
+        self._on_beta = {"groupwise_reward": 1, f"groupwise_{second}": 1}
         self._refusing = config.with_name("refusing")
         hosts.start_storage()
-        hosts.start_ray("alpha", {"groupwise_learner": _ONE_WORKER, "groupwise_rollout": _ONE_WORKER})
+        hosts.start_ray("alpha", {"groupwise_learner": 1, "groupwise_rollout": 1})
         hosts.start_ray("beta", self._on_beta)
+        hosts.run_python(_SPREAD, f"groupwise_{second}")
         self._start_grader()
         hosts.fill_bucket("bucket", config.with_name("train.jsonl"))
         self._start_trainer()
@@ -96,8 +102,8 @@ class Chaos:
         self._hosts.await_line("grader", "listening")
 
     def _start_trainer(self) -> None:
-        env = self._hosts.env | {"RAY_ADDRESS": f"{ADDRESSES['alpha']}:6379"}
-        self.trainer = self._stack.enter_context(Trainer(self._config, prefix=self._hosts.on("alpha"), env=env))
+        trainer = Trainer(self._config, prefix=self._hosts.on("alpha"), env=self._hosts.env)
+        self.trainer = self._stack.enter_context(trainer)
 
     def until_whole(self) -> None:
         def is_whole() -> bool:

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -9,9 +10,10 @@ import pytest
 from groupwise import InputError, RunError
 from groupwise.rundir import liveness
 from groupwise.rundir.directory import Checkpoint, RunDirectory, Status
-from groupwise.rundir.files import encode
+from groupwise.rundir.files import encode, write_whole
 from groupwise.rundir.groups import group_from_json, group_to_json, sample_rows
 from groupwise.rundir.writer import RunWriter
+from tests.support.nodes import until
 from tests.support.tiny import make_batch, make_config
 
 
@@ -35,15 +37,6 @@ def foreign_lease(path, heartbeat):
     (path / "lease/7").write_text(
         json.dumps({"machine": "other-pod 1 2", "pid": 1, "started": 0, "heartbeat": heartbeat})
     )
-
-
-def test_lease_from_another_machine_holds_only_while_it_is_renewed(tmp_path, monkeypatch):
-    monkeypatch.setattr(liveness, "EXPIRES_AFTER", 1.0)
-    foreign_lease(tmp_path, time.time())
-    threading.Timer(0.3, foreign_lease, (tmp_path, time.time() + 0.3)).start()
-    with pytest.raises(InputError, match="on other-pod"):
-        RunWriter(tmp_path)
-    RunWriter(tmp_path).close()
 
 
 def test_trainer_that_lost_its_lease_commits_nothing(writer):
@@ -107,10 +100,39 @@ def test_rewind_drops_later_rows_and_a_torn_line(writer):
     assert [bool(writer.samples(step)) for step in (1, 2, 3)] == [True, True, False]
 
 
-def test_run_with_an_old_heartbeat_reads_as_failed(tmp_path):
-    for age, state in ((5, "running"), (60, "failed")):
-        (tmp_path / "status.json").write_text(Status(state="running", heartbeat=time.time() - age).model_dump_json())
-        assert RunDirectory(tmp_path).status().state == state
+@pytest.mark.parametrize("offset", [-35, -7200, 7200])
+def test_clock_that_is_off_neither_frees_a_live_run_nor_keeps_a_dead_one(tmp_path, monkeypatch, offset):
+    def beat():
+        while not dead.wait(0.05):
+            foreign_lease(tmp_path, now := time.time() + offset)
+            write_whole(tmp_path / "status.json", encode(Status(state="running", heartbeat=now)))
+
+    monkeypatch.setattr(liveness, "EXPIRES_AFTER", 0.6)
+    monkeypatch.setattr(liveness, "RENEW_EVERY", 0.25)
+    dead, run = threading.Event(), RunDirectory(tmp_path)
+    threading.Thread(target=beat).start()
+    until(run.status_file.exists, "a heartbeat")
+    assert run.status().state == "running"
+    with pytest.raises(InputError, match="on other-pod"):
+        RunWriter(tmp_path)
+    dead.set()
+    until(lambda: run.status().state == "failed", "the silence to show", 5)
+    RunWriter(tmp_path).close()
+
+
+def test_copy_of_a_live_run_is_free(writer, tmp_path):
+    RunWriter(shutil.copytree(writer.path, tmp_path / "copy")).close()
+    writer.add_metrics({"step": 1})
+
+
+def test_log_keeps_its_start_and_its_end_under_a_limit_while_it_is_written(tmp_path):
+    code = (
+        "import sys, time, pathlib, groupwise.actor as a; a.send_output_to(pathlib.Path(sys.argv[1])); print('first')"
+    )
+    code += "; [print('x' * 10**5) for _ in range(600)]; time.sleep(0.6); print('last')"
+    subprocess.run([sys.executable, "-u", "-c", code, tmp_path / "log"], check=True)
+    log = (tmp_path / "log").read_text()
+    assert (log[:5], log[-5:], "were dropped" in log, len(log) <= 2**23 + 5) == ("first", "last\n", True, True)
 
 
 def test_later_format_and_a_folder_of_other_files_are_refused(tmp_path):

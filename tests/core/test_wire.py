@@ -1,6 +1,7 @@
 """The broadcast, with members on threads: over gloo on a CPU, and over NCCL on GPUs."""
 
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -78,6 +79,20 @@ def test_silent_receiver_meets_the_deadline(pool):
     sender, _silent = group(pool, 2, timeout=0.5)
     with pytest.raises(BroadcastError, match=r"waited 0\.5 s for a bucket of weights \(timeouts\.broadcast\)"):
         sender.send(TENSORS.items())
+
+
+def test_receiver_meets_the_deadline_although_the_store_has_gone_silent(pool):
+    class Silent:
+        def __getattr__(self, name):
+            return lambda *args: released.wait()
+
+    released, (_sender, receiver) = threading.Event(), group(pool, 2, timeout=0.5)
+    receiver._store = Silent()
+    try:
+        with pytest.raises(BroadcastError, match=r"waited 0\.5 s for a bucket"):
+            pool.submit(dict, receiver.receive()).result(10)
+    finally:
+        released.set()
 
 
 def test_failing_receiver_releases_the_others_and_a_new_group_works(pool):

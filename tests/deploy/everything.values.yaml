@@ -32,3 +32,4 @@ service:
   grafanaDashboard: true
 networkPolicy:
   serviceFrom: [{namespaceSelector: {matchLabels: {team: rl}}}]
+checkpoint: {remote: "s3://bucket/runs", existingSecret: storage-keys}

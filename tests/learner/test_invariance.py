@@ -8,7 +8,7 @@ import torch
 from tests.support import devices
 from tests.support.ranks import probe_config, train
 from tests.support.reference import assert_same_tensors
-from tests.support.tiny import make_batch
+from tests.support.tiny import make_batch, make_branching_group
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 
@@ -62,7 +62,7 @@ def assert_same(outcome, expected, tolerance=1e-5):
 
 def baseline(folder, kind):
     config = configured(folder, kind, PLAIN)
-    batches = [make_batch(config)]
+    batches = [[*make_batch(config), make_branching_group(config)]]
     return batches, train(config, batches)
 
 

@@ -8,7 +8,7 @@ import torch
 from groupwise import InputError
 from tests.support import reference
 from tests.support.ranks import probe_config, train
-from tests.support.tiny import make_batch
+from tests.support.tiny import make_batch, make_branching_group
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 
@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 def check_against_reference(folder, **sections):
     """Two updates, so that the second meets ratios and a KL that are not trivial."""
     config = probe_config(folder, **sections)
-    batch = make_batch(config)
+    batch = [*make_batch(config), make_branching_group(config)]
     base, moved = reference.load(folder), reference.load(folder)
     first_loss, gradient = reference.loss_and_gradient(base, batch, config)
     with torch.no_grad():

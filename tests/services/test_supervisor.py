@@ -13,40 +13,13 @@ import pytest
 
 import groupwise
 from benchmarks.harness import audit, write_task
-from groupwise import InputError, RunError, actor
-from groupwise.learner.actor import LearnerActor
-from groupwise.rewards.actor import RewardActor
-from groupwise.rollout.actor import RolloutActor
+from groupwise import InputError, RunError
 from groupwise.rundir.directory import Command, RunDirectory
 from groupwise.services.cluster import connect
 from groupwise.services.orchestrator.checkpointer import Checkpointer
 from groupwise.services.planning import preflight
-from tests.support.doubles import FakeLearnerActor, FakeRolloutActor
-from tests.support.local_cluster import LocalCluster
 from tests.support.nodes import until
-
-REWARDS = """
-def token(completion_ids, **kwargs):
-    return [ids[0] for ids in completion_ids]
-
-def odd_rows(completion_ids, prompts, **kwargs):
-    return [ids[0] if int(prompts[0][0]["content"].split()[1]) % 2 else 1000 for ids in completion_ids]
-
-def peaks_at_4(completions, **kwargs):
-    return [-abs(int(each[0]["content"].split()[1]) - 4) for each in completions]
-
-def constant(completions, **kwargs):
-    return [1.0] * len(completions)
-
-def dies_at_9(completion_ids, trainer_state, **kwargs):
-    return [ids[0] * (trainer_state.global_step < 8) for ids in completion_ids]
-
-def broken(**kwargs):
-    return {}["missing"]
-"""
-
-
-DOUBLES = {RolloutActor: FakeRolloutActor, LearnerActor: FakeLearnerActor}
+from tests.support.scenario import DOUBLES, Scenario
 
 
 @pytest.fixture(scope="module")
@@ -55,44 +28,6 @@ def ray_cluster():
         start_actor = cluster.start_actor
         cluster.start_actor = lambda kind, *args: start_actor(DOUBLES.get(kind, kind), *args)
         yield cluster
-
-
-@contextlib.contextmanager
-def local_cluster():
-    cluster = LocalCluster(DOUBLES)
-    try:
-        yield cluster
-    finally:
-        for each in cluster.actors:
-            if isinstance(each.instance, RewardActor) and hasattr(each.instance, "_scorer"):
-                asyncio.run(each.instance._scorer.close())  # its processes would have ended with its own
-
-
-class Scenario:
-    def __init__(self, folder, model):
-        self.folder, self.model, self.run = folder, model, RunDirectory(folder / "run")
-
-    def train(self, faults=None, reward="token", options=None, **sections):
-        sections = {"rewards": [f"doubled.py:{reward}"], "scoring": {"processes": 1}} | sections
-        config = write_task(self.folder, self.model, **sections)
-        (self.folder / "doubled.py").write_text(REWARDS)
-        (self.folder / "faults").mkdir(exist_ok=True)
-        for name, times in (faults or {}).items():
-            (self.folder / "faults" / name).write_text(str(times))
-        return groupwise.train(config, **options or {})
-
-    def messages(self, kind):
-        return [event["message"] for event in self.run.events() if event["kind"] == kind]
-
-    def kept(self):
-        return [checkpoint.step for checkpoint in self.run.checkpoints()]
-
-
-@pytest.fixture
-def scenario(tmp_path, models, monkeypatch):
-    monkeypatch.setattr(connect, "connect", local_cluster)
-    monkeypatch.setattr(actor, "send_output_to", lambda log: None)
-    return Scenario(tmp_path, models())
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from tests.support import reference
 from tests.support.families import stored
 from tests.support.ranks import probe_config, read_all
 from tests.support.sync import Pair
-from tests.support.tiny import make_batch, make_config
+from tests.support.tiny import make_batch, make_branching_group, make_config
 
 # The largest gap between the sampler's log-probs and the learner's in float32, and the mean gap in bfloat16.
 PARITY = {"float32": 1e-4, "bfloat16": 0.05}
@@ -24,7 +24,7 @@ PARITY = {"float32": 1e-4, "bfloat16": 0.05}
 def check_learner(folder, scratch):
     """The gradient is the plain reference's, and an export has all that its source has. Returns the learner's paths."""
     config = probe_config(folder)
-    learner, batch = Learner(config, horizon=1), make_batch(config)
+    learner, batch = Learner(config, horizon=1), [*make_batch(config), make_branching_group(config)]
     learner.step(batch)
     own = reference.load(folder)
     own.requires_grad_(False)

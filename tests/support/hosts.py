@@ -43,6 +43,8 @@ class Hosts:
         self.env |= {"RAY_enable_worker_prestart": "false", "RAY_prestart_worker_first_driver": "false"}
         self.env |= {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "2000"}
         self.env |= {"RAY_process_group_cleanup_enabled": "true", "PYTHONUNBUFFERED": "1"}
+        self.env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a-token-for-tests"}
+        self.env |= {"RAY_ADDRESS": f"{ADDRESSES['alpha']}:6379"}
         self.services = {}
 
     def __enter__(self):
@@ -108,10 +110,15 @@ class Hosts:
         options += ["-master.volumeSizeLimitMB=64", "-s3", f"-s3.config={self.home / 's3.json'}", "-s3.port.iceberg=0"]
         self.start("storage", "alpha", [WEED, "server", *options])
 
-    def fill_bucket(self, bucket, folder):
+    def fill_bucket(self, bucket, file):
         self.await_line("storage", "S3 API Server")
         code = "import s3fs, sys; store = s3fs.S3FileSystem(); store.mkdir(sys.argv[1]); store.put(*sys.argv[:0:-1])"
-        subprocess.run([*self.on("alpha"), sys.executable, "-c", code, f"{bucket}/", folder], env=self.env, check=True)
+        self.run_python(code, f"{bucket}/", file)
+
+    def run_python(self, code, *arguments):
+        subprocess.run(
+            [*self.on("alpha"), sys.executable, "-c", code, *arguments], env=self.env, check=True, timeout=120
+        )
 
     @contextlib.contextmanager
     def cut(self):

@@ -25,6 +25,20 @@ def sequence_logprobs(model, prompt_ids, token_ids, temperature, padding=3):
     return distribution.log_prob(torch.tensor(token_ids)), distribution.entropy()
 
 
+def completion_logprobs(model, prompt_ids, completion, temperature):
+    """With forks, each token gets a forward pass of its own on the tokens that lead to it."""
+    tokens = completion.token_ids.tolist()
+    if not completion.forks:
+        return sequence_logprobs(model, prompt_ids, tokens, temperature)
+    leading_to, forks, found = [prompt_ids[:count] for count in range(len(prompt_ids) + 1)], dict(completion.forks), []
+    for index, token in enumerate(tokens):
+        context = leading_to[forks.get(index, -1)]
+        leading_to.append([*context, token])
+        is_sampled = completion.loss_mask[index]
+        found.append(sequence_logprobs(model, context, [token], temperature) if is_sampled else (torch.zeros(1),) * 2)
+    return tuple(map(torch.cat, zip(*found, strict=True)))
+
+
 def _counted(groups, objective):
     everything = [reward for group in groups for reward in group.scores.totals if reward is not None]
     for group in groups:
@@ -41,11 +55,11 @@ def loss_and_gradient(model, groups, config, old_model=None, reference_model=Non
     objective, temperature = config.objective, config.sampling.temperature
     sums, lengths, entropies = [], [], []
     for prompt, completion, advantage in _counted(groups, objective):
-        tokens, mask = completion.token_ids.tolist(), torch.from_numpy(completion.loss_mask)
-        logprobs, entropy = sequence_logprobs(model, prompt, tokens, temperature)
+        mask = torch.from_numpy(completion.loss_mask)
+        logprobs, entropy = completion_logprobs(model, prompt, completion, temperature)
         with torch.no_grad():
-            old = sequence_logprobs(old_model or model, prompt, tokens, temperature)[0]
-            anchor = sequence_logprobs(reference_model or model, prompt, tokens, temperature)[0]
+            old = completion_logprobs(old_model or model, prompt, completion, temperature)[0]
+            anchor = completion_logprobs(reference_model or model, prompt, completion, temperature)[0]
         ratio = torch.exp(logprobs - old)
         weight = torch.exp(old - torch.from_numpy(completion.logprobs))
         weight = {

@@ -1,6 +1,7 @@
 """Tiny random models, a byte tokenizer and made-up groups. Nothing here is downloaded."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 
@@ -165,3 +166,21 @@ def make_batch(config, shapes=BATCH, seed=0):
         ]
         groups.append(make_group(config, generator.integers(VOCABULARY, size=prompt), completions, rewards))
     return groups
+
+
+# A completion's loss mask, and its forks after a prompt of 6: from the prompt's middle, from nothing, from a turn's
+# last token and from inside one, back to an earlier branch, and with nothing but a last token.
+BRANCHING = [
+    ("11001110011001011", ((4, 6), (7, 3), (11, 0), (14, 13))),
+    ("0011111011", ((0, 2), (5, 10), (7, 11))),
+    ("111", ()),
+    ("1101", ((2, 0), (3, 7))),
+]
+
+
+def make_branching_group(config, seed=0):
+    generator, completions = np.random.default_rng(seed), []
+    for mask, forks in BRANCHING:
+        ids, logprobs = generator.integers(VOCABULARY, size=len(mask)), generator.normal(-6, 0.3, len(mask))
+        completions.append(replace(make_completion(ids, "", logprobs, loss_mask=list(map(int, mask))), forks=forks))
+    return make_group(config, generator.integers(VOCABULARY, size=6), completions, (1.0, 0.0, 0.3, 0.6))

@@ -1,16 +1,20 @@
+import contextlib
 import json
+import socket
 import subprocess
+import threading
 import time
 
 import httpx
 import pytest
+import uvicorn
 from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.harness import GROUPWISE, serving
 from groupwise import InputError
 from groupwise.rundir import files
-from groupwise.services.api import app, control
+from groupwise.services.api import app, control, deadline
 from groupwise.services.api.jobs import Jobs
 from groupwise.services.api.runs import RunsFolder
 from tests.support.histories import changed_from, healthy_rows, write_run
@@ -191,6 +195,34 @@ def test_body_over_the_limit_is_refused(client):
     body = b" " * (app.MAX_BODY_BYTES + 1)
     assert client.post("/v1/runs", content=body).status_code == 413
     assert client.post("/v1/runs", content=iter([body])).status_code == 413
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [{"tools": [1] * 10**6}, {"tools": list(range(40_000))}, {"x" * 10**6: 1}, {"model": {"name": "x" * 2**21}}],
+    ids=range(4),
+)
+def test_huge_submission_gets_a_short_refusal_without_the_lock(client, extra):
+    with control._one_at_a_time:
+        response = client.post("/v1/runs", json={"config": CONFIG | extra})
+    assert (response.status_code, len(response.text) < 9000) == (422, True)
+
+
+def test_connection_whose_request_never_ends_is_closed(monkeypatch, root):
+    monkeypatch.setattr(deadline, "HEADER_SECONDS", 0.2)
+    monkeypatch.setattr(deadline, "BODY_SECONDS", 0.4)
+    settings = uvicorn.Config(app.create_app(RunsFolder(root), TOKEN), http=deadline.WithDeadline, log_level="critical")
+    server, listener = uvicorn.Server(settings), socket.create_server(("127.0.0.1", 0))
+    threading.Thread(target=server.run, args=([listener],), daemon=True).start()
+    head = "POST /v1/runs HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n"
+    for sent in ("", head, f"{head}\r\n{{", f"{head}Authorization: Bearer {TOKEN}\r\n\r\n{{"):
+        with socket.create_connection(listener.getsockname(), timeout=3) as connection:
+            connection.sendall(sent.encode())
+            with contextlib.suppress(ConnectionResetError):
+                while connection.recv(4096):  # which times out if it is left open
+                    pass
+    assert httpx.get(f"http://127.0.0.1:{listener.getsockname()[1]}/healthz", trust_env=False).is_success
+    server.should_exit = True
 
 
 def test_submission_is_saved_and_its_jobs_failure_becomes_the_runs(root, client, cluster):
