@@ -39,6 +39,12 @@ def priced_goods() -> list[dict[str, str]]:
     ]
 
 
+def long_sums() -> list[dict[str, str]]:
+    numbers = random.Random(0)
+    pairs = ((numbers.randrange(10**4, 10**5), numbers.randrange(10**4, 10**5)) for _ in range(400))
+    return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in pairs]
+
+
 def drawn_dots() -> list[dict[str, str]]:
     """One to four dots, each in a cell of its own."""
     (FOLDER / "dots").mkdir(exist_ok=True)
@@ -58,4 +64,5 @@ if __name__ == "__main__":
     write("sums", sums(), held_out=200)
     write("reviews", review_openings(), held_out=96)
     write("prices", priced_goods(), held_out=100)
+    write("long-sums", long_sums(), held_out=100)
     write("dots", drawn_dots(), held_out=48)

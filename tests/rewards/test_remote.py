@@ -45,7 +45,7 @@ def test_all_requests_pause_together_for_as_long_as_the_grader_asks(headers):
 
 
 def test_request_that_breaks_a_sound_grader_fails_alone_and_errors_for_all_are_waited_out():
-    failures = iter(range(30))
+    failures = iter(range(16))
 
     async def handler(request):
         body = await request.json()

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
+import sys
 from unittest import mock
 
+import cloudpickle
 import pytest
 import torch
 
@@ -21,6 +23,8 @@ from tests.support.sync import PROMPTS, Pair
 from tests.support.tiny import EOS, make_config, make_group, make_model, make_tokenizer
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])  # or the host of the episodes would import all this
 
 HOSTILE_GENERATION_CONFIG = {
     "do_sample": True,
@@ -115,6 +119,29 @@ def play(pair, function, **kwargs):
             return await asyncio.gather(*pair.start(sampler=sampler, **kwargs))
 
     return playing()
+
+
+async def rewriting(episode):
+    import aiohttp
+
+    async def say(*messages):
+        body = {"messages": [{"role": "user", "content": e} if isinstance(e, str) else e for e in messages]}
+        async with client.post(f"{episode.base_url}/chat/completions", json=body) as response:
+            return (await response.json())["choices"][0]["message"]
+
+    async with aiohttp.ClientSession(headers={"x-api-key": episode.api_key}) as client:
+        first = await say(task := "Do the task. " * 6)
+        await say(task, first, "Go on.")
+        await say("A delegated task.")
+        await say(task, first, "Go on.")
+        await say(task, first | {"content": "In short."}, "And?")
+
+
+def test_branching_episodes_agree_with_the_learner(rig):
+    pair, run = rig
+    rollouts = run(play(pair, rewriting, prompts=PROMPTS[:1]))
+    assert [len(each.transcript.forks) for each in rollouts[0].completions] == [3] * 4
+    assert pair.gaps(rollouts).max() < 1e-4
 
 
 def test_three_turn_episodes_agree_with_the_learner_and_give_the_masked_references_gradient(rig):
