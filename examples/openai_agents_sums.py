@@ -1,0 +1,22 @@
+"""An agent on the OpenAI Agents SDK, with one tool. Its rows have a `prompt` and an `answer`."""
+
+from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool, set_tracing_disabled
+from openai import AsyncOpenAI
+
+from groupwise import Episode
+
+set_tracing_disabled(True)  # or the SDK uploads every episode to OpenAI
+
+
+@function_tool
+def add(a: int, b: int) -> int:
+    """Adds two numbers."""
+    return a + b
+
+
+async def play(episode: Episode) -> float:
+    async with AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key) as client:
+        model = OpenAIChatCompletionsModel(episode.model, client)
+        agent = Agent("calculator", instructions="Reply with only the number.", model=model, tools=[add])
+        result = await Runner.run(agent, episode.messages[-1]["content"])
+    return float(result.final_output.strip() == str(episode.row["answer"]))
