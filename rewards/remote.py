@@ -19,6 +19,7 @@ from groupwise.config.section import Section
 from groupwise.errors import InputError, RunError
 from groupwise.rundir.files import encode
 
+_STRIKES = 3
 _BUSY = {429, 503}
 _WORTH_RETRYING = {408, 425, 500, 502, 504}
 _LONGEST_PAUSE = 30.0
@@ -128,13 +129,16 @@ class RemoteService:
     async def _wait_out(self, url: str, content: bytes, timeout: float, attempt: _Attempt, deadline: float) -> _Attempt:
         """Tries one request until the service is back, and returns how it last went.
 
-        If a request that was answered before is answered now, the service is up and this one is at fault.
+        It is itself at fault if it keeps failing right after a request that was answered before is answered again.
         """
+        strikes = 0
         try:
             for retry in itertools.count():
                 if attempt.blame == "either" and self._last_answered:
-                    if not (await self._send(url, self._last_answered, timeout)).problem:
-                        return await self._send(url, content, timeout)
+                    while not (await self._send(url, self._last_answered, timeout)).problem:
+                        attempt, strikes = await self._send(url, content, timeout), strikes + 1
+                        if attempt.blame != "either" or strikes >= _STRIKES:
+                            return attempt
                 elif attempt.blame == "request":
                     break
                 self.waiting_for = f"{self._name}, which {attempt.problem}"

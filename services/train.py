@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import logging
 import os
 import sys
@@ -73,6 +74,11 @@ class Launch:
         self._config = shared_paths.with_absolute_paths(config)
         shared_paths.check_output_dir(self._config)
         self._display, self._divert = Display(stream), divert
+        self._said: list[str] = []  # before there is a log of events
+
+    def _say(self, notice: str) -> None:
+        self._display.say(notice)
+        self._said.append(notice)
 
     def run(self, *, fresh: bool, from_step: int | None, allow_changes: bool) -> RunResult:
         if fresh and from_step is not None:
@@ -87,11 +93,8 @@ class Launch:
             identity = _identity(config, task)
             with contextlib.closing(RunWriter(config.output_dir)) as directory:
                 remote = RemoteRun(config.checkpoint.remote) if config.checkpoint.remote else None
-                if not fresh:
-                    display.activity("checking the last checkpoint")
-                    if remote:
-                        recovery.fetch_records(directory, remote)
-                    recovery.last_whole_checkpoint(directory, remote, task.notices.append, from_step)
+                display.activity("checking the last checkpoint")
+                recovery.reconcile(directory, remote, self._say, fresh=fresh, from_step=from_step)
                 start = resume.find_start(
                     directory, config, identity, fresh=fresh, from_step=from_step, allow_changes=allow_changes
                 )
@@ -131,8 +134,8 @@ class Launch:
             config = plan.config
             notices = plan.notices + _make_room(directory, config, start)
             if remote:
-                notices += recovery.leave_behind(remote, start.checkpoint.step if start.checkpoint else None)
-            directory.begin(config, identity | {"run_id": start.run_id})
+                notices += recovery.leave_behind(directory, remote, start.checkpoint.step if start.checkpoint else None)
+            directory.begin(config, identity | start.names)
             with (
                 self._divert(log := directory.logs_dir / "driver.log"),
                 logging_to(log),
@@ -140,12 +143,16 @@ class Launch:
                 signals.caught(),
             ):
                 run_logger = RunLogger(directory, display, trackers, callbacks)
-                mirror = at_the_end.enter_context(_mirroring(remote, run_logger, config)) if remote else None
+                mirror = Mirror(remote, directory, functools.partial(run_logger.event, "remote")) if remote else None
                 supervisor = Supervisor(plan, task, cluster, hardware, run_logger, signals, remote, mirror)
+                if mirror:
+                    at_the_end.enter_context(_mirroring(mirror, supervisor, run_logger, signals, config))
                 directory.report_status_from(supervisor.status)
                 opening = [f"Training {config.model.name} in {directory.path}", describe(config)]
                 opening += describe_memory(config, plan.memory) if plan.memory else []
                 run_logger.event("start", "\n".join(opening))
+                for notice in self._said:
+                    run_logger.event("notice", notice, show=False)
                 for notice in (*task.notices, *notices, *connect.job_notices()):
                     run_logger.notice(notice)
                 display.say(explain_loss(config.objective))
@@ -158,18 +165,25 @@ class Launch:
 
 
 @contextlib.contextmanager
-def _mirroring(remote: RemoteRun, run_logger: RunLogger, config: Config) -> Iterator[Mirror]:
-    """However the run ends, its last checkpoint and status are copied."""
-    mirror = Mirror(remote, run_logger.directory, lambda text: run_logger.event("remote", text))
+def _mirroring(
+    mirror: Mirror, supervisor: "Supervisor", run_logger: RunLogger, signals: Signals, config: Config
+) -> Iterator[None]:
+    """However the run ends, unless at a second signal, its last checkpoint and status are copied."""
 
     def finish() -> None:
-        run_logger.display.activity(f"copying the run to {remote.url}")
+        if signals.count > 1:
+            return mirror.stop()
+        run_logger.display.activity("copying the run to checkpoint.remote")
         run_logger.directory.write_status()
-        mirror.finish(60 * config.recovery.outage_minutes)
+        try:
+            mirror.finish(60 * config.recovery.outage_minutes)
+        except RunError as error:
+            supervisor.state, supervisor.error = "failed", supervisor.error or str(error)
+            raise
 
     mirror.start()
     try:
-        yield mirror
+        yield
     except Exception:
         with contextlib.suppress(GroupwiseError, OSError):  # the first error is the one to report
             finish()

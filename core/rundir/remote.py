@@ -3,6 +3,7 @@
 import contextlib
 import posixpath
 import time
+import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +14,7 @@ from groupwise.rundir.checksums import MANIFEST, Manifest, encode_manifest, pars
 from groupwise.storage import filesystem
 
 SET_ASIDE = "previous"
+_OWNER = "owner"  # names the trainer that started last; any other stops writing
 _AT_ONCE = 4  # files
 
 
@@ -27,6 +29,17 @@ class RemoteRun:
         self.url = redacted(url)
         self._store, root = filesystem(url)
         self._root = root.rstrip("/")
+        self._claim: bytes | None = None
+
+    def claim(self) -> None:
+        """From now on, each write raises `RunError` if another trainer has claimed the remote since."""
+        if self._claim is None:
+            self.write(_OWNER, name := uuid.uuid4().hex.encode())
+            self._claim = name
+
+    def check_claim(self) -> None:
+        if self._claim and self.read(_OWNER) not in (self._claim, None):
+            raise RunError(f"checkpoint.remote: another trainer has taken over {self.url}")
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"
@@ -52,7 +65,7 @@ class RemoteRun:
         with self._reporting():
             found = self._store.find(self._path(folder).rstrip("/"), detail=True)
         names = {path.removeprefix(f"{self._root}/"): about["size"] for path, about in found.items()}
-        return {name: size for name, size in names.items() if not name.startswith(f"{SET_ASIDE}/")}
+        return {name: size for name, size in names.items() if name.split("/")[0] not in (SET_ASIDE, _OWNER)}
 
     def read(self, name: str) -> bytes | None:
         with self._reporting(), contextlib.suppress(FileNotFoundError):
@@ -60,6 +73,7 @@ class RemoteRun:
         return None
 
     def write(self, name: str, content: bytes) -> None:
+        self.check_claim()
         with self._reporting():
             if self._store.async_impl:  # where an object appears whole or not at all
                 self._store.pipe_file(self._path(name), content)
@@ -103,6 +117,7 @@ class RemoteRun:
         return sorted(self.sizes(folder), key=lambda name: not name.endswith(MANIFEST))
 
     def remove(self, folder: str) -> None:
+        self.check_claim()
         for name in self._manifests_first(folder):
             with self._reporting():
                 self._store.rm_file(self._path(name))

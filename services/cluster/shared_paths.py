@@ -71,9 +71,10 @@ def with_paths(config: AnyConfig, change: Callable[[str], str]) -> AnyConfig:
 def with_absolute_paths(config: Config) -> Config:
     """Actors do not share the driver's working directory. Paths from a config file are absolute already."""
     config = with_paths(config, lambda path: os.path.abspath(path) if os.path.exists(path) else path)
-    output_dir = Path(os.environ.get("GROUPWISE_RUNS_DIR", "")) / config.output_dir.expanduser()
-    output_dir, root = Path(os.path.abspath(output_dir)), os.environ.get("GROUPWISE_REMOTE_DIR")
-    remote = config.checkpoint.remote or (f"{root.rstrip('/')}/{output_dir.name}" if root else None)
+    runs, root = os.environ.get("GROUPWISE_RUNS_DIR"), os.environ.get("GROUPWISE_REMOTE_DIR")
+    output_dir = Path(os.path.abspath(Path(runs or "") / config.output_dir.expanduser()))
+    base = os.path.abspath(runs) if runs and output_dir.is_relative_to(os.path.abspath(runs)) else "/"
+    remote = config.checkpoint.remote or (f"{root.rstrip('/')}/{output_dir.relative_to(base)}" if root else None)
     if remote and not is_url(remote) and Path(remote := os.path.abspath(remote)).is_relative_to(output_dir):
         raise InputError("checkpoint.remote lies inside output_dir; give a URL such as s3://bucket/run")
     return config.with_values({"output_dir": output_dir, "checkpoint.remote": remote})

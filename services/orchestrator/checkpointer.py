@@ -190,10 +190,10 @@ class Checkpointer:
             directory.remove(draft)
         self.saved_step = step
         protected = {standing["best_step"], standing["healthy_step"], *self._doctor.good_checkpoints}
-        protected.add(self._mirror and self._mirror.uploading)
-        await in_thread(directory.prune, self._config.checkpoint.keep, protected)
+        keep = self._config.checkpoint.keep
+        await in_thread(directory.prune, keep, protected | {self._mirror and self._mirror.uploading})
         if self._mirror:
-            self._mirror.notify()
+            self._mirror.notify(keep, protected)
         seconds, healthy = time.monotonic() - started, standing["healthy_step"] == step
         self._run_logger.event("checkpoint", step=step, seconds=seconds, pause=pause, healthy=healthy)
         self._run_logger.callbacks.call("on_checkpoint", directory.checkpoint_dir(step))

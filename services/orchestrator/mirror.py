@@ -2,7 +2,6 @@
 
 import threading
 import time
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,7 +10,6 @@ from groupwise.rundir.checksums import MANIFEST, checkpoint_damage, manifest_of
 from groupwise.rundir.directory import RunDirectory
 from groupwise.rundir.remote import RemoteRun, StorageError
 
-_OWNER = "owner"  # names the trainer that started last; any other stops writing
 _EVERY = 60.0  # seconds between copies of the small files, when no checkpoint prompts one
 _LONGEST_PAUSE = 30.0
 
@@ -29,8 +27,8 @@ def _version(path: Path) -> tuple[int, int]:
 class Mirror:
     def __init__(self, remote: RemoteRun, directory: RunDirectory, say: Callable[[str], None]) -> None:
         self._remote, self._directory, self._say = remote, directory, say
-        self._name = uuid.uuid4().hex.encode()
-        remote.write(_OWNER, self._name)
+        remote.claim()
+        self._retention: tuple[int, set[int | None]] | None = None
         sizes = remote.sizes()
         self._sent = {
             path: _version(path)
@@ -47,10 +45,17 @@ class Mirror:
         return path.relative_to(self._directory.path).as_posix()
 
     def start(self) -> None:
+        self._wanted.set()
         self._thread.start()
 
-    def notify(self) -> None:
-        """There is a new checkpoint."""
+    def stop(self) -> None:
+        """Begins no further copy."""
+        self._closing = True
+        self._wanted.set()
+
+    def notify(self, keep: int, protected: set[int | None]) -> None:
+        """There is a new checkpoint. The remote is pruned as the directory was, whatever the directory holds."""
+        self._retention = keep, protected
         self._wanted.set()
 
     def _keep_up(self) -> None:
@@ -77,8 +82,7 @@ class Mirror:
 
     def finish(self, patience: float) -> None:
         """Returns once the copy is complete. `patience` is the seconds for which an outage is waited out."""
-        self._closing = True
-        self._wanted.set()
+        self.stop()
         if self._thread.is_alive():
             self._thread.join()
         deadline, pause = time.monotonic() + patience, 1.0
@@ -90,13 +94,15 @@ class Mirror:
                     raise RunError(
                         f"{error}; the run is whole in {self._directory.path}, and the same command copies it again"
                     ) from None
+                if pause == 1.0:
+                    self._say(f"{error}. The copy is tried again for {patience / 60:g} minutes.")
                 time.sleep(min(pause := 2 * pause, _LONGEST_PAUSE))
 
     def _copy(self) -> None:
         """The newest checkpoint first, after the rows that a resume from it needs. Nothing goes before it is there."""
         directory, remote = self._directory, self._remote
-        if remote.read(_OWNER) not in (self._name, None):
-            raise RunError(f"checkpoint.remote: another trainer has taken over {remote.url}")
+        remote.check_claim()
+        keep, protected = self._retention or (0, set())
         checkpoints = directory.checkpoints()
         try:
             self.uploading = checkpoints[-1].step if checkpoints else None
@@ -104,21 +110,20 @@ class Mirror:
             self._copy_files(records)
             is_safe = False
             for checkpoint in reversed(checkpoints):
-                self.uploading = checkpoint.step
-                is_safe |= self._copy_folder(checkpoint.path, is_checkpoint=True) and checkpoint is checkpoints[-1]
-                if self._wanted.is_set() and not self._closing:  # a newer one is waiting
-                    break
+                is_newest, is_behind = checkpoint is checkpoints[-1], self._wanted.is_set() and not self._closing
+                if is_newest or checkpoint.step in protected or not is_behind:
+                    self.uploading = checkpoint.step
+                    is_safe |= self._copy_folder(checkpoint.path, is_checkpoint=True) and is_newest
         finally:
             self.uploading = None
-        models = [each for each in (directory.model_dir, directory.best_dir) if each.is_dir()]
-        for folder in models:
+        for folder in (directory.model_dir, directory.best_dir):
             self._copy_folder(folder, is_checkpoint=False)
         self._copy_files([status])  # last, since it may say that the run has finished
-        if is_safe:
-            kept = {self._name_of(each) for each in (*models, *(each.path for each in checkpoints))}
-            present = {"/".join(name.split("/")[:2]) for name in remote.sizes("checkpoints")} | {"model", "best"}
-            for folder_name in present - kept:
-                remote.remove(folder_name)
+        if is_safe and keep:
+            steps = {*protected, *remote.steps()[-keep:], *(each.step for each in checkpoints)}
+            kept = {self._name_of(directory.checkpoint_dir(step)) for step in steps if step}
+            for name in {"/".join(name.split("/")[:2]) for name in remote.sizes("checkpoints")} - kept:
+                remote.remove(name)
 
     def _copy_files(self, paths: list[Path]) -> None:
         for path in paths:

@@ -1,4 +1,4 @@
-"""Finds the last whole checkpoint, in the run directory or in `checkpoint.remote`."""
+"""Before a start: finds the last whole checkpoint, and makes the run directory and `checkpoint.remote` agree."""
 
 import json
 from collections.abc import Callable
@@ -8,11 +8,12 @@ from groupwise.errors import InputError
 from groupwise.rundir import files
 from groupwise.rundir.checksums import MANIFEST, checkpoint_damage, encode_manifest, first_difference
 from groupwise.rundir.directory import Checkpoint
-from groupwise.rundir.remote import RemoteRun
+from groupwise.rundir.remote import SET_ASIDE, RemoteRun
 from groupwise.rundir.writer import RunWriter
 from groupwise.services.orchestrator.mirror import small_files
 
 Say = Callable[[str], None]
+_MODELS = ("model", "best")
 
 
 def _fetch_folder(remote: RemoteRun, directory: RunWriter, name: str) -> str | None:
@@ -59,7 +60,12 @@ def last_whole_checkpoint(
             if problems:
                 where = f" What is damaged is now in {moved}" if moved else ""
                 say(f"Going back to the last whole checkpoint, of step {candidate}: {'; '.join(problems)}.{where}")
-            return directory.checkpoint(candidate)
+            checkpoint = directory.checkpoint(candidate)
+            best = checkpoint.state()["standing"].get("best_step")
+            is_lacking = best in there and best not in (*here, candidate)
+            if remote and is_lacking and (damage := _fetch_folder(remote, directory, f"checkpoints/step-{best:06d}")):
+                say(f"The best checkpoint is lost: {damage}.")
+            return checkpoint
         problems += filter(None, found)
         damaged += [here[candidate].path] if candidate in here else []
     if problems:
@@ -68,44 +74,90 @@ def last_whole_checkpoint(
     return None
 
 
-def _run_id(content: bytes | None) -> str | None:
+def _fields(content: bytes | None, *names: str) -> list[object] | None:
+    """Of a small JSON file; None if it is missing or torn."""
     try:
-        return str(json.loads(content or b"")["run_id"])
-    except (ValueError, KeyError, TypeError):
+        return list(map(json.loads(content or b"").get, names))
+    except (ValueError, AttributeError):
         return None
 
 
-def fetch_records(directory: RunWriter, remote: RemoteRun) -> None:
-    """The run's small files and final model, unless the directory is as far on as the remote."""
-    steps, here = remote.steps(), directory.checkpoints()
-    if not steps:
-        return
-    with files.opened(directory.identity_file) as file:
-        ours, theirs = _run_id(file.read()), _run_id(remote.read(directory.identity_file.name))
-    if here and ours and theirs and ours != theirs:
+def _both(remote: RemoteRun, path: Path, *names: str) -> list[list[object] | None]:
+    with files.opened(path) as file:
+        return [_fields(content, *names) for content in (file.read(), remote.read(path.name))]
+
+
+def _differ(directory: RunWriter, remote: RemoteRun, name: str) -> bool:
+    """Whether both have checkpoints, and disagree on a name in `identity.json`."""
+    ours, theirs = _both(remote, directory.identity_file, name)
+    return bool(directory.checkpoints() and ours and theirs and ours != theirs and remote.steps())
+
+
+def reconcile(directory: RunWriter, remote: RemoteRun | None, say: Say, *, fresh: bool, from_step: int | None) -> None:
+    """Leaves the directory with what the run starts from. Raises `InputError` if the remote is not its copy."""
+    if remote and _differ(directory, remote, "run_id"):
         raise InputError(
             f"checkpoint.remote: {remote.url} holds another run than {directory.path}; give each run a URL of its own"
         )
-    if here and ours and here[-1].step >= steps[-1]:
+    if fresh:
         return
-    if not here and directory.metrics():
-        directory.set_aside()
-    wanted = {path.name for path in small_files(directory)}
-    names = [name for name in remote.sizes() if name in wanted or name.startswith("samples/")]
-    draft = directory.new_draft(directory.samples_dir)
-    remote.download(names, "", draft)
-    directory.samples_dir.mkdir(exist_ok=True)
-    for name in names:
-        (draft / name).replace(directory.path / name)
-    directory.remove(draft)
-    for name in ("model", "best"):
-        if remote.manifest(name):
-            _fetch_folder(remote, directory, name)
+    if remote and _differ(directory, remote, "history"):
+        if from_step is None:
+            raise InputError(
+                f"{directory.path} and its copy in {remote.url} parted at a --from-step. To go on with the first, add "
+                f"--from-step {directory.checkpoint().step}; with the copy, move the directory away"
+            )
+        remote = None
+    if remote:
+        _fetch_records(directory, remote, say)
+    last_whole_checkpoint(directory, remote, say, from_step)
 
 
-def leave_behind(remote: RemoteRun, step: int | None) -> list[str]:
+def _fetch_records(directory: RunWriter, remote: RemoteRun, say: Say) -> None:
+    """The run's small files and final models, unless the directory is as far on as the remote."""
+    steps, here = remote.steps(), directory.checkpoints()
+    if not steps:
+        return
+    ours, theirs = _both(remote, directory.identity_file, "run_id")
+    if here and theirs and not ours:
+        raise InputError(
+            f"{directory.identity_file} is missing or damaged; if {remote.url} holds this run, copy the file from there"
+        )
+    if not here or here[-1].step < steps[-1]:
+        directory.set_aside(None if not here and directory.metrics() else [directory.model_dir, directory.best_dir])
+        wanted = {path.name for path in small_files(directory)}
+        names = [name for name in remote.sizes() if name in wanted or name.startswith("samples/")]
+        draft = directory.new_draft(directory.samples_dir)
+        remote.download(names, "", draft)
+        directory.samples_dir.mkdir(exist_ok=True)
+        for name in names:
+            (draft / name).replace(directory.path / name)
+        directory.remove(draft)
+    ours, theirs = _both(remote, directory.status_file, "state", "step")
+    if ours and ours == theirs and ours[0] == "finished":
+        _fetch_models(directory, remote, say)
+
+
+def _fetch_models(directory: RunWriter, remote: RemoteRun, say: Say) -> None:
+    """The copies were made when the models were new, so one that differs here has changed since."""
+    for name in _MODELS:
+        folder, manifest = directory.path / name, remote.manifest(name)
+        if not (manifest and (difference := first_difference(folder, manifest))):
+            continue
+        was = f"{difference}. " if folder.exists() else ""
+        if damage := _fetch_folder(remote, directory, name):
+            directory.set_aside([folder, directory.model_dir])
+            say(f"{was}{damage}. The models are exported again.")
+            return
+        say(f"{was}Fetched {name}/ from {remote.url}" + (f"; the other is in {SET_ASIDE}/." if was else ""))
+
+
+def leave_behind(directory: RunWriter, remote: RemoteRun, step: int | None) -> list[str]:
     """Moves aside what follows a step or, with None, all, so that no later start resumes from it. Returns notices."""
+    remote.claim()
+    step = None if _differ(directory, remote, "history") else step
     later = [f"checkpoints/step-{each:06d}" for each in remote.steps() if step is None or each > step]
+    later += [name for name in _MODELS if remote.manifest(name)]
     if not later:
         return []
     moved = remote.set_aside([""] if step is None else later)

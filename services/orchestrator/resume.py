@@ -36,6 +36,11 @@ class Start:
     run_id: str
     checkpoint: Checkpoint | None = None
     saved: Config | None = None  # the config that the directory was last run with
+    history: str = ""  # new each time that the run goes back, so that a copy of what it left is told from it
+
+    @property
+    def names(self) -> dict[str, str]:
+        return {"run_id": self.run_id} | ({"history": self.history} if self.history else {})
 
 
 def _without_folders(value: Any) -> Any:
@@ -118,7 +123,7 @@ def find_start(
         return Start(uuid.uuid4().hex[:12])
 
     recorded = _unless_damaged(directory.identity, identity | {"run_id": uuid.uuid4().hex[:12]}, allowed=allow_changes)
-    run_id = recorded.pop("run_id")
+    run_id, history = recorded.pop("run_id"), recorded.pop("history", "")
     way_out = "start again with --fresh, or choose another output_dir"
     if changed := differences(recorded, identity):
         raise InputError(
@@ -132,4 +137,4 @@ def find_start(
         )
     if config.train.steps and config.train.steps < checkpoint.step:
         raise InputError(f"train.steps: the run is already at step {checkpoint.step}; use --from-step to go back")
-    return Start(run_id, checkpoint, saved)
+    return Start(run_id, checkpoint, saved, history if from_step is None else uuid.uuid4().hex[:12])

@@ -62,6 +62,15 @@ def test_request_that_breaks_a_sound_grader_fails_alone_and_errors_for_all_are_w
     assert (zero, type(one), two) == (0, RemoteError, 2)
 
 
+def test_grader_that_comes_and_goes_costs_no_request():
+    statuses = iter([200, *[502] * 4, 200, 502, 502, 200, 502])
+
+    async def handler(request):
+        return web.json_response(await request.json(), status=next(statuses, 200))
+
+    assert posted(handler, [7]) == [7]
+
+
 def test_outage_past_the_budget_ends_the_run_and_scores_nothing():
     async def handler(request):
         return web.Response(status=200 if await request.json() == "first" else 503)

@@ -13,6 +13,7 @@ from groupwise import Config, InputError, RunError
 from groupwise.rundir.checksums import checkpoint_damage
 from groupwise.rundir.directory import RunDirectory
 from groupwise.rundir.remote import RemoteRun, StorageError
+from groupwise.services.cluster.shared_paths import with_absolute_paths
 from tests.support.nodes import until
 
 
@@ -163,6 +164,74 @@ def test_mirror_brings_a_run_back_to_an_empty_disk_and_forgets_an_abandoned_hist
     shutil.copy(earlier, remote)
     with pytest.raises(InputError, match="holds another run"):
         train(4)
+
+
+def mirrored(scenario, steps, *, remote="remote", options=None, **sections):
+    checkpoint = {"every": 2, "remote": remote and str(scenario.folder / remote)}
+    return scenario.train(train={"steps": steps}, checkpoint=checkpoint, options=options, **sections)
+
+
+def test_empty_disk_costs_neither_the_best_checkpoint_nor_the_final_model(scenario, capsys):
+    class Crash:
+        def on_step(self, metrics):
+            assert metrics["step"] < 9
+
+    remote = RemoteRun(str(scenario.folder / "remote"))
+    sections = {"reward": "peaks_at_4", "eval": {"every": 2, "best_metric": "reward"}}
+    with pytest.raises(RunError):
+        mirrored(scenario, 14, options={"callbacks": [Crash]}, **sections)
+    for _ in ("to the end", "once it has finished"):
+        shutil.rmtree(scenario.run.path)
+        mirrored(scenario, 14, **sections)
+        assert ((scenario.run.best_dir / "steps").read_text(), remote.steps()) == ("4", [4, 12, 14])
+
+    halve(scenario.run.model_dir / "steps")
+    halve(scenario.run.checkpoint(14).path / "steps")
+    capsys.readouterr()
+    assert (mirrored(scenario, 14, **sections).model_dir / "steps").read_bytes() == remote.read("model/steps") == b"14"
+    said = capsys.readouterr().out
+    assert ("model/steps is not as it was" in said, "14/steps is not as it was" in said) == (True, True)
+
+
+def test_remote_that_is_not_this_historys_copy_replaces_nothing(scenario):
+    mirrored(scenario, 10, eval={"every": 2, "best_metric": "reward"}, reward="peaks_at_4")
+    changed = {"optimizer": {"lr": 1e-4}}
+    mirrored(scenario, 8, remote=None, options={"from_step": 4, "allow_changes": True}, **changed)
+    rows, identity = scenario.run.metrics(), scenario.run.identity_file.read_bytes()
+    with pytest.raises(InputError, match="add --from-step 8"):
+        mirrored(scenario, 12, **changed)
+    scenario.run.identity_file.write_bytes(b"")
+    with pytest.raises(InputError, match=r"identity\.json is missing or damaged"):
+        mirrored(scenario, 12, **changed)
+    scenario.run.identity_file.write_bytes(identity)
+    mirrored(scenario, 12, options={"from_step": 8}, **changed)
+    assert scenario.run.metrics()[:8] == rows
+    assert len(list(scenario.folder.glob("remote/previous/*/checkpoints/step-000010"))) == 1
+
+
+def test_copy_that_is_taken_over_or_stays_down_fails_the_run_and_changes_nothing_there(scenario, monkeypatch):
+    successor, upload = RemoteRun(str(scenario.folder / "remote")), RemoteRun.upload
+
+    def displaced(self, *args):
+        successor.claim()
+        upload(self, *args)
+
+    def down(*_):
+        raise StorageError("down")
+
+    for fault, message in ((displaced, "has taken over"), (down, "copies it again")):
+        monkeypatch.setattr(RemoteRun, "upload", fault)
+        with pytest.raises(RunError, match=message):
+            mirrored(scenario, 4, recovery={"outage_minutes": 0.001})
+        status = scenario.run.status()
+        assert (status.state, message in status.error, successor.steps()) == ("failed", True, [])
+
+
+def test_runs_with_one_folder_name_get_remotes_of_their_own(monkeypatch):
+    monkeypatch.setenv("GROUPWISE_RUNS_DIR", "/runs")
+    monkeypatch.setenv("GROUPWISE_REMOTE_DIR", "memory://all/")
+    configs = [Config(output_dir=each, model={"name": "m"}, data={}, rewards=["accuracy"]) for each in ("a/x", "/b/x")]
+    assert [with_absolute_paths(each).checkpoint.remote for each in configs] == ["memory://all/a/x", "memory://all/b/x"]
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/run", "gs://bucket"])

@@ -17,7 +17,7 @@ storage:
   size: 500Gi
   mountPath: /shared
 
-# Object storage that mirrors each run, under the name of its folder. A run's own checkpoint.remote wins.
+# Object storage that mirrors each run, under its path in the runs folder. A run's own checkpoint.remote wins.
 checkpoint:
   remote: ""  # such as s3://bucket/runs
   existingSecret: ""  # its keys become environment variables, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL
