@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt
 from groupwise.conversation.messages import for_templates
 from groupwise.records import Messages
 from groupwise.rollout.agents.session import ChatReply, ChatRequest, ContextLengthError, Session
-from groupwise.rollout.agents.wire import Body, StopStrings, as_events, as_json, text_of, tool_schema
+from groupwise.rollout.agents.wire import Body, StopStrings, as_events, as_json, joined, text_of, tool_schema
 
 _KINDS = {400: "invalid_request_error", 401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 
@@ -51,7 +51,7 @@ class _Messages(Body):
 
 def error(status: int, problem: Exception | str) -> web.Response:
     if isinstance(problem, ContextLengthError):
-        problem = f"prompt is too long: {problem.tokens} tokens > {problem.limit} maximum"
+        problem = f"prompt is too long: {problem.tokens} tokens > {problem.limit} maximum. In training, {problem}."
     return as_json(
         {"type": "error", "error": {"type": _KINDS.get(status, "api_error"), "message": str(problem)}}, status
     )
@@ -69,7 +69,7 @@ def _as_messages(message: _Message) -> Messages:
     ]
     own = {
         "role": message.role,
-        "content": "".join(each.text for each in blocks),
+        "content": joined((each.text for each in blocks), message.role),
         "reasoning_content": "".join(each.thinking for each in blocks) or None,
         "tool_calls": [
             {"id": each.id, "name": each.name, "arguments": json.dumps(each.input or {})}

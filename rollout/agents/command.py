@@ -7,8 +7,10 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from typing import IO, Any
+from urllib.parse import urlsplit
 
 from groupwise.processes import ProcessTree
+from groupwise.rollout.agents.address import unproxied
 from groupwise.rollout.episodes.episode import Access
 from groupwise.rollout.episodes.outcome import Outcome
 from groupwise.rundir.files import encode
@@ -48,7 +50,7 @@ def _environment(access: Access, seed: int) -> dict[str, str]:
     own = {"GROUPWISE_SEED": str(seed), "OPENAI_API_BASE": access.base_url}
     for api, url in (("OPENAI", access.base_url), ("ANTHROPIC", access.base_url.removesuffix("/v1"))):
         own |= {f"{api}_BASE_URL": url, f"{api}_API_KEY": access.api_key, f"{api}_MODEL": access.model}
-    return dict(os.environ) | own
+    return unproxied(urlsplit(access.base_url).hostname or "") | own
 
 
 async def run_command(command: Sequence[str], row: dict[str, Any], access: Access, seed: int) -> Outcome:

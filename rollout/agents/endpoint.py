@@ -15,6 +15,7 @@ from groupwise.config.loading import describe
 from groupwise.data.nesting import check_nesting
 from groupwise.errors import InputError, RunError
 from groupwise.rollout.agents import anthropic_api, openai_api
+from groupwise.rollout.agents.address import reached_as
 from groupwise.rollout.agents.session import ContextLengthError, Session
 from groupwise.rollout.episodes.episode import Access
 
@@ -48,7 +49,7 @@ class Endpoint:
             )
         except OSError as error:
             raise RunError(f"episode.host: cannot listen on {self._host}: {error.strerror}") from None
-        name = socket.gethostname() if self._host in ("0.0.0.0", "::") else self._host
+        name = reached_as(self._host)
         self._url = f"http://{f'[{name}]' if ':' in name else name}:{listener.getsockname()[1]}"
         handlers = web.Server(self._handle, handler_cancellation=True, access_log=None)
         self._server = await asyncio.get_running_loop().create_server(handlers, sock=listener, backlog=4096)

@@ -1,7 +1,7 @@
 """Matches an agent's request with the turns that it has had, so that their tokens are extended and not made again."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from groupwise.conversation.messages import message_text
@@ -14,16 +14,23 @@ def _key(message: dict[str, Any]) -> tuple[str, str, str]:
     return message["role"], message_text(message).strip(), json.dumps(calls, sort_keys=True) if calls else ""
 
 
+def _hints(messages: Messages) -> frozenset[str]:
+    """What tells replies of the same text apart, if the client sends it back."""
+    ids = (str(call.get("id")) for each in messages for call in each.get("tool_calls", ()))
+    return frozenset(filter(None, [*ids, *((each.get("reasoning_content") or "").strip() for each in messages)]))
+
+
 @dataclass(frozen=True)
 class Asked:
     """A request, as it is compared with others."""
 
     keys: tuple[tuple[str, str, str], ...]
     tools: str
+    hints: frozenset[str] = field(default=frozenset(), compare=False)
 
     @classmethod
     def of(cls, messages: Messages, tools: list[dict[str, Any]]) -> "Asked":
-        return cls(tuple(map(_key, messages)), json.dumps(tools, sort_keys=True))
+        return cls(tuple(map(_key, messages)), json.dumps(tools, sort_keys=True), _hints(messages))
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,8 @@ class History:
         self._turns: list[Recorded] = []
 
     def record(self, asked: Asked, reply: dict[str, Any], token_ids: TokenIds, *, has_reasoning: bool) -> None:
-        self._turns.append(Recorded(Asked((*asked.keys, _key(reply)), asked.tools), token_ids, has_reasoning))
+        answered = Asked((*asked.keys, _key(reply)), asked.tools, asked.hints | _hints([reply]))
+        self._turns.append(Recorded(answered, token_ids, has_reasoning))
 
     def extended(self, asked: Asked) -> Recorded | None:
         """The longest turn that the request goes on from, with new messages and none of them the assistant's."""
@@ -51,7 +59,8 @@ class History:
         if last + 1 == len(asked.keys):
             return None
         wanted = Asked(asked.keys[: last + 1], asked.tools)
-        return next((turn for turn in reversed(self._turns) if turn.asked == wanted), None)
+        alike = (turn for turn in reversed(self._turns) if turn.asked == wanted)
+        return max(alike, key=lambda turn: len(turn.asked.hints & asked.hints), default=None)
 
     def why_it_forks(self, asked: Asked) -> str:
         """In words, by the earlier turn that is most like it."""

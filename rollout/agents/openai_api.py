@@ -10,6 +10,7 @@ from aiohttp import web
 from pydantic import Field, PositiveInt
 
 from groupwise.conversation.messages import for_templates
+from groupwise.errors import InputError
 from groupwise.rollout.agents.session import ChatReply, ChatRequest, ContextLengthError, Session
 from groupwise.rollout.agents.wire import Body, StopStrings, as_events, as_json, text_of, tool_schema
 
@@ -39,6 +40,7 @@ class _Chat(Body):
     model: str = ""
     messages: list[_Message] = Field(min_length=1)
     tools: list[_Tool] | None = None
+    functions: Any = None
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
     stop: StopStrings | str | None = None
@@ -63,7 +65,7 @@ def error(status: int, problem: Exception | str) -> web.Response:
         code, parameter = "context_length_exceeded", "messages"
         message = (
             f"This model's maximum context length is {problem.limit} tokens. "
-            f"However, your messages resulted in {problem.tokens} tokens."
+            f"However, your messages resulted in {problem.tokens} tokens. In training, {problem}."
         )
     kind = "invalid_request_error" if status < 500 else "server_error"
     return as_json({"error": {"message": message, "type": kind, "param": parameter, "code": code}}, status)
@@ -78,7 +80,7 @@ def _request(body: _Chat) -> ChatRequest:
         for_templates(
             {
                 "role": "system" if each.role == "developer" else each.role,
-                "content": text_of(each.content),
+                "content": text_of(each.content, each.role),
                 "tool_calls": each.tool_calls,
                 "tool_call_id": each.tool_call_id,
                 "reasoning_content": each.reasoning_content or each.reasoning,
@@ -120,7 +122,10 @@ def _chunks(head: dict[str, Any], choices: list[dict[str, Any]], usage: dict[str
 
 async def chat(session: Session, raw: Any) -> web.Response:
     body = _Chat.model_validate(raw)
+    if body.functions:
+        raise InputError("functions, which OpenAI has deprecated, is not read; give them as tools")
     request = _request(body)
+    session.check_choices(body.n or 1)
     replies = [await session.chat(request) for _ in range(body.n or 1)]
     choices = [_choice(index, reply) for index, reply in enumerate(replies)]
     prompt, completion = replies[0].prompt_tokens, sum(reply.completion_tokens for reply in replies)

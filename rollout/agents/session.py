@@ -23,8 +23,8 @@ _LONGEST_TOKEN = 32  # characters; a text that is longer by this measure is not 
 
 
 class ContextLengthError(GroupwiseError):
-    def __init__(self, tokens: int, limit: int) -> None:
-        super().__init__(tokens, limit)
+    def __init__(self, tokens: int, limit: int, cause: str = "the request is too long") -> None:
+        super().__init__(cause)
         self.tokens, self.limit = tokens, max(limit, 0)
 
 
@@ -90,7 +90,7 @@ class Session:
         try:
             await asyncio.wait([work, flood], return_when=asyncio.FIRST_COMPLETED)
             if not work.done():
-                raise FloodError(f"it went on after {_MAX_REFUSALS} of its requests had been refused")
+                raise FloodError(f"it went on after {_MAX_REFUSALS} of its requests had been refused or abandoned")
             return work.result()
         finally:
             work.cancel()
@@ -112,11 +112,6 @@ class Session:
         """Its tokens, whether they hold reasoning, and why it was rendered afresh if that is the setting's doing."""
         if self._has_images:
             raise InputError("the endpoint takes text only, and this run has data.image_column")
-        if (
-            characters := sum(len(text) + len(calls) for _, text, calls in asked.keys)
-        ) > _LONGEST_TOKEN * self.max_context:
-            self.ending = "tokens"
-            raise ContextLengthError(characters // 4, self.max_context)
         earlier = self._history.extended(asked)
         if earlier and (self._keeps_reasoning or not earlier.has_reasoning):
             new = self._shown(request.messages, len(earlier.asked.keys))
@@ -125,8 +120,22 @@ class Session:
         afresh = np.array(dialogue.render(self._shown(request.messages, 0)), np.int32)
         return afresh, False, "its reasoning is not kept (episode.keep_reasoning)" if earlier else None
 
+    def _estimate_if_huge(self, asked: Asked) -> int | None:
+        characters = sum(len(text) + len(calls) for _, text, calls in asked.keys)
+        return characters // 4 if characters > _LONGEST_TOKEN * self.max_context else None
+
+    def check_choices(self, count: int) -> None:
+        """Each is a turn, and none is sampled unless all can be."""
+        if count > 1:
+            try:
+                self._trajectory.check_turns(wanted=count)
+            except NoRoomError as error:
+                raise InputError(f"n: each choice is a turn, and for {count} more {error}") from None
+
     def count(self, request: ChatRequest) -> int:
         asked = Asked.of(request.messages, request.tools)
+        if estimate := self._estimate_if_huge(asked):
+            return estimate
         return len(self._context(request, asked, self._dialogue.with_tools(request.tools))[0])
 
     async def _sample(self, context: TokenIds, most: int | None, stop: tuple[str, ...], why: str) -> Completion:
@@ -135,7 +144,10 @@ class Session:
             turn, has_forked = await self._trajectory.sample(context, most, stop)
         except NoRoomError as error:
             self.ending = error.ending
-            raise ContextLengthError(len(context), error.limit) from None
+            raise ContextLengthError(len(context), error.limit, str(error)) from None
+        except asyncio.CancelledError:  # which costs no turn, so that an agent could time out for ever
+            self.note_refusal()
+            raise
         self.ending = None
         if has_forked:
             tokens = min(self._trajectory.tree.size - size - len(turn.token_ids), len(context))
@@ -144,6 +156,9 @@ class Session:
 
     async def chat(self, request: ChatRequest) -> ChatReply:
         dialogue, asked = self._dialogue.with_tools(request.tools), Asked.of(request.messages, request.tools)
+        if estimate := self._estimate_if_huge(asked):
+            self.ending = "tokens"
+            raise ContextLengthError(estimate, self.max_context)
         context, has_reasoning, why = self._context(request, asked, dialogue)
         turn = await self._sample(context, request.max_tokens, request.stop, why or self._history.why_it_forks(asked))
         said = dialogue.read(context.tolist(), turn)
@@ -155,7 +170,8 @@ class Session:
         self.unparsed += [turn.text[-300:] for call in said.calls if call.problem]
         reply = {"role": "assistant", "content": content} | ({"tool_calls": entries} if entries else {})
         token_ids = np.concatenate([context, turn.token_ids])
-        self._history.record(asked, reply, token_ids, has_reasoning=has_reasoning or bool(said.reasoning))
+        whole = reply | {"reasoning_content": said.reasoning}
+        self._history.record(asked, whole, token_ids, has_reasoning=has_reasoning or bool(said.reasoning))
         first = next((place for place, each in enumerate(request.messages) if each["role"] == "assistant"), None)
         self.messages = [*(request.messages[first:] if first is not None else ()), reply | {"content": turn.text}]
         calls = [{"id": each["id"]} | each["function"] for each in entries]

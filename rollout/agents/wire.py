@@ -35,12 +35,17 @@ def as_events(events: Iterable[tuple[str | None, Any]]) -> web.Response:
     return web.Response(body=b"".join(lines), content_type="text/event-stream")
 
 
-def text_of(content: str | list[dict[str, Any]] | None) -> str:
+def text_of(content: str | list[dict[str, Any]] | None, role: str = "user") -> str:
     if not isinstance(content, list):
         return content or ""
     if other := next((part for part in content if not isinstance(part.get("text"), str)), None):
         raise InputError(f"the endpoint takes text only, and no part of the type {other.get('type')!r:.40}")
-    return "".join(part["text"] for part in content)
+    return joined((part["text"] for part in content), role)
+
+
+def joined(parts: Iterable[str], role: str) -> str:
+    """Each on a line of its own, except the model's, which were one text."""
+    return ("" if role == "assistant" else "\n").join(filter(None, parts))
 
 
 def tool_schema(name: str, description: str | None, parameters: dict[str, Any] | None) -> dict[str, Any]:

@@ -81,7 +81,7 @@ class Conversation:
             context, room = np.concatenate([self._so_far, between]), room - len(between)
         if room < 1:
             raise NoRoomError("tokens")
-        said, _ = await self._trajectory.sample(context, room)
+        said, _ = await self._trajectory.sample(context, room, is_runs_limit=True)
         self._so_far, self._room = np.concatenate([context, said.token_ids]), room - len(said.token_ids)
         del self._unseen[:seen]
         calls = tuple(self._dialogue.calls(context.tolist(), said))

@@ -27,11 +27,13 @@ import psutil
 from groupwise.config.schema import Config
 from groupwise.errors import GroupwiseError, RunError
 from groupwise.processes import ProcessTree
+from groupwise.rollout.agents.address import reached_as, unproxied
 from groupwise.rollout.episodes.marks import MARKS_BYTES, Marks
 
 _BLOCKED_AFTER = 0.15  # seconds in which the loop has not turned
 _TO_OBEY = 1.0  # seconds for an interrupted episode to let go of the loop
 _LOADING = -1
+_MAX_STRAYS = 64  # processes, beside a few for each open episode
 
 Serve = Callable[..., Awaitable[Any]]  # answers an episode's own calls, given a method's name and its arguments
 
@@ -53,13 +55,15 @@ class Host:
             self._marks, descriptors = Marks(mmap.mmap(file.fileno(), MARKS_BYTES)), [theirs.fileno(), file.fileno()]
             command = [sys.executable, "-m", "groupwise.rollout.episodes.host_process", *map(str, descriptors)]
             path = os.pathsep.join(map(os.path.abspath, sys.path))
-            self._tree = ProcessTree(command, descriptors, env=os.environ | {"PYTHONPATH": path}, stdout=2)
+            env = unproxied(reached_as(config.episode.host)) | {"PYTHONPATH": path}
+            self._tree = ProcessTree(command, descriptors, env=env, stdout=2)
         self._outbox, self._jobs = ThreadPoolExecutor(1), itertools.count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self._answering: set[asyncio.Task[None]] = set()
         self._turned = (0, time.monotonic())
         self._pid: int | None = None  # once it has loaded the user's code
+        self._counted = time.monotonic()
         self.episodes: dict[int, Serve] = {}
         self.lost: GroupwiseError | None = None
         self._send(cloudpickle.dumps(config))
@@ -150,6 +154,16 @@ class Host:
         await asyncio.sleep(0.2)
         return used() - before > 0.04
 
+    def has_strays(self) -> bool:
+        """Whether episodes have left many processes behind. A few may be a server or a pool that they share."""
+        if self.lost or time.monotonic() - self._counted < 1:
+            return False
+        self._counted = time.monotonic()
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(self._tree.process.pid).children(recursive=True)
+            return len(children) > _MAX_STRAYS + 8 * len(self.episodes)
+        return False
+
     def wait_until_gone(self) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._tree.process.wait(5)
@@ -186,7 +200,7 @@ class Hosts:
     def release(self, host: Host, episode: int, *, overran: bool) -> None:
         """An episode that overran may have left a busy thread or a process behind, so its host takes no more."""
         host.forget(episode)
-        if overran and host is self._current and self._retired is None:
+        if host is self._current and self._retired is None and (overran or host.has_strays()):
             self._current, self._retired = None, host
         if host is self._retired and not host.episodes:
             host.close()

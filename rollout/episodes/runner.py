@@ -164,7 +164,7 @@ class EpisodeRunner:
         conversation.show_observations()
         transcript = Transcript(
             [*conversation.messages, *session.messages],
-            ending or ("tokens" if last and last.finish_reason == "length" else "done"),
+            ending or ("tokens" if self._trajectory.is_cut_off else "done"),
             self._calls + session.calls,
             self._failures + len(session.unparsed),
             outcome.reward,

@@ -16,8 +16,8 @@ Ask = Callable[[Query], Awaitable[Reply]]
 class NoRoomError(GroupwiseError):
     """The episode is out of turns, or has no room for this context and a token more."""
 
-    def __init__(self, ending: Ending, limit: int = 0) -> None:
-        super().__init__(f"the episode is out of {ending}")
+    def __init__(self, ending: Ending, limit: int = 0, cause: str = "") -> None:
+        super().__init__(cause or f"the episode is out of {ending}")
         self.ending, self.limit = ending, limit  # the longest context that would have had room
 
 
@@ -26,38 +26,48 @@ class Trajectory:
         self._settings, self._request, self._seed, self._ask = config.episode, request, seed, ask
         self._has_episodes = config.has_episodes
         self.max_new_tokens = request.max_new_tokens or config.sampling.max_new_tokens
-        longest = max(config.data.max_prompt_tokens, len(request.prompt.token_ids)) + self.max_new_tokens
-        self.max_tokens = min(longest, context_length or longest)  # of the whole tree
-        self.max_context = min(self.max_tokens, self._settings.max_context_tokens or self.max_tokens)
+        # Of the whole tree, whose branches together may be longer than the model's context.
+        self.max_tokens = max(config.data.max_prompt_tokens, len(request.prompt.token_ids)) + self.max_new_tokens
+        self.max_context = min(filter(None, (self.max_tokens, context_length, self._settings.max_context_tokens)))
         self.tree = TokenTree()
         self.versions: list[int] = []  # of each turn
         self.last: Completion | None = None
+        self.is_cut_off = False  # whether the last turn met a limit of the run, not just one that its request gave
         self.fault: Exception | None = None  # the engine's, and so to be raised whatever the user's code makes of it
         self.waiting = 0  # turns that the engine has
-        self._asked = self._sampled = self._reserved = 0
+        self._asked = self._turns = self._sampled = self._reserved = 0
         self._settled = asyncio.Condition()
 
-    def check_turns(self, context: int = 0) -> None:
-        if self._asked >= self._settings.max_turns:
-            raise NoRoomError("tokens" if self.last and self.last.finish_reason == "length" else "turns", context - 1)
+    def check_turns(self, context: int = 0, wanted: int = 1) -> None:
+        if self._turns + wanted > (most := self._settings.max_turns):
+            cause = f"the episode is out of turns (episode.max_turns: {most})"
+            raise NoRoomError("tokens" if self.is_cut_off else "turns", context - 1, cause)
 
     def _room(self, context: TokenIds, new: int) -> int:
         """For a turn after this context, of which so many tokens are new."""
         self.check_turns(len(context))
-        room = min(self.max_tokens - self.tree.size - new, self.max_context - len(context))
-        if min(room, self.max_new_tokens - self._sampled) < 1:
-            raise NoRoomError("tokens", len(context) + min(room, 0) - 1)
-        return min(room, self.max_new_tokens - self._sampled)
+        rooms = {
+            "the model's context, or episode.max_context_tokens": self.max_context - len(context),
+            "data.max_prompt_tokens plus sampling.max_new_tokens, for all branches": self.max_tokens
+            - self.tree.size
+            - new,
+            "sampling.max_new_tokens": self.max_new_tokens - self._sampled,
+        }
+        name = min(reversed(rooms), key=rooms.__getitem__)
+        if (room := rooms[name]) < 1:
+            raise NoRoomError("tokens", len(context) + room - 1, f"the episode is out of tokens ({name})")
+        return room
 
     async def sample(
-        self, context: TokenIds, most: int | None = None, stop: tuple[str, ...] = ()
+        self, context: TokenIds, most: int | None = None, stop: tuple[str, ...] = (), *, is_runs_limit: bool = False
     ) -> tuple[Completion, bool]:
         """A turn, and whether it began a branch. Turns that are asked for together run together if all would fit."""
         async with self._settled:
             while True:
                 new = len(context) - (known := self.tree.known(context))
                 room = self._room(context, new)
-                tokens = min(room, most or room, self._settings.max_turn_tokens or room)
+                allowed = min(room, self._settings.max_turn_tokens or room)
+                tokens = min(allowed, most or allowed)
                 spare = min(self.max_tokens - self.tree.size - new, self.max_new_tokens - self._sampled)
                 if tokens <= spare - self._reserved or not self.waiting:
                     break
@@ -68,19 +78,24 @@ class Trajectory:
             self._request.temperature,
             tokens,
             known=known,
-            may_go_on=self._has_episodes and self._asked + 1 < self._settings.max_turns,
+            may_go_on=self._has_episodes and self._turns + 1 < self._settings.max_turns,
             visuals=self._request.prompt.visuals,
             top_p=self._request.top_p,
             stop=stop,
         )
-        self._asked, self.waiting, self._reserved = self._asked + 1, self.waiting + 1, self._reserved + new + tokens
+        self._asked, self._turns = self._asked + 1, self._turns + 1
+        self.waiting, self._reserved = self.waiting + 1, self._reserved + new + tokens
         try:
             reply = await self._ask(query)
+        except asyncio.CancelledError:
+            self._turns -= 1
+            raise
         except Exception as error:
             self.fault = error
             raise
         else:
             self.last = reply.completion
+            self.is_cut_off = reply.completion.finish_reason == "length" and (tokens == allowed or is_runs_limit)
             self.versions.append(reply.version)
             self._sampled += len(reply.completion.token_ids)
             return reply.completion, self.tree.add(context, reply.completion)

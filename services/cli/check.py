@@ -139,6 +139,8 @@ def _data(task: Task, first: Request, say: Say) -> list[str]:
             warnings.append(
                 f"{overlap:,} evaluation prompts are trained on, so the evaluation overstates what is learned."
             )
+    if task.config.episode.command or not first.prompt.content:  # the agent writes its own
+        return warnings
     say(f"\nThe first prompt, as the model sees it ({len(first.prompt.token_ids)} tokens)")
     say("\n".join(f"  | {line}" for line in first.prompt.text.split("\n")))
     return warnings

@@ -19,8 +19,11 @@ def _transcripts(groups: list[Group]) -> list[Transcript]:
 
 def refuse_if_all_failed(groups: list[Group]) -> None:
     played = _transcripts(groups)
-    if played and all(each.error and each.ending in ("error", "time") for each in played):
-        raise InputError(f"every one of {len(played)} episodes failed. The first:\n{played[0].error}")
+    if played and all(each.error for each in played):
+        raise InputError(
+            f"every one of {len(played)} episodes failed. The first, which ended with "
+            f"'{played[0].ending}':\n{played[0].error}"
+        )
 
 
 def describe_episodes(groups: list[Group], metrics: Metrics, say: Say) -> list[str]:

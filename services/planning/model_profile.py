@@ -52,7 +52,9 @@ class ModelProfile:
         return max(int(max(each) if isinstance(each, list | tuple) else each or 0) for each in values)
 
     def longest_prompt(self, config: Config) -> int:
-        return prompt_limit(config, getattr(self.text, "max_position_embeddings", None))[0]
+        """An agent's branches may together be longer than the model's context."""
+        context = None if config.episode.gives_reward else getattr(self.text, "max_position_embeddings", None)
+        return prompt_limit(config, context)[0]
 
     def longest_sequence(self, config: Config) -> int:
         return self.longest_prompt(config) + config.sampling.max_new_tokens

@@ -50,7 +50,7 @@ def stage(chat_model, request):
 
 
 @pytest.fixture
-def play(stage):
+def play(stage, chat_model):
     def playing(*args, **kwargs):
         config, sampler, asked = stage(*args, **kwargs)
 
@@ -63,6 +63,7 @@ def play(stage):
 
         group = asyncio.run(run())
         playing.queries = sampler.engine.queries
+        playing.contexts = [chat_model[1].decode(each.token_ids) for each in playing.queries]
         return group
 
     return playing

@@ -1,7 +1,9 @@
 """Agents that know only an API, against the endpoint. The engine follows a script; the clients are the real ones."""
 
 import asyncio
+import contextlib
 import json
+import socket
 import sys
 
 import httpx
@@ -10,8 +12,9 @@ import psutil
 import pytest
 
 from groupwise.learner.branches import Branches
+from groupwise.rollout.agents.history import Asked, History
 from groupwise.services.reporting.metrics import reward_metrics
-from tests.support.chats import call
+from tests.support.chats import ScriptedEngine, call
 
 ADD = {
     "name": "add",
@@ -166,6 +169,75 @@ def test_reasoning_stays_in_the_context_unless_told_otherwise(play, keep, branch
 
     group = play(["<think>Hm.</think>One."], function=agent, keep_reasoning=keep)
     assert group.scores.episodes[0].branches == branches
+
+
+@pytest.mark.parametrize("differ_in", ["reasoning_content", "tool_calls"])
+def test_replies_of_one_text_are_told_apart_by_their_reasoning_or_their_calls_ids(differ_in):
+    def reply(mark):
+        calls = [{"id": mark, "function": {"name": "add", "arguments": {}}}]
+        return {"role": "assistant", "content": "One.", differ_in: calls if differ_in == "tool_calls" else mark}
+
+    history = History()
+    for token, mark in enumerate("ABC"):
+        history.record(Asked.of([user("Go.")], []), reply(mark), [token], has_reasoning=False)
+    found = [history.extended(Asked.of([user("Go."), reply(mark), user("On.")], [])) for mark in "ABC"]
+    assert [each.token_ids for each in found] == [[0], [1], [2]]
+
+
+def test_abandoned_request_is_neither_trained_on_nor_counted(play, monkeypatch):
+    async def agent(episode):
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(post(episode, [user("A")], max_tokens=77), 0.5)
+        await asyncio.sleep(0.1)
+        assert "choices" in await post(episode, [user("B")])
+
+    reply = ScriptedEngine._reply
+    monkeypatch.setattr(
+        ScriptedEngine, "_reply", lambda *both: asyncio.sleep(9) if both[1].max_tokens == 77 else reply(*both)
+    )
+    assert (only(play(["One."], function=agent, max_turns=1)).loss_mask.sum(), len(play.queries)) == (5, 2)
+
+
+def test_only_the_runs_own_limits_truncate_or_use_up_turns(play):
+    async def agent(episode):
+        parts = [{"type": "text", "text": each} for each in ("12", "34")]
+        first, _ = (each["message"] for each in (await post(episode, [user(parts)], n=2))["choices"])
+        assert "episode.max_turns: 4" in (await post(episode, [user("B")], n=3))["error"]["message"]
+        assert "as tools" in (await post(episode, [user("B")], functions=[ADD]))["error"]["message"]
+        await post(episode, [user(parts), first, user("Go on.")])
+        await post(episode, [user("A title?")], max_tokens=2)
+        assert (await post(episode, [user("x" * 10**6)], "messages/count_tokens"))["input_tokens"] > 10**5
+
+    completion = only(play(["One."], function=agent, max_turns=4))
+    assert (completion.transcript.ending, completion.transcript.turns) == ("done", 4)
+    assert "12\n34" in play.contexts[0]
+
+
+def test_branches_may_together_be_longer_than_the_models_context(play, monkeypatch):
+    async def agent(episode):
+        answers = [await post(episode, [user(f"{number} " * size)]) for number, size in enumerate((300, 300, 300, 600))]
+        assert ["choices" in each for each in answers] == [True, True, True, False]
+        assert "the model's context" in answers[-1]["error"]["message"]
+
+    monkeypatch.setattr("groupwise.models.context_length", lambda _: 1000)
+    assert len(only(play(["One."], function=agent)).token_ids) > 1000
+
+
+def test_agents_pass_by_a_proxy_and_what_functions_leave_behind_does_not_pile_up(play, monkeypatch):
+    async def agent(episode):
+        import subprocess
+
+        async with httpx.AsyncClient(headers={"Authorization": f"Bearer {episode.api_key}"}) as client:
+            await client.post(f"{episode.base_url}/chat/completions", json={"messages": [user("A")]})
+        await asyncio.sleep(1)
+        return [subprocess.Popen(["sleep", "60"]) for _ in range(70)][-1].pid
+
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "localhost")
+        pid = only(play(["One."], function=agent, rewards=())).transcript.reward
+    assert psutil.wait_procs([each for each in psutil.process_iter() if each.pid == pid], 5)[1] == []
 
 
 def test_endpoint_takes_tokens_and_refuses_other_keys_large_bodies_and_ended_episodes(play):
