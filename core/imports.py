@@ -1,4 +1,4 @@
-"""Importing large libraries sooner."""
+"""Keeps the garbage collector away from the objects of large libraries."""
 
 import contextlib
 import gc
@@ -15,3 +15,8 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_running:
             gc.enable()
+
+
+def stop_searching_loaded() -> None:
+    """For a server that has started: each search of its libraries for garbage would stall it for half a second."""
+    gc.freeze()

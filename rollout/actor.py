@@ -9,6 +9,7 @@ from pathlib import Path
 from groupwise.actor import Actor
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import RunError
+from groupwise.imports import stop_searching_loaded
 from groupwise.records import Request, Rollout
 from groupwise.rollout.sampler import Sampler
 from groupwise.weight_sync.protocol import Invitation
@@ -56,6 +57,7 @@ class RolloutActor(Actor):
             self._sampler = await asyncio.to_thread(self._create_sampler)
             if self._config.rollout.colocate:
                 await self._sampler.engine.sleep()
+        stop_searching_loaded()
         self._started = True
 
     async def sleep(self) -> None:

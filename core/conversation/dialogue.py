@@ -131,6 +131,8 @@ class Dialogue:
         """Within its limit, and with a zero-width space inside whatever would become one of the template's tokens."""
         text = text[: self._limit * _LONGEST_TOKEN].encode(errors="replace").decode()
         text = self._tags.sub(lambda tag: f"{tag[0][0]}\u200b{tag[0][1:]}", text)
+        if 4 * len(text) < self._limit:  # even at a token for each byte
+            return text
         ids = self._template.encode(text)
         return text if len(ids) <= self._limit else self._tokenizer.decode(ids[: self._limit]) + "…"
 

@@ -56,6 +56,9 @@ class ChatTemplate:
         return self.text([QUESTION, turn], tools, add_generation_prompt=False)
 
     def encode(self, text: str) -> list[int]:
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if backend and not (backend.truncation or backend.padding):  # twice as quick, and it wakes no other thread
+            return list(backend.encode(text, add_special_tokens=False).ids)
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     @functools.cached_property

@@ -5,6 +5,7 @@ from typing import Any
 from groupwise.errors import InputError
 
 MAX_DEPTH = 64
+_NESTING = (dict, list)
 TOO_DEEP = f"is over the limit of {MAX_DEPTH} levels of nesting"
 
 
@@ -12,6 +13,6 @@ def check_nesting(value: Any, where: str) -> None:
     level = [value]
     for _ in range(MAX_DEPTH):
         members = (member for each in level for member in (each.values() if isinstance(each, dict) else each))
-        if not (level := [member for member in members if isinstance(member, dict | list)]):
+        if not (level := [member for member in members if isinstance(member, _NESTING)]):
             return
     raise InputError(f"{where} {TOO_DEEP}")

@@ -157,11 +157,15 @@ class Prompter:
         except (TemplateError, ValueError, TypeError) as error:
             raise TemplateRefusalError(f"the chat template refuses this prompt: {error}") from None
 
+    @functools.cached_property
+    def _adds_bos(self) -> bool:
+        return bool(self._tokenizer("a")["input_ids"][:1] == [self._tokenizer.bos_token_id])
+
     def tokenise(self, texts: list[str]) -> list[TokenIds]:
         # A tokenizer that adds a BOS gives exactly one, whether or not a chat template wrote it, and never an EOS.
         rows: list[list[int]] = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         bos = self._tokenizer.bos_token_id
-        if self._tokenizer("a")["input_ids"][:1] == [bos]:
+        if self._adds_bos:
             rows = [ids if ids[:1] == [bos] else [bos, *ids] for ids in rows]
         return [np.array(ids, np.int32) for ids in rows]
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 from groupwise.errors import GroupwiseError
 
 T = TypeVar("T")
-_LONGEST_TICK = 0.25
+_USUAL_TICK = 0.25  # seconds; shorter under a short limit, and longer under a long one, of which hundreds may run
 
 
 class OutOfTimeError(GroupwiseError):
@@ -17,7 +17,7 @@ class OutOfTimeError(GroupwiseError):
 
 async def within(seconds: float, work: Awaitable[T], is_excused: Callable[[], bool]) -> T:
     """Cancels the work once it has used its time. A moment in which it is excused does not count."""
-    task, tick = asyncio.ensure_future(work), min(seconds / 20, _LONGEST_TICK)
+    task, tick = asyncio.ensure_future(work), min(seconds / 20, max(_USUAL_TICK, min(seconds / 300, 1)))
     try:
         while not task.done():
             started, was_excused = time.monotonic(), is_excused()

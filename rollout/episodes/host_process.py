@@ -17,6 +17,7 @@ import cloudpickle
 
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
+from groupwise.imports import stop_searching_loaded
 from groupwise.rollout.episodes.guest import Guest, UserCode
 from groupwise.rollout.episodes.marks import MARKS_BYTES, Marks
 from groupwise.usercode import Raised, user_traceback
@@ -158,6 +159,7 @@ def main() -> None:
     except Exception as error:
         connection.send(("failed", 0, str(error) if isinstance(error, InputError) else user_traceback()))
     else:
+        stop_searching_loaded()
         _Server(connection, marks, code).serve()
 
 
