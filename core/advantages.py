@@ -1,5 +1,6 @@
 """From rewards to advantages. Values are float64, and `None` stands for a completion without one."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
@@ -40,10 +41,23 @@ def learning_signal(
     return weighted_sum(rewards, weights)
 
 
+def _preference(first: float | None, second: float | None) -> float:
+    """sigmoid(first - second) - 1/2."""
+    if first is None or second is None or math.isclose(first, second, rel_tol=1e-14):
+        return 0.0
+    return math.tanh((first - second) / 2) / 2
+
+
 def group_advantages(signal: Values, objective: Objective) -> list[float]:
-    """For a critic, the scores as they are. For pairs, 1 for the first best and -1 for the first worst."""
+    """For a critic, the scores as they are. For pairs, 1 for the first best and -1 for the first worst.
+
+    With a mixture, neighbours are a pair, and each has its chance of being preferred, less a half.
+    """
     if objective.has_critic:
         return [value or 0.0 for value in signal]
+    if objective.samples_a_mixture:
+        pairs = itertools.zip_longest(signal[::2], signal[1::2])
+        return [side * _preference(*pair) for pair in pairs for side in (1, -1)][: len(signal)]
     centred = standardise(signal, scale=objective.advantage_scale == "group")
     if objective.compares_pairs:
         values = [value or 0.0 for value in centred]

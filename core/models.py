@@ -11,8 +11,8 @@ import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from groupwise import adapter_folder
-from groupwise.config.schema import ModelConfig
+from groupwise import adapter_folder, float32_head
+from groupwise.config.schema import Config, ModelConfig
 from groupwise.config.section import is_template_file
 from groupwise.errors import InputError
 from groupwise.hub import cannot_load, commit_of, is_on_hub
@@ -134,7 +134,19 @@ def load_model(model: ModelConfig, *, weights: bool = True, images: bool = True)
     for module in tower(loaded):
         module.requires_grad_(images and not model.freeze_vision)
     accept_decoder_inputs(loaded)
+    if model.float32_head:
+        float32_head.install(loaded, model.name)
     return loaded.eval()
+
+
+def load_frozen(config: Config, *, weights: bool = True) -> Any:
+    """The model of `Config.for_frozen`, with any adapter on it."""
+    from groupwise import lora
+
+    model = load_model(config.model, weights=weights, images=False)
+    if config.model.adapter:
+        lora.add(model, adapter_folder.with_its_shape(config))
+    return model
 
 
 def _from_config(model: ModelConfig) -> Any:

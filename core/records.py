@@ -1,7 +1,7 @@
 """What travels between the actors: a prompt becomes a request, then a rollout, then a group."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -53,6 +53,7 @@ class Prompt:
     visuals: Visuals = Visuals()
     tools: tuple[dict[str, Any], ...] | None = None  # the schemas that it shows, if not the config's
     environment: str | None = None  # a key of `episode.environments`
+    hinted_ids: TokenIds | None = None  # as a teacher sees it, if the row has a hint
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Request:
     epoch: int = 0
     max_new_tokens: int | None = None  # these two, if not those of `sampling`
     top_p: float | None = None
+    is_evaluation: bool = False  # and so needs nothing that only the learner reads
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,24 @@ class Transcript:
 
 
 @dataclass(frozen=True)
+class KeptSets:
+    """For each sampled token, the tokens that top-p and top-k left the sampler to choose from."""
+
+    sizes: NDArray[np.int32]
+    ids: TokenIds  # one set after another
+
+    @classmethod
+    def of(cls, sets: Sequence[TokenIds]) -> "KeptSets":
+        return cls(np.array([len(each) for each in sets], np.int32), np.concatenate(sets).astype(np.int32))
+
+    @classmethod
+    def joined(cls, parts: Iterable["KeptSets | None"]) -> "KeptSets | None":
+        if not (present := [each for each in parts if each]):
+            return None
+        return cls(np.concatenate([each.sizes for each in present]), np.concatenate([each.ids for each in present]))
+
+
+@dataclass(frozen=True)
 class Completion:
     token_ids: TokenIds  # with the stop token, if one ended it
     logprobs: NDArray[np.float32]  # the sampler's, at the sampling temperature
@@ -96,6 +116,8 @@ class Completion:
     # A token follows the one before it, except at these: its index, and how far into the prompt and these tokens
     # the one that it follows is, counting from 1. With 0 it follows none.
     forks: tuple[tuple[int, int], ...] = ()
+    kept: KeptSets | None = None
+    teacher_logprobs: NDArray[np.float32] | None = None  # a server's, for each sampled token
 
     @classmethod
     def written(cls, token_ids: TokenIds, text: str = "", *, counts: bool = True) -> "Completion":
@@ -180,6 +202,12 @@ class Scores:
             episodes=tuple(EpisodeCounts.of(each.transcript) for each in completions if each.transcript),
             **rewards,
         )
+
+    def every_other(self, first: int) -> "Scores":
+        """Of one side of each pair. What was logged, and the failures, stay those of the whole group."""
+        per_completion = ("totals", "signal", "advantages", "lengths", "truncated", "episodes")
+        halved: dict[str, Any] = {name: getattr(self, name)[first::2] for name in per_completion}
+        return replace(self, rewards={label: values[first::2] for label, values in self.rewards.items()}, **halved)
 
     @property
     def informative(self) -> bool:

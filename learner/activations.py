@@ -101,7 +101,7 @@ class ActivationMeter:
         config = self._config
         pieces = [
             Piece(group.rollout.request.prompt.token_ids, group.rollout.completions, group.scores.advantages)
-            for group in made_up_groups(shape)
+            for group in made_up_groups(shape, kept=config.renormalises)
         ]
         batch = lay_out(pieces, _META, shared=self.paths.shared)
         balance, critic = config.objective.aux_coef > 0, config.objective.has_critic
@@ -114,7 +114,7 @@ class ActivationMeter:
             as_on_a_gpu() as live,
             _Watch(self.layers, self._counts_as, list(policy.trained().values()), live) as watch,
         ):
-            logprobs, entropy, *others = policy(batch)
+            logprobs, entropy, *others, _ = policy(batch)
             used = [
                 logprobs,
                 *others,

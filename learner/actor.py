@@ -86,7 +86,7 @@ class LearnerActor(Actor):
         """Returns notices for the user."""
         await self._run(self._start, rendezvous, horizon, checkpoint)
         self._counts_nothing = False
-        return self._learner.paths.notices
+        return self._learner.notices
 
     def _start(self, rendezvous: tuple[str, int], horizon: int, checkpoint: Path | None) -> None:
         import torch

@@ -3,10 +3,15 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+
+from groupwise.float32_head import Float32Head, float32_logits
+from groupwise.learner.kept import KeptMasks
+
+Projection = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 # Logits held at once, and how many of them go through the softmax together: on a CPU, what the cache holds.
 _CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
@@ -14,9 +19,21 @@ _SOFTMAX_LOGITS = {"cpu": 2**19, "cuda": 2**28}
 _FUSED_ON = ("cuda",)
 
 
-def logprobs_and_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+class Statistics(NamedTuple):
+    logprobs: Tensor  # over the kept set, if there is one
+    entropy: Tensor  # over the whole vocabulary
+    log_kept: Tensor  # the log of the kept set's probability, without a gradient; 0 if there is none
+
+
+def plain_statistics(logits: Tensor, targets: Tensor, kept: KeptMasks | None) -> Statistics:
     logprobs = logits.log_softmax(-1)
-    return logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
+    chosen, entropy = logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
+    log_kept = _log_kept(logprobs, kept.of(logits) if kept else None)
+    return Statistics(chosen - log_kept, entropy, log_kept.detach())
+
+
+def _log_kept(logprobs: Tensor, mask: Tensor | None) -> Tensor:
+    return logprobs.new_zeros(len(logprobs)) if mask is None else logprobs.where(mask, -torch.inf).logsumexp(-1)
 
 
 @dataclass(frozen=True)
@@ -54,20 +71,29 @@ def _chunks(hidden: Tensor, weight: Tensor, logits: dict[str, int]) -> list[slic
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
 
 
-def _statistics(raw: Tensor, targets: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor]:
+def _statistics(
+    raw: Tensor, targets: Tensor, mask: Tensor | None, transform: LogitTransform
+) -> tuple[Tensor, Tensor, Tensor]:
     logprobs = transform.apply(raw).log_softmax(-1)
-    return logprobs.gather(1, targets[:, None])[:, 0], -logprobs.exp().mul_(logprobs).sum(-1)
+    log_kept = _log_kept(logprobs, mask)
+    return logprobs.gather(1, targets[:, None])[:, 0] - log_kept, -logprobs.exp().mul_(logprobs).sum(-1), log_kept
 
 
 def _gradient(
-    raw: Tensor, targets: Tensor, pull: Tensor, entropy: Tensor, entropy_pull: Tensor | None, transform: LogitTransform
+    raw: Tensor,
+    targets: Tensor,
+    pull: Tensor,
+    entropy: Tensor,
+    entropy_pull: Tensor | None,
+    mask: Tensor | None,
+    transform: LogitTransform,
 ) -> Tensor:
-    """By the raw logits: d logp_t / d z = onehot(t) - p, and d H / d z = -p (log p + H)."""
+    """By the raw logits: d logp_t / d z = onehot(t) - p, with p over any kept set, and d H / d z = -p (log p + H)."""
     logits = transform.apply(raw)
-    factor = pull[:, None]
+    grad = (logits if mask is None else logits.where(mask, -torch.inf)).softmax(-1).mul_(-pull[:, None])
     if entropy_pull is not None:
-        factor = factor + entropy_pull[:, None] * (logits.log_softmax(-1) + entropy[:, None])
-    grad = logits.softmax(-1).mul_(-factor)
+        logprobs = logits.log_softmax(-1)
+        grad -= logprobs.exp().mul_(entropy_pull[:, None]).mul_(logprobs.add_(entropy[:, None]))
     if torch.compiler.is_compiling():  # a scatter would end the fused kernel
         grad = grad + pull[:, None] * (torch.arange(raw.shape[1], device=raw.device) == targets[:, None])
     else:
@@ -88,18 +114,28 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
-    ) -> tuple[Tensor, Tensor]:
-        chosen, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        kept: KeptMasks | None,
+        transform: LogitTransform,
+        project: Projection,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        chosen, entropy, log_kept = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
         statistics = _fused(_statistics) if hidden.device.type in _FUSED_ON else _statistics
         for chunk in reversed(_chunks(hidden, weight, _CHUNK_LOGITS)):
-            raw = nn.functional.linear(hidden[chunk], weight, bias)
+            raw = project(hidden[chunk], weight, bias)
             for rows in _chunks(raw, weight, _SOFTMAX_LOGITS):
-                chosen[chunk][rows], entropy[chunk][rows] = statistics(raw[rows], targets[chunk][rows], transform)
+                mask = kept.of(raw[rows], chunk.start + rows.start) if kept else None
+                found = statistics(raw[rows], targets[chunk][rows], mask, transform)
+                chosen[chunk][rows], entropy[chunk][rows], log_kept[chunk][rows] = found
         ctx.save_for_backward(hidden, weight, bias, targets, entropy)
-        ctx.transform, ctx.kept = transform, [raw]
+        ctx.kept, ctx.transform, ctx.project, ctx.first_chunk = kept, transform, project, [raw]
         ctx.set_materialize_grads(False)
-        return chosen, entropy
+        ctx.mark_non_differentiable(log_kept)
+        return chosen, entropy, log_kept
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
@@ -111,19 +147,21 @@ class _ChunkedLogprobs(torch.autograd.Function):
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for chunk in _chunks(hidden, weight, _CHUNK_LOGITS):
             # The logits, until their gradient replaces them.
-            grad = ctx.kept.pop() if ctx.kept else nn.functional.linear(hidden[chunk], weight, bias)
+            grad = ctx.first_chunk.pop() if ctx.first_chunk else ctx.project(hidden[chunk], weight, bias)
             for rows in _chunks(grad, weight, _SOFTMAX_LOGITS):
                 per_row = (
                     each if each is None else each[chunk][rows] for each in (targets, pull, entropy, entropy_pull)
                 )
-                grad[rows] = gradient(grad[rows], *per_row, ctx.transform)
+                mask = ctx.kept.of(grad[rows], chunk.start + rows.start) if ctx.kept else None
+                grad[rows] = gradient(grad[rows], *per_row, mask, ctx.transform)
+            grad = grad.to(weight.dtype)
             hidden_grad[chunk] = grad @ weight
             if weight_grad is not None:
                 weight_grad += grad.T @ hidden[chunk]
             if bias_grad is not None:
                 bias_grad += grad.sum(0, dtype=torch.float32)
         rounded = (each if each is None else each.to(weight.dtype) for each in (weight_grad, bias_grad))
-        return hidden_grad, *rounded, None, None
+        return hidden_grad, *rounded, None, None, None, None
 
 
 class ChunkedHead(nn.Module):
@@ -133,8 +171,10 @@ class ChunkedHead(nn.Module):
         super().__init__()
         self.weight, self.bias = head.weight, head.bias
         self._transform = transform
+        self._project: Projection = float32_logits if isinstance(head, Float32Head) else nn.functional.linear
 
-    def forward(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, hidden: Tensor, targets: Tensor, kept: KeptMasks | None = None) -> Statistics:
         function: Any = _ChunkedLogprobs
-        chosen, entropy = function.apply(hidden, self.weight, self.bias, targets, self._transform)
-        return chosen, entropy
+        return Statistics(
+            *function.apply(hidden, self.weight, self.bias, targets, kept, self._transform, self._project)
+        )

@@ -12,17 +12,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from groupwise import lora
-from groupwise.advantages import batch_factor
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import InputError, RunError
 from groupwise.learner import critic, snapshots, zero
 from groupwise.learner.deepspeed_compat import full_shape
 from groupwise.learner.objectives import Sums, Totals, loss_parts, micro_batch_loss, tally_of
 from groupwise.learner.packing import MicroBatch, Piece, filler, lay_out, plan
-from groupwise.learner.policy import Policy, experts_per_token, recompute_layers
+from groupwise.learner.policy import Outputs, Policy, experts_per_token, recompute_layers
 from groupwise.learner.reference import FrozenCopy, WithoutAdapter
 from groupwise.learner.schedules import learning_rate, next_kl_coef
+from groupwise.learner.selection import pieces_of
 from groupwise.learner.selfcheck import agree_on_paths
+from groupwise.learner.teacher import create_teacher
 from groupwise.learner.tensor_files import BackgroundWriter
 from groupwise.learner.terms import Tokens
 from groupwise.models import load_model
@@ -52,7 +53,15 @@ class _Pass:
     real: bool
     old_logprobs: Tensor | None = None
     reference_logprobs: Tensor | None = None
+    teacher_logprobs: Tensor | None = None
+    teacher_gap: Tensor | None = None
     targets: critic.Targets | None = None
+
+    def note_start(self, outputs: Outputs) -> None:
+        """Takes the outputs of the weights that the step began with."""
+        self.old_logprobs = outputs.logprobs.detach()
+        if self.teacher_logprobs is not None:
+            self.teacher_gap = self.teacher_logprobs - outputs.whole_logprobs
 
 
 @dataclass(frozen=True)
@@ -89,7 +98,7 @@ class Learner:
             self.model.to(self.device)
         self.paths = agree_on_paths(self.model, config, self.device)
         if config.lora.rank:
-            lora.add(self.model, config, as_reference=bool(self.state.kl_coef))
+            lora.add(self.model, config, as_reference=bool(self.state.kl_coef) and not config.objective.reference_model)
         if config.learner.gradient_checkpointing:
             recompute_layers(self.model)
         balance, has_critic = config.objective.aux_coef > 0, config.objective.has_critic
@@ -105,15 +114,26 @@ class Learner:
         if checkpoint and zero.loads_weights(config):
             snapshots.load_weights(self.model, self.trained, checkpoint, "weights")
         self.engine = zero.ZeroEngine(policy, config, self.device, policy.value_head)
-        self.reference: WithoutAdapter | FrozenCopy | None = None
-        if self.state.kl_coef and config.lora.rank:
-            self.reference = WithoutAdapter(self.model, self.engine)
-        elif self.state.kl_coef:
-            moved = checkpoint if self.state.reference_step else None
-            self.reference = FrozenCopy(config, self.paths, self.device, moved)
+        self.notices = self.paths.notices
+        self.reference = self._create_reference(checkpoint) if self.state.kl_coef else None
+        self.teacher = create_teacher(config, self.engine, self.paths, self.device)
+        self.notices += self.teacher.notices if self.teacher else ()
         if checkpoint and saved:
             self._idle_update()
             snapshots.load_optimizer(self.model, self.trained, self.engine, checkpoint, saved["updates"])
+
+    def _create_reference(self, checkpoint: Path | None) -> WithoutAdapter | FrozenCopy:
+        config = self.config
+        if config.objective.reference_model:
+            self.state.reference_step = 0
+            other = FrozenCopy.of_another(config, "objective.reference_model", self.device)
+            self.notices += other.paths.notices
+            return other
+        if config.lora.rank:
+            return WithoutAdapter(self.model, self.engine)
+        return FrozenCopy.of_the_start(
+            config, self.paths, self.device, checkpoint if self.state.reference_step else None
+        )
 
     def _idle_update(self) -> None:
         """Changes no weight, and makes AdamW create the state that a checkpoint is then loaded into."""
@@ -129,7 +149,8 @@ class Learner:
         `steps_saved` is by how many steps the run has become shorter than its schedule.
         """
         objective, state = self.config.objective, self.state
-        pieces = self._pieces(groups)
+        by_group = pieces_of(groups, objective)
+        pieces = [piece for own in by_group for piece in own]
         count = min(objective.minibatches, len(pieces))
         minibatches = [
             self._prepare(pieces[len(pieces) * i // count : len(pieces) * (i + 1) // count]) for i in range(count)
@@ -160,9 +181,9 @@ class Learner:
                     updates.observe(name, [value])
 
         metrics: Metrics = dict.fromkeys(self._metric_names()) | assessment | updates.values() | timings.values()
-        if self.config.sampling.reshaped:  # the sampler's log-probs are then those of another distribution
+        if not self.config.has_sampler_parity:
             metrics |= dict.fromkeys(_GAP_METRICS)
-        ties = len(groups) - len(pieces) if objective.compares_pairs else 0
+        ties = by_group.count([]) if objective.compares_pairs else 0
         metrics["frac_groups_skipped"] = (ties + sum(each.groups_skipped for each in minibatches)) / len(groups)
         metrics["updates_skipped"] = state.updates_skipped
         state.step += 1
@@ -179,29 +200,7 @@ class Learner:
         """Those that a step reports even when it observed nothing."""
         objective = self.config.objective
         names = ["loss", *loss_parts(objective), "grad_norm", "entropy", "clip_ratio/region_mean", *_GAP_METRICS]
-        return [*names, "kl"]
-
-    def _pieces(self, groups: Sequence[Group]) -> list[Piece]:
-        """Each group's completions that count, with their final advantages."""
-        objective = self.config.objective
-        factor = batch_factor((group.scores for group in groups), objective)
-        pieces, pairs = [], objective.compares_pairs
-        for group in groups:
-            rollout, scores = group.rollout, group.scores
-            advantages = tuple(factor * advantage for advantage in scores.advantages)
-            counted = [
-                index
-                for index, completion in enumerate(rollout.completions)
-                if scores.totals[index] is not None
-                and completion.loss_mask.any()
-                and not (objective.mask_truncated and completion.finish_reason == "length")
-                and (advantages[index] or not pairs)
-            ]
-            if len(counted) >= (2 if pairs else 1):
-                prompt = rollout.request.prompt
-                whole = Piece(prompt.token_ids, rollout.completions, advantages, prompt.visuals, whole=pairs)
-                pieces.append(whole.select(counted))
-        return pieces
+        return [*names, "kl", *(["teacher/kl"] if self.teacher else [])]
 
     def _prepare(self, pieces: list[Piece]) -> _MiniBatch:
         config = self.config
@@ -212,6 +211,7 @@ class Learner:
         if (
             config.learner.skip_equal_groups
             and config.objective.spec.term
+            and not (self.teacher or config.objective.samples_a_mixture)
             and loss_parts(config.objective) == ["policy_loss"]
         ):
             needed = [piece for piece in pieces if any(piece.advantages)] or pieces[:1]
@@ -233,12 +233,16 @@ class Learner:
             for each, logprobs in zip(passes, self.reference.logprobs([each.batch for each in passes]), strict=True):
                 each.reference_logprobs = logprobs
                 self.progress += 1
+        if self.teacher is not None and passes:
+            for each, logprobs in zip(passes, self.teacher.logprobs([each.batch for each in passes]), strict=True):
+                each.teacher_logprobs = logprobs
+                self.progress += 1
         seen = []
         # Without a critic, the first update's own forward pass gives all that the first mini-batch needs.
         first = 0 if objective.has_critic else 1
         for each in (each for part in minibatches[first:] for each in part.passes):
-            each.old_logprobs, _, _, values = outputs = self.engine(each.batch)
-            if values is not None:
+            each.note_start(outputs := self.engine(each.batch))
+            if (values := outputs.values) is not None:
                 anchor = outputs.logprobs if each.reference_logprobs is None else each.reference_logprobs
                 seen.append(critic.Seen(each.batch, values, outputs.logprobs - anchor, each.real))
             self.progress += 1
@@ -252,9 +256,10 @@ class Learner:
     def _accumulate(self, each: _Pass, totals: Totals) -> Sums:
         """A forward and a backward pass. Nothing of their graph outlives this call, to lie beside the next one's."""
         batch = each.batch
-        logprobs, entropy, balance, values = self.engine(batch)
+        logprobs, entropy, balance, values, _ = outputs = self.engine(batch)
         if each.old_logprobs is None:
-            each.old_logprobs = logprobs.detach()
+            each.note_start(outputs)
+        assert each.old_logprobs is not None
         tokens = Tokens(
             logprobs,
             each.old_logprobs,
@@ -265,8 +270,12 @@ class Learner:
             batch.advantages,
             values,
             each.targets,
+            teacher_gap=each.teacher_gap,
+            teacher_weight=self.config.teacher.weight,
         )
-        loss, sums = micro_batch_loss(tokens, balance, totals, self.config.objective, self.state.kl_coef)
+        loss, sums = micro_batch_loss(
+            tokens, balance, totals, self.config.objective, self.state.kl_coef, batch.own_tokens
+        )
         self.engine.backward(loss if each.real else 0 * loss)
         self.progress += 1
         return sums

@@ -111,9 +111,14 @@ def tally_of(sums: Sequence[Sums]) -> Tally:
 
 
 def micro_batch_loss(
-    tokens: Tokens, balance: Tensor | None, totals: Totals, objective: Objective, kl_coef: float
+    tokens: Tokens,
+    balance: Tensor | None,
+    totals: Totals,
+    objective: Objective,
+    kl_coef: float,
+    own_tokens: Tensor | None = None,
 ) -> tuple[Tensor, Sums]:
-    """This micro-batch's part of the update's loss, and of its metrics."""
+    """This micro-batch's part of the update's loss, and of its metrics. Entropy and KL are of any `own_tokens`."""
     share = shares(tokens, totals, objective)
     weight, capped = sampler_weight(tokens, objective)
     term = term_of(replace(tokens, correction=weight), objective)
@@ -126,6 +131,8 @@ def micro_batch_loss(
         averaged["kl"] = kl * tokens.log_ratio.exp() if objective.kl_ratio else kl
         if objective.kl_in_loss:
             parts["kl_loss"] = kl_coef * (share * averaged["kl"]).sum()
+    if tokens.teacher_gap is not None:
+        averaged["teacher/kl"] = -tokens.teacher_gap
     if tokens.values is not None and tokens.targets:
         errors, averaged["value/clip_ratio"] = value_term(tokens.values, tokens.targets, objective)
         parts["value_loss"] = objective.value_coef * (share * errors).sum()
@@ -139,6 +146,8 @@ def micro_batch_loss(
         averaged["clip_ratio/region_mean"] = term.clipped_low | term.clipped_high
     if objective.correction != "none":
         averaged["sampling/frac_capped"] = capped
+    if own_tokens is not None:
+        averaged |= {name: averaged[name][own_tokens] for name in ("entropy", "kl")}
 
     sums = torch.stack([value.detach().double().sum() for value in (*parts.values(), *averaged.values(), gap.max())])
     counts = dict.fromkeys(parts, 0) | {name: len(values) for name, values in averaged.items()}

@@ -10,9 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from groupwise.learner.branches import Branches
+from groupwise.branches import Branches
+from groupwise.errors import RunError
+from groupwise.learner.kept import KeptMasks
 from groupwise.learner.layout import Layout, Segment, indices
-from groupwise.records import Completion, Picture, TokenIds, Visuals
+from groupwise.records import Completion, KeptSets, Picture, TokenIds, Visuals
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Piece:
     advantages: tuple[float, ...]
     visuals: Visuals = field(default_factory=Visuals)
     whole: bool = False  # never split, since its loss is no sum over its completions
+    has_mixture: bool = False  # whether it is a pair whose second completion is not the policy's own
+    hinted_prompt: TokenIds | None = None
 
     @property
     def tokens(self) -> int:
@@ -133,6 +137,9 @@ class MicroBatch:
     sampler_logprobs: Tensor  # [T]
     owners: Tensor  # [T] which completion the token is in
     advantages: Tensor  # [S]
+    pieces: tuple[Piece, ...]
+    kept: KeptMasks | None  # with top-p or top-k
+    own_tokens: Tensor | None  # if some tokens are a mixture's, the indices of the others
 
 
 class _Inputs:
@@ -189,6 +196,11 @@ def lay_out(pieces: Sequence[Piece], device: torch.device, *, shared: bool) -> M
 
     completions = [completion for piece in pieces for completion in piece.completions]
     axes = joined([inputs.positions], torch.long).view(3, *inputs.shape)
+    owners = np.concatenate([np.full(len(rows), index) for index, rows in enumerate(predictors)])
+    kept = KeptSets.joined(each.kept for each in completions)
+    if kept and len(kept.sizes) != len(owners):
+        raise RunError(f"the sampler recorded {len(kept.sizes)} kept sets for {len(owners)} tokens")
+    has_mixture = any(piece.has_mixture for piece in pieces)
     return MicroBatch(
         input_ids=joined([inputs.ids], torch.long).view(inputs.shape),
         position_ids=axes if any(piece.visuals.rotary is not None for piece in pieces) else axes[0],
@@ -198,6 +210,9 @@ def lay_out(pieces: Sequence[Piece], device: torch.device, *, shared: bool) -> M
         predictors=joined(predictors, torch.long),
         targets=joined([each.token_ids[each.loss_mask] for each in completions], torch.long),
         sampler_logprobs=joined([each.logprobs[each.loss_mask] for each in completions], torch.float32),
-        owners=joined([np.full(len(rows), index) for index, rows in enumerate(predictors)], torch.long),
+        owners=joined([owners], torch.long),
         advantages=joined([np.array(piece.advantages) for piece in pieces], torch.float32),
+        pieces=tuple(pieces),
+        kept=KeptMasks(kept) if kept else None,
+        own_tokens=joined([np.flatnonzero(owners % 2 == 0)], torch.long) if has_mixture else None,
     )

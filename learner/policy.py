@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from groupwise import vision
 from groupwise.learner import attention, recurrent
 from groupwise.learner.critic import ValueHead
-from groupwise.learner.head import ChunkedHead, LogitTransform, logprobs_and_entropy
+from groupwise.learner.head import ChunkedHead, LogitTransform, plain_statistics
 from groupwise.learner.layout import send
 from groupwise.learner.packing import MicroBatch
 from groupwise.transformers_compat import is_decoder_layer
@@ -31,6 +31,11 @@ class Outputs(NamedTuple):
     entropy: Tensor  # [T]
     balance: Tensor | None  # [S] each completion's load-balancing loss, if asked for
     values: Tensor | None  # [T] with a critic
+    log_kept: Tensor  # [T] what `logprobs` lack to be those over the whole vocabulary
+
+    @property
+    def whole_logprobs(self) -> Tensor:
+        return self.logprobs.detach() + self.log_kept
 
 
 class Policy(nn.Module):
@@ -74,16 +79,16 @@ class Policy(nn.Module):
         if self.head is not None:
             output = self.model.base_model(**inputs)
             hidden = output.last_hidden_state.flatten(0, 1).index_select(0, batch.predictors)
-            logprobs, entropy = self.head(hidden, batch.targets)
+            logprobs, entropy, log_kept = self.head(hidden, batch.targets, batch.kept)
         else:
             output = self.model(**inputs, output_hidden_states=self.value_head is not None)
             hidden = self.value_head and output.hidden_states[-1].flatten(0, 1).index_select(0, batch.predictors)
             logits = output.logits.flatten(0, 1).index_select(0, batch.predictors).float()
-            logprobs, entropy = logprobs_and_entropy(logits / self._temperature, batch.targets)
+            logprobs, entropy, log_kept = plain_statistics(logits / self._temperature, batch.targets, batch.kept)
 
         top_k = experts_per_token(self.model) if self._balance else None
         balance = load_balance(output.router_logits, top_k, batch.sequences) if top_k else None
-        return Outputs(logprobs, entropy, balance, self.value_head(hidden) if self.value_head else None)
+        return Outputs(logprobs, entropy, balance, self.value_head(hidden) if self.value_head else None, log_kept)
 
 
 def share_prompts(model: Any, *, fused: bool = False) -> None:

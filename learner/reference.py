@@ -1,9 +1,10 @@
-"""The policy that KL is measured from."""
+"""The policy that KL is measured from, and other models that do not train."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +12,10 @@ from torch import Tensor, nn
 from groupwise import lora
 from groupwise.config.planned import PlannedConfig
 from groupwise.learner import snapshots, zero
-from groupwise.learner.packing import MicroBatch
+from groupwise.learner.packing import MicroBatch, lay_out
 from groupwise.learner.policy import Policy, share_prompts
-from groupwise.learner.selfcheck import Paths
-from groupwise.models import load_model
+from groupwise.learner.selfcheck import Paths, agree_on_paths
+from groupwise.models import load_frozen, load_model
 
 
 class WithoutAdapter:
@@ -23,30 +24,50 @@ class WithoutAdapter:
     def __init__(self, model: nn.Module, engine: zero.ZeroEngine) -> None:
         self._model, self._engine = model, engine
 
-    def logprobs(self, batches: Sequence[MicroBatch]) -> Iterator[Tensor]:
+    def logprobs(self, batches: Iterable[MicroBatch]) -> Iterator[Tensor]:
         with lora.as_at_the_start(self._model):
             for batch in batches:
                 yield self._engine(batch)[0]
 
 
 class FrozenCopy:
-    def __init__(self, config: PlannedConfig, paths: Paths, device: torch.device, saved: Path | None) -> None:
-        """The base model, or the reference that a checkpoint has saved."""
-        images = bool(config.data.image_column)
-        self.model: Any = load_model(config.model, weights=zero.loads_weights(config), images=images)
-        if paths.shared:
-            share_prompts(self.model, fused=paths.fused)
-        if saved and zero.loads_weights(config):
-            snapshots.load_weights(self.model, snapshots.trained(self.model), saved, "reference")
-        self._device = device
+    """A model for forward passes only. It is sharded when the trained one is."""
+
+    def __init__(self, model: Any, config: PlannedConfig, paths: Paths, device: torch.device) -> None:
+        self.model, self.paths, self._device = model, paths, device
         self._in_host_memory = config.learner.offload_reference and config.learner.zero_stage != 3
-        policy = Policy(self.model, config.sampling.temperature, chunked=paths.chunked, images=images)
+        images = bool(config.data.image_column)
+        policy = Policy(model, config.sampling.temperature, chunked=paths.chunked, images=images)
         self._policy = zero.frozen(policy, config, device)
 
-    def logprobs(self, batches: Sequence[MicroBatch]) -> Iterator[Tensor]:
+    @classmethod
+    def of_the_start(cls, config: PlannedConfig, paths: Paths, device: torch.device, saved: Path | None) -> Self:
+        """The base model, or the reference that a checkpoint has saved."""
+        model = load_model(config.model, weights=zero.loads_weights(config), images=bool(config.data.image_column))
+        if paths.shared:
+            share_prompts(model, fused=paths.fused)
+        if saved and zero.loads_weights(config):
+            snapshots.load_weights(model, snapshots.trained(model), saved, "reference")
+        return cls(model, config, paths, device)
+
+    @classmethod
+    def of_another(cls, config: PlannedConfig, setting: str, device: torch.device) -> Self:
+        """One of `Config.frozen_models`. Its architecture may differ, so it has a self-check of its own."""
+        config = config.for_frozen(config.frozen_models[setting])
+        model = load_frozen(config, weights=zero.loads_weights(config)).requires_grad_()
+        if config.learner.zero_stage != 3 and not config.learner.offload_reference:
+            model.to(device)
+        paths = agree_on_paths(model, config, device)
+        notices = tuple(f"{setting}: {notice}" for notice in paths.notices)
+        return cls(model, config, replace(paths, notices=notices), device)
+
+    def logprobs(self, batches: Iterable[MicroBatch]) -> Iterator[Tensor]:
         with self._on_device():
             for batch in batches:
-                yield self._policy(batch)[0]
+                is_laid_out = (batch.layout is not None) == self.paths.shared
+                yield self._policy(
+                    batch if is_laid_out else lay_out(batch.pieces, self._device, shared=self.paths.shared)
+                )[0]
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ Each is written as a user's loss is: it takes the tokens, and by name the settin
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -29,6 +29,8 @@ class Tokens:
     values: Tensor | None = None  # [T] the critic's, with gradient
     targets: Targets | None = None
     correction: Tensor | None = None  # [T] the importance weight for the sampler's probabilities
+    teacher_gap: Tensor | None = None  # [T] the teacher's log-probs less the policy's at the start of the step
+    teacher_weight: float = 1.0
 
     def sums(self, values: Tensor) -> Tensor:
         """[S] the sum over each completion."""
@@ -45,7 +47,8 @@ class Tokens:
 
     @cached_property
     def advantages(self) -> Tensor:
-        return self.targets.advantages if self.targets else self.completion_advantages[self.owners]
+        of_task = self.targets.advantages if self.targets else self.completion_advantages[self.owners]
+        return of_task if self.teacher_gap is None else of_task + self.teacher_weight * self.teacher_gap
 
     @cached_property
     def log_ratio(self) -> Tensor:
@@ -122,16 +125,36 @@ def vespo(
     return Term(-(kernel * kept) * tokens.advantages * tokens.logprobs, corrected=True)
 
 
-def preference(tokens: Tokens, kl_coef: float, dpo_loss: str) -> Term:
-    """Completions come in pairs, with an advantage of 1 and of -1. Every token of a pair has the pair's loss."""
+def _compare_pairs(tokens: Tokens, beta: float) -> tuple[Tensor, dict[str, Tensor]]:
+    """[S/2] how much more the better of each pair has gained on the reference than the worse; 0 for a tie."""
     assert tokens.reference_logprobs is not None
-    beta = kl_coef
     logprobs, gains = tokens.sums(tokens.logprobs), tokens.sums(tokens.logprobs - tokens.reference_logprobs)
-    margin = (gains * tokens.completion_advantages).view(-1, 2).sum(1)
-    loss = (margin - 1 / (2 * beta)) ** 2 if dpo_loss == "ipo" else -nn.functional.logsigmoid(beta * margin)
+    margin = (gains * tokens.completion_advantages.sign()).view(-1, 2).sum(1)
     observed = {"rewards/margins": beta * margin, "rewards/accuracies": margin > 0}
-    ranking = tokens.completion_advantages.view(-1, 2).argsort(descending=True)  # a mask would need the host
+    ranking = tokens.completion_advantages.view(-1, 2).argsort(descending=True, stable=True)  # a mask needs the host
     for side, members in (("chosen", ranking[:, :1]), ("rejected", ranking[:, 1:])):
         logprob, gain = (each.view(-1, 2).gather(1, members)[:, 0] for each in (logprobs, gains))
         observed |= {f"logps/{side}": logprob, f"rewards/{side}": beta * gain}
+    return margin, observed
+
+
+def preference(tokens: Tokens, kl_coef: float, dpo_loss: str) -> Term:
+    """Completions come in pairs, with opposite advantages. Every token of a pair has the pair's loss."""
+    beta = kl_coef
+    margin, observed = _compare_pairs(tokens, beta)
+    loss = (margin - 1 / (2 * beta)) ** 2 if dpo_loss == "ipo" else -nn.functional.logsigmoid(beta * margin)
     return Term(loss[tokens.owners // 2], observed=observed)
+
+
+def xpo(tokens: Tokens, kl_coef: float, dpo_loss: str, xpo_alpha: float) -> Term:
+    """The second of each pair is the mixture's. Making it less likely is the bonus for exploring."""
+    term = preference(tokens, kl_coef, dpo_loss)
+    return replace(term, loss=term.loss + xpo_alpha * tokens.sums(tokens.logprobs)[1::2][tokens.owners // 2])
+
+
+def nash_md(tokens: Tokens, kl_coef: float) -> Term:
+    """Only the first of each pair, the policy's own, has a gradient. Its advantage is P - 1/2."""
+    assert tokens.reference_logprobs is not None
+    drift = (tokens.logprobs - tokens.reference_logprobs).detach()
+    loss = tokens.sums((kl_coef * drift - tokens.advantages) * tokens.logprobs)[::2]
+    return Term(loss[tokens.owners // 2], observed=_compare_pairs(tokens, kl_coef)[1])

@@ -1,12 +1,12 @@
 """The micro-batches that take the most memory, of all that a config allows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from groupwise.config.planned import PlannedConfig
 from groupwise.learner.head import tokens_in_a_chunk
-from groupwise.records import Completion, Group, Prompt, Request, Rollout, Scores, TokenIds
+from groupwise.records import Completion, Group, KeptSets, Prompt, Request, Rollout, Scores, TokenIds
 
 _SHORTEST = 2  # tokens of a completion that is an input at all
 
@@ -29,6 +29,8 @@ def fullest_batches(config: PlannedConfig, prompt: int, vocabulary: int, *, shar
     least = 2 if config.objective.compares_pairs else 1  # completions that are never split
     size = 2 if config.objective.compares_pairs else config.sampling.group_size
     groups = config.train.prompts_per_step
+    if config.objective.samples_a_mixture:  # each pair has the prompt again
+        groups *= config.sampling.group_size // 2
     if shared:
         alone = prompt + least * (longest - 1)
         batches = [_packed(max(budget, alone), prompt, longest, size, groups, long_tokens=budget + alone)]
@@ -63,7 +65,7 @@ def _padded(rows: int, width: int, prompt: int, size: int) -> BatchShape:
     return tuple(GroupShape(prompt, (width - prompt + 1,) * min(size, rows - row)) for row in range(0, rows, size))
 
 
-def made_up_groups(batch: BatchShape) -> list[Group]:
+def made_up_groups(batch: BatchShape, *, kept: bool = False) -> list[Group]:
     """Groups of these lengths, all of whose completions are trained on."""
 
     def tokens(length: int) -> TokenIds:
@@ -72,6 +74,8 @@ def made_up_groups(batch: BatchShape) -> list[Group]:
     groups = []
     for shape in batch:
         completions = tuple(Completion.written(tokens(length)) for length in shape.completions)
+        if kept:
+            completions = tuple(replace(each, kept=KeptSets.of(list(each.token_ids[:, None]))) for each in completions)
         signs = tuple((-1.0) ** index for index in range(len(completions)))
         request = Request(Prompt("made up", 0, "", "", tokens(shape.prompt)), tuple(range(len(signs))), 1.0)
         scores = Scores.of(completions, rewards={}, totals=signs, signal=signs, advantages=signs)

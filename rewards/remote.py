@@ -62,13 +62,14 @@ class _Attempt:
 class RemoteService:
     """`patience` is the seconds for which an outage is waited out, after which the run fails with no prompt lost."""
 
-    def __init__(self, args: RemoteArgs, reward: str, patience: float) -> None:
+    def __init__(self, args: RemoteArgs, reward: str, patience: float, *, role: str = "grader") -> None:
         if args.token_env and not os.environ.get(args.token_env, "").strip():
-            raise InputError(f"the {reward} reward's token_env names {args.token_env}, which is not set")
+            owner = f"{reward} reward" if role == "grader" else role
+            raise InputError(f"the {owner}'s token_env names {args.token_env}, which is not set")
         self._headers = {"Content-Type": "application/json"}
         if args.token_env:
             self._headers["Authorization"] = f"Bearer {os.environ[args.token_env].strip()}"
-        self._args, self._name, self._patience = args, f"the grader at {args.url.host}", patience
+        self._args, self._name, self._patience = args, f"the {role} at {args.url.host}", patience
         self._slots = asyncio.Semaphore(args.concurrency)
         self._session: aiohttp.ClientSession | None = None
         self._outage = asyncio.Lock()  # held by the one request that tries for all

@@ -18,6 +18,7 @@ from groupwise.rewards.judge import Judge, JudgeArgs
 from groupwise.rewards.pool import RewardPool
 from groupwise.rewards.remote import RemoteArgs, RemoteService
 from groupwise.rewards.sandbox.unit_tests import UnitTestArgs, UnitTester
+from groupwise.rewards.teacher import TeacherServer
 
 
 class Scorer:
@@ -35,17 +36,19 @@ class Scorer:
                 self._graders[each.label] = Judge(JudgeArgs(**arguments(each)), each.label, patience)
             elif each.name == "unit_tests":
                 self._graders[each.label] = UnitTester(UnitTestArgs(**arguments(each)), config.scoring.processes)
+        self._teacher = TeacherServer(config, patience) if config.teacher.url else None
+        self._services = [*self._graders.values(), *filter(None, [self._teacher])]
 
     async def start(self) -> None:
         """Raises `InputError` if a reward cannot be loaded."""
         await self._pool.start()
 
     def progress(self) -> int:
-        return self._pool.attempts + sum(grader.attempts for grader in self._graders.values())
+        return self._pool.attempts + sum(each.attempts for each in self._services)
 
     def waiting_for(self) -> str | None:
-        """A remote grader that is down, in words."""
-        outages = (each.waiting_for for each in self._graders.values() if isinstance(each, RemoteService))
+        """A remote grader or teacher that is down, in words."""
+        outages = (each.waiting_for for each in self._services if isinstance(each, RemoteService))
         return next(filter(None, outages), None)
 
     async def score(self, rollout: Rollout, state: TrainerState, modelled: Mapping[str, RewardResult]) -> Group:
@@ -64,11 +67,14 @@ class Scorer:
                 return await self._graders[reward.label].score(sample, timeout)
             return await self._pool.score(reward.label, sample, timeout)
 
-        return combine(self._config, rollout, await asyncio.gather(*map(verdict, self._config.rewards)))
+        verdicts = await asyncio.gather(*map(verdict, self._config.rewards))
+        if self._teacher and not rollout.request.is_evaluation:
+            rollout = await self._teacher.annotate(rollout)
+        return combine(self._config, rollout, verdicts)
 
     async def close(self) -> None:
-        for grader in self._graders.values():
-            await grader.close()
+        for each in self._services:
+            await each.close()
         self._pool.close()
 
 
@@ -105,7 +111,9 @@ def combine(config: Config, rollout: Rollout, verdicts: list[RewardResult]) -> G
     usable = {
         label: [None if i in unusable else value for i, value in enumerate(values)] for label, values in rewards.items()
     }
-    signal = learning_signal(usable, weights, config.objective)
+    totals, signal = weighted_sum(usable, weights), learning_signal(usable, weights, config.objective)
+    if not rewards:  # there is only a teacher, and every completion is usable
+        totals = signal = [0.0] * len(rollout.completions)
     if config.objective.advantage:
         advantages = estimate(config.objective, signal, [len(each.sampled_ids) for each in rollout.completions])
     else:
@@ -114,7 +122,7 @@ def combine(config: Config, rollout: Rollout, verdicts: list[RewardResult]) -> G
         rollout.completions,
         source=rollout.request.prompt.source,
         rewards=rewards,
-        totals=tuple(weighted_sum(usable, weights)),
+        totals=tuple(totals),
         signal=tuple(signal),
         advantages=tuple(advantages),
         failures=tuple(failures),

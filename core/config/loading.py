@@ -22,10 +22,29 @@ _MAX_PROBLEMS = 20  # that one error lists
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 # On the command line these are taken as typed: YAML would read `Answer: yes` as a mapping.
-_TEXT_KEYS = {"system_prompt", "prompt_template", "chat_template", "output_dir", "revision", "name", "label", "rubric"}
+_TEXT_KEYS = {
+    "system_prompt",
+    "prompt_template",
+    "chat_template",
+    "output_dir",
+    "revision",
+    "name",
+    "label",
+    "rubric",
+    "hint_template",
+}
+_PATH_OR_HUB_KEYS = {
+    *(("data", use, *rest) for use in ("train", "eval") for rest in ((), ("path",))),
+    *(
+        (*model, key)
+        for model in (("model",), ("teacher",), ("objective", "reference_model"))
+        for key in ("name", "adapter")
+    ),
+    *(("teacher",), ("objective", "reference_model"), ("rewards", "args", "model")),
+}
 _CODE_KEYS = {
     *(("rewards",), ("rewards", "name"), ("tools",), ("episode", "function"), ("episode", "environment")),
-    *(("objective", "type"), ("objective", "advantage"), ("callbacks",)),
+    *(("objective", "type"), ("objective", "advantage"), ("callbacks",), ("curriculum", "function")),
 }
 
 
@@ -152,7 +171,9 @@ def _apply(tree: dict[str, Any], override: str) -> None:
             node[slot] = value
             return
         child = node[slot] if isinstance(node, list) else node.get(slot)
-        if isinstance(child, str) and keys[0] == "rewards":
+        if (isinstance(child, str) and keys[0] == "rewards") or (
+            isinstance(child, str) and key in ("teacher", "reference_model")
+        ):
             child = {"name": child}
         elif isinstance(child, str) and keys[:2] in (["data", "train"], ["data", "eval"]):
             child = {"path": child}
@@ -179,16 +200,7 @@ def _anchor(value: Any, keys: tuple[str, ...], base: Path) -> Any:
     match keys:
         case ("data", "train" | "eval") | ("data", "train" | "eval", "path") if _is_glob(value, absolute(value)):
             return os.path.normpath(Path(glob.escape(str(base))) / os.path.expanduser(value))
-        case (
-            ("data", "train" | "eval")
-            | ("data", "train" | "eval", "path")
-            | ("model", "name" | "adapter")
-            | (
-                "rewards",
-                "args",
-                "model",
-            )
-        ):
+        case _ if keys in _PATH_OR_HUB_KEYS:
             is_path = value.startswith((".", "~")) or value.lower().endswith(DATA_SUFFIXES)
             return absolute(value) if is_path or os.path.exists(absolute(value)) else value
         case ("checkpoint", "remote"):

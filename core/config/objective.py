@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from groupwise.config.frozen import FrozenModel
 from groupwise.config.functions import Function, is_reference
 from groupwise.config.objective_specs import SPECS, USERS_LOSS, ObjectiveSpec
 from groupwise.config.section import Section, suggest
@@ -36,6 +37,8 @@ class Objective(Section):
     vespo_k_neg: NonNegativeFloat = 3.0
     vespo_lambda_neg: PositiveFloat = 2.0
     dpo_loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    xpo_alpha: NonNegativeFloat = 1e-5
+    mixture_coef: float = Field(default=0.5, ge=0, le=1)  # the reference's share of the logits
 
     gamma: float = Field(default=1.0, ge=0, le=1)
     gae_lambda: float = Field(default=0.95, ge=0, le=1)
@@ -54,6 +57,7 @@ class Objective(Section):
     dynamic_sampling: NonNegativeInt = Field(default=0, strict=True)
 
     kl_coef: NonNegativeFloat = 0.0
+    reference_model: FrozenModel | None = None
     kl_ratio: bool = False
     kl_target: PositiveFloat | None = None
     kl_rate: float = Field(default=0.1, gt=0, le=1)
@@ -91,7 +95,7 @@ class Objective(Section):
                 f"{self.updates_per_batch} updates would leave some of the {self.minibatches} mini-batches "
                 "untrained; raise updates_per_batch or leave it out"
             )
-        others = (key for spec in SPECS.values() if spec is not self.spec for key in spec.own_keys)
+        others = (key for spec in SPECS.values() for key in spec.own_keys if key not in self.spec.own_keys)
         if key := self._first_changed(*others, *self.spec.unused_keys):
             raise ValueError(f"{key} has no meaning for type {self.type}; remove it")
         if self.advantage and (key := self._first_changed("advantage_scale", "leave_one_out")):
@@ -99,8 +103,12 @@ class Objective(Section):
         if self.args and self.spec.term and not self.advantage:
             raise ValueError("args are for a loss or an advantage estimator of your own, and there is none")
         if self.compares_pairs and not self.kl_coef:
-            raise ValueError("kl_coef is online_dpo's beta, and must be above 0")
-        for key in ("kl_target", "reference_reset_every"):
+            raise ValueError(f"kl_coef is {self.type}'s beta, and must be above 0")
+        if self.reference_model and not self.reference_model.name:
+            raise ValueError("reference_model needs a name")
+        if self.reference_model and self.reference_reset_every:
+            raise ValueError("reference_reset_every would replace reference_model with the policy; give only one")
+        for key in ("kl_target", "reference_reset_every", "reference_model"):
             if getattr(self, key) is not None and self.kl_coef == 0:
                 raise ValueError(f"{key} needs a reference model; set kl_coef above 0")
         if self.dual_clip is not None and self.dual_clip <= 1 + self.clip_high:
@@ -123,7 +131,12 @@ class Objective(Section):
 
     @property
     def compares_pairs(self) -> bool:
-        return self.spec.advantage == "pairs"
+        return self.spec.advantage in ("pairs", "mixture")
+
+    @property
+    def samples_a_mixture(self) -> bool:
+        """Whether every second completion comes from a mixture of the policy and the reference."""
+        return self.spec.advantage == "mixture"
 
     @property
     def kl_in_loss(self) -> bool:

@@ -6,16 +6,21 @@ from typing import Any, Literal
 
 _NEAR_ZERO = "A loss near 0 is normal: advantages cancel in its value, not in its gradient{kl}. Watch the reward."
 _WEIGHTED = "This objective's loss is a weighted log-probability: its sign and size say nothing. Watch the reward."
+_NEW_PAIRS = "The loss is on new pairs at every step, so it need not fall as the model learns. Watch the reward."
 _CLIPS = ("clip_low", "clip_high", "dual_clip")
+_NOT_FOR_PAIRS = (
+    *("advantage", "advantage_scale", "leave_one_out", "mask_truncated", "normalizer"),
+    *("correction", "correction_level", "correction_cap", *_CLIPS, "kl_ratio", "kl_target"),
+)
 
 
 @dataclass(frozen=True)
 class ObjectiveSpec:
     term: str | None  # its function in `learner/terms.py`; None for the user's own
     defaults: Mapping[str, Any] = field(default_factory=dict)  # where its paper differs from GRPO
-    own_keys: tuple[str, ...] = ()  # settings that no other objective reads
+    own_keys: tuple[str, ...] = ()  # settings that most objectives do not read
     unused_keys: tuple[str, ...] = ()  # common settings that it has no use for
-    advantage: Literal["group", "critic", "pairs"] = "group"
+    advantage: Literal["group", "critic", "pairs", "mixture"] = "group"
     explanation: str = _NEAR_ZERO  # of its loss, said as a run starts
 
 
@@ -58,14 +63,25 @@ SPECS = {
         "preference",
         {"kl_coef": 0.1, "correction": "none"},
         own_keys=("dpo_loss",),
-        unused_keys=(
-            *("advantage", "advantage_scale", "leave_one_out", "mask_truncated", "normalizer"),
-            *("correction", "correction_level", "correction_cap", *_CLIPS, "kl_ratio", "kl_target"),
-        ),
+        unused_keys=_NOT_FOR_PAIRS,
         advantage="pairs",
-        explanation=(
-            "The loss is on new pairs at every step, so it need not fall as the model learns. Watch the reward."
-        ),
+        explanation=_NEW_PAIRS,
+    ),
+    "xpo": ObjectiveSpec(
+        "xpo",
+        {"kl_coef": 0.1, "correction": "none", "mixture_coef": 1.0},
+        own_keys=("dpo_loss", "xpo_alpha", "mixture_coef"),
+        unused_keys=(*_NOT_FOR_PAIRS, "reference_reset_every"),
+        advantage="mixture",
+        explanation=_NEW_PAIRS,
+    ),
+    "nash_md": ObjectiveSpec(
+        "nash_md",
+        {"kl_coef": 0.1, "correction": "none"},
+        own_keys=("mixture_coef",),
+        unused_keys=(*_NOT_FOR_PAIRS, "reference_reset_every"),
+        advantage="mixture",
+        explanation=_WEIGHTED,
     ),
 }
 USERS_LOSS = ObjectiveSpec(None, unused_keys=_CLIPS, explanation="The loss is your own function's. Watch the reward.")

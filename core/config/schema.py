@@ -15,7 +15,9 @@ from pydantic import (
     model_validator,
 )
 
+from groupwise.config.curriculum import CurriculumConfig
 from groupwise.config.episode import EPISODE_REWARD, EpisodeConfig
+from groupwise.config.frozen import FrozenModel, TeacherConfig
 from groupwise.config.functions import Callback, Function
 from groupwise.config.objective import Objective
 from groupwise.config.section import Section, repeated
@@ -25,12 +27,14 @@ Auto = Literal["auto"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 MIN_TEMPERATURE = 0.01  # vLLM silently raises anything lower to this
 MAX_TEMPERATURE = 2.0  # and refuses anything higher
+_TOP_K_IN_VLLM = 512
 
 
 class ModelConfig(Section):
     name: str = Field(min_length=1)
     adapter: str | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    float32_head: bool = False
     revision: str = "main"
     trust_remote_code: bool = False
     chat_template: str | None = None
@@ -226,7 +230,9 @@ class Config(Section):
     model: ModelConfig
     lora: LoraConfig = LoraConfig()
     data: Data
-    rewards: tuple[Reward, ...] = Field(min_length=1)
+    rewards: tuple[Reward, ...] = ()
+    teacher: TeacherConfig = TeacherConfig()
+    curriculum: CurriculumConfig = CurriculumConfig()
     tools: tuple[Function, ...] = ()
     callbacks: tuple[Callback, ...] = ()
     episode: EpisodeConfig = EpisodeConfig()
@@ -281,15 +287,17 @@ class Config(Section):
     def _check_across_sections(self) -> Self:
         if twice := repeated(reward.label for reward in self.rewards):
             raise ValueError(f"rewards: two are logged as '{twice}'; give one of them a label")
-        if self.sampling.group_size == 1 and not self.objective.has_critic:
+        if not (self.rewards or self.teacher.is_set):
+            raise ValueError("rewards: is required, with at least one, unless there is a teacher")
+        if self.sampling.group_size == 1 and not (self.objective.has_critic or self.teacher.is_set):
             raise ValueError(
-                "sampling.group_size: must be at least 2, except for objective.type ppo: a completion is compared "
-                "with its group"
+                "sampling.group_size: must be at least 2, except for objective.type ppo or with a teacher: a "
+                "completion is compared with its group"
             )
-        if self.sampling.reshaped and self.objective.correction != "none":
+        if self.sampling.repetition_penalty != 1 and self.objective.correction != "none":
             raise ValueError(
-                "sampling.top_p, top_k and repetition_penalty change the sampler's probabilities and not the "
-                "learner's, which would bias the correction ratio; remove them, or set objective.correction to none"
+                "sampling.repetition_penalty changes the sampler's probabilities and not the learner's, which would "
+                "bias the correction ratio; remove it, or set objective.correction to none"
             )
         if self.objective.minibatches > self.train.prompts_per_step:
             raise ValueError(
@@ -302,6 +310,85 @@ class Config(Section):
         if self.lora.rank and self.objective.reference_reset_every:
             raise ValueError("objective.reference_reset_every: with lora, the reference is always the base model")
         return self
+
+    @model_validator(mode="after")
+    def _check_frozen_models(self) -> Self:
+        teacher, objective = self.teacher, self.objective
+        if self.data.image_column and (teacher.is_set or objective.reference_model or objective.samples_a_mixture):
+            raise ValueError("data.image_column: a teacher, objective.reference_model, xpo and nash_md take text only")
+        if not teacher.is_set:
+            return self
+        if objective.compares_pairs:
+            raise ValueError(f"teacher: objective.type {objective.type} has no advantage to add the teacher's to")
+        if objective.dynamic_sampling or self.curriculum.skip_equal:
+            raise ValueError(
+                "teacher: a group with equal rewards still learns from it; remove objective.dynamic_sampling and "
+                "curriculum.skip_equal"
+            )
+        if teacher.url and self.sampling.temperature != 1:
+            raise ValueError(
+                "teacher.url: a server gives log-probs at temperature 1 only; set sampling.temperature to 1"
+            )
+        if teacher.hint_column and self.episode.gives_reward:
+            raise ValueError(
+                "teacher.hint_column: an agent or an environment writes the prompt, so a hint has no place"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_mixture(self) -> Self:
+        if not self.objective.samples_a_mixture:
+            return self
+        if self.rollout.engine == "vllm" or self.rollout.tensor_parallel not in ("auto", 1):
+            raise ValueError(
+                f"rollout.engine: {self.objective.type} samples from a mixture of two models' logits, which vLLM "
+                "cannot do; set it to transformers"
+            )
+        if self.sampling.group_size % 2:
+            raise ValueError(f"sampling.group_size: {self.objective.type} samples pairs, so it must be even")
+        return self
+
+    @model_validator(mode="after")
+    def _check_curriculum(self) -> Self:
+        if self.curriculum.retire_above is not None and not self.rewards:
+            raise ValueError("curriculum.retire_above: there is no reward to tell what is solved")
+        if self.curriculum.skip_equal and self.objective.has_critic:
+            raise ValueError("curriculum.skip_equal: ppo learns from groups with equal rewards too; remove it")
+        return self
+
+    @property
+    def renormalises(self) -> bool:
+        """Whether the learner takes its log-probs over the tokens that top-p and top-k kept."""
+        return self.sampling.reshaped and self.objective.correction != "none"
+
+    @property
+    def top_k_in_vllm(self) -> int:
+        """While the learner renormalises. vLLM can only report a kept set whose size has a bound."""
+        return self.sampling.top_k or _TOP_K_IN_VLLM
+
+    @property
+    def has_sampler_parity(self) -> bool:
+        """Whether the sampler's log-probs and the learner's are those of one distribution."""
+        return self.renormalises or not self.sampling.reshaped
+
+    @property
+    def has_curriculum(self) -> bool:
+        """Whether the prompts of one step may be harder than another's by design."""
+        scheduled = any(isinstance(source.weight, dict) for source in self.data.train)
+        return self.curriculum.selects or scheduled or not self.data.shuffle
+
+    @property
+    def frozen_models(self) -> dict[str, FrozenModel]:
+        """By their settings, the other models that the learner loads."""
+        named = {"teacher": None if self.teacher.url else self.teacher}
+        models = named | {"objective.reference_model": self.objective.reference_model}
+        return {key: each for key, each in models.items() if each and each.name}
+
+    def for_frozen(self, frozen: FrozenModel) -> Self:
+        """A copy whose model is that one. Its `lora` is still to be read from any adapter."""
+        model = {f"model.{key}": getattr(frozen, key) for key in FrozenModel.model_fields}
+        plain = {"lora": LoraConfig(), "teacher": TeacherConfig(), "objective": Objective()}
+        return self.with_values(model | plain | {"model.processor_kwargs": {}, "model.freeze_vision": False})
 
     @property
     def has_episodes(self) -> bool:

@@ -6,7 +6,17 @@ from os import PathLike, fspath
 from pathlib import PurePath
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
+import numpy as np
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from groupwise.config.section import Section, repeated
 
@@ -25,13 +35,19 @@ class Source(Section):
     name: str | None = None
     config: str | None = None
     split: str | None = None
-    weight: PositiveFloat | None = None
+    weight: PositiveFloat | dict[NonNegativeInt, NonNegativeFloat] | None = None  # or by step
     prompt_column: str | None = None
     answer_column: str | None = None
     prompt_template: str | None = None
     tools: tuple[str, ...] | None = None
     environment: str | None = None
     rows: Any = Field(default=None, exclude=True, repr=False)
+
+    def weight_at(self, step: int) -> float:
+        """Linear between the steps that are given, and constant outside them."""
+        weights = self.weight if isinstance(self.weight, dict) else {0: self.weight or 1.0}
+        steps = sorted(weights)
+        return float(np.interp(step, steps, [weights[each] for each in steps]))
 
     @property
     def label(self) -> str:
@@ -45,6 +61,7 @@ class Data(Section):
     train: tuple[Source, ...] = ()
     eval: tuple[Source, ...] = ()
     eval_fraction: float | None = Field(default=None, gt=0, lt=1)
+    shuffle: bool = True
     prompt_column: str = "prompt"
     answer_column: str = "answer"
     source_column: str | None = None
@@ -86,6 +103,11 @@ class Data(Section):
             raise ValueError("give eval or eval_fraction, not both")
         if len({source.weight is None for source in self.train}) > 1:
             raise ValueError("give every source in train a weight, or none")
+        if any(source.weight == {} for source in self.train):
+            raise ValueError("a weight by step needs at least one step, as in {0: 3, 100: 1}")
+        for step in (step for each in self.train if isinstance(each.weight, dict) for step in each.weight):
+            if not any(source.weight_at(step) for source in self.train):
+                raise ValueError(f"at step {step}, every source in train has the weight 0")
         if any(source.weight for source in self.eval):
             raise ValueError("evaluation uses each row once; remove the weights from eval")
         for sources in (self.train, self.eval):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # Keep the random streams for different purposes apart.
-_EPOCH, _LAP, _TRAINING, _EVALUATION, _HOLD_OUT, _TURN = range(6)
+_EPOCH, _LAP, _TRAINING, _EVALUATION, _HOLD_OUT, _TURN, _CHANCE = range(7)
 
 
 @dataclass(frozen=True)
@@ -45,22 +45,39 @@ def held_out(seed: int, source: int, size: int, fraction: float) -> NDArray[np.i
     return np.random.default_rng((_HOLD_OUT, source, seed)).permutation(size)[: max(round(size * fraction), 1)]
 
 
+def chance_drawn(seed: int, number: int) -> float:
+    """From 0 to 1, for a decision about this draw."""
+    return _seeds(1, _CHANCE, number, seed)[0] / 2**63
+
+
 class Order:
     """An epoch is as many draws as there are rows. Weights share those draws out among the sources."""
 
-    def __init__(self, seed: int, sizes: Sequence[int], weights: Sequence[float] | None = None) -> None:
-        self._seed = seed
-        self._sizes = sizes
+    def __init__(
+        self, seed: int, sizes: Sequence[int], weights: Sequence[float] | None = None, *, shuffle: bool = True
+    ) -> None:
+        self._seed, self._sizes, self._shuffle = seed, sizes, shuffle
         self._quotas = [max(round(sum(sizes) * w / sum(weights)), 1) for w in weights] if weights else list(sizes)
         self._ends = np.cumsum(self._quotas)
         self.epoch_size = int(self._ends[-1])
+        if not shuffle:  # sources follow one another, or with weights are spread evenly
+            shares = np.concatenate([(np.arange(quota) + 0.5) / quota for quota in self._quotas])
+            self._fixed = np.argsort(shares, kind="stable") if weights else np.arange(self.epoch_size)
 
     def __getitem__(self, number: int) -> Draw:
         epoch, position = divmod(number, self.epoch_size)
-        slot = int(_permutation(self.epoch_size, _EPOCH, epoch, self._seed)[position])
+        slots = _permutation(self.epoch_size, _EPOCH, epoch, self._seed) if self._shuffle else self._fixed
+        slot = int(slots[position])
         source = int(np.searchsorted(self._ends, slot, side="right"))
-        quota, size = self._quotas[source], self._sizes[source]
+        quota = self._quotas[source]
         # A source goes through all its rows before it repeats one, across epochs too.
-        lap, turn = divmod(epoch * quota + slot - (int(self._ends[source]) - quota), size)
-        index = turn if quota == size else int(_permutation(size, _LAP, source, lap, self._seed)[turn])
+        count = epoch * quota + slot - (int(self._ends[source]) - quota)
+        if quota == self._sizes[source]:  # the slots are shuffled already
+            return Draw(epoch, source, count % quota, count // quota)
+        return self.nth_of(source, count, epoch)
+
+    def nth_of(self, source: int, count: int, epoch: int) -> Draw:
+        """The draw from a source that has had so many."""
+        lap, turn = divmod(count, size := self._sizes[source])
+        index = int(_permutation(size, _LAP, source, lap, self._seed)[turn]) if self._shuffle else turn
         return Draw(epoch, source, index, lap)

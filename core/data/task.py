@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from groupwise.config.schema import Config
+from groupwise.conversation.messages import message_text
 from groupwise.data.examples import Examples
-from groupwise.data.order import Order, evaluation_seeds, held_out, training_seeds
+from groupwise.data.order import Draw, Order, evaluation_seeds, held_out, training_seeds
 from groupwise.data.prompting import Prompter
 from groupwise.data.sources import open_table
 from groupwise.errors import GroupwiseError, InputError
@@ -61,6 +62,12 @@ def _places(examples: Examples, rows: Sequence[int] | Rows) -> str:
     return ", ".join([first, *(place.rpartition(" ")[2] for place in others), *(["…"] if len(rows) > 10 else [])])
 
 
+def _weight_in_words(weight: float | dict[int, float] | None) -> str:
+    if isinstance(weight, dict):
+        return f", weights by step {sorted(weight.items())}"
+    return f", weight {weight:g}" if weight else ""
+
+
 class Task:
     def __init__(self, config: Config, train: list[Examples], evaluation: list[Examples], prompter: Prompter) -> None:
         self.config = config
@@ -78,8 +85,10 @@ class Task:
                     raise InputError(f"data.eval_fraction leaves no row of {part.examples.table.name} to train on")
                 self.evaluation.append(Part(part.examples, part.rows[taken]))
                 self.train[source] = Part(part.examples, np.delete(part.rows, taken))
-        weights = [examples.weight for examples in train if examples.weight]
-        self.order = Order(config.seed, [len(part.rows) for part in self.train] or [1], weights)
+        weights = [examples.source.weight_at(0) for examples in train if examples.weight]
+        self.order = Order(
+            config.seed, [len(part.rows) for part in self.train] or [1], weights, shuffle=config.data.shuffle
+        )
 
     def _screen(self, examples: Examples) -> Part:
         """Leaves out overlong prompts. A token is at least a byte, so most need no tokenising to pass."""
@@ -151,17 +160,39 @@ class Task:
         tools = self._catalogue.tools(examples.source, columns)
         return replace(prompt, tools=tools, environment=self._catalogue.environment(examples.source, columns))
 
-    def request(self, number: int) -> Request:
+    def _with_hint(self, prompt: Prompt, examples: Examples) -> Prompt:
+        """The hint follows the user's last message."""
+        teacher = self.config.teacher
+        hint = prompt.columns.get(teacher.hint_column or "")
+        if not teacher.hint_column or hint is None or hint != hint or not str(hint).strip():
+            return prompt
+        question, added = examples[prompt.row].question, teacher.hint_template.replace("{hint}", str(hint))
+        if isinstance(question, str):
+            question += added
+        else:
+            last = max((place for place, each in enumerate(question) if each["role"] == "user"), default=0)
+            question[last] = question[last] | {"content": message_text(question[last]) + added}
+        with examples.naming(prompt.row):
+            [token_ids] = self.prompter.tokenise([self.prompter.render(question, 0, prompt.tools)[1]])
+        if len(token_ids) > self.prompter.limit:
+            raise OverlongPromptError(
+                f"{examples.table.where(prompt.row)} has {len(token_ids)} tokens with its hint; "
+                f"the limit is {self.prompter.limit} ({self.prompter.limit_name})"
+            )
+        return replace(prompt, hinted_ids=token_ids)
+
+    def request(self, number: int, draw: Draw | None = None) -> Request:
         """The request for a draw. Raises `OverlongPromptError`, or `InputError` if the row cannot be used."""
-        draw = self.order[number]
+        draw = draw or self.order[number]
         part = self.train[draw.source]
         row = int(part.rows[draw.index])
         sampling = self.config.sampling
         seeds = training_seeds(self.config.seed, draw, row, sampling.group_size)
-        return Request(self.prompt(part.examples, row), seeds, sampling.temperature, number, draw.epoch)
+        prompt = self._with_hint(self.prompt(part.examples, row), part.examples)
+        return Request(prompt, seeds, sampling.temperature, number, draw.epoch)
 
-    def where(self, number: int) -> str:
-        draw = self.order[number]
+    def where(self, number: int, draw: Draw | None = None) -> str:
+        draw = draw or self.order[number]
         part = self.train[draw.source]
         return part.examples.table.where(int(part.rows[draw.index]))
 
@@ -185,7 +216,9 @@ class Task:
             room = settings.max_new_tokens and self.prompter.room_after(prompt, settings.max_new_tokens)
             if room != settings.max_new_tokens:
                 report("After some prompts, the model's context has no room for all of eval.max_new_tokens.")
-            requests.append(Request(prompt, seeds, temperature, max_new_tokens=room, top_p=settings.top_p))
+            requests.append(
+                Request(prompt, seeds, temperature, max_new_tokens=room, top_p=settings.top_p, is_evaluation=True)
+            )
         return requests
 
     def identity(self) -> dict[str, str]:
@@ -193,6 +226,6 @@ class Task:
         return {
             f"source {index + 1}": f"{len(part.examples):,} rows with prompts and answers {part.examples.fingerprint}, "
             f"{len(part.rows):,} of them in use ({hashlib.blake2b(part.rows.tobytes(), digest_size=4).hexdigest()})"
-            + (f", weight {part.examples.weight:g}" if part.examples.weight else "")
+            + _weight_in_words(part.examples.weight)
             for index, part in enumerate(self.train)
         }

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from groupwise.records import Completion, Group, Prompt, Request, RewardFailure, Rollout, Scores, Transcript
+from groupwise.records import Completion, Group, KeptSets, Prompt, Request, RewardFailure, Rollout, Scores, Transcript
 
 _OF_TRAINING = (
     *("epoch", "group_id", "advantage", "staleness"),
@@ -64,6 +64,7 @@ def group_to_json(group: Group) -> dict[str, Any]:
         "temperature": request.temperature,
         "version": group.rollout.version,
         "prompt": {"source": prompt.source, "row": prompt.row, "text": prompt.text, "token_ids": prompt.token_ids},
+        "hinted_ids": prompt.hinted_ids,
         "completions": [
             {
                 "token_ids": each.token_ids,
@@ -73,6 +74,8 @@ def group_to_json(group: Group) -> dict[str, Any]:
                 "text": each.text,
                 "transcript": each.transcript and asdict(replace(each.transcript, environment=None)),
                 "forks": each.forks,
+                "kept": each.kept and [each.kept.sizes, each.kept.ids],
+                "teacher_logprobs": each.teacher_logprobs,
             }
             for each in group.rollout.completions
         ],
@@ -89,6 +92,8 @@ def group_to_json(group: Group) -> dict[str, Any]:
 def group_from_json(row: dict[str, Any]) -> Group:
     saved = row["prompt"]
     prompt = Prompt(saved["source"], saved["row"], saved["text"], saved["text"], np.array(saved["token_ids"], np.int32))
+    if row.get("hinted_ids"):
+        prompt = replace(prompt, hinted_ids=np.array(row["hinted_ids"], np.int32))
     completions = tuple(
         Completion(
             np.array(each["token_ids"], np.int32),
@@ -98,6 +103,8 @@ def group_from_json(row: dict[str, Any]) -> Group:
             each["text"],
             Transcript(**each["transcript"]) if each.get("transcript") else None,
             tuple((start, follows) for start, follows in each.get("forks", ())),
+            KeptSets(*(np.array(part, np.int32) for part in each["kept"])) if each.get("kept") else None,
+            np.array(each["teacher_logprobs"], np.float32) if each.get("teacher_logprobs") else None,
         )
         for each in row["completions"]
     )

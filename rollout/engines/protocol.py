@@ -9,7 +9,7 @@ import numpy as np
 
 from groupwise.config.schema import Config
 from groupwise.errors import GroupwiseError
-from groupwise.records import Completion, FinishReason, TokenIds, Visuals
+from groupwise.records import Completion, FinishReason, KeptSets, TokenIds, Visuals
 from groupwise.weight_sync.protocol import Invitation
 
 
@@ -30,6 +30,8 @@ class Query:
     visuals: Visuals = field(default_factory=Visuals)
     top_p: float | None = None  # if not `sampling.top_p`
     stop: tuple[str, ...] = ()  # beside `sampling.stop`
+    wants_kept: bool = False  # the sets that top-p and top-k leave
+    mixture: float = 0.0  # the reference model's share of the logits; the log-probs are the policy's all the same
 
 
 @dataclass(frozen=True)
@@ -88,10 +90,17 @@ class Decoder:
         # A token holds at least one byte, so a stop string spans at most as many tokens as it has bytes.
         return any(stop in self._text(token_ids[-len(stop.encode()) - 1 :]) for stop in (*self._stop_strings, *also))
 
-    def completion(self, token_ids: Sequence[int], logprobs: Sequence[float], stop: tuple[str, ...] = ()) -> Completion:
+    def completion(
+        self,
+        token_ids: Sequence[int],
+        logprobs: Sequence[float],
+        stop: tuple[str, ...] = (),
+        kept: Sequence[TokenIds] = (),
+    ) -> Completion:
         values = np.asarray(logprobs, np.float32)
         if not token_ids or len(values) != len(token_ids) or not np.isfinite(values).all():
             raise SamplingError("the engine returned a completion whose log-probs are missing or not finite")
         reason: FinishReason = "stop" if self.ends(token_ids, stop) else "length"
         mask = np.ones(len(token_ids), np.bool_)
-        return Completion(np.asarray(token_ids, np.int32), values, mask, reason, self._text(token_ids))
+        sets = KeptSets.of(kept) if kept else None
+        return Completion(np.asarray(token_ids, np.int32), values, mask, reason, self._text(token_ids), kept=sets)

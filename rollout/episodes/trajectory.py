@@ -25,6 +25,9 @@ class Trajectory:
     def __init__(self, config: Config, request: Request, seed: int, ask: Ask, context_length: int | None) -> None:
         self._settings, self._request, self._seed, self._ask = config.episode, request, seed, ask
         self._has_episodes = config.has_episodes
+        self._wants_kept = config.renormalises and not request.is_evaluation
+        is_mixed = config.objective.samples_a_mixture and not request.is_evaluation and seed in request.seeds[1::2]
+        self._mixture = config.objective.mixture_coef if is_mixed else 0.0
         self.max_new_tokens = request.max_new_tokens or config.sampling.max_new_tokens
         # Of the whole tree, whose branches together may be longer than the model's context.
         self.max_tokens = max(config.data.max_prompt_tokens, len(request.prompt.token_ids)) + self.max_new_tokens
@@ -82,6 +85,8 @@ class Trajectory:
             visuals=self._request.prompt.visuals,
             top_p=self._request.top_p,
             stop=stop,
+            wants_kept=self._wants_kept,
+            mixture=self._mixture,
         )
         self._asked, self._turns = self._asked + 1, self._turns + 1
         self.waiting, self._reserved = self.waiting + 1, self._reserved + new + tokens

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from groupwise.records import Completion, TokenIds
+from groupwise.records import Completion, KeptSets, TokenIds
 
 
 def common_length(first: TokenIds, second: TokenIds) -> int:
@@ -61,7 +61,8 @@ class TokenTree:
             forks = tuple((start - skipped, follows) for start, follows in self._forks)
         else:
             forks = ((0, 0), *((start, follows and follows + len(prompt)) for start, follows in self._forks))
-        return Completion(ids[skipped:], logprobs[skipped:], mask[skipped:], "stop", "", forks=forks)
+        kept = KeptSets.joined(part.kept for part in self._parts)
+        return Completion(ids[skipped:], logprobs[skipped:], mask[skipped:], "stop", "", forks=forks, kept=kept)
 
 
 def shared_start(trees: list[TokenTree], otherwise: TokenIds) -> TokenIds:

@@ -66,7 +66,7 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
         ]
         if config.episode.environments:  # its rewards may read an environment that only a real episode leaves
             say("\nRewards\n  No episode was played; --sample plays some.")
-        else:
+        elif config.rewards:
             warnings += _rewards(await together(map(scorer.score, trials)), say)
         if sample:
             sampling = resolve_sampler(config, this_machine())
@@ -201,7 +201,7 @@ def _samples(config: Config, groups: list[Group], say: Say) -> list[str]:
     truncated, identical = metrics["completions/clipped_ratio"] or 0, metrics["completions/frac_identical_groups"] or 0
     say(f"\nSamples: {len(groups)} groups of {config.sampling.group_size}")
     say(f"  mean length {metrics['completions/mean_length']:.1f} tokens, {truncated:.0%} truncated")
-    if config.sampling.group_size > 1:
+    if config.sampling.group_size > 1 and config.rewards:
         say(f"  {sum(any(standardise(each.totals)) for each in scores)} groups have unequal rewards")
     warnings = reward_problems(scores) + (describe_episodes(groups, metrics, say) if config.has_episodes else [])
     for label in scores[0].rewards:
@@ -220,7 +220,7 @@ def _samples(config: Config, groups: list[Group], say: Say) -> list[str]:
     if truncated >= 0.5:
         cap = "sampling.max_new_tokens" + (" or episode.max_turn_tokens" if config.episode.max_turn_tokens else "")
         warnings.append(f"{truncated:.0%} of the completions were truncated; raise {cap}.")
-    if not has_signal(metrics, config.objective):
+    if not (has_signal(metrics, config.objective) or config.teacher.is_set):
         warnings.append("Every group had equal rewards, so these samples would teach nothing.")
     return warnings
 

@@ -68,7 +68,7 @@ def _forks(groups: list[Group], metrics: Metrics, say: Say) -> list[str]:
 
 def describe_parity(config: PlannedConfig, groups: list[Group], say: Say) -> list[str]:
     """Whether the learner's own forward pass gives the sampled tokens the sampler's log-probs. Returns warnings."""
-    if config.sampling.reshaped:
+    if not config.has_sampler_parity:
         return []
     from groupwise.learner.parity import sampler_gaps
 

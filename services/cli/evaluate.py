@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from groupwise.config.frozen import TeacherConfig
 from groupwise.config.schema import Config, LoraConfig
 from groupwise.errors import InputError
 from groupwise.records import Group, Metrics, Request, Scores
@@ -47,9 +48,12 @@ async def evaluate_model(config: Config, output: Path | None = None) -> tuple[Me
         _check_output(config, output)
     if not (config.data.eval or config.data.eval_fraction):
         raise InputError("there is nothing to evaluate on; set data.eval or data.eval_fraction")
+    if not config.rewards:
+        raise InputError("rewards: there is none to evaluate with")
     if config.data.eval:
         config = config.with_values({"data.train": ()})
-    config = config.with_values({"lora": LoraConfig()})  # it is for training; an adapter brings its own
+    # These are for training, and an adapter brings its own shape.
+    config = config.with_values({"lora": LoraConfig(), "teacher": TeacherConfig(), "objective.reference_model": None})
     task = preflight.prepare(config, training=not config.data.eval)
     config = resolve_sampler(task.config, this_machine())
     passes: list[list[Group]] = []

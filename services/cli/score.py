@@ -69,11 +69,17 @@ def _rollouts(config: Config, examples: Examples) -> Iterator[Rollout]:
         prompt = Prompt(
             examples.source_of(rows[0][0]), rows[0][0], content, text, prompter.tokenise([text])[0], answer, columns
         )
-        yield Rollout(Request(prompt, (), 0.0), tuple(written_completion(text, tokenizer) for _, text in rows), 0)
+        yield Rollout(
+            Request(prompt, (), 0.0, is_evaluation=True),
+            tuple(written_completion(text, tokenizer) for _, text in rows),
+            0,
+        )
 
 
 async def score_file(config: Config, file: Path, emit: Callable[[dict[str, Any]], None]) -> list[str]:
     """Emits a result for each row, in order. Returns notices."""
+    if not config.rewards:
+        raise InputError("rewards: there is none to score with")
     for reward in config.rewards:
         check_reward(reward)
     source = Source(path=str(file.absolute()))

@@ -1,11 +1,13 @@
 """The paths in a config, as the driver and as the actors on other nodes see them."""
 
+import itertools
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from groupwise.config.frozen import FrozenModel
 from groupwise.config.functions import Function
 from groupwise.config.schema import Config
 from groupwise.config.section import is_template_file, is_url
@@ -50,7 +52,13 @@ def with_paths(config: AnyConfig, change: Callable[[str], str]) -> AnyConfig:
     elif environment:
         environment = changed(environment)
     servers = (each.model_copy(update={"command": arguments(each.command)}) for each in config.episode.mcp)
-    template = config.model.chat_template
+    template, reference = config.model.chat_template, config.objective.reference_model
+
+    def moved(model: FrozenModel) -> FrozenModel:
+        return model.model_copy(
+            update={key: change(path) for key in ("name", "adapter") if (path := getattr(model, key))}
+        )
+
     return config.with_values(
         {
             "rewards": tuple(rewards),
@@ -61,6 +69,8 @@ def with_paths(config: AnyConfig, change: Callable[[str], str]) -> AnyConfig:
             "episode.mcp": tuple(servers),
             "objective.type": renamed(config.objective.type),
             "objective.advantage": config.objective.advantage and changed(config.objective.advantage),
+            "objective.reference_model": reference and moved(reference),
+            "teacher": config.teacher if config.teacher.url else moved(config.teacher),
             "model.name": change(config.model.name),
             "model.adapter": config.model.adapter and change(config.model.adapter),
             "model.chat_template": change(template) if template and is_template_file(template) else template,
@@ -102,8 +112,10 @@ def check_output_dir(config: Config) -> None:
             f"output_dir: {relative_to_job(str(config.output_dir))} lies in the job's working directory, a copy that "
             "Ray deletes when the job ends; give an absolute path that all nodes share, or set GROUPWISE_RUNS_DIR"
         )
-    for key, path in (("name", config.model.name), ("adapter", config.model.adapter)):
-        if path and Path(path).is_relative_to(config.output_dir):
+    for (section, model), key in itertools.product(
+        ({"model": config.model} | config.frozen_models).items(), ("name", "adapter")
+    ):
+        if (path := getattr(model, key)) and Path(path).is_relative_to(config.output_dir):
             raise InputError(
-                f"model.{key} lies inside output_dir, {config.output_dir}, where a run replaces it; choose another"
+                f"{section}.{key} lies inside output_dir, {config.output_dir}, where a run replaces it; choose another"
             )

@@ -69,11 +69,31 @@ def diagnose(history: History) -> Diagnosis:
 def _verdict(history: History, findings: list[Finding]) -> Verdict:
     if findings and (worst := findings[0]).severity != "info":
         return Verdict(health=worst.severity, summary=worst.evidence)
-    reward = history.metrics["reward"][~np.isnan(history.metrics["reward"])]
-    if len(reward) < FEWEST_ROWS:
+    trend = _trend(history)
+    if trend is None:
         return Verdict(health="unknown", summary="It is too early to tell.")
+    return Verdict(health="healthy", summary=f"{trend}, and no fault shows.")
+
+
+def _trend(history: History) -> str | None:
+    """In words, by whatever measures this run's progress."""
+    reward, held_out, kl = (
+        each[~np.isnan(each)]
+        for each in (history.metrics["reward"], history.evals["reward"], history.metrics["teacher/kl"])
+    )
+    if max(len(reward), len(kl)) < FEWEST_ROWS:
+        return None
+    if len(kl):
+        start, now, fell = rise(-kl)
+        return (
+            f"The KL from the teacher fell from {-start:.3g} to {-now:.3g}"
+            if fell
+            else f"The KL from the teacher is {-now:.3g}, with no clear fall yet"
+        )
+    if history.has_curriculum:
+        known = f"went from {held_out[0]:.3g} to {held_out[-1]:.3g}" if len(held_out) > 1 else "is not known yet"
+        return f"With a curriculum the training reward is no measure of progress. The held-out reward {known}"
     start, now, rose = rise(reward)
-    trend = (
+    return (
         f"The reward rose from {start:.3g} to {now:.3g}" if rose else f"The reward is {now:.3g}, with no clear gain yet"
     )
-    return Verdict(health="healthy", summary=f"{trend}, and no fault shows.")

@@ -26,6 +26,11 @@ class History:
     colocated: bool = False
     ignored: tuple[str, ...] = ()
 
+    @property
+    def has_curriculum(self) -> bool:
+        """Whether some steps have harder prompts by design, so that their rewards cannot be compared."""
+        return "curriculum/skipped" in self.metrics
+
 
 class Finding(BaseModel):
     model_config = ConfigDict(frozen=True)

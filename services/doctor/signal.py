@@ -16,6 +16,9 @@ _PENALTY = re.compile("penalty|overlong|punish", re.IGNORECASE)
 
 
 def _equal_rewards(metrics: Series) -> NDArray[np.bool_]:
+    """Where that leaves nothing to learn from, which it does not with a teacher."""
+    if "teacher/kl" in metrics:
+        return np.zeros(len(metrics), np.bool_)
     share = metrics["frac_reward_zero_std"]
     # With a critic, a completion is compared with all others and not only with its group.
     return np.where(np.isnan(share) | ("value_loss" in metrics), metrics["reward_std"] == 0, share > 0.99)
@@ -39,7 +42,13 @@ def loss_near_zero(history: History) -> Iterator[Finding]:
     seen = ~np.isnan(metrics["loss"])
     loss, kl = metrics["loss"][seen], np.nan_to_num(metrics["kl"][seen])
     gradient, spread = mean(metrics["grad_norm"][-5:]), mean(metrics["reward_std"][-5:])
-    if not len(loss) or _without_signal(metrics) or gradient == 0 or "logps/chosen" in metrics:
+    if (
+        not len(loss)
+        or _without_signal(metrics)
+        or gradient == 0
+        or "logps/chosen" in metrics
+        or "teacher/kl" in metrics
+    ):
         return
     if gradient > 0:
         present = f"the gradient is not 0 (norm {gradient:.3g})"
@@ -96,12 +105,16 @@ def no_learning_signal(history: History) -> Iterator[Finding]:
         else f"For {len(dead)} steps the gradient was 0."
     )
     truncated = mean(dead.of(metrics["completions/clipped_ratio"]))
-    if finished := solved(metrics):
+    if finished := solved(metrics) and "teacher/kl" not in metrics:
         advice = "The reward is at its highest, so these prompts have nothing more to teach. Stop, or use harder ones."
     elif mean(dead.of(metrics["completions/frac_identical_groups"])) >= 0.9:
         advice = "The completions of a group are identical; deal with that first."
     elif truncated >= 0.9:
         advice = f"{truncated:.0%} of the completions are cut off before they can score. Raise sampling.max_new_tokens."
+    elif "teacher/kl" in metrics:
+        advice = "The teacher gives the policy's own log-probs. Name another model, or fill in teacher.hint_column."
+    elif history.has_curriculum:
+        advice = "The prompts that the curriculum now chooses are too hard or too easy. Compare the held-out scores."
     elif dead.first >= 3:
         advice = "The run had a signal and lost it, most likely to an update that was too large. Lower optimizer.lr."
     else:

@@ -31,7 +31,8 @@ class RunHistory:
             self._evals.current(),
             checkpoints=tuple(each.step for each in self._directory.checkpoints()),
             float32=setting(settings, "model.dtype", "") == "float32",
-            reshaped_sampling=any(setting(settings, path, value) != value for path, value in plain.items()),
+            reshaped_sampling=setting(settings, "objective.correction", "none") == "none"
+            and any(setting(settings, path, value) != value for path, value in plain.items()),
             max_staleness=0 if colocated else max(setting(settings, "train.max_staleness", 0), 0),
             colocated=colocated,
             ignored=tuple(setting(settings, "doctor.ignore", [])),

@@ -38,6 +38,8 @@ def kl_spike(history: History) -> Iterator[Finding]:
 
 
 def reward_falling(history: History) -> Iterator[Finding]:
+    if history.has_curriculum:
+        return
     rewarded = ~np.isnan(history.metrics["reward"])
     if not rewarded.all():
         history = dataclasses.replace(history, metrics=history.metrics.rows(rewarded))
@@ -175,7 +177,7 @@ def eval_falling(history: History) -> Iterator[Finding]:
     best_step = evals.step(best)
     checkpoint, sentence = way_back(history, best_step)
     since = history.metrics["reward"][history.metrics["step"] > best_step]
-    held = mean(since[len(since) // 2 :]) >= mean(since[: len(since) // 2])
+    held = not history.has_curriculum and mean(since[len(since) // 2 :]) >= mean(since[: len(since) // 2])
     cause = "Training reward has held up, so the model is overfitting or gaming a reward; read some samples"
     yield Finding(
         code="eval_falling",

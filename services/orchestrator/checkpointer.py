@@ -9,7 +9,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from groupwise.config.curriculum import CurriculumConfig
+from groupwise.config.frozen import TeacherConfig
 from groupwise.config.schema import Config
+from groupwise.data.curriculum import Curriculum
 from groupwise.data.task import Task
 from groupwise.errors import InputError, RunError
 from groupwise.records import Group, Metrics
@@ -35,6 +38,15 @@ _RANKING_KEYS = (
     "model.processor_kwargs",
     *("tools", "episode.function", "episode.command", "episode.environment", "episode.mcp", "episode.max_"),
 )
+# Settings that the first release's checkpoints do not have, as those runs had them.
+_ADDED_KEYS: dict[str, Any] = {
+    "objective.advantage": None,
+    "objective.args": {},
+    "objective.reference_model": None,
+    "teacher": TeacherConfig(),
+    "curriculum": CurriculumConfig(),
+    "data.shuffle": True,
+}
 
 
 @dataclass
@@ -52,14 +64,14 @@ class RunProgress:
 
 def restore(
     config: Config, limits: Limits, steps: int, checkpoint: Checkpoint | None, run_logger: RunLogger, task: Task
-) -> tuple[RunProgress, ReplayQueue, list[Group]]:
+) -> tuple[RunProgress, ReplayQueue, list[Group], Curriculum | None]:
     evaluation_data = " ".join(part.examples.fingerprint for part in task.evaluation)
     if checkpoint is None:
-        return RunProgress(steps, evaluation_data), ReplayQueue(limits), []
+        return RunProgress(steps, evaluation_data), ReplayQueue(limits), [], _curriculum(task, run_logger, {})
     state = checkpoint.state()
     now = flatten(config)
     # A key that a later version added has its default. A reward that was added is a change.
-    defaults = flatten(config.with_values({"objective.advantage": None, "objective.args": {}}))
+    defaults = flatten(config.with_values(_ADDED_KEYS))
     then = {key: value for key, value in defaults.items() if not fnmatchcase(key, "rewards.*.name")} | state["config"]
     progress = RunProgress(**state["standing"])
     # After going back, the checkpoint that was the best at the time may have been pruned since.
@@ -77,7 +89,15 @@ def restore(
         )
     # Groups that were sampled and scored under other settings are sampled again.
     queue = ReplayQueue.restore(limits, state["queue"], keep_groups=not learning_changes(then, now))
-    return progress, queue, [group_from_json(row) for row in run_logger.directory.queued_groups(checkpoint)]
+    groups = [group_from_json(row) for row in run_logger.directory.queued_groups(checkpoint)]
+    learned = state.get("curriculum") or {}
+    if any(key.startswith("rewards.") and not key.endswith(".timeout") for key in differences(then, now)):
+        learned = learned | {"records": []}  # what was solved under other rewards may not be now
+    return progress, queue, groups, _curriculum(task, run_logger, learned)
+
+
+def _curriculum(task: Task, run_logger: RunLogger, state: dict[str, Any]) -> Curriculum | None:
+    return Curriculum(task, run_logger.notice, state) if task.config.has_curriculum else None
 
 
 class Checkpointer:
@@ -161,6 +181,7 @@ class Checkpointer:
         if self._sound and self._learning and not self._doctor.gone_bad:
             self.progress.healthy_step = step
         state = {"format_version": FORMAT_VERSION, "standing": asdict(self.progress), "config": flatten(self._config)}
+        state |= {"curriculum": queue.curriculum} if queue.curriculum else {}
         draft = directory.new_draft(directory.checkpoint_dir(step))
         try:
             async with self._learners.lock:

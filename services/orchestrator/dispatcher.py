@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from groupwise.data.curriculum import Curriculum
 from groupwise.data.task import OverlongPromptError
 from groupwise.errors import InputError
 from groupwise.records import Group, Metrics, Request
@@ -35,12 +36,14 @@ class StepBatch:
     filtered: list[Scored]
     epoch: float  # prompts dealt with, in epochs
     entries: Batch
+    metrics: Metrics  # the curriculum's
 
 
 @dataclass(frozen=True)
 class QueueSnapshot:
     ledger: dict[str, Any]
     groups: list[Reference[Group]]  # those that are queued
+    curriculum: dict[str, Any] | None
 
 
 class Dispatcher:
@@ -54,8 +57,9 @@ class Dispatcher:
         breakers: CircuitBreakers,
         changes: Changes,
         restored: Sequence[Group] = (),
+        curriculum: Curriculum | None = None,
     ) -> None:
-        self.queue, self.draws = queue, draws
+        self.queue, self.draws, self._curriculum = queue, draws, curriculum
         self._producers, self._breakers, self._changes = producers, breakers, changes
         wanted = set(queue.queued_draws())
         self._groups = {
@@ -87,14 +91,15 @@ class Dispatcher:
             await cancel(self._under_way.values())
 
     def _dispatch(self) -> None:
-        admitted = {}
-        while self._producers.serving() and (tickets := self.queue.admit()):
+        admitted, untrained = {}, self.queue.untrained
+        while self._producers.serving() and (tickets := self.queue.admit(self._curriculum)):
             for ticket in tickets:
                 try:
                     admitted[ticket] = self.draws.request(ticket.draw)
                 except (OverlongPromptError, InputError) as error:
                     self._lose(ticket, error, MAX_STRIKES)
-                    self._changes.announce()
+        if self.queue.untrained != untrained:  # which may have ended the run
+            self._changes.announce()
         if admitted:
             tasks = self._producers.produce(list(admitted.values()), self.draws.state(next(iter(admitted)).version))
             for ticket, task in zip(admitted, tasks, strict=True):
@@ -140,7 +145,12 @@ class Dispatcher:
             return None
         self._changes.announce()
         trained, filtered = ([self._groups.pop(each.draw) for each in part] for part in (batch.trained, batch.filtered))
-        return StepBatch(batch.step, trained, filtered, self.draws.state(batch.step).epoch, batch)
+        metrics: Metrics = {}
+        if self._curriculum:
+            pairs = zip((*batch.trained, *batch.filtered), (*trained, *filtered), strict=True)
+            self._curriculum.observe(batch.step, ((entry.draw, group.scores) for entry, group in pairs))
+            metrics = self._curriculum.metrics(self.queue.ledger()["skipped"])
+        return StepBatch(batch.step, trained, filtered, self.draws.state(batch.step).epoch, batch, metrics)
 
     def check(self, batch: StepBatch) -> None:
         """Once the batch has been trained on. Raises if there has long been nothing to learn from."""
@@ -153,9 +163,10 @@ class Dispatcher:
         pairs = zip((*entries.trained, *entries.filtered), (*batch.trained, *batch.filtered), strict=True)
         self._groups |= {entry.draw: group for entry, group in pairs if entry.draw not in draws}
         self.queue.give_back(entries, draws)
+        if self._curriculum:
+            self._curriculum.undo()
         self._changes.announce()
 
     def snapshot(self) -> QueueSnapshot:
-        return QueueSnapshot(
-            self.queue.snapshot(), [self._groups[draw].reference for draw in self.queue.queued_draws()]
-        )
+        queued = [self._groups[draw].reference for draw in self.queue.queued_draws()]
+        return QueueSnapshot(self.queue.snapshot(), queued, self._curriculum.state() if self._curriculum else None)

@@ -8,7 +8,7 @@ earliest deadline first. It therefore never has to discard a group for being sta
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 MAX_STRIKES = 3
 
@@ -46,6 +46,14 @@ class Limits:
     filter_budget: int = 0  # groups per step
 
 
+class Selector(Protocol):
+    """Has a say before a draw is sampled, as a curriculum does."""
+
+    def wants(self, number: int, step: int) -> bool: ...
+
+    def is_exhausted(self, step: int) -> bool: ...
+
+
 class ReplayQueue:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -57,10 +65,11 @@ class ReplayQueue:
         self._queued: dict[int, Entry] = {}
         self._filtered: list[Entry] = []
         self._strikes: Counter[int] = Counter()
-        self._counts = Counter(trained=0, filtered=0, failed=0, resampled=0)
+        self._counts = Counter(trained=0, filtered=0, failed=0, skipped=0, resampled=0)
+        self._exhausted_at: int | None = None  # a step at which the selector wants no prompt at all
 
     def ledger(self) -> dict[str, int]:
-        """`drawn` is the sum of the six states; `resampled` counts attempts that were lost."""
+        """`drawn` is the sum of the seven states; `resampled` counts attempts that were lost."""
         states = {"pending": len(self._pending), "in_flight": len(self._in_flight), "queued": len(self._queued)}
         return {"drawn": self._drawn} | states | dict(self._counts)
 
@@ -71,7 +80,14 @@ class ReplayQueue:
 
     @property
     def _can_draw(self) -> bool:
-        return self.limits.max_draws is None or self._drawn < self.limits.max_draws
+        return self._exhausted_at != self.step and (
+            self.limits.max_draws is None or self._drawn < self.limits.max_draws
+        )
+
+    @property
+    def untrained(self) -> int:
+        """How many draws have been dealt with and will never be trained on."""
+        return self._counts["filtered"] + self._counts["failed"] + self._counts["skipped"]
 
     @property
     def _nothing_to_come(self) -> bool:
@@ -84,7 +100,7 @@ class ReplayQueue:
         """Every worker that takes requests now has at least this version."""
         self._version = version
 
-    def admit(self) -> list[Ticket]:
+    def admit(self, selector: Selector | None = None) -> list[Ticket]:
         """All the prompts that may start now, lost ones first. Returning none is the back-pressure."""
         if self._version is None:
             return []
@@ -95,8 +111,12 @@ class ReplayQueue:
         tickets: list[Ticket] = []
         while len(tickets) < room and (self._pending or self._can_draw):
             draw = min(self._pending, default=self._drawn)
+            is_new, self._drawn = draw == self._drawn, max(self._drawn, draw + 1)
+            if is_new and selector and not selector.wants(draw, self.step):
+                self._counts["skipped"] += 1
+                self._exhausted_at = self.step if selector.is_exhausted(self.step) else None
+                continue
             self._pending.discard(draw)
-            self._drawn = max(self._drawn, draw + 1)
             self._attempts += 1
             self._in_flight[draw] = Ticket(draw, self._attempts, self._version)
             tickets.append(self._in_flight[draw])
@@ -158,7 +178,7 @@ class ReplayQueue:
             del self._queued[entry.draw]
         self.step += 1
         self._counts["trained"] += len(chosen)
-        untrained = self._counts["filtered"] + self._counts["failed"] if self.limits.max_draws else 0
+        untrained = self.untrained if self.limits.max_draws else 0
         batch = Batch(self.step, tuple(chosen), tuple(self._filtered), untrained / size)
         self._filtered = []
         self._filter()
@@ -180,6 +200,7 @@ class ReplayQueue:
         return {
             "step": self.step,
             "drawn": self._drawn,
+            "exhausted_at": self._exhausted_at,
             "pending": sorted(again),
             "queued": [[entry.draw, entry.version, entry.informative] for entry in self._queued.values()],
             "strikes": sorted(map(list, self._strikes.items())),
@@ -193,7 +214,8 @@ class ReplayQueue:
         queue.step, queue._drawn = snapshot["step"], snapshot["drawn"]
         queue._pending = set(snapshot["pending"])
         queue._strikes = Counter(dict(snapshot["strikes"]))
-        queue._counts = Counter(snapshot["counts"])
+        queue._counts = Counter(dict(queue._counts) | snapshot["counts"])
+        queue._exhausted_at = snapshot.get("exhausted_at") if keep_groups else None
         for draw, version, informative in snapshot["queued"]:
             if keep_groups and limits.max_staleness > 0:
                 queue._queued[draw] = Entry(draw, version, informative)

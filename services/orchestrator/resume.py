@@ -21,13 +21,20 @@ T = TypeVar("T")
 _FREE_SECTIONS = ("rollout", "learner", "scoring", "eval", "checkpoint", "logging", "timeouts", "recovery", "doctor")
 _FREE = (
     *(f"{section}." for section in _FREE_SECTIONS),
-    *(f"model.{key}" for key in ("name", "adapter", "revision", "dtype", "trust_remote_code")),
+    *(f"model.{key}" for key in ("name", "adapter", "revision", "dtype", "float32_head", "trust_remote_code")),
     *(
         f"data.{key}"
         for key in ("train", "eval", "prompt_column", "answer_column", "source_column", "max_prompt_tokens")
     ),
     *("output_dir", "device", "train.steps", "train.epochs", "optimizer.max_skipped_updates"),
-    *("episode.tool_timeout", "episode.processes", "episode.commands", "episode.host"),
+    *(
+        "episode.tool_timeout",
+        "episode.processes",
+        "episode.commands",
+        "episode.host",
+        "teacher.url",
+        "teacher.token_env",
+    ),
 )
 
 
@@ -62,10 +69,11 @@ def flatten(config: Config) -> dict[str, Any]:
         flat["model.chat_template"] = template.rpartition("/")[2]
     del flat["model.revision"]  # the run's identity has the commit, however it was asked for
     flat["tools"] = [name.rpartition("/")[2] for name in flat["tools"]]
-    for key in ("episode.function", "objective.type", "objective.advantage"):
+    for key in ("episode.function", "objective.type", "objective.advantage", "curriculum.function"):
         flat[key] = flat[key] and flat[key].rpartition("/")[2]
     for key in ("episode.command", "episode.environment", "episode.mcp"):
         flat[key] = _without_folders(flat[key])
+    flat["teacher.is_served"] = bool(flat["teacher.url"])  # its address may change, but not where it runs
     del flat["callbacks"]  # they only watch
     for index, reward in enumerate(flat.pop("rewards")):
         reward["name"] = reward["name"].rpartition("/")[2]

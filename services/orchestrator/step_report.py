@@ -9,7 +9,7 @@ from groupwise.rundir.groups import sample_rows
 from groupwise.services.orchestrator.dispatcher import StepBatch
 from groupwise.services.planning.hardware import GIB
 from groupwise.services.planning.learner_memory import LearnerMemory
-from groupwise.services.reporting.metrics import by_source, training_metrics
+from groupwise.services.reporting.metrics import by_source, mixture_metrics, training_metrics
 from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.workers.producers import fetch
 
@@ -22,9 +22,11 @@ class StepReporter:
 
     async def prepare(self, batch: StepBatch, times: dict[str, float], learned: Metrics) -> Metrics:
         """Saves the samples, and returns the step's row of metrics."""
-        metrics = _batch_metrics(batch, times, learned)
+        sampled = [each.scores for each in (*batch.trained, *batch.filtered)]  # those that were filtered out too
+        measure = mixture_metrics if self._config.objective.samples_a_mixture else training_metrics
+        metrics = measure(sampled) | learned | _batch_metrics(batch, times) | batch.metrics
         if self._by_source:
-            metrics |= by_source([each.scores for each in (*batch.trained, *batch.filtered)], training_metrics)
+            metrics |= by_source(sampled, measure)
         self._report_peak(learned[PEAK_MEMORY] or 0.0)
         await self._save_samples(batch)
         return metrics
@@ -52,24 +54,19 @@ class StepReporter:
             self._run_logger.event("memory", message + ending, peak_gib=peak, planned_gib=estimate)
 
 
-def _batch_metrics(batch: StepBatch, times: dict[str, float], learned: Metrics) -> Metrics:
-    """Rewards and lengths cover everything sampled for the step, groups that were filtered out included."""
+def _batch_metrics(batch: StepBatch, times: dict[str, float]) -> Metrics:
     sampled = [each.scores for each in (*batch.trained, *batch.filtered)]
     staleness = [batch.step - 1 - each.version for each in batch.trained]
     step_time = sum(times.values())
-    return (
-        training_metrics(sampled)
-        | learned
-        | {
-            "epoch": batch.epoch,
-            "staleness/mean": sum(staleness) / len(staleness),
-            "staleness/max": max(staleness),
-            "groups_filtered": len(batch.filtered),
-            "step_time": step_time,
-            "time/unix": time.time(),
-            "tokens_per_second": sum(sum(scores.lengths) for scores in sampled) / step_time,
-            "time/sampling": sum(each.sampling_time for each in batch.trained) / len(batch.trained),
-            "time/scoring": sum(each.scoring_time for each in batch.trained) / len(batch.trained),
-        }
-        | {f"time/{phase}": seconds for phase, seconds in times.items()}
-    )
+    metrics: Metrics = {
+        "epoch": batch.epoch,
+        "staleness/mean": sum(staleness) / len(staleness),
+        "staleness/max": max(staleness),
+        "groups_filtered": len(batch.filtered),
+        "step_time": step_time,
+        "time/unix": time.time(),
+        "tokens_per_second": sum(sum(scores.lengths) for scores in sampled) / step_time,
+        "time/sampling": sum(each.sampling_time for each in batch.trained) / len(batch.trained),
+        "time/scoring": sum(each.scoring_time for each in batch.trained) / len(batch.trained),
+    }
+    return metrics | {f"time/{phase}": seconds for phase, seconds in times.items()}

@@ -102,11 +102,10 @@ class Supervisor:
         )
 
     def _expected_steps(self) -> int:
-        """A run of so many epochs is shorter by the prompts that are filtered out or set aside."""
+        """A run of so many epochs is shorter by the prompts that are skipped, filtered out or set aside."""
         if not (self._loop and self._limits.max_draws):
             return self._steps
-        ledger = self._loop.dispatcher.queue.ledger()
-        left = self._limits.max_draws - ledger["filtered"] - ledger["failed"]
+        left = self._limits.max_draws - self._loop.dispatcher.queue.untrained
         return max(math.ceil(left / self._limits.batch_size), self.step)
 
     def _scale(self, samplers: int) -> None:
@@ -235,12 +234,13 @@ class Supervisor:
         """Also takes back what the run has logged since that checkpoint."""
         config, task, run_logger = self._config, self._task, self._run_logger
         producers, changes = self._workers.producers, self._workers.changes
-        progress, queue, groups = restore(config, self._limits, self._steps, checkpoint, run_logger, task)
+        progress, queue, groups, curriculum = restore(config, self._limits, self._steps, checkpoint, run_logger, task)
         run_logger.rewind(queue.step)
         if queue.step == 0:
             run_logger.directory.rewind(-1)  # the best model is reckoned from the first evaluation, so make that again
-        draws = Draws(task.request, task.where, functools.partial(self._trainer_state, queue))
-        dispatcher = Dispatcher(queue, draws, producers, self._breakers, changes, groups)
+        prompts = curriculum or task
+        draws = Draws(prompts.request, prompts.where, functools.partial(self._trainer_state, queue))
+        dispatcher = Dispatcher(queue, draws, producers, self._breakers, changes, groups, curriculum)
         doctor = HealthMonitor(config.doctor, run_logger, queue.step)
         return Loop(
             dispatcher,
@@ -255,6 +255,5 @@ class Supervisor:
         )
 
     def _trainer_state(self, queue: ReplayQueue, step: int) -> TrainerState:
-        ledger = queue.ledger()
-        dealt_with = ledger["trained"] + ledger["filtered"] + ledger["failed"]
+        dealt_with = queue.ledger()["trained"] + queue.untrained
         return TrainerState(step, self._steps, dealt_with / self._task.order.epoch_size)

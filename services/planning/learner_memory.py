@@ -15,7 +15,7 @@ _ALL_REDUCE_BUCKET = 5 * 10**8  # DeepSpeed's, at stage 0
 
 @dataclass(frozen=True)
 class LearnerMemory:
-    state: int  # weights, optimizer and reference, which stay between steps
+    state: int  # weights, optimizer, reference and teacher, which stay between steps
     waiting: int  # the most between steps, when it writes a checkpoint or sends weights
     tensors: int  # the most at any time
     runtime: int
@@ -34,11 +34,13 @@ class _Rank:
         self._config, self._model = config, model
         self._ranks, self._stage = config.learner.workers, config.learner.zero_stage
         self._offloaded = config.learner.offload_optimizer
-        self._weights = model.width * model.parameters / (self._ranks if self._stage == 3 else 1)
         self._shard = 4 * model.trained / (self._ranks if self._stage else 1)  # of the trained weights, in float32
         self._two_largest = 4 * (model.largest_trained + min(model.largest_trained, model.largest_layer))
-        self._has_reference = bool(config.objective.kl_coef and not config.lora.rank)
+        self._copies = model.copies(config)
         self._keeps_gradients = self._stage == 3 or (self._stage == 1 and model.width == 2)
+
+    def _weights(self, model: ModelProfile) -> float:
+        return model.width * model.parameters / (self._ranks if self._stage == 3 else 1)
 
     def _gradients(self) -> float:
         model = self._model
@@ -51,13 +53,19 @@ class _Rank:
         return own if self._stage == 2 else 4 * model.trained + (own if model.width == 4 else 0)
 
     def state(self) -> float:
-        reference = self._weights if self._has_reference and not self._config.learner.offload_reference else 0
+        copies = 0 if self._config.learner.offload_reference else sum(map(self._weights, self._copies))
         if self._offloaded:
             optimizer = self._model.width * self._model.largest_trained if self._stage == 2 else 0.0
         else:
             optimizer = self._shard * (3 if self._stage else 2)  # two moments, and above stage 0 a master copy
         bucket = 4 * REDUCE_BUCKET if self._stage == 3 else 0
-        return self._weights + reference + optimizer + bucket + (self._gradients() if self._keeps_gradients else 0)
+        return (
+            self._weights(self._model)
+            + copies
+            + optimizer
+            + bucket
+            + (self._gradients() if self._keeps_gradients else 0)
+        )
 
     def waiting(self) -> float:
         model, bucket = self._model, self._config.learner.bucket_mb * 2**20
@@ -97,9 +105,13 @@ class _Rank:
             copied = 4 + (model.width if stage >= 2 else 0)  # bytes for each element of a gradient that is reduced
             yield beside + self._gathered() + measured.layers.with_copies(copied)
             yield beside + self._gathered(in_head=True) + measured.head.with_copies(copied)
-            if self._has_reference and config.learner.offload_reference and stage != 3:
-                forward = model.activations(batch, backward=False)
-                yield beside + self._weights + max(forward.layers.peak, forward.head.peak)
+            visits = config.learner.offload_reference and stage != 3
+            for copy in (each for each in self._copies if visits or each is not model):
+                forward = copy.activations(batch, backward=False)
+                gathered = 2 * copy.width * (copy.largest + PREFETCH) if stage == 3 else 0
+                yield (
+                    beside + (self._weights(copy) if visits else gathered) + max(forward.layers.peak, forward.head.peak)
+                )
 
 
 def _runtime(config: PlannedConfig) -> int:

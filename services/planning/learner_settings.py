@@ -63,7 +63,7 @@ def _changes(config: PlannedConfig) -> Iterator[tuple[str, dict[str, Any]]]:
     if not (learner.offload_optimizer or config.lora.rank):
         stage = max(learner.zero_stage, 2)
         yield "set learner.offload_optimizer", {"learner.offload_optimizer": True, _STAGE: stage}
-    if config.objective.kl_coef and not (learner.offload_reference or config.lora.rank):
+    if (config.frozen_models or (config.objective.kl_coef and not config.lora.rank)) and not learner.offload_reference:
         yield "set learner.offload_reference", {"learner.offload_reference": True}
 
 

@@ -4,6 +4,8 @@ import functools
 import logging
 from typing import TYPE_CHECKING, Any
 
+from groupwise.adapter_folder import with_its_shape
+from groupwise.config.frozen import FrozenModel
 from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
 from groupwise.data.prompting import prompt_limit
@@ -45,6 +47,17 @@ class ModelProfile:
         experts = [each for name, each in model.named_parameters() if ".experts." in name and each.ndim == 3]
         chosen = self.size("num_experts_per_tok")
         self.active = self.parameters - sum(each.numel() - each[:chosen].numel() for each in experts)
+        # By their settings, the teacher and the reference, where they are other models.
+        self.frozen = {key: ModelProfile(_of_frozen(config, each)) for key, each in config.frozen_models.items()}
+
+    def reference(self, config: Config) -> "ModelProfile | None":
+        """The learner's copy of a reference model. With LoRA, the starting model needs none."""
+        own = self if config.objective.kl_coef and not config.lora.rank else None
+        return self.frozen.get("objective.reference_model", own)
+
+    def copies(self, config: Config) -> list["ModelProfile"]:
+        """The models that the learner holds beside the one that it trains."""
+        return [each for each in (self.reference(config), self.frozen.get("teacher")) if each]
 
     def size(self, name: str) -> int:
         """A number in the architecture: 0 if it has none, and the largest if its layers differ."""
@@ -93,6 +106,11 @@ class ModelProfile:
             tokens = sum(group.prompt + sum(group.completions) for group in batch)
             return Activations(layers=Phase(self.width * tokens * kept))
         return self._meter.measure(batch, recompute=recompute, backward=backward)
+
+
+def _of_frozen(config: Config, frozen: FrozenModel) -> Config:
+    config = config.for_frozen(frozen)
+    return with_its_shape(config) if config.model.adapter else config
 
 
 def _tower_values(model: Any, config: Config) -> int:

@@ -44,7 +44,17 @@ def make_plan(config: Config, hardware: Hardware, *, planning: bool = False) -> 
     asked, config = config.rollout.engine, resolve_device(config, hardware, planning=planning)
     notices = []
     if (asked, config.rollout.engine, config.device) == ("auto", "transformers", "cuda"):
-        notices.append("Sampling with transformers, which is slow on GPUs; install groupwise's vllm extra for vLLM.")
+        why = (
+            "vLLM cannot sample from a mixture"
+            if config.objective.samples_a_mixture
+            else "install groupwise's vllm extra for vLLM"
+        )
+        notices.append(f"Sampling with transformers, which is slow on GPUs; {why}.")
+    if config.rollout.engine == "vllm" and config.renormalises and not config.sampling.top_k:
+        notices.append(
+            f"So that vLLM can report what top-p kept, training samples with a top_k of {config.top_k_in_vllm} too. "
+            "A smaller sampling.top_k is faster."
+        )
     lowest = learner_settings.lowest_stage(config)
     if config.learner.zero_stage != "auto" and config.learner.zero_stage < lowest:
         reason = "offloading the optimizer" if lowest == 2 else "accumulating bfloat16 gradients in float32"

@@ -73,6 +73,8 @@ def sampler_memory(config: PlannedConfig, model: ModelProfile, card: int, taken:
     gpus, hidden = config.rollout.tensor_parallel, model.size("hidden_size")
     arguments = config.rollout.vllm_args if config.rollout.engine == "vllm" else {}
     weights = model.width * model.parameters // gpus
+    reference = model.frozen.get("objective.reference_model", model) if config.objective.samples_a_mixture else None
+    weights += reference.width * reference.parameters if reference else 0
     runtime = RUNTIME if config.device == "cuda" else 0
     prefill = arguments.get("max_num_batched_tokens") or (16384 if card >= 70 * GIB else 8192)  # as vLLM chooses
     mlp = model.active / model.size("num_hidden_layers") / hidden  # about the sum of its three widths
@@ -83,6 +85,7 @@ def sampler_memory(config: PlannedConfig, model: ModelProfile, card: int, taken:
     layer = model.width * max(model.largest, model.largest_layer)
     reload = int(2 * max(layer, config.learner.bucket_mb * 2**20)) + layer // gpus + runtime // 3
     sequence, free = _cache_bytes(config, model, prefill), card - taken
+    sequence += _cache_bytes(config, reference, prefill) // 2 if reference else 0  # it follows every second one
     # With too little for both, the sequence comes before the reload's room, which is the less certain.
     share = max(math.floor(100 * (free - reload) / card), math.ceil(100 * (weights + working + sequence) / card)) / 100
     share = arguments.get("gpu_memory_utilization") or min(share, VLLM_SHARE, math.floor(100 * free / card) / 100)

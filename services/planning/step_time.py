@@ -28,7 +28,7 @@ def step_time(config: PlannedConfig, model: ModelProfile, hardware: Hardware) ->
     prompt, completion = model.longest_prompt(config), config.sampling.max_new_tokens
     tokens = config.train.prompts_per_step * (prompt + config.sampling.group_size * completion) / ranks
     passes = max(math.ceil(tokens / config.learner.micro_batch_tokens), 2)  # some rank's share is always larger
-    forwards = 1 + bool(config.objective.kl_coef)
+    forwards = 1 + bool(config.objective.kl_coef) + (config.teacher.is_set and not config.teacher.url)
     products = forwards + (1 if config.lora.rank else 2) + (config.learner.gradient_checkpointing)
     computing = 2 * products * model.active * tokens / _FLOPS + passes * _LAUNCH_PER_LAYER * model.size(
         "num_hidden_layers"

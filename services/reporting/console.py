@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 
-from groupwise.config.objective import Objective
+from groupwise.config.schema import Config
 from groupwise.records import Metrics, RunResult
 from groupwise.services.doctor.history import Diagnosis, Verdict
 from groupwise.services.reporting.output import printable
@@ -22,7 +22,10 @@ def number(value: float | None, style: str = ".3f") -> str:
     return "-" if value is None else format(value, style)
 
 
-def explain_loss(objective: Objective) -> str:
+def explain_loss(config: Config) -> str:
+    if config.teacher.is_set:
+        return "With a teacher, the loss follows teacher/kl, which falls as the model learns."
+    objective = config.objective
     kl = ", and the KL part rises from 0 as the model learns" if objective.kl_coef else ""
     return objective.spec.explanation.format(kl=kl)
 
@@ -67,6 +70,7 @@ class Display:
         self._step_times.append(metrics["step_time"] or 0.0)
         left = timedelta(seconds=round(statistics.fmean(self._step_times) * max(self.steps - step, 0)))
         head = f"step {step}/{self.steps}  reward {number(metrics['reward'])}  kl {number(metrics.get('kl'), '.4f')}"
+        head += f"  teacher/kl {number(metrics['teacher/kl'])}" if "teacher/kl" in metrics else ""
         tail = f"{number(metrics['tokens_per_second'], ',.0f')} tok/s  {left} left"
         if self._live.disable:
             middle = f"loss {number(metrics['loss'], '+.4f')}  grad {number(metrics['grad_norm'], '.2f')}"

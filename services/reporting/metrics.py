@@ -21,12 +21,17 @@ def _deviation(values: Values) -> float | None:
     return statistics.stdev(present) if len(present := _present(values)) > 1 else None
 
 
+def _rewards(scores: Scores) -> Values:
+    """With a teacher alone there are none."""
+    return scores.totals if scores.rewards else ()
+
+
 def reward_metrics(groups: Sequence[Scores]) -> Metrics:
     tally = Tally()
     logged = Tally()
     errors = dict.fromkeys(groups[0].rewards, 0)
     for scores in groups:
-        tally.observe("reward", scores.totals)
+        tally.observe("reward", _rewards(scores))
         for label, values in scores.rewards.items():
             tally.observe(f"rewards/{label}/mean", values)
         tally.observe("completions/mean_length", scores.lengths)
@@ -44,7 +49,7 @@ def reward_metrics(groups: Sequence[Scores]) -> Metrics:
             errors[failure.label] += failure.completions
         for name, value in scores.logged:
             logged.observe(name, [value if math.isfinite(value) else None])
-    metrics = tally.values() | {"reward_std": _deviation([total for scores in groups for total in scores.totals])}
+    metrics = tally.values() | {"reward_std": _deviation([total for scores in groups for total in _rewards(scores)])}
     for label, count in errors.items():
         metrics[f"rewards/{label}/std"] = _deviation([value for scores in groups for value in scores.rewards[label]])
         metrics[f"rewards/{label}/errors"] = count
@@ -64,16 +69,24 @@ def training_metrics(groups: Sequence[Scores]) -> Metrics:
     return reward_metrics(groups) | group_metrics(groups)
 
 
+def mixture_metrics(groups: Sequence[Scores]) -> Metrics:
+    """Rewards and lengths are of the policy's own completions."""
+    own, mixed = (reward_metrics([scores.every_other(first) for scores in groups]) for first in (0, 1))
+    return own | {"mixture/reward": mixed["reward"]} | group_metrics(groups)
+
+
 def group_metrics(groups: Sequence[Scores]) -> Metrics:
     tally = Tally()
-    comparable = (scores for scores in groups if len(_present(scores.totals)) > 1)
+    comparable = (scores for scores in groups if len(_present(_rewards(scores))) > 1)
     tally.observe("frac_reward_zero_std", (not any(standardise(scores.totals)) for scores in comparable))
     tally.observe("completions/frac_identical_groups", (each.distinct == 1 for each in groups if len(each.totals) > 1))
     return tally.values()
 
 
 def has_signal(metrics: Metrics, objective: Objective) -> bool:
-    """Whether rewards differ where it matters: within some group or, for a critic, anywhere."""
+    """Whether the teacher differs from the policy, or rewards do: within some group or, for a critic, anywhere."""
+    if "teacher/kl" in metrics:
+        return bool(metrics["teacher/kl"])
     return bool(metrics["reward_std"]) if objective.has_critic else metrics["frac_reward_zero_std"] not in (None, 1)
 
 

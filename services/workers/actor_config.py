@@ -17,4 +17,5 @@ def for_actors(config: PlannedConfig, *, with_rewards: bool = False, with_episod
         config = config.with_values({"tools": (), "episode.function": None})
     if not (with_episodes or with_rewards):  # rewards may be given its instances
         config = config.with_values({"episode.environment": None})
-    return config.with_values({"data.train": (), "data.eval": (), "callbacks": (), "rewards": rewards})
+    of_the_driver = {"data.train": (), "data.eval": (), "callbacks": (), "curriculum.function": None}
+    return config.with_values(of_the_driver | {"rewards": rewards})

@@ -31,7 +31,9 @@ class RunWorkers:
         self.changes = Changes()
         self.placement = Placement(config, cluster, hardware, run_logger, self.changes)
         self.restarts = Restarts(config.recovery, run_logger, step)
-        self._downloads = Downloads(config.model)
+        self._downloads = Downloads(
+            [config.model, *(config.for_frozen(each).model for each in config.frozen_models.values())]
+        )
         self._colocation = Colocation(lambda: self.pools.samplers.ready(), colocated=config.rollout.colocate)
         self.pools: Pools = create_pools(
             config, self.placement, self.restarts, run_logger, self.changes, self._downloads, self._colocation

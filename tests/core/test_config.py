@@ -32,7 +32,10 @@ def load(tmp_path):
         ("sampling: {group_size: 1}", "sampling.group_size: must be at least 2"),
         ("sampling: {temperature: 3}", "sampling.temperature: input should be less than or equal to 2 (got 3)"),
         ("sampling: {temperature: 0}", "sampling.temperature: input should be greater than or equal to 0.01 (got 0)"),
-        ("sampling: {top_k: 2}", "would bias the correction ratio; remove them, or set objective.correction to none"),
+        (
+            "sampling: {repetition_penalty: 2}",
+            "would bias the correction ratio; remove it, or set objective.correction to none",
+        ),
         ("sampling: {repetition_penalty: 1.1}", "would bias the correction ratio"),
         ("optimizer: {lr: .nan}", "optimizer.lr: input should be a finite number"),
         ("learner: {workers: many}", "learner.workers: input should be a valid integer"),
@@ -119,7 +122,7 @@ def test_resume_overlooks_only_the_autos_that_the_layout_decides(load):
 def manual_of(section):
     """The part of the manual that is about this section of the config, and no other."""
     pages = {"data": "data", "source": "data", "reward": "rewards", "scoring": "rewards", "objective": "objectives"}
-    pages |= {"episode": "episodes", "doctor": "doctor"}
+    pages |= {"episode": "episodes", "doctor": "doctor", "teacher": "distillation", "curriculum": "curriculum"}
     if section in pages:
         return (ROOT / "docs" / f"{pages[section]}.md").read_text()
     heading = f"### `{section}`" if section else "## Settings"

@@ -1,5 +1,6 @@
 """One batch gives one loss, one gradient and the same metrics, however it is cut."""
 
+import functools
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from tests.support import devices
 from tests.support.ranks import probe_config, train
 from tests.support.reference import assert_same_tensors
-from tests.support.tiny import make_batch, make_branching_group
+from tests.support.tiny import make_batch, make_branching_group, make_model
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 
@@ -24,6 +25,9 @@ OBJECTIVES = {
     "vespo": {"correction": "none"},
     "ppo": {"minibatches": 2, "updates_per_batch": 3, "gamma": 0.9, "value_clip": 0.01, "value_lr_ratio": 0.5},
     "online_dpo": {"kl_coef": 0.5},
+    "xpo": {"kl_coef": 0.5, "xpo_alpha": 0.01},
+    "nash_md": {"kl_coef": 0.5},
+    "distilled_with_top_p": {"type": "grpo", "kl_coef": 0.1, "entropy_coef": 0.01},
     "own": {
         "type": f"{EXAMPLES}/own_loss.py:penalised",
         "advantage": f"{EXAMPLES}/maxrl.py:maxrl",
@@ -46,8 +50,17 @@ TWO_RANKS = [
 ]
 
 
+@functools.cache
+def another_model(folder):
+    return make_model(Path(f"{folder}-other"), "qwen3", seed=1)
+
+
 def configured(folder, kind, learner, **sections):
     objective = {"type": kind, "updates_per_batch": 2} | OBJECTIVES[kind]
+    if kind == "distilled_with_top_p":
+        other = another_model(folder)
+        objective["reference_model"] = other
+        sections |= {"teacher": {"name": other, "hint_column": "hint", "weight": 0.3}, "sampling": {"top_p": 0.9}}
     return probe_config(folder, objective=objective, learner=learner, **sections)
 
 
@@ -141,6 +154,15 @@ def test_bfloat16_agrees_with_float32_at_its_own_tolerance(models, two_ranks, ki
         two_ranks.run(train, config("bfloat16", zero_stage=stage, micro_batch_tokens=25), batches)[0],
     ):
         assert_same(outcome, expected, 0.03)
+
+
+@pytest.mark.parametrize("kind", ["xpo", "nash_md", "distilled_with_top_p"])
+def test_resumed_learner_equals_an_unbroken_one(models, tmp_path, kind):
+    config = configured(models(), kind, {"zero_stage": 3}, optimizer={"betas": (0.9, 0.99)})
+    batches = [make_batch(config, seed=seed) for seed in range(3)]
+    train(config, batches[:2], save=tmp_path)
+    resumed = train(config, batches[2:], checkpoint=tmp_path)
+    torch.testing.assert_close(resumed.weights, train(config, batches).weights, atol=0, rtol=0)
 
 
 def test_chunks_of_the_head_change_nothing(models, monkeypatch):

@@ -100,7 +100,7 @@ def test_kl_still_pulls_back_at_a_huge_log_ratio():
 def test_head_takes_logprobs_at_the_temperature():
     head = torch.nn.Linear(1, 3, bias=False)
     head.weight.data = torch.tensor([[2.0], [1.0], [0.0]])
-    logprob, _ = ChunkedHead(head, LogitTransform(1.0, None, 0.5))(torch.ones(1, 1), torch.tensor([0]))
+    logprob, *_ = ChunkedHead(head, LogitTransform(1.0, None, 0.5))(torch.ones(1, 1), torch.tensor([0]))
     assert logprob.item() == pytest.approx(-0.14293, abs=1e-5)
 
 
@@ -109,7 +109,7 @@ def test_chunked_head_with_bias_scale_and_cap_has_autograds_gradient():
     head, hidden, targets = torch.nn.Linear(6, 11), torch.randn(9, 6, requires_grad=True), torch.randint(11, (9,))
     distribution = torch.distributions.Categorical(logits=torch.tanh(head(hidden) * 2 / 1.5) * 1.5 / 0.7)
     outputs = (
-        ChunkedHead(head, LogitTransform(2.0, 1.5, 0.7))(hidden, targets),
+        ChunkedHead(head, LogitTransform(2.0, 1.5, 0.7))(hidden, targets)[:2],
         (distribution.log_prob(targets), distribution.entropy()),
     )
     weights = torch.randn(2, 9)

@@ -1,8 +1,9 @@
-"""PPO and Online DPO against references that are written plainly, one sequence at a time."""
+"""PPO, Online DPO, XPO and Nash-MD against references that are written plainly, one sequence at a time."""
 
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 from pydantic import ValidationError
@@ -137,6 +138,43 @@ def test_step_of_ties_alone_observes_nothing(models):
     config = probe_config(models(), objective={"type": "online_dpo"})
     [metrics] = train(config, [make_batch(config, BATCH[3:])]).metrics
     assert (metrics["frac_groups_skipped"], metrics["loss"], metrics["grad_norm"]) == (1, None, None)
+
+
+@pytest.mark.parametrize("objective", [{"type": "xpo", "xpo_alpha": 0.02}, {"type": "nash_md"}], ids=["xpo", "nash_md"])
+def test_objectives_with_a_mixture_match_the_reference(models, objective):
+    config = probe_config(models(), objective=objective | {"kl_coef": 0.4})
+    first, batch = make_batch(config, seed=1), make_batch(config)
+    model, base = with_weights(models(), train(config, [first]).weights), with_weights(models(), {})
+    outcome = train(config, [first, batch])
+
+    losses, chosen, rejected, own_kl = [], [], [], []
+    # Each pair with two rewards: the policy wins twice, loses, wins, and ties.
+    for group, index in [(batch[0], 0), (batch[0], 2), (batch[1], 0), (batch[2], 2), (batch[3], 0)]:
+        pair, lead = (
+            group.rollout.completions[index : index + 2],
+            float(np.subtract(*group.scores.totals[index : index + 2])),
+        )
+        (own, own_gain), (mixed, mixed_gain) = (
+            (logprobs := sampled(model, group, each)[0], logprobs - sampled(base, group, each)[0].detach())
+            for each in pair
+        )
+        if objective["type"] == "xpo":
+            margin = np.sign(lead) * (own_gain.sum() - mixed_gain.sum())
+            losses.append(-torch.sigmoid(0.4 * margin).log() + 0.02 * mixed.sum())
+        else:
+            losses.append(-(1 / (1 + math.exp(-lead)) - 0.5) * own.sum() + 0.4 * (own_gain.detach() * own).sum())
+        chosen.append((own if lead >= 0 else mixed).sum().item())
+        rejected.append((mixed if lead >= 0 else own).sum().item())
+        own_kl += ((-own_gain).exp() + own_gain - 1).tolist()
+    (loss := sum(losses) / 5).backward()
+    expected = {
+        "loss": loss.item(),
+        "logps/chosen": np.mean(chosen),
+        "logps/rejected": np.mean(rejected),
+        "kl": np.mean(own_kl),
+    }
+    assert {name: outcome.metrics[1][name] for name in expected} == pytest.approx(expected, rel=1e-5, abs=1e-5)
+    reference.assert_same_tensors(outcome.gradient, {name: model.get_parameter(name).grad for name in outcome.gradient})
 
 
 @pytest.mark.parametrize(("stage", "dtype"), [(0, "float32"), (1, "bfloat16"), (3, "float32")])

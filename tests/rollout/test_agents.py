@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
-from groupwise.learner.branches import Branches
+from groupwise.branches import Branches
 from groupwise.rollout.agents.history import Asked, History
 from groupwise.services.reporting.metrics import reward_metrics
 from tests.support.chats import ScriptedEngine, call

@@ -8,10 +8,12 @@ import sys
 from unittest import mock
 
 import cloudpickle
+import numpy as np
 import pytest
 import torch
 
 from groupwise.config.episode import EpisodeConfig
+from groupwise.records import Request
 from groupwise.rollout.actor import with_root_cause
 from groupwise.rollout.engines.factory import create_engine
 from groupwise.rollout.engines.protocol import Decoder, SamplingError
@@ -20,7 +22,7 @@ from groupwise.weight_sync.protocol import BroadcastError, WeightMismatchError
 from tests.support import devices, reference
 from tests.support.ranks import probe_config, train
 from tests.support.sync import PROMPTS, Pair
-from tests.support.tiny import EOS, make_config, make_group, make_model, make_tokenizer
+from tests.support.tiny import EOS, make_config, make_group, make_model, make_prompt, make_tokenizer
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 
@@ -110,12 +112,19 @@ async def three_turns(episode):
         episode.observe("You said so much. " * (1 + episode.seed % 3) + turn.text[:3])
 
 
-def play(pair, function, **kwargs):
+async def two_turns(episode):
+    await episode.turn()
+    episode.observe("?")
+    await episode.turn()
+
+
+def play(pair, function, generate=None, **kwargs):
     episode = EpisodeConfig(function=function, max_turn_tokens=6)
     config = pair.config.with_values({"episode": episode, "sampling.max_new_tokens": 300})
 
     async def playing():
-        with contextlib.closing(Sampler(config, mock.Mock(wraps=pair.engine, version=0, close=list))) as sampler:
+        engine = mock.Mock(wraps=pair.engine, version=0, close=list, generate=generate or pair.engine.generate)
+        with contextlib.closing(Sampler(config, engine)) as sampler:
             return await asyncio.gather(*pair.start(sampler=sampler, **kwargs))
 
     return playing()
@@ -177,19 +186,18 @@ def test_later_turn_reuses_the_cache_unless_the_weights_have_changed(rig, monkey
         forward = embedding.forward
         monkeypatch.setattr(embedding, "forward", lambda ids: computed.append(ids.numel()) or forward(ids))
 
-    async def scenario(update):
-        loop = asyncio.get_running_loop()
-
-        async def two_turns(episode):
-            await episode.turn()
-            if update:
+    def scenario(update):
+        async def turn(query):
+            if query.known and update:
                 pair.learner.model.get_input_embeddings().weight.data.mul_(-1)
-                await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(pair.publish(), loop))
+                await pair.publish()
             computed.clear()
-            episode.observe("?")
-            await episode.turn()
+            return await pair.engine.generate([query])[0]
 
-        return await play(pair, two_turns, prompts=PROMPTS[:1], seeds=(1,))
+        def starting(queries):
+            return [asyncio.ensure_future(turn(each)) for each in queries]
+
+        return play(pair, two_turns, generate=starting, prompts=PROMPTS[:1], seeds=(1,))
 
     run(scenario(update=False))
     if pair.config.rollout.engine == "vllm" or pair.engine._prefiller._gaps:
@@ -341,6 +349,83 @@ def test_expert_weights_arrive_in_mid_completion_and_top_k_acts(tmp_path, engine
     assert len(spanning.completions[0].token_ids) == 600
     assert top_2_gaps(fresh).max() < 1e-4
     assert top_2_gaps(spanning)[:4].max() > 0.01, "its first tokens keep the old weights' log-probs"
+
+
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=devices.vllm_marks())])
+def test_with_top_p_the_learner_renormalises_over_the_nucleus_and_agrees_with_the_sampler(models, engine):
+    config = engine_config(models(), engine, top_p=0.9, temperature=0.3)
+    pair, model = Pair(config, create_engine(config)), reference.load(models())
+
+    async def scenario():
+        await pair.connect()
+        first = await pair.sample()
+        assert pair.gaps(first).max() < 1e-4
+        assert pair.train(first)["sampling/sampling_logp_difference/max"] < 1e-4
+        await pair.publish()
+        assert pair.gaps(await play(pair, rewriting, prompts=PROMPTS[:1])).max() < 1e-4
+        return first[2].completions[0]
+
+    try:
+        completion = asyncio.run(scenario())
+    finally:
+        pair.engine.close()
+    logits = model(torch.tensor([[*PROMPTS[2], *completion.token_ids]])).logits[0, 4:-1] / 0.3
+    for row, kept in zip(
+        logits.softmax(-1), np.split(completion.kept.ids, completion.kept.sizes.cumsum()), strict=False
+    ):
+        probabilities, ids = row.sort(descending=True)
+        assert set(kept) == set(ids[: int((probabilities.cumsum(0) < 0.9).sum()) + 1].tolist())
+
+
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=devices.vllm_marks())])
+def test_float32_head_gives_logits_between_those_of_bfloat16_before_and_after_an_update(tmp_path, engine):
+    folder = make_model(tmp_path, edit=lambda model: model.lm_head.weight.mul_(20))
+    config = engine_config(folder, engine, top_k=2, temperature=1)
+    config = config.with_values({"model.dtype": "bfloat16", "model.float32_head": True, "learner.zero_stage": 1})
+    pair = Pair(config, create_engine(config))
+
+    async def scenario():
+        await pair.connect()
+        pair.learner.model.lm_head.weight.data.neg_()
+        await pair.publish()
+        return await pair.sample()
+
+    try:
+        rollouts = asyncio.run(scenario())
+    finally:
+        pair.engine.close()
+    assert pair.gaps(rollouts).mean() < 0.1
+    # The two highest logits are above 8, where bfloat16 has only multiples of 1/16.
+    chances = np.exp(np.concatenate([each.logprobs for rollout in rollouts for each in rollout.completions]))
+    chances = chances[(chances > 0.01) & (chances < 0.99)]
+    sixteenths = 16 * np.log(chances / (1 - chances))
+    assert np.abs(sixteenths - sixteenths.round()).mean() > 0.15
+
+
+@pytest.mark.parametrize(("architecture", "share"), [("llama", 1.0), ("gemma2", 0.3), ("lfm2", 0.5), ("gpt2", 0.5)])
+def test_every_second_completion_is_drawn_from_the_mixture_and_has_the_policys_logprobs(models, architecture, share):
+    objective = {"type": "nash_md", "mixture_coef": share, "reference_model": models(architecture, 1)}
+    config = make_config(models(), objective=objective)
+    policy, anchor = reference.load(models()), reference.load(models(architecture, 1))
+    requests = [Request(make_prompt(ids), (1, 2, 3, 4), 0.7) for ids in PROMPTS]
+    requests.append(dataclasses.replace(requests[2], is_evaluation=True))
+
+    async def sampled():
+        with contextlib.closing(Sampler(config)) as sampler:
+            return await asyncio.gather(*sampler.generate(requests))
+
+    for rollout in asyncio.run(sampled()):
+        prompt = rollout.request.prompt.token_ids.tolist()
+        for seed, completion in zip(rollout.request.seeds, rollout.completions, strict=True):
+            tokens, own = completion.token_ids.tolist(), share * (seed % 2 == 0 and not rollout.request.is_evaluation)
+            ours, theirs = (
+                each(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1] for each in (policy, anchor)
+            )
+            cumulative = ((own * theirs + (1 - own) * ours) / 0.7).softmax(-1).double().cumsum(-1)
+            uniforms = torch.from_numpy(np.random.default_rng(seed).random(len(tokens)))
+            assert (cumulative <= uniforms[:, None]).sum(1).tolist() == tokens
+            expected = reference.sequence_logprobs(policy, prompt, tokens, 0.7)[0]
+            assert completion.logprobs == pytest.approx(expected.detach().numpy(), abs=1e-4)
 
 
 def test_recurrent_model_samples_alike_alone_and_beside_a_longer_prompt(models):

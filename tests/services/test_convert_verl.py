@@ -195,7 +195,6 @@ def test_only_dapos_reward_manager_applies_the_overlong_buffer(launched):
         (f"{ACTOR}.loss_agg_mode=seq-mean-token-sum-norm {ACTOR}.loss_scale_factor=9", "loss_scale_factor: the"),
         (f"{ACTOR}.ppo_mini_batch_size=100", "100 does not divide"),
         (f"{CORRECTION}.rollout_is=token {CORRECTION}.rollout_is_threshold=0.5_5.0", "an upper cap only"),
-        (f"{CORRECTION}.rollout_is=token {ROLLOUT}.top_p=0.9", "would be biased"),
         (f"{ROLLOUT}.multi_turn.enable=True", "multi_turn.enable: verl's tools"),
         (f"+{MODEL}.override_config.rope_theta=5", "change its config.json"),
         ("reward_model.enable=True", "reward models are not converted"),

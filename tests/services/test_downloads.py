@@ -95,7 +95,7 @@ def test_one_worker_downloads_alone_and_then_one_on_each_other_node():
             return self
 
     async def start(name):
-        downloads = Downloads(make_config(name).model)
+        downloads = Downloads([make_config(name).model])
         await asyncio.gather(*(downloads.before_start(Worker(node)) for node in "aabbcc"))
 
     asyncio.run(start("."))

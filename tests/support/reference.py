@@ -3,6 +3,8 @@
 It shares no code with the learner.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -16,50 +18,75 @@ def load(folder):
     return model.eval()
 
 
-def sequence_logprobs(model, prompt_ids, token_ids, temperature, padding=3):
-    """Log-probs and entropies of a completion's tokens."""
+def sequence_logprobs(model, prompt_ids, token_ids, temperature, padding=3, kept=None):
+    """Log-probs and entropies of a completion's tokens. `kept` is a mask of the vocabulary for each."""
     ids = torch.tensor([[*prompt_ids, *token_ids, *[0] * padding]])
     mask = torch.tensor([[1] * (len(prompt_ids) + len(token_ids)) + [0] * padding])
     logits = model(input_ids=ids, attention_mask=mask).logits[0, len(prompt_ids) - 1 : -1 - padding]
     distribution = torch.distributions.Categorical(logits=logits / temperature)
-    return distribution.log_prob(torch.tensor(token_ids)), distribution.entropy()
+    sampled_from = (
+        distribution if kept is None else torch.distributions.Categorical(logits=distribution.logits + kept.log())
+    )
+    return sampled_from.logits.gather(1, torch.tensor(token_ids)[:, None])[:, 0], distribution.entropy()
+
+
+def _kept_masks(model, completion):
+    masks = torch.ones(len(completion.token_ids), model.config.get_text_config().vocab_size)
+    sets = np.split(completion.kept.ids, np.cumsum(completion.kept.sizes)[:-1])
+    for index, ids in zip(np.flatnonzero(completion.loss_mask), sets, strict=True):
+        masks[index] = 0
+        masks[index, ids.tolist()] = 1
+    return masks
 
 
 def completion_logprobs(model, prompt_ids, completion, temperature):
     """With forks, each token gets a forward pass of its own on the tokens that lead to it."""
     tokens = completion.token_ids.tolist()
+    kept = _kept_masks(model, completion) if completion.kept else None
     if not completion.forks:
-        return sequence_logprobs(model, prompt_ids, tokens, temperature)
+        return sequence_logprobs(model, prompt_ids, tokens, temperature, kept=kept)
     leading_to, forks, found = [prompt_ids[:count] for count in range(len(prompt_ids) + 1)], dict(completion.forks), []
     for index, token in enumerate(tokens):
         context = leading_to[forks.get(index, -1)]
         leading_to.append([*context, token])
-        is_sampled = completion.loss_mask[index]
-        found.append(sequence_logprobs(model, context, [token], temperature) if is_sampled else (torch.zeros(1),) * 2)
+        is_sampled, own = completion.loss_mask[index], None if kept is None else kept[index]
+        found.append(
+            sequence_logprobs(model, context, [token], temperature, kept=own) if is_sampled else (torch.zeros(1),) * 2
+        )
     return tuple(map(torch.cat, zip(*found, strict=True)))
+
+
+def teacher_gap(teacher, student, prompt, completion, temperature):
+    whole, seen = replace(completion, kept=None), prompt.token_ids if prompt.hinted_ids is None else prompt.hinted_ids
+    taught = completion_logprobs(teacher, seen.tolist(), whole, temperature)[0]
+    return taught - completion_logprobs(student, prompt.token_ids.tolist(), whole, temperature)[0]
 
 
 def _counted(groups, objective):
     everything = [reward for group in groups for reward in group.scores.totals if reward is not None]
     for group in groups:
         rewards = [reward for reward in group.scores.totals if reward is not None]
-        spread = {"group": np.std(rewards, ddof=1) + 1e-4, "batch": np.std(everything, ddof=1) + 1e-4, "none": 1}
+        within = np.std(rewards, ddof=1) if len(rewards) > 1 else 0
+        spread = {"group": within + 1e-4, "batch": np.std(everything, ddof=1) + 1e-4, "none": 1}
         for completion, reward in zip(group.rollout.completions, group.scores.totals, strict=True):
             if reward is not None and not (objective.mask_truncated and completion.finish_reason == "length"):
                 advantage = (reward - np.mean(rewards)) / spread[objective.advantage_scale]
-                yield group.rollout.request.prompt.token_ids.tolist(), completion, float(advantage)
+                yield group.rollout.request.prompt, completion, float(advantage)
 
 
-def loss_and_gradient(model, groups, config, old_model=None, reference_model=None):
+def loss_and_gradient(model, groups, config, old_model=None, reference_model=None, teacher_model=None):
     """For the objectives with a clipped token ratio."""
     objective, temperature = config.objective, config.sampling.temperature
     sums, lengths, entropies = [], [], []
-    for prompt, completion, advantage in _counted(groups, objective):
-        mask = torch.from_numpy(completion.loss_mask)
+    for asked, completion, advantage in _counted(groups, objective):
+        prompt, mask = asked.token_ids.tolist(), torch.from_numpy(completion.loss_mask)
         logprobs, entropy = completion_logprobs(model, prompt, completion, temperature)
         with torch.no_grad():
             old = completion_logprobs(old_model or model, prompt, completion, temperature)[0]
             anchor = completion_logprobs(reference_model or model, prompt, completion, temperature)[0]
+            if teacher_model:
+                gap = teacher_gap(teacher_model, old_model or model, asked, completion, temperature)
+                advantage = advantage + config.teacher.weight * gap
         ratio = torch.exp(logprobs - old)
         weight = torch.exp(old - torch.from_numpy(completion.logprobs))
         weight = {

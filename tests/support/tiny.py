@@ -7,7 +7,7 @@ import numpy as np
 
 from groupwise import Config
 from groupwise.config.planned import PlannedConfig
-from groupwise.records import Completion, Prompt, Request, Rollout
+from groupwise.records import Completion, KeptSets, Prompt, Request, Rollout
 from groupwise.rewards.inputs import RewardResult
 from groupwise.rewards.scorer import combine
 from tests.support import devices
@@ -137,8 +137,24 @@ def make_prompt(token_ids=(1, 5, 6), content="question", text=None, **fields):
 
 
 def make_group(config, prompt_ids, completions, rewards, version=0):
-    request = Request(make_prompt(prompt_ids), tuple(range(len(completions))), config.sampling.temperature)
-    return combine(config, Rollout(request, tuple(completions), version), [RewardResult(list(rewards))])
+    """With a made-up hint and made-up kept sets, where the config calls for them."""
+    is_hinted = config.teacher.hint_column and len(prompt_ids) > 1 and not any(each.forks for each in completions)
+    prompt = make_prompt(prompt_ids, hinted_ids=np.array([*prompt_ids, 40, 41, 42], np.int32) if is_hinted else None)
+    if config.renormalises:
+        completions = [each if each.kept else with_kept_sets(each) for each in completions]
+    request = Request(prompt, tuple(range(len(completions))), config.sampling.temperature)
+    verdicts = [RewardResult(list(rewards))] * len(config.rewards)
+    return combine(config, Rollout(request, tuple(completions), version), verdicts)
+
+
+def with_kept_sets(completion):
+    """Of 1 to 60 tokens each."""
+    generator = np.random.default_rng(completion.token_ids)
+    others = (generator.integers(VOCABULARY, size=generator.choice([0, 1, 9, 59])) for _ in completion.sampled_ids)
+    sets = [np.union1d(each, [token]) for each, token in zip(others, completion.sampled_ids, strict=True)]
+    logprobs = completion.logprobs.copy()
+    logprobs[completion.loss_mask] += 6 - np.log([len(each) for each in sets])
+    return replace(completion, logprobs=logprobs, kept=KeptSets.of(sets))
 
 
 # Prompt length, completion lengths, rewards: uneven work, an unusable completion, and a group with equal rewards.

@@ -3,24 +3,24 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor
 
 from groupwise import lora
 from groupwise.config.planned import PlannedConfig
-from groupwise.config.schema import SamplingConfig
 from groupwise.errors import RunError
 from groupwise.models import load_model
 from groupwise.rollout.engines.protocol import Decoder, Query, Reply, SamplingError
+from groupwise.rollout.engines.transformers.batch import Batch, Sampled
 from groupwise.rollout.engines.transformers.decoding import share_key_heads
+from groupwise.rollout.engines.transformers.mixture import Mixture, load_reference
 from groupwise.rollout.engines.transformers.prefill import Prefiller
 from groupwise.weight_sync.channel import Channel, check_manifest
 from groupwise.weight_sync.contents import sent_tensors
@@ -34,61 +34,6 @@ class _Job:
     result: Future[Reply]
 
 
-class _Batch:
-    """The state of one call of `model.generate`. Each row draws from its own seed, whatever its neighbours."""
-
-    def __init__(
-        self,
-        jobs: list[_Job],
-        sampling: SamplingConfig,
-        deliver: Callable[[int, list[int], list[float]], None],
-        decoder: Decoder,
-    ) -> None:
-        self._jobs, self._deliver, self._decoder = jobs, deliver, decoder
-        seeds = [job.query.seed for job in jobs]
-        self.limit = max(job.query.max_tokens for job in jobs)
-        self._temperature = jobs[0].query.temperature
-        self._uniforms = torch.from_numpy(np.stack([np.random.default_rng(seed).random(self.limit) for seed in seeds]))
-        self._tokens: list[list[int]] = [[] for _ in seeds]
-        self._logprobs: list[list[float]] = [[] for _ in seeds]
-        self._position = 0
-        self.done = [False] * len(seeds)
-        self._shaping = transformers.LogitsProcessorList()
-        if sampling.repetition_penalty != 1:
-            self._shaping.append(transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty))
-        if self._temperature not in (0, 1):
-            self._shaping.append(transformers.TemperatureLogitsWarper(self._temperature))
-        if self._temperature and sampling.top_k:
-            self._shaping.append(transformers.TopKLogitsWarper(sampling.top_k))
-        if self._temperature and (top_p := jobs[0].query.top_p or sampling.top_p) < 1:
-            self._shaping.append(transformers.TopPLogitsWarper(top_p))
-
-    def choose(self, input_ids: Any, scores: Any) -> Tensor:
-        """A logits processor that samples, and leaves greedy `generate` no other choice."""
-        live = [row for row, done in enumerate(self.done) if not done]
-        logprobs = self._shaping(input_ids[live], scores[live]).log_softmax(-1)
-        if self._temperature:
-            cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-            draws = self._uniforms[live, self._position, None].to(scores.device) * cumulative[:, -1:]
-            chosen = torch.searchsorted(cumulative, draws, right=True).clamp_(max=scores.shape[1] - 1)
-        else:
-            chosen = logprobs.argmax(-1, keepdim=True)
-        self._position += 1
-        for row, token, logprob in zip(
-            live, chosen[:, 0].tolist(), logprobs.gather(1, chosen)[:, 0].tolist(), strict=True
-        ):
-            self._tokens[row].append(token)
-            self._logprobs[row].append(logprob)
-            job = self._jobs[row]
-            self.done[row] = job.result.cancelled()
-            if self._position == job.query.max_tokens or self._decoder.ends(self._tokens[row], job.query.stop):
-                self.done[row] = True
-                self._deliver(row, self._tokens[row], self._logprobs[row])  # while the rest of the batch goes on
-        forced: Tensor = torch.zeros_like(scores)
-        forced[live, chosen[:, 0]] = 1.0
-        return forced
-
-
 class TransformersEngine:
     def __init__(self, config: PlannedConfig) -> None:
         self._config = config
@@ -100,6 +45,7 @@ class TransformersEngine:
             lora.add(self._model, config)
         self._model.to(self._device)
         self._model.generation_config = transformers.GenerationConfig()  # the checkpoint's must have no say
+        self._reference = load_reference(config).to(self._device) if config.objective.samples_a_mixture else None
         self._shapes = {name: each.shape for name, each in sent_tensors(self._model).items()}
         self._prefiller = Prefiller(self._model, self._device, config.rollout.max_sequences)
         self._channel: Channel | None = None
@@ -170,19 +116,26 @@ class TransformersEngine:
     @torch.inference_mode()
     def _sample(self, jobs: list[_Job]) -> None:
         version, updates = self.version, self._updates
-        inputs = self._prefiller.prefill([job.query for job in jobs])
+        queries = [job.query for job in jobs]
+        inputs = self._prefiller.prefill(queries)
 
-        def deliver(row: int, tokens: list[int], logprobs: list[float]) -> None:
-            job = jobs[row]
-            if job.query.may_go_on and updates == self._updates:
-                self._prefiller.keep(inputs, row, job.query, tokens)
+        def is_over(row: int, sampled: Sampled) -> bool:
+            """A row is delivered while the rest of the batch goes on."""
+            job, query, tokens = jobs[row], queries[row], sampled.tokens
+            if len(tokens) < query.max_tokens and not self._decoder.ends(tokens, query.stop):
+                return job.result.cancelled()
+            if query.may_go_on and updates == self._updates:
+                self._prefiller.keep(inputs, row, query, tokens)
             with suppress(InvalidStateError):  # cancelled
                 try:
-                    job.result.set_result(Reply(self._decoder.completion(tokens, logprobs, job.query.stop), version))
+                    completion = self._decoder.completion(tokens, sampled.logprobs, query.stop, sampled.kept)
+                    job.result.set_result(Reply(completion, version))
                 except SamplingError as error:
                     job.result.set_exception(error)
+            return True
 
-        batch = _Batch(jobs, self._config.sampling, deliver, self._decoder)
+        mixture = Mixture(self._reference, queries, self._device) if any(each.mixture for each in queries) else None
+        batch = Batch(queries, self._config.sampling, is_over, mixture)
 
         def at_token_boundary(*_: Any, **__: Any) -> Tensor:
             self._progress += 1
@@ -214,6 +167,8 @@ class TransformersEngine:
         self._whole.clear()
         with self._model_lock:
             self._prefiller.forget()
+            if self._reference:
+                self._reference.cpu()
             if self._config.lora.rank:  # no update brings the base model back
                 self._model.cpu()
             for parameter in () if self._config.lora.rank else self._model.parameters():
@@ -230,6 +185,8 @@ class TransformersEngine:
         with self._model_lock:
             self._prefiller.forget()
             self._updates += 1
+            if self._reference:
+                self._reference.to(self._device)
             parameters = sent_tensors(self._model.to(self._device))
             for name, tensor in self._channel.receive():
                 if parameters[name].shape != tensor.shape:  # asleep

@@ -17,6 +17,7 @@ from groupwise.models import context_length, load_architecture
 from groupwise.rollout.engines.protocol import Decoder, Query, Reply, SamplingError
 from groupwise.rollout.engines.vllm import adapter
 from groupwise.rollout.engines.vllm.images import with_pictures
+from groupwise.rollout.engines.vllm.kept import logprobs_needed, read_kept
 from groupwise.rollout.engines.vllm.vllm_compat import (
     AsyncLLM,
     RequestOutputKind,
@@ -88,11 +89,15 @@ def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
         fixed["mm_device_do_normalize"] = False  # or Qwen's tower normalises our pixels a second time
     elif architecture.get_text_config() is not architecture:
         fixed["language_model_only"] = True
+    if config.renormalises:
+        fixed["max_logprobs"] = logprobs_needed(config, architecture.get_text_config().vocab_size)
     fixed |= adapter.engine_arguments(config)
     for key in config.rollout.vllm_args:
         if key in fixed or key not in AsyncEngineArgs.__dataclass_fields__:
             reason = "is set by groupwise" if key in fixed else "is not an argument of vLLM's engine"
             raise InputError(f"rollout.vllm_args.{key} {reason}; remove it")
+    if config.model.float32_head:
+        fixed["hf_overrides"] = config.rollout.vllm_args.get("hf_overrides", {}) | {"head_dtype": "float32"}
     return tunable | config.rollout.vllm_args | fixed
 
 
@@ -153,7 +158,7 @@ class VllmEngine:
             seed=query.seed ^ (query.seed >> 32),  # on a CPU only the low half counts
             temperature=query.temperature,
             top_p=query.top_p or sampling.top_p,
-            top_k=sampling.top_k,
+            top_k=self._config.top_k_in_vllm if query.wants_kept else sampling.top_k,
             repetition_penalty=sampling.repetition_penalty,
             max_tokens=query.max_tokens,
             stop=[*sampling.stop, *query.stop],
@@ -161,7 +166,8 @@ class VllmEngine:
             detokenize=bool(sampling.stop or query.stop),
             skip_special_tokens=False,
             spaces_between_special_tokens=False,
-            logprobs=0,
+            logprobs=self._llm.model_config.max_logprobs if query.wants_kept else 0,
+            flat_logprobs=query.wants_kept,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         while not self._whole.is_set():
@@ -188,8 +194,12 @@ class VllmEngine:
         output = result.outputs[0]
         if output.finish_reason not in ("stop", "length"):
             raise SamplingError(f"vLLM ended the request early: {output.finish_reason}")
-        logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs or (), strict=False)]
-        return Reply(self._decoder.completion(list(output.token_ids), logprobs, query.stop), version)
+        if query.wants_kept:
+            logprobs, kept = read_kept(output.logprobs)
+        else:
+            steps = zip(output.token_ids, output.logprobs or (), strict=False)
+            logprobs, kept = [step[token].logprob for token, step in steps], []
+        return Reply(self._decoder.completion(list(output.token_ids), logprobs, query.stop, kept), version)
 
     async def _on_workers(self, method: str, *args: Any) -> None:
         for failure in await self._llm.collective_rpc(method, args=args):

@@ -15,6 +15,7 @@ _SIMPLE = {
     "chat_template_kwargs": "model.chat_template_kwargs",
     "dataset_prompt_column": "data.prompt_column",
     "system_prompt": "data.system_prompt",
+    "shuffle_dataset": "data.shuffle",
     "max_prompt_length": "data.max_prompt_tokens",
     "num_generations": "sampling.group_size",
     "max_completion_length": "sampling.max_new_tokens",
@@ -179,12 +180,8 @@ class TrlConversion(Conversion):
         level, action = self.choice("vllm_importance_sampling_mode", modes)
         cap = self["vllm_importance_sampling_cap"] or self["vllm_importance_sampling_clip_max"]
         corrected = all([self["use_vllm"], self["vllm_importance_sampling_correction"]])
-        if corrected and (
-            self.number("top_p") < 1 or self.number("top_k") > 0 or self.number("repetition_penalty") != 1
-        ):
-            self.notes.append(
-                "The sampler correction is off: with top_p, top_k or a penalty its ratio would be biased."
-            )
+        if corrected and self.number("repetition_penalty") != 1:
+            self.notes.append("The sampler correction is off: with a repetition penalty its ratio would be biased.")
             corrected = False
         self.put("objective.correction", action if corrected else "none")
         if corrected:

@@ -119,6 +119,7 @@ class VerlConversion(Conversion):
         is_chosen = "data.image_key" in self._recipe and "data.video_key" not in self._recipe
         if self["data.image_key"] != DEFAULTS["data.image_key"] or is_chosen:
             self.put("data.image_column", self["data.image_key"])
+        self.put("data.shuffle", self._flag("data.shuffle"))
         self.put("data.max_prompt_tokens", self.count("data.max_prompt_length"))
         if not self._flag("data.filter_overlong_prompts"):
             self.notes.append("A prompt over data.max_prompt_tokens is left out and reported, never cut.")
@@ -240,8 +241,6 @@ class VerlConversion(Conversion):
             return
         if "_" in str(self[cap]):
             self.refuse(cap, "the correction has an upper cap only")
-        elif self.number("rollout.top_p") < 1 or self.number("rollout.top_k") > 0:
-            self.refuse(level, "with top_p or top_k the correction's ratio would be biased")
         else:
             self.put("objective.correction", "truncate")
             self.put("objective.correction_level", self.choice(level, {"token": "token", "sequence": "sequence"}))

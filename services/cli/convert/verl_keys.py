@@ -22,6 +22,7 @@ def full_name(key: str) -> str:
 
 # The keys that are carried over, with verl's defaults. Its model and files, which are only examples, are left out.
 DEFAULTS: dict[str, Any] = {
+    "data.shuffle": True,
     "model.path": None,
     "model.trust_remote_code": False,
     "model.custom_chat_template": None,
@@ -144,7 +145,6 @@ REFUSED: dict[str, Refusal] = {
     "ref.model": _REFERENCE,
     "ref.model.path": _REFERENCE,
     "*.load_weight": ((True,), "training starts from the model's weights"),
-    "data.shuffle": ((True,), "prompts are shuffled in every epoch"),
     "data.train_max_samples": ((-1, 0), "every row is trained on; write the subset to a file"),
     "data.custom_cls.path": _OWN_DATA,
     "data.sampler.class_path": _OWN_DATA,
@@ -189,7 +189,7 @@ REFUSED: dict[str, Refusal] = {
     "reward.reward_manager.source": _MANAGER,
     "reward_model.reward_loop_source": _MANAGER,
     "critic.enable": (_OFF, "verl's critic is a second model; see objective.type ppo"),
-    "distillation.enabled": (_OFF, "distillation is not supported"),
+    "distillation.enabled": (_OFF, "it is not carried over; set teacher in the converted config"),
     "trainer.critic_warmup": (_OFF, "the policy trains from the first step"),
     "trainer.val_only": (_OFF, "use groupwise eval on the converted config"),
     "trainer.resume_from_path": (_OFF, "verl's checkpoints cannot be resumed; merge one, and give it as the model"),

@@ -98,6 +98,8 @@ def _in_float32(operator):
     """A GPU adds up half-precision products in float32. A CPU without bfloat16 instructions is far quicker so, too."""
 
     def kernel(*tensors, **options):
+        if tensors[-1] is torch.float32:  # `out_dtype`
+            return operator(*(each.float() for each in tensors[:-1]), **options)
         if len({each.dtype for each in tensors}) > 1 or tensors[0].dtype != torch.bfloat16:
             return operator(*tensors, **options)
         return operator(*(each.float() for each in tensors), **options).bfloat16()

@@ -1,0 +1,65 @@
+"""The models that a run reads and does not train: a teacher, and a reference other than the starting model."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, HttpUrl, PositiveFloat, TypeAdapter, field_validator, model_validator
+
+from groupwise.config.section import Section
+
+
+class FrozenModel(Section):
+    """Written as its name alone, or with these keys, which are those of `model`."""
+
+    name: str | None = Field(default=None, min_length=1)
+    adapter: str | None = None
+    revision: str = "main"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_a_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str | Path) else value
+
+    @field_validator("name", "adapter", mode="before")
+    @classmethod
+    def _accept_paths(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, Path) else value
+
+    @model_validator(mode="after")
+    def _needs_name(self) -> Self:
+        if not self.name and (self.adapter or self.revision != "main"):
+            raise ValueError("adapter and revision belong to a model; give its name")
+        return self
+
+
+class TeacherConfig(FrozenModel):
+    weight: PositiveFloat = 1.0
+    hint_column: str | None = Field(default=None, min_length=1)
+    hint_template: str = "\n\nHint: {hint}"
+    url: str | None = None  # of a vLLM server, whose name for the model `name` then is
+    token_env: str | None = None
+
+    @field_validator("url")
+    @classmethod
+    def _is_url(cls, url: str | None) -> str | None:
+        return url and str(TypeAdapter(HttpUrl).validate_python(url)).rstrip("/").removesuffix("/v1") + "/v1"
+
+    @model_validator(mode="after")
+    def _refuse_settings_without_effect(self) -> Self:
+        if not self.is_set and self.weight != 1:
+            raise ValueError("weight has no effect without a teacher; give name, url or hint_column")
+        if self.url and not self.name:
+            raise ValueError("give the name under which the server has the model")
+        if self.url and (self.adapter or self.revision != "main"):
+            raise ValueError("adapter and revision are the server's own matter; remove them")
+        if self.token_env and not self.url:
+            raise ValueError("token_env is for a server; give its url")
+        if "{hint}" not in self.hint_template:
+            raise ValueError("hint_template needs {hint} where the hint is to stand")
+        if not self.hint_column and self.hint_template != type(self).model_fields["hint_template"].default:
+            raise ValueError("hint_template has no effect without a hint_column")
+        return self
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.name or self.hint_column)

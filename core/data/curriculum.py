@@ -1,0 +1,142 @@
+"""Decides from each prompt's own results whether it is sampled when it is drawn."""
+
+import statistics
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from groupwise.advantages import standardise
+from groupwise.data.order import Draw, chance_drawn
+from groupwise.data.source_schedule import SourceSchedule
+from groupwise.data.task import Task
+from groupwise.errors import RunError
+from groupwise.records import Metrics, Request, Scores, as_reward
+from groupwise.usercode import keywords_of, load_function, user_traceback
+
+NO_MEASURE = (
+    "A curriculum chooses the prompts, so the training reward is no measure of progress, and may fall while the model "
+    "improves. Watch the held-out score."
+)
+_SETTING = "curriculum.function"
+
+Place = tuple[int, int]  # a source, and an index among its usable rows
+
+
+class Record(NamedTuple):
+    """How a prompt has done. A user's rule gets these by name."""
+
+    visits: int = 0
+    mean_reward: float | None = None  # of its latest group
+    equal_streak: int = 0  # how many of its latest groups had equal rewards
+    last_step: int | None = None
+
+
+class Curriculum:
+    def __init__(self, task: Task, report: Callable[[str], None], state: dict[str, Any] | None = None) -> None:
+        config, state = task.config, state or {}
+        self._task, self._settings, self._report = task, config.curriculum, report
+        rule = config.curriculum.function
+        self._rule = load_function(rule.name, rule.function, _SETTING) if rule else None
+        self._wants_columns = bool(self._rule and keywords_of(self._rule, {"columns": None}))
+        self._records = {(source, index): Record(*rest) for source, index, *rest in state.get("records", ())}
+        self._retired = sum(map(self._is_retired, self._records.values()))
+        self._skipped_in_a_row: int = state.get("skipped_in_a_row", 0)
+        is_scheduled = any(isinstance(source.weight, dict) for source in config.data.train)
+        self._schedule = SourceSchedule(config.data.train, task.order, state.get("schedule")) if is_scheduled else None
+        self._before_last_step: list[tuple[int, Draw, Record]] = []
+
+    def _draw(self, number: int) -> Draw:
+        return self._schedule.open[number] if self._schedule else self._task.order[number]
+
+    def request(self, number: int) -> Request:
+        return self._task.request(number, self._draw(number))
+
+    def where(self, number: int) -> str:
+        return self._task.where(number, self._draw(number))
+
+    def wants(self, number: int, step: int) -> bool:
+        """Call once for each draw, in order. After an epoch of skips, any chance at all is enough."""
+        draw = self._schedule.place(number, step) if self._schedule else self._task.order[number]
+        place = draw.source, draw.index
+        chance = self.chance(place, self._records.get(place, Record()), step)
+        is_overdue = self._skipped_in_a_row >= self._task.order.epoch_size
+        is_wanted = chance > 0 and (is_overdue or chance_drawn(self._task.config.seed, number) < chance)
+        self._skipped_in_a_row = 0 if is_wanted else self._skipped_in_a_row + 1
+        if self._schedule and not is_wanted:
+            del self._schedule.open[number]
+        return is_wanted
+
+    def is_exhausted(self, step: int) -> bool:
+        """Whether no prompt has any chance at this step. It looks only after each whole epoch of skips."""
+        if not self._skipped_in_a_row or self._skipped_in_a_row % self._task.order.epoch_size:
+            return False
+        parts = (each for each in enumerate(self._task.train) if each[1].examples.source.weight_at(step))
+        places = ((source, index) for source, part in parts for index in range(len(part.rows)))
+        if any(self.chance(place, self._records.get(place, Record()), step) for place in places):
+            return False
+        self._report("The curriculum has no prompt left to sample. Unless that changes, the run finishes early.")
+        return True
+
+    def _is_retired(self, record: Record) -> bool:
+        threshold = self._settings.retire_above
+        return threshold is not None and record.mean_reward is not None and record.mean_reward >= threshold
+
+    def chance(self, place: Place, record: Record, step: int) -> float:
+        if self._is_retired(record):
+            return 0.0
+        is_idle = self._settings.skip_equal and record.equal_streak
+        chance = self._settings.return_chance / record.equal_streak if is_idle else 1.0
+        return chance * self._by_rule(place, record, step)
+
+    def _by_rule(self, place: Place, record: Record, step: int) -> float:
+        if self._rule is None:
+            return 1.0
+        part = self._task.train[place[0]]
+        examples, row = part.examples, int(part.rows[place[1]])
+        offered = record._asdict() | {"step": step, "source": examples.source_of(row), "row": row}
+        offered |= {"columns": examples[row].columns} if self._wants_columns else {}
+        try:
+            returned = self._rule(**keywords_of(self._rule, offered))
+        except Exception:
+            raise RunError(f"{_SETTING} failed on {examples.table.where(row)}:\n{user_traceback()}") from None
+        if (chance := as_reward(returned)) is None or not 0 <= chance <= 1:
+            raise RunError(
+                f"{_SETTING} returned {returned!r:.60} for {examples.table.where(row)}; it should return True, False "
+                "or a chance from 0 to 1"
+            )
+        return chance
+
+    def observe(self, step: int, groups: Iterable[tuple[int, Scores]]) -> None:
+        """A step's groups, by their draws."""
+        self._before_last_step = []
+        for number, scores in groups:
+            draw = self._schedule.open.pop(number) if self._schedule else self._task.order[number]
+            record = self._records.get((draw.source, draw.index), Record())
+            self._before_last_step.append((number, draw, record))
+            own = scores.every_other(0) if self._task.config.objective.samples_a_mixture else scores
+            if self._settings.selects and (rewards := [each for each in own.totals if each is not None]):
+                is_equal = sum(each is not None for each in scores.totals) > 1 and not any(standardise(scores.totals))
+                streak = record.equal_streak + 1 if is_equal else 0
+                self._note(draw, Record(record.visits + 1, statistics.fmean(rewards), streak, step))
+
+    def undo(self) -> None:
+        """Forgets the last `observe`, for a batch that was not trained on."""
+        for number, draw, record in reversed(self._before_last_step):
+            self._note(draw, record)
+            if self._schedule:
+                self._schedule.open[number] = draw
+
+    def _note(self, draw: Draw, record: Record) -> None:
+        place = draw.source, draw.index
+        self._retired += self._is_retired(record) - self._is_retired(self._records.get(place, Record()))
+        self._records[place] = record
+
+    def metrics(self, skipped: int) -> Metrics:
+        return {"curriculum/retired": self._retired, "curriculum/skipped": skipped}
+
+    def state(self) -> dict[str, Any]:
+        """Plain JSON."""
+        return {
+            "records": [[*place, *record] for place, record in self._records.items()],
+            "skipped_in_a_row": self._skipped_in_a_row,
+            "schedule": self._schedule and self._schedule.state(),
+        }

@@ -1,0 +1,58 @@
+"""The teacher of on-policy distillation: its log-probs of the policy's own tokens, over the whole vocabulary."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from groupwise.config.planned import PlannedConfig
+from groupwise.learner.layout import send
+from groupwise.learner.packing import MicroBatch, Piece, lay_out
+from groupwise.learner.reference import FrozenCopy
+from groupwise.learner.selfcheck import Paths
+from groupwise.learner.zero import ZeroEngine
+
+
+def _as_the_teacher_sees(piece: Piece) -> Piece:
+    prompt = piece.prompt if piece.hinted_prompt is None else piece.hinted_prompt
+    return replace(piece, prompt=prompt, completions=tuple(replace(each, kept=None) for each in piece.completions))
+
+
+class LocalTeacher:
+    """A frozen model or, without one, the policy as it is at the start of the step."""
+
+    def __init__(self, config: PlannedConfig, policy: ZeroEngine, paths: Paths, device: torch.device) -> None:
+        self._frozen = FrozenCopy.of_another(config, "teacher", device) if config.teacher.name else None
+        self._policy, self._device = policy, device
+        self._shared = (self._frozen.paths if self._frozen else paths).shared
+        self.notices = self._frozen.paths.notices if self._frozen else ()
+
+    def logprobs(self, batches: Sequence[MicroBatch]) -> Iterator[Tensor]:
+        seen = (
+            lay_out([_as_the_teacher_sees(each) for each in batch.pieces], self._device, shared=self._shared)
+            for batch in batches
+        )
+        return self._frozen.logprobs(seen) if self._frozen else (self._policy(batch).logprobs for batch in seen)
+
+
+class ServedTeacher:
+    """The reward workers have asked the server already."""
+
+    notices = ()
+
+    def logprobs(self, batches: Sequence[MicroBatch]) -> Iterator[Tensor]:
+        for batch in batches:
+            completions = (each for piece in batch.pieces for each in piece.completions)
+            known = [each.teacher_logprobs for each in completions if each.teacher_logprobs is not None]
+            # Only a filler has none.
+            yield send(np.concatenate(known), batch.targets.device) if known else batch.sampler_logprobs
+
+
+def create_teacher(
+    config: PlannedConfig, policy: ZeroEngine, paths: Paths, device: torch.device
+) -> LocalTeacher | ServedTeacher | None:
+    if not config.teacher.is_set:
+        return None
+    return ServedTeacher() if config.teacher.url else LocalTeacher(config, policy, paths, device)

@@ -1,0 +1,92 @@
+"""For the transformers engine: choosing each next token of a batch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from groupwise.config.schema import SamplingConfig
+from groupwise.records import TokenIds
+from groupwise.rollout.engines.protocol import Query
+from groupwise.rollout.engines.transformers.mixture import Mixture
+
+
+@dataclass
+class Sampled:
+    """A row so far."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    kept: list[TokenIds] = field(default_factory=list)
+
+
+def _shaping(sampling: SamplingConfig, query: Query) -> Any:
+    shaping = transformers.LogitsProcessorList()
+    if sampling.repetition_penalty != 1:
+        shaping.append(transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty))
+    if query.temperature not in (0, 1):
+        shaping.append(transformers.TemperatureLogitsWarper(query.temperature))
+    if query.temperature and sampling.top_k:
+        shaping.append(transformers.TopKLogitsWarper(sampling.top_k))
+    if query.temperature and (top_p := query.top_p or sampling.top_p) < 1:
+        shaping.append(transformers.TopPLogitsWarper(top_p))
+    return shaping
+
+
+class Batch:
+    """The state of one call of `model.generate`. Each row draws from its own seed, whatever its neighbours."""
+
+    def __init__(
+        self,
+        queries: Sequence[Query],
+        sampling: SamplingConfig,
+        is_over: Callable[[int, Sampled], bool],
+        mixture: Mixture | None,
+    ) -> None:
+        """The queries are alike in temperature and top-p. `is_over` is told of each row's every token."""
+        self._queries, self._is_over, self._mixture = queries, is_over, mixture
+        self.limit = max(query.max_tokens for query in queries)
+        self._temperature = queries[0].temperature
+        uniforms = [np.random.default_rng(query.seed).random(self.limit) for query in queries]
+        self._uniforms = torch.from_numpy(np.stack(uniforms))
+        self._rows = [Sampled() for _ in queries]
+        self._position = 0
+        self.done = [False] * len(queries)
+        self._shaping = _shaping(sampling, queries[0])
+
+    def choose(self, input_ids: Any, scores: Any) -> Tensor:
+        """A logits processor that samples, and leaves greedy `generate` no other choice."""
+        live = [row for row, done in enumerate(self.done) if not done]
+        logits = self._mixture.logits(input_ids, scores) if self._mixture else scores
+        logprobs = self._shaping(input_ids[live], logits[live]).log_softmax(-1)
+        if self._temperature:
+            cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+            draws = self._uniforms[live, self._position, None].to(scores.device) * cumulative[:, -1:]
+            chosen = torch.searchsorted(cumulative, draws, right=True).clamp_(max=scores.shape[1] - 1)
+        else:
+            chosen = logprobs.argmax(-1, keepdim=True)
+        self._position += 1
+        if any(self._queries[row].wants_kept for row in live):
+            self._note_kept(live, logprobs)
+        if self._mixture:
+            logprobs = (scores[live] / (self._temperature or 1)).log_softmax(-1)
+        for row, token, logprob in zip(
+            live, chosen[:, 0].tolist(), logprobs.gather(1, chosen)[:, 0].tolist(), strict=True
+        ):
+            self._rows[row].tokens.append(token)
+            self._rows[row].logprobs.append(logprob)
+            self.done[row] = self._is_over(row, self._rows[row])
+        forced: Tensor = torch.zeros_like(scores)
+        forced[live, chosen[:, 0]] = 1.0
+        return forced
+
+    def _note_kept(self, live: list[int], logprobs: Tensor) -> None:
+        places, ids = logprobs.isfinite().nonzero().int().cpu().numpy().T
+        sets = np.split(ids.copy(), np.searchsorted(places, np.arange(1, len(live))))
+        for row, kept in zip(live, sets, strict=True):
+            if self._queries[row].wants_kept:
+                self._rows[row].kept.append(kept)
