@@ -20,6 +20,7 @@ from groupwise.learner.meta_device import LiveBytes, as_on_a_gpu
 from groupwise.learner.packing import Piece, lay_out
 from groupwise.learner.policy import Policy, recompute_layers, share_prompts
 from groupwise.learner.selfcheck import Paths, unshareable_layers
+from groupwise.learner.sequence_parallel import RowSplit
 from groupwise.learner.worst_case import BatchShape, made_up_groups
 from groupwise.models import load_model
 from groupwise.transformers_compat import is_decoder_layer
@@ -97,13 +98,18 @@ class ActivationMeter:
                     self._counts_as |= {each: running[1] for each in members if each not in running}
         self.measure = functools.cache(self._measure)
 
-    def _measure(self, shape: BatchShape, *, recompute: bool = False, backward: bool = True) -> Activations:
+    def _measure(
+        self, shape: BatchShape, *, recompute: bool = False, backward: bool = True, split: int = 1
+    ) -> Activations:
+        """Of so many ranks that `split` a row, the last, whose stretch has the most loss tokens."""
         config = self._config
         pieces = [
             Piece(group.rollout.request.prompt.token_ids, group.rollout.completions, group.scores.advantages)
             for group in made_up_groups(shape, kept=config.renormalises)
         ]
-        batch = lay_out(pieces, _META, shared=self.paths.shared)
+        batch = lay_out(
+            pieces, _META, shared=self.paths.shared, split=RowSplit(split, split - 1) if split > 1 else None
+        )
         balance, critic = config.objective.aux_coef > 0, config.objective.has_critic
         with _META:
             policy = Policy(self.model, 0.5, chunked=self.paths.chunked, balance=balance, critic=critic)

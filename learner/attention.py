@@ -6,6 +6,7 @@ the row.
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -58,7 +59,12 @@ def _attention(
     variant = _variant(module, query.shape[-1], arguments)
     attend = attention_blocks.attend if shared_layout.two_way else attend  # the flash kernel is causal throughout
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-    return attend(shared_layout, query, key, value, variant)[None], None
+    if (split := shared_layout.split) is None:
+        return attend(shared_layout, query, key, value, variant)[None], None
+    query, key, value = (split.by_heads(each, shared_layout.tokens) for each in (query, key, value))
+    if variant.sinks is not None:
+        variant = replace(variant, sinks=variant.sinks.chunk(split.size)[split.rank])
+    return split.by_tokens(attend(shared_layout, query, key, value, variant))[None], None
 
 
 attention_in_blocks = functools.partial(_attention, attention_blocks.attend)

@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from groupwise.learner.sequence_parallel import RowSplit
+
 T = TypeVar("T")
 
 
@@ -35,6 +37,7 @@ class Layout:
     segments: Sequence[Segment]
     device: torch.device
     two_way: Sequence[range] = ()  # pictures whose tokens all see each other
+    split: RowSplit | None = None
     _made: dict[object, Any] = field(init=False, default_factory=dict, compare=False)
 
     @functools.cached_property

@@ -1,5 +1,6 @@
 """One rank of the learner. It needs `torch.distributed` to be set up, and nothing of Ray."""
 
+import functools
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,7 +23,8 @@ from groupwise.learner.policy import Outputs, Policy, experts_per_token, recompu
 from groupwise.learner.reference import FrozenCopy, WithoutAdapter
 from groupwise.learner.schedules import learning_rate, next_kl_coef
 from groupwise.learner.selection import pieces_of
-from groupwise.learner.selfcheck import agree_on_paths
+from groupwise.learner.selfcheck import agree_on_paths, check_split
+from groupwise.learner.sequence_parallel import RowSplit
 from groupwise.learner.teacher import create_teacher
 from groupwise.learner.tensor_files import BackgroundWriter
 from groupwise.learner.terms import Tokens
@@ -114,9 +116,19 @@ class Learner:
         if checkpoint and zero.loads_weights(config):
             snapshots.load_weights(self.model, self.trained, checkpoint, "weights")
         self.engine = zero.ZeroEngine(policy, config, self.device, policy.value_head)
+        self._split = split = RowSplit.among_ranks(config.learner.sequence_parallel)
+        if split:
+            check_split(
+                lambda batches: [self.engine(each).logprobs for each in batches],
+                self.model,
+                config,
+                self.paths,
+                split,
+                self.device,
+            )
         self.notices = self.paths.notices
         self.reference = self._create_reference(checkpoint) if self.state.kl_coef else None
-        self.teacher = create_teacher(config, self.engine, self.paths, self.device)
+        self.teacher = create_teacher(config, self.engine, self.paths, self.device, split)
         self.notices += self.teacher.notices if self.teacher else ()
         if checkpoint and saved:
             self._idle_update()
@@ -126,7 +138,7 @@ class Learner:
         config = self.config
         if config.objective.reference_model:
             self.state.reference_step = 0
-            other = FrozenCopy.of_another(config, "objective.reference_model", self.device)
+            other = FrozenCopy.of_another(config, "objective.reference_model", self.device, self._split)
             self.notices += other.paths.notices
             return other
         if config.lora.rank:
@@ -216,14 +228,13 @@ class Learner:
         ):
             needed = [piece for piece in pieces if any(piece.advantages)] or pieces[:1]
 
-        shared = self.paths.shared
-        plans = plan(needed, config.learner.micro_batch_tokens, dist.get_world_size(), shared=shared)
-        passes = [_Pass(lay_out(batch, self.device, shared=shared), real=True) for batch in plans[dist.get_rank()]]
+        shared, sharing = self.paths.shared, config.learner.sequence_parallel
+        laid_out = functools.partial(lay_out, device=self.device, shared=shared, split=self._split)
+        plans = plan(needed, config.learner.micro_batch_tokens, dist.get_world_size() // sharing, shared=shared)
+        passes = [_Pass(laid_out(batch), real=True) for batch in plans[dist.get_rank() // sharing]]
         # ZeRO-2 and 3 communicate in every pass, so all ranks make the same number; every stage needs one.
         least = max(map(len, plans)) if config.learner.zero_stage in (2, 3) else 1
-        passes += [
-            _Pass(lay_out([filler()], self.device, shared=shared), real=False) for _ in range(least - len(passes))
-        ]
+        passes += [_Pass(laid_out([filler()]), real=False) for _ in range(least - len(passes))]
         return _MiniBatch(passes, totals, len(pieces) - len(needed))
 
     @torch.no_grad()
@@ -248,7 +259,7 @@ class Learner:
             self.progress += 1
         if not seen:
             return {}
-        targets, metrics = critic.assess(seen, objective, self.state.kl_coef, _over_all_ranks)
+        targets, metrics = critic.assess(seen, objective, self.state.kl_coef, self._over_all_ranks)
         for each, own in zip(passes, targets, strict=True):
             each.targets = own
         return metrics
@@ -294,7 +305,7 @@ class Learner:
             self._count_skip()
             return {}
         self.state.skipped_in_a_row = 0
-        whole = _over_all_ranks(local)
+        whole = self._over_all_ranks(local)
         parts = loss_parts(self.config.objective)
         for name in parts:
             whole.add(name, 0.0)
@@ -344,11 +355,11 @@ class Learner:
         state = {"learner": asdict(self.state), "updates": self.engine.updates}
         return snapshots.begin_save(folder, self.trained, self.engine, reference, state, on_progress)
 
-
-def _over_all_ranks(local: Tally) -> Tally:
-    tallies: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(tallies, local)
-    whole = Tally()
-    for tally in tallies:
-        whole.merge(tally)
-    return whole
+    def _over_all_ranks(self, local: Tally) -> Tally:
+        """Ranks that share their rows have measured the same."""
+        tallies: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(tallies, local)
+        whole = Tally()
+        for tally in tallies[:: self.config.learner.sequence_parallel]:
+            whole.merge(tally)
+        return whole

@@ -13,10 +13,12 @@ def advice(config: PlannedConfig, longest: int | None) -> str:
     if longest is not None:
         if not learner.gradient_checkpointing:
             remedies.append("set learner.gradient_checkpointing to true")
-        if learner.micro_batch_tokens > longest:  # a sequence is never split
+        if learner.micro_batch_tokens > longest:  # a sequence is never cut into passes
             remedies.append(f"lower learner.micro_batch_tokens (now {learner.micro_batch_tokens})")
         else:
             remedies.append(f"lower sampling.max_new_tokens (a sequence had {longest:,} tokens)")
+            if learner.sequence_parallel < learner.workers:
+                remedies.append(f"raise learner.sequence_parallel (now {learner.sequence_parallel})")
     if config.device == "cuda":
         if learner.workers != 1 and learner.zero_stage != 3:
             remedies.append(f"raise learner.zero_stage (now {learner.zero_stage})")

@@ -13,7 +13,8 @@ from torch import Tensor
 from groupwise.branches import Branches
 from groupwise.errors import RunError
 from groupwise.learner.kept import KeptMasks
-from groupwise.learner.layout import Layout, Segment, indices
+from groupwise.learner.layout import Layout, Segment, indices, send
+from groupwise.learner.sequence_parallel import RowSplit
 from groupwise.records import Completion, KeptSets, Picture, TokenIds, Visuals
 
 
@@ -124,7 +125,8 @@ class MicroBatch:
     """Inputs, and for each of the T loss tokens of its S completions what the objective needs.
 
     Shared packing is one row without padding; plain packing is a right-padded row per completion, or per branch of one.
-    Indices into the inputs count through the rows.
+    Indices into the inputs count through the rows. Where a row is split over ranks, the inputs, `predictors`, `targets`
+    and `kept` are those of this rank's stretch.
     """
 
     input_ids: Tensor  # [rows, width]
@@ -140,6 +142,11 @@ class MicroBatch:
     pieces: tuple[Piece, ...]
     kept: KeptMasks | None  # with top-p or top-k
     own_tokens: Tensor | None  # if some tokens are a mixture's, the indices of the others
+    places: Tensor | None = None  # in a split row, which of the T loss tokens this rank predicts
+
+    @property
+    def split(self) -> RowSplit | None:
+        return self.layout.split if self.layout else None
 
 
 class _Inputs:
@@ -183,7 +190,9 @@ class _Inputs:
             self.sequences.append(places)
 
 
-def lay_out(pieces: Sequence[Piece], device: torch.device, *, shared: bool) -> MicroBatch:
+def lay_out(
+    pieces: Sequence[Piece], device: torch.device, *, shared: bool, split: RowSplit | None = None
+) -> MicroBatch:
     rows = [sum(piece.tokens for piece in pieces)] if shared else [row for piece in pieces for row in piece.rows]
     inputs = _Inputs(len(rows), max(rows))
     for piece in pieces:
@@ -201,18 +210,39 @@ def lay_out(pieces: Sequence[Piece], device: torch.device, *, shared: bool) -> M
     if kept and len(kept.sizes) != len(owners):
         raise RunError(f"the sampler recorded {len(kept.sizes)} kept sets for {len(owners)} tokens")
     has_mixture = any(piece.has_mixture for piece in pieces)
-    return MicroBatch(
+    targets = np.concatenate([each.token_ids[each.loss_mask] for each in completions])
+    batch = MicroBatch(
         input_ids=joined([inputs.ids], torch.long).view(inputs.shape),
         position_ids=axes if any(piece.visuals.rotary is not None for piece in pieces) else axes[0],
         pictures=tuple(inputs.pictures),
-        layout=Layout(inputs.segments, device) if shared else None,
+        layout=Layout(inputs.segments, device, split=split) if shared else None,
         sequences=tuple(inputs.sequences),
         predictors=joined(predictors, torch.long),
-        targets=joined([each.token_ids[each.loss_mask] for each in completions], torch.long),
+        targets=joined([targets], torch.long),
         sampler_logprobs=joined([each.logprobs[each.loss_mask] for each in completions], torch.float32),
         owners=joined([owners], torch.long),
         advantages=joined([np.array(piece.advantages) for piece in pieces], torch.float32),
         pieces=tuple(pieces),
         kept=KeptMasks(kept) if kept else None,
         own_tokens=joined([np.flatnonzero(owners % 2 == 0)], torch.long) if has_mixture else None,
+    )
+    return _own_stretch(batch, split, np.concatenate(predictors), targets, kept) if split else batch
+
+
+def _own_stretch(
+    batch: MicroBatch, split: RowSplit, predictors: NDArray[np.int64], targets: TokenIds, kept: KeptSets | None
+) -> MicroBatch:
+    """It predicts one token more, which is dropped, so that the head has work and a gradient on every rank."""
+    stretch, device = split.stretch(batch.input_ids.shape[1]), batch.input_ids.device
+    is_own = (predictors >= stretch.start) & (predictors < stretch.stop)
+    if kept:
+        kept = KeptSets(np.append(kept.sizes[is_own], 1), np.append(kept.ids[is_own.repeat(kept.sizes)], 0))
+    return replace(
+        batch,
+        input_ids=split.own(batch.input_ids),
+        position_ids=split.own(batch.position_ids),
+        predictors=send(np.append(predictors[is_own] - stretch.start, 0), device),
+        targets=send(np.append(targets[is_own], 0).astype(np.int64), device),
+        kept=KeptMasks(kept) if kept else None,
+        places=send(np.flatnonzero(is_own), device),
     )

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from groupwise import vision
@@ -87,8 +85,12 @@ class Policy(nn.Module):
             logprobs, entropy, log_kept = plain_statistics(logits / self._temperature, batch.targets, batch.kept)
 
         top_k = experts_per_token(self.model) if self._balance else None
-        balance = load_balance(output.router_logits, top_k, batch.sequences) if top_k else None
-        return Outputs(logprobs, entropy, balance, self.value_head(hidden) if self.value_head else None, log_kept)
+        balance = load_balance(output.router_logits, top_k, batch) if top_k else None
+        per_token = [logprobs, entropy, log_kept, *([self.value_head(hidden)] if self.value_head else [])]
+        if batch.split and batch.places is not None:
+            # Each by itself, so that one which the loss leaves out gets no gradient to be computed.
+            per_token = [batch.split.joined(each[:-1], batch.places, len(batch.owners)) for each in per_token]
+        return Outputs(per_token[0], per_token[1], balance, per_token[3] if self.value_head else None, per_token[2])
 
 
 def share_prompts(model: Any, *, fused: bool = False) -> None:
@@ -111,13 +113,17 @@ def recompute_layers(model: Any) -> None:
             module.training = True
 
 
-def load_balance(router_logits: Sequence[Tensor], top_k: int, sequences: Sequence[NDArray[np.int64]]) -> Tensor:
+def load_balance(router_logits: Sequence[Tensor], top_k: int, batch: MicroBatch) -> Tensor:
     """The Switch Transformer loss of each sequence by itself, so that it does not depend on its neighbours."""
     probabilities = [logits.float().softmax(-1) for logits in router_logits]  # each [inputs, experts]
     picks = [torch.zeros_like(each).scatter_(1, each.topk(top_k).indices, 1.0) for each in probabilities]
     per_input = torch.stack([torch.stack(probabilities).mean(0), torch.stack(picks).mean(0)], dim=1)
+    if split := batch.split:
+        width = len(per_input)
+        own = torch.arange(split.rank * width, (split.rank + 1) * width, device=per_input.device)
+        per_input = split.joined(per_input, own, split.size * width)
     losses = []
-    for inputs in sequences:
+    for inputs in batch.sequences:
         rows = per_input[send(inputs, per_input.device)]
         probability, share = rows.mean(0)
         losses.append(len(share) * (probability * share).sum())

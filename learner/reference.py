@@ -14,7 +14,8 @@ from groupwise.config.planned import PlannedConfig
 from groupwise.learner import snapshots, zero
 from groupwise.learner.packing import MicroBatch, lay_out
 from groupwise.learner.policy import Policy, share_prompts
-from groupwise.learner.selfcheck import Paths, agree_on_paths
+from groupwise.learner.selfcheck import Paths, agree_on_paths, check_split
+from groupwise.learner.sequence_parallel import RowSplit
 from groupwise.models import load_frozen, load_model
 
 
@@ -51,7 +52,7 @@ class FrozenCopy:
         return cls(model, config, paths, device)
 
     @classmethod
-    def of_another(cls, config: PlannedConfig, setting: str, device: torch.device) -> Self:
+    def of_another(cls, config: PlannedConfig, setting: str, device: torch.device, split: RowSplit | None) -> Self:
         """One of `Config.frozen_models`. Its architecture may differ, so it has a self-check of its own."""
         config = config.for_frozen(config.frozen_models[setting])
         model = load_frozen(config, weights=zero.loads_weights(config)).requires_grad_()
@@ -59,7 +60,10 @@ class FrozenCopy:
             model.to(device)
         paths = agree_on_paths(model, config, device)
         notices = tuple(f"{setting}: {notice}" for notice in paths.notices)
-        return cls(model, config, replace(paths, notices=notices), device)
+        copy = cls(model, config, replace(paths, notices=notices), device)
+        if split:
+            check_split(copy.logprobs, model, config, paths, split, device)
+        return copy
 
     def logprobs(self, batches: Iterable[MicroBatch]) -> Iterator[Tensor]:
         with self._on_device():

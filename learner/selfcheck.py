@@ -1,6 +1,7 @@
 """Decides, by comparing with the model's own forward pass, which fast paths a model may take."""
 
 import logging
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,9 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from groupwise.config.schema import Config
+from groupwise.errors import InputError
 from groupwise.learner import attention, recurrent
-from groupwise.learner.packing import Piece, lay_out
+from groupwise.learner.packing import MicroBatch, Piece, lay_out
 from groupwise.learner.policy import Policy, set_attention, share_prompts
+from groupwise.learner.sequence_parallel import RowSplit
+from groupwise.learner.split_limits import why_not_split_rows
 from groupwise.models import some_of
 from groupwise.records import Completion
 from groupwise.transformers_compat import attention_of
@@ -86,6 +90,28 @@ def _difference(outcome: _Outcome, expected: _Outcome, dtype: torch.dtype) -> st
     if not gap <= _TOLERANCE[dtype]:
         return f"log-probs differ by {gap:.2g}"
     return "one completion would see another" if outcome.leaks else None
+
+
+def check_split(
+    logprobs: Callable[[list[MicroBatch]], Iterable[Tensor]],
+    model: Any,
+    config: Config,
+    paths: Paths,
+    split: RowSplit,
+    device: torch.device,
+) -> None:
+    """Raises `InputError` unless a split row gives the log-probs of a whole one. Every rank must call this."""
+    reason = why_not_split_rows(config, model.config, split.size)
+    if not (reason or paths.shared):
+        reason = f"{config.model.name} cannot be packed into one row. {' '.join(paths.notices)}"
+    if not reason:
+        probe = [_probe(model.config.get_text_config().vocab_size)]
+        with torch.no_grad():
+            whole, parts = logprobs([lay_out(probe, device, shared=True, split=each) for each in (None, split)])
+        if not (gap := (whole - parts).abs().mean().item()) <= _TOLERANCE[getattr(torch, config.model.dtype)]:
+            reason = f"split, the log-probs of {config.model.name} ({model.config.model_type}) differ by {gap:.2g}"
+    if reason:
+        raise InputError(f"learner.sequence_parallel: {reason}; set it to 1")
 
 
 def agree_on_paths(model: Any, config: Config, device: torch.device) -> Paths:

@@ -12,6 +12,7 @@ from groupwise.learner.layout import send
 from groupwise.learner.packing import MicroBatch, Piece, lay_out
 from groupwise.learner.reference import FrozenCopy
 from groupwise.learner.selfcheck import Paths
+from groupwise.learner.sequence_parallel import RowSplit
 from groupwise.learner.zero import ZeroEngine
 
 
@@ -23,15 +24,22 @@ def _as_the_teacher_sees(piece: Piece) -> Piece:
 class LocalTeacher:
     """A frozen model or, without one, the policy as it is at the start of the step."""
 
-    def __init__(self, config: PlannedConfig, policy: ZeroEngine, paths: Paths, device: torch.device) -> None:
-        self._frozen = FrozenCopy.of_another(config, "teacher", device) if config.teacher.name else None
+    def __init__(
+        self, config: PlannedConfig, policy: ZeroEngine, paths: Paths, device: torch.device, split: RowSplit | None
+    ) -> None:
+        self._frozen = FrozenCopy.of_another(config, "teacher", device, split) if config.teacher.name else None
         self._policy, self._device = policy, device
         self._shared = (self._frozen.paths if self._frozen else paths).shared
         self.notices = self._frozen.paths.notices if self._frozen else ()
 
     def logprobs(self, batches: Sequence[MicroBatch]) -> Iterator[Tensor]:
         seen = (
-            lay_out([_as_the_teacher_sees(each) for each in batch.pieces], self._device, shared=self._shared)
+            lay_out(
+                [_as_the_teacher_sees(each) for each in batch.pieces],
+                self._device,
+                shared=self._shared,
+                split=batch.split,
+            )
             for batch in batches
         )
         return self._frozen.logprobs(seen) if self._frozen else (self._policy(batch).logprobs for batch in seen)
@@ -51,8 +59,8 @@ class ServedTeacher:
 
 
 def create_teacher(
-    config: PlannedConfig, policy: ZeroEngine, paths: Paths, device: torch.device
+    config: PlannedConfig, policy: ZeroEngine, paths: Paths, device: torch.device, split: RowSplit | None
 ) -> LocalTeacher | ServedTeacher | None:
     if not config.teacher.is_set:
         return None
-    return ServedTeacher() if config.teacher.url else LocalTeacher(config, policy, paths, device)
+    return ServedTeacher() if config.teacher.url else LocalTeacher(config, policy, paths, device, split)

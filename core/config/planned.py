@@ -23,6 +23,7 @@ class PlannedLearnerConfig(LearnerConfig):
     zero_stage: Literal[0, 1, 2, 3]
     micro_batch_tokens: PositiveInt
     gradient_checkpointing: bool
+    sequence_parallel: PositiveInt
 
 
 class PlannedConfig(Config):
@@ -33,13 +34,15 @@ class PlannedConfig(Config):
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        """Raises `ValueError` if one of these settings is still `auto`."""
+        """Raises `ValueError` if one of these settings is still `auto`. Sequences are split only if asked."""
         if config.device == "auto":
             raise ValueError("device has not been planned")
         sections: dict[str, Any] = {
             "model": PlannedModelConfig(**dict(config.model)),
             "rollout": PlannedRolloutConfig(**dict(config.rollout)),
-            "learner": PlannedLearnerConfig(**dict(config.learner)),
+            "learner": PlannedLearnerConfig.model_validate(
+                dict(config.learner) | {"sequence_parallel": config.learner.least_ranks}
+            ),
         }
         return cls.model_construct(**dict(config) | sections)
 

@@ -129,6 +129,7 @@ class LearnerConfig(Section):
     workers: PositiveInt | Auto = "auto"
     zero_stage: Literal[0, 1, 2, 3, "auto"] = "auto"
     micro_batch_tokens: PositiveInt | Auto = "auto"
+    sequence_parallel: PositiveInt | Auto = "auto"
     packing: Literal["auto", "plain"] = "auto"
     head: Literal["auto", "plain"] = "auto"
     gradient_checkpointing: bool | Auto = "auto"
@@ -136,6 +137,11 @@ class LearnerConfig(Section):
     offload_reference: bool = False
     skip_equal_groups: bool = True
     bucket_mb: PositiveFloat = 64.0
+
+    @property
+    def least_ranks(self) -> int:
+        """The number of ranks is a multiple of this."""
+        return 1 if self.sequence_parallel == "auto" else self.sequence_parallel
 
 
 class EvalConfig(Section):
@@ -305,6 +311,8 @@ class Config(Section):
             )
         if self.rollout.tensor_parallel not in ("auto", 1) and self.rollout.engine == "transformers":
             raise ValueError("rollout.tensor_parallel: only the vllm engine splits a model over GPUs")
+        if isinstance(ranks := self.learner.workers, int) and ranks % self.learner.least_ranks:
+            raise ValueError(f"learner.sequence_parallel: must divide the {ranks} of learner.workers")
         if self.eval.best_metric and not (self.data.eval or self.data.eval_fraction):
             raise ValueError("eval.best_metric: there is nothing to evaluate on; set data.eval or data.eval_fraction")
         if self.lora.rank and self.objective.reference_reset_every:

@@ -13,7 +13,6 @@ _SMALLEST = {
     "rollout.workers": 1,
     "rollout.tensor_parallel": 1,
     "rollout.colocate": False,
-    "learner.workers": 1,
     "learner.zero_stage": 0,
     "learner.gradient_checkpointing": False,
     "learner.micro_batch_tokens": DEFAULT_BUDGET,
@@ -54,7 +53,9 @@ def fill(config: Config, defaults: dict[str, Any]) -> Config:
 
 def settle(config: Config, defaults: dict[str, Any] | None = None) -> PlannedConfig:
     """`fill`, and the smallest layout for what is still `auto`. The device must have been resolved."""
-    return PlannedConfig.of(fill(config, _SMALLEST | (defaults or {})))
+    return PlannedConfig.of(
+        fill(config, _SMALLEST | {"learner.workers": config.learner.least_ranks} | (defaults or {}))
+    )
 
 
 def resolve_device(config: Config, hardware: Hardware, *, planning: bool = False) -> Config:

@@ -91,7 +91,7 @@ class _Rank:
         if stage in (1, 2) and not self._keeps_gradients:
             stepping += 4 * REDUCE_BUCKET
         sampled = config.train.prompts_per_step * config.sampling.group_size * model.longest_sequence(config)
-        stepping += _BYTES_PER_TOKEN * sampled / self._ranks
+        stepping += _BYTES_PER_TOKEN * sampled * (split := config.learner.sequence_parallel) / self._ranks
         if stage == 3 and not self._offloaded:
             yield stepping + 4 * (STEP_GROUP + model.largest_trained / self._ranks)
         elif stage == 0:
@@ -101,13 +101,13 @@ class _Rank:
         for batch in model.fullest_batches(config):
             tower = model.tower_bytes_per_token * sum(group.prompt for group in batch)
             beside = stepping + (tower / 8 if recompute else tower)  # a tower has 12 layers or more
-            measured = model.activations(batch, recompute=recompute)
+            measured = model.activations(batch, recompute=recompute, split=split)
             copied = 4 + (model.width if stage >= 2 else 0)  # bytes for each element of a gradient that is reduced
             yield beside + self._gathered() + measured.layers.with_copies(copied)
             yield beside + self._gathered(in_head=True) + measured.head.with_copies(copied)
             visits = config.learner.offload_reference and stage != 3
             for copy in (each for each in self._copies if visits or each is not model):
-                forward = copy.activations(batch, backward=False)
+                forward = copy.activations(batch, backward=False, split=split)
                 gathered = 2 * copy.width * (copy.largest + PREFETCH) if stage == 3 else 0
                 yield (
                     beside + (self._weights(copy) if visits else gathered) + max(forward.layers.peak, forward.head.peak)

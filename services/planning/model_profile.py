@@ -96,7 +96,9 @@ class ModelProfile:
             return f"{type(error).__name__}: {error}"[:200]
         return None
 
-    def activations(self, batch: "BatchShape", *, recompute: bool = False, backward: bool = True) -> "Activations":
+    def activations(
+        self, batch: "BatchShape", *, recompute: bool = False, backward: bool = True, split: int = 1
+    ) -> "Activations":
         from groupwise.learner.activations import Activations, Phase
 
         if self.unmeasurable:  # what a plain dense model of this size keeps, which is seldom too much
@@ -104,8 +106,8 @@ class ModelProfile:
             layer = 9 * hidden + 4 * self.active // (3 * layers * hidden)
             kept = layers * hidden + 2 * layer if recompute or not backward else layers * layer
             tokens = sum(group.prompt + sum(group.completions) for group in batch)
-            return Activations(layers=Phase(self.width * tokens * kept))
-        return self._meter.measure(batch, recompute=recompute, backward=backward)
+            return Activations(layers=Phase(self.width * tokens * kept // split))
+        return self._meter.measure(batch, recompute=recompute, backward=backward, split=split)
 
 
 def _of_frozen(config: Config, frozen: FrozenModel) -> Config:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
+from groupwise.learner.split_limits import why_not_split_rows
 from groupwise.services.planning import learner_settings
 from groupwise.services.planning.defaults import fill, resolve_device, settle
 from groupwise.services.planning.hardware import GIB, Hardware
@@ -64,12 +65,22 @@ def make_plan(config: Config, hardware: Hardware, *, planning: bool = False) -> 
     if config.rollout.colocate and config.train.max_staleness:
         notices.append("Learner and sampler take turns on one device, so train.max_staleness acts as 0.")
     if config.rollout.colocate or config.device == "cpu":
-        config = fill(config, {"learner.workers": 1, "rollout.workers": 1, "rollout.tensor_parallel": 1})
+        ranks = config.learner.least_ranks
+        config = fill(config, {"learner.workers": ranks, "rollout.workers": 1, "rollout.tensor_parallel": 1})
+    if (ranks := config.learner.least_ranks) > 1 and (obstacle := _why_not_split_rows(config, ranks)):
+        raise InputError(f"learner.sequence_parallel: {obstacle}")
     if config.device == "cuda":
         return _GpuPlanner(config, hardware, notices).plan()
     planned = settle(config, {"learner.zero_stage": lowest})
     check_fits(planned, hardware)
     return Plan(planned, notices)
+
+
+def _why_not_split_rows(config: Config, ranks: int) -> str | None:
+    from groupwise.models import load_architecture
+
+    models = (config, *map(config.for_frozen, config.frozen_models.values()))
+    return next(filter(None, (why_not_split_rows(each, load_architecture(each.model), ranks) for each in models)), None)
 
 
 def _its(gpus: int) -> str:
@@ -90,9 +101,9 @@ class _GpuPlanner:
 
     def plan(self) -> Plan:
         splits = self._splits()
-        fitting = (self._fit_learner(each) for each in splits)
+        fitting = (self._fit_learner(each, sharing) for sharing in self._row_splits() for each in splits)
         config = next((each for each in fitting if each), None) or learner_settings.most_frugal(
-            self._divide_gpus(splits[-1], self._rank_counts(splits[-1])[-1])
+            self._divide_gpus(splits[-1], self._rank_counts(splits[-1])[-1], self._config.learner.least_ranks)
         )
         check_fits(config, self._hardware)
         learner = learner_memory(config, self._model)
@@ -138,6 +149,20 @@ class _GpuPlanner:
                 break
         return splits
 
+    def _row_splits(self) -> Iterator[int]:
+        """Over how many ranks to try splitting a row, in order."""
+        learner = self._config.learner
+        yield learner.least_ranks
+        for ranks in range(2, self._learning.gpus_per_node + 1) if learner.sequence_parallel == "auto" else ():
+            divides = learner.workers == "auto" or learner.workers % ranks == 0
+            if (
+                ranks.bit_count() == 1
+                and ranks < self._free
+                and divides
+                and not _why_not_split_rows(self._config, ranks)
+            ):
+                yield ranks
+
     def _rank_counts(self, split: int) -> range:
         """Half of the GPUs learn, or those reserved for it, or more if memory needs it."""
         config = self._config
@@ -149,18 +174,22 @@ class _GpuPlanner:
         half = learning if self._hardware.reserves_for("learner") and learning < self._free else self._free // 2
         return range(min(max(half, 1), most) if samplers == "auto" else most, most + 1)
 
-    def _divide_gpus(self, split: int, ranks: int) -> Config:
+    def _divide_gpus(self, split: int, ranks: int, sharing: int) -> Config:
         """Samplers take the GPUs that so many ranks leave, and those too few for another go to the learner."""
-        samplers = self._config.rollout.workers
+        samplers, ranks = self._config.rollout.workers, max(ranks - ranks % sharing, sharing)
         if samplers == "auto":
             samplers = max(min((self._free - ranks) // split, self._sampling.places(split)), 1)
-        learners = max(min(self._free - samplers * split, self._learning.gpus), 1)
-        return fill(
-            self._config, {"rollout.tensor_parallel": split, "rollout.workers": samplers, "learner.workers": learners}
-        )
+        learners = max(min(self._free - samplers * split, self._learning.gpus) // sharing, 1) * sharing
+        sampling = {"rollout.tensor_parallel": split, "rollout.workers": samplers}
+        return fill(self._config, sampling | {"learner.workers": learners, "learner.sequence_parallel": sharing})
 
-    def _fit_learner(self, split: int) -> PlannedConfig | None:
-        layouts = (self._divide_gpus(split, ranks) for ranks in self._rank_counts(split))
+    def _fit_learner(self, split: int, sharing: int) -> PlannedConfig | None:
+        counts = self._rank_counts(split)
+        layouts = (
+            self._divide_gpus(split, ranks, sharing)
+            for ranks in counts
+            if ranks % sharing == 0 or counts[-1] == ranks > sharing
+        )
         room = _USABLE * self._learner_room
         found = (learner_settings.fastest(each, self._model, self._hardware, room) for each in layouts)
         return next((each for each in found if each), None)

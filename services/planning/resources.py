@@ -73,6 +73,7 @@ def describe(config: PlannedConfig) -> str:
     learner, rollout = config.learner, config.rollout
     parallel = f", {rollout.tensor_parallel} GPUs each" if rollout.tensor_parallel != 1 else ""
     lora = f", LoRA of rank {config.lora.rank}" if config.lora.rank else ""
+    lora += f", each row split over {learner.sequence_parallel}" if learner.sequence_parallel > 1 else ""
     turns = ", taking turns" if rollout.colocate else ""
     return (
         f"{config.device}, {config.model.dtype}: {rollout.workers} × rollout ({rollout.engine}{parallel}), "

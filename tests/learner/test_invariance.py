@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from groupwise import InputError
 from tests.support import devices
 from tests.support.ranks import probe_config, train
 from tests.support.reference import assert_same_tensors
@@ -48,6 +49,12 @@ TWO_RANKS = [
     {"zero_stage": 2, "micro_batch_tokens": 25},
     {"zero_stage": 3, "micro_batch_tokens": 35},
 ]
+SPLIT_ROWS = [
+    {"zero_stage": 0, "micro_batch_tokens": 1},
+    {"zero_stage": 1, "micro_batch_tokens": 4096, "head": "plain"},
+    {"zero_stage": 2, "micro_batch_tokens": 45, "gradient_checkpointing": True},
+    {"zero_stage": 3, "micro_batch_tokens": 35, "gradient_checkpointing": True},
+]
 
 
 @functools.cache
@@ -62,6 +69,10 @@ def configured(folder, kind, learner, **sections):
         objective["reference_model"] = other
         sections |= {"teacher": {"name": other, "hint_column": "hint", "weight": 0.3}, "sampling": {"top_p": 0.9}}
     return probe_config(folder, objective=objective, learner=learner, **sections)
+
+
+def split(learner):
+    return learner | {"workers": 2, "sequence_parallel": 2}
 
 
 def assert_same(outcome, expected, tolerance=1e-5):
@@ -90,7 +101,7 @@ def test_layout_on_one_rank_changes_nothing(models, kind):
 @pytest.mark.parametrize("kind", OBJECTIVES)
 def test_two_ranks_with_uneven_work_change_nothing(models, two_ranks, kind):
     batches, expected = baseline(models("llama_tied"), kind)
-    for learner in TWO_RANKS:
+    for learner in (*TWO_RANKS, split(SPLIT_ROWS[list(OBJECTIVES).index(kind) % 4])):
         for outcome in two_ranks.run(train, configured(models("llama_tied"), kind, learner), batches):
             assert_same(outcome, expected)
 
@@ -118,6 +129,32 @@ def test_expert_model_with_auxiliary_loss_is_independent_of_the_split(models, tw
     batches = [make_batch(config())]
     expected = train(config(**PLAIN), batches)
     assert_same(two_ranks.run(train, config(zero_stage=3, micro_batch_tokens=30), batches)[0], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "stage", "sections"),
+    [
+        ("qwen3_moe", 3, {"objective": {"aux_coef": 0.3}}),
+        ("gemma2", 2, {"lora": {"rank": 4}, "objective": {"kl_coef": 0.1, "updates_per_batch": 2}}),
+        ("gpt2", 0, {}),
+        ("gpt-oss", 1, {}),
+    ],
+)
+def test_split_rows_change_nothing_with_experts_lora_windows_or_sinks(
+    models, families, two_ranks, architecture, stage, sections
+):
+    folder = families(architecture) if architecture == "gpt-oss" else models(architecture)
+    config = probe_config(folder, learner=PLAIN, **sections)
+    batches = [[*make_batch(config), make_branching_group(config)]]
+    for outcome in two_ranks.run(train, probe_config(folder, learner=split(SPLIT_ROWS[stage]), **sections), batches):
+        assert_same(outcome, train(config, batches))
+
+
+@pytest.mark.slow
+def test_family_whose_rows_cannot_be_split_is_refused_by_name(models, two_ranks):
+    with pytest.raises(InputError, match=r"learner.sequence_parallel: .*\(lfm2\) has conv layers"):
+        two_ranks.run(train, probe_config(models("lfm2"), learner=split({})), [])
 
 
 @pytest.mark.slow
