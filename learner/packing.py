@@ -35,6 +35,11 @@ class Piece:
         # A completion's last token predicts nothing, so it is no input.
         return len(self.prompt) + sum(len(completion.token_ids) - 1 for completion in self.completions)
 
+    @property
+    def hint(self) -> int:
+        """How much longer the prompt is for a teacher, whose pass has to fit the budget too."""
+        return 0 if self.hinted_prompt is None else max(len(self.hinted_prompt) - len(self.prompt), 0)
+
     @functools.cached_property
     def branches(self) -> list[Branches]:
         return [Branches(len(self.prompt), completion) for completion in self.completions]
@@ -46,7 +51,7 @@ class Piece:
 
     @property
     def width(self) -> int:
-        return max(self.rows)
+        return max(self.rows) + self.hint
 
     def one_by_one(self) -> list["Piece"]:
         return [self.select([index]) for index in range(len(self.completions))]
@@ -74,7 +79,7 @@ def _split(piece: Piece, budget: int) -> list[Piece]:
         slot = next((slot for slot, left in enumerate(room) if costs[index] <= left), len(parts))
         if slot == len(parts):
             parts.append([])
-            room.append(budget - len(piece.prompt))
+            room.append(budget - len(piece.prompt) - piece.hint)
         parts[slot].append(index)
         room[slot] -= costs[index]
     return [piece.select(sorted(part)) for part in parts]
@@ -86,7 +91,7 @@ def _fill(pieces: list[Piece], budget: int, *, shared: bool) -> list[list[Piece]
     used: list[int] = []
     for piece in pieces:
         rows = 0 if shared else len(piece.rows)
-        tokens = piece.tokens if shared else rows * piece.width
+        tokens = piece.tokens + piece.hint if shared else rows * piece.width
         for slot, batch in enumerate(batches):
             cost = tokens if shared else rows * batch[0].width
             if used[slot] + cost <= budget:
@@ -104,7 +109,7 @@ def plan(groups: Sequence[Piece], budget: int, ranks: int, *, shared: bool) -> l
     if shared:
         if len(groups) < ranks:  # split groups rather than leave ranks idle
             share = -(-sum(group.tokens for group in groups) // ranks)
-            limits = [min(budget, share + len(group.prompt)) for group in groups]
+            limits = [min(budget, share + len(group.prompt) + group.hint) for group in groups]
         else:
             limits = [budget] * len(groups)
         pieces = [part for group, limit in zip(groups, limits, strict=True) for part in _split(group, limit)]

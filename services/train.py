@@ -196,6 +196,7 @@ def _identity(config: Config, task: Task) -> dict[str, str]:
     from groupwise.models import model_identity
 
     identity = {"model": model_identity(config.model), "seed": str(config.seed)} | task.identity()
+    identity |= {key: model_identity(config.for_frozen(each).model) for key, each in config.frozen_models.items()}
     if (lora := config.lora).rank:
         identity["lora"] = f"rank={lora.rank} alpha={lora.alpha} targets={lora.targets}"
     return identity | ({"model.freeze_vision": "true"} if config.model.freeze_vision else {})

@@ -1,9 +1,10 @@
 """The models that a run reads and does not train: a teacher, and a reference other than the starting model."""
 
+import re
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, HttpUrl, PositiveFloat, TypeAdapter, field_validator, model_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from groupwise.config.section import Section
 
@@ -42,7 +43,11 @@ class TeacherConfig(FrozenModel):
     @field_validator("url")
     @classmethod
     def _is_url(cls, url: str | None) -> str | None:
-        return url and str(TypeAdapter(HttpUrl).validate_python(url)).rstrip("/").removesuffix("/v1") + "/v1"
+        if url is None:
+            return None
+        if not re.fullmatch(r"https?://[^\s/?#@]+[^\s?#]*", url):  # the message leaves it out, as it may hold a secret
+            raise ValueError("write it like http://HOST:8000/v1, with no user or query; a key goes in token_env")
+        return url.rstrip("/").removesuffix("/v1") + "/v1"
 
     @model_validator(mode="after")
     def _refuse_settings_without_effect(self) -> Self:

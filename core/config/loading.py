@@ -51,10 +51,15 @@ _CODE_KEYS = {
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
     """Reads a config file. Paths in it are relative to the file; in overrides, to the working directory."""
     path = Path(path)
-    tree = _anchor(read_yaml(path), (), path.absolute().parent)
+    written = read_yaml(path)
+    tree = _anchor(written, (), path.absolute().parent)
     tree.setdefault("output_dir", f"runs/{path.stem}")
     for override in overrides:
-        _apply(tree, override)
+        _apply(tree, override, Path.cwd())
+        if override.strip().startswith("teacher"):
+            _apply(written, override, None)
+    if isinstance(teacher := written.get("teacher"), dict) and teacher.get("url"):
+        tree["teacher"] = teacher  # a server's name for its model is no path, whatever it looks like
     return validate(tree, str(path))
 
 
@@ -150,13 +155,15 @@ def _check_nodes(root: yaml.Node | None, origin: str) -> None:
     raise InputError(f"{origin} is over the limit of {MAX_CONFIG_VALUES:,} values for a config")
 
 
-def _apply(tree: dict[str, Any], override: str) -> None:
+def _apply(tree: dict[str, Any], override: str, base: Path | None) -> None:
+    """Paths are made absolute from `base`, if there is one."""
     dotted, equals, text = override.partition("=")
     keys = dotted.strip().split(".")
     if not equals or not all(keys):
         raise InputError(f"'{override}' is not an override; write it as section.key=value")
     as_typed = keys[-1] in _TEXT_KEYS and text != "null"
-    value = _anchor(text if as_typed else _parse(text, override), tuple(k for k in keys if not k.isdigit()), Path.cwd())
+    value = text if as_typed else _parse(text, override)
+    value = _anchor(value, tuple(key for key in keys if not key.isdigit()), base) if base else value
     if keys in (["train", "steps"], ["train", "epochs"]) and value and isinstance(tree.get("train"), dict):
         tree["train"] |= {"steps": None, "epochs": None}  # the length typed last replaces the file's
 

@@ -333,6 +333,10 @@ class Config(Section):
                 "teacher: a group with equal rewards still learns from it; remove objective.dynamic_sampling and "
                 "curriculum.skip_equal"
             )
+        if (self.eval.best_metric or "").rpartition("/")[2] == "reward" and not any(
+            each.weight for each in self.rewards
+        ):
+            raise ValueError("eval.best_metric: no reward has a weight, so name one's own, as in rewards/accuracy/mean")
         if teacher.url and self.sampling.temperature != 1:
             raise ValueError(
                 "teacher.url: a server gives log-probs at temperature 1 only; set sampling.temperature to 1"
@@ -358,8 +362,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_curriculum(self) -> Self:
-        if self.curriculum.retire_above is not None and not self.rewards:
-            raise ValueError("curriculum.retire_above: there is no reward to tell what is solved")
+        if self.curriculum.retire_above is not None and not any(reward.weight for reward in self.rewards):
+            raise ValueError("curriculum.retire_above: there is no reward with a weight, to tell what is solved")
         if self.curriculum.skip_equal and self.objective.has_critic:
             raise ValueError("curriculum.skip_equal: ppo learns from groups with equal rewards too; remove it")
         return self

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from groupwise.advantages import standardise
 from groupwise.data.order import Draw, chance_drawn
 from groupwise.data.source_schedule import SourceSchedule
-from groupwise.data.task import Task
-from groupwise.errors import RunError
+from groupwise.data.task import OverlongPromptError, Task
+from groupwise.errors import InputError, RunError
 from groupwise.records import Metrics, Request, Scores, as_reward
 from groupwise.usercode import keywords_of, load_function, user_traceback
 
 NO_MEASURE = (
-    "A curriculum chooses the prompts, so the training reward is no measure of progress, and may fall while the model "
-    "improves. Watch the held-out score."
+    "The prompts come from a curriculum or in a fixed order, so the training reward is no measure of progress, and may "
+    "fall while the model improves. Watch the held-out score."
 )
 _SETTING = "curriculum.function"
 
@@ -38,6 +38,7 @@ class Curriculum:
         self._rule = load_function(rule.name, rule.function, _SETTING) if rule else None
         self._wants_columns = bool(self._rule and keywords_of(self._rule, {"columns": None}))
         self._records = {(source, index): Record(*rest) for source, index, *rest in state.get("records", ())}
+        self._unusable = {(source, index) for source, index in state.get("unusable", ())}  # and reported once
         self._retired = sum(map(self._is_retired, self._records.values()))
         self._skipped_in_a_row: int = state.get("skipped_in_a_row", 0)
         is_scheduled = any(isinstance(source.weight, dict) for source in config.data.train)
@@ -48,7 +49,12 @@ class Curriculum:
         return self._schedule.open[number] if self._schedule else self._task.order[number]
 
     def request(self, number: int) -> Request:
-        return self._task.request(number, self._draw(number))
+        draw = self._draw(number)
+        try:
+            return self._task.request(number, draw)
+        except (OverlongPromptError, InputError):
+            self._unusable.add((draw.source, draw.index))
+            raise
 
     def where(self, number: int) -> str:
         return self._task.where(number, self._draw(number))
@@ -81,7 +87,7 @@ class Curriculum:
         return threshold is not None and record.mean_reward is not None and record.mean_reward >= threshold
 
     def chance(self, place: Place, record: Record, step: int) -> float:
-        if self._is_retired(record):
+        if self._is_retired(record) or place in self._unusable:
             return 0.0
         is_idle = self._settings.skip_equal and record.equal_streak
         chance = self._settings.return_chance / record.equal_streak if is_idle else 1.0
@@ -113,7 +119,8 @@ class Curriculum:
             record = self._records.get((draw.source, draw.index), Record())
             self._before_last_step.append((number, draw, record))
             own = scores.every_other(0) if self._task.config.objective.samples_a_mixture else scores
-            if self._settings.selects and (rewards := [each for each in own.totals if each is not None]):
+            rewards = [each for each in own.totals if each is not None]
+            if self._settings.selects and rewards and not self._is_retired(record):
                 is_equal = sum(each is not None for each in scores.totals) > 1 and not any(standardise(scores.totals))
                 streak = record.equal_streak + 1 if is_equal else 0
                 self._note(draw, Record(record.visits + 1, statistics.fmean(rewards), streak, step))
@@ -137,6 +144,7 @@ class Curriculum:
         """Plain JSON."""
         return {
             "records": [[*place, *record] for place, record in self._records.items()],
+            "unusable": sorted(map(list, self._unusable)),
             "skipped_in_a_row": self._skipped_in_a_row,
             "schedule": self._schedule and self._schedule.state(),
         }

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,11 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
     async with LocalScorer.open(config) as scorer:
         tokenizer = load_tokenizer(config.model)
         trials = [
-            Rollout(each, tuple(written_completion(text, tokenizer) for text in _trial_texts(config, each)), 0)
+            Rollout(
+                replace(each, is_evaluation=True),
+                tuple(written_completion(text, tokenizer) for text in _trial_texts(config, each)),
+                0,
+            )
             for each in requests
         ]
         if config.episode.environments:  # its rewards may read an environment that only a real episode leaves

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.config.frozen import TeacherConfig
+from groupwise.config.objective import Objective
 from groupwise.config.schema import Config, LoraConfig
 from groupwise.errors import InputError
 from groupwise.records import Group, Metrics, Request, Scores
@@ -53,7 +54,7 @@ async def evaluate_model(config: Config, output: Path | None = None) -> tuple[Me
     if config.data.eval:
         config = config.with_values({"data.train": ()})
     # These are for training, and an adapter brings its own shape.
-    config = config.with_values({"lora": LoraConfig(), "teacher": TeacherConfig(), "objective.reference_model": None})
+    config = config.with_values({"lora": LoraConfig(), "teacher": TeacherConfig(), "objective": Objective()})
     task = preflight.prepare(config, training=not config.data.eval)
     config = resolve_sampler(task.config, this_machine())
     passes: list[list[Group]] = []

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from groupwise.config.frozen import TeacherConfig
 from groupwise.config.schema import Config
 from groupwise.config.section import suggest
 from groupwise.config.task import Source
@@ -70,7 +71,7 @@ def _rollouts(config: Config, examples: Examples) -> Iterator[Rollout]:
             examples.source_of(rows[0][0]), rows[0][0], content, text, prompter.tokenise([text])[0], answer, columns
         )
         yield Rollout(
-            Request(prompt, (), 0.0, is_evaluation=True),
+            Request(prompt, (), 0.0),
             tuple(written_completion(text, tokenizer) for _, text in rows),
             0,
         )
@@ -80,6 +81,7 @@ async def score_file(config: Config, file: Path, emit: Callable[[dict[str, Any]]
     """Emits a result for each row, in order. Returns notices."""
     if not config.rewards:
         raise InputError("rewards: there is none to score with")
+    config = config.with_values({"teacher": TeacherConfig()})
     for reward in config.rewards:
         check_reward(reward)
     source = Source(path=str(file.absolute()))

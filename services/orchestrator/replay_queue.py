@@ -215,7 +215,10 @@ class ReplayQueue:
         queue._pending = set(snapshot["pending"])
         queue._strikes = Counter(dict(snapshot["strikes"]))
         queue._counts = Counter(dict(queue._counts) | snapshot["counts"])
-        queue._exhausted_at = snapshot.get("exhausted_at") if keep_groups else None
+        if keep_groups and (
+            snapshot["pending"] or snapshot["queued"]
+        ):  # or the selector, perhaps mended, is asked again
+            queue._exhausted_at = snapshot.get("exhausted_at")
         for draw, version, informative in snapshot["queued"]:
             if keep_groups and limits.max_staleness > 0:
                 queue._queued[draw] = Entry(draw, version, informative)

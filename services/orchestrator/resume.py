@@ -36,6 +36,7 @@ _FREE = (
         "teacher.token_env",
     ),
 )
+_FROZEN_MODELS = ("teacher", "objective.reference_model")  # others change what is learned, and not which run it is
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,9 @@ def flatten(config: Config) -> dict[str, Any]:
     for key in ("episode.command", "episode.environment", "episode.mcp"):
         flat[key] = _without_folders(flat[key])
     flat["teacher.is_served"] = bool(flat["teacher.url"])  # its address may change, but not where it runs
+    if "teacher" in config.frozen_models:  # the run's identity says which model it is, wherever it lies
+        flat |= {"teacher.name": "a model", "teacher.adapter": None, "teacher.revision": "main"}
+    flat["objective.reference_model"] = flat["objective.reference_model"] and "a model"
     del flat["callbacks"]  # they only watch
     for index, reward in enumerate(flat.pop("rewards")):
         reward["name"] = reward["name"].rpartition("/")[2]
@@ -133,12 +137,14 @@ def find_start(
     recorded = _unless_damaged(directory.identity, identity | {"run_id": uuid.uuid4().hex[:12]}, allowed=allow_changes)
     run_id, history = recorded.pop("run_id"), recorded.pop("history", "")
     way_out = "start again with --fresh, or choose another output_dir"
-    if changed := differences(recorded, identity):
+    changed = differences(recorded, identity)
+    replaced = [changed.pop(key) for key in _FROZEN_MODELS if key in changed]
+    if changed:
         raise InputError(
             f"{directory.path} was trained on another model, data or seed; {way_out}\n" + "\n".join(changed.values())
         )
     saved = _unless_damaged(lambda: saved_config(directory), config, allowed=allow_changes)
-    if (changes := learning_changes(flatten(saved), flatten(config))) and not allow_changes:
+    if (changes := learning_changes(flatten(saved), flatten(config)) + replaced) and not allow_changes:
         raise InputError(
             f"the config changes what {directory.path} learns; resume with --allow-changes, {way_out}\n"
             + "\n".join(changes)

@@ -6,12 +6,11 @@ from dataclasses import replace
 from groupwise.config.schema import Config
 from groupwise.config.section import suggest
 from groupwise.conversation.tools import load_tools
-from groupwise.data.curriculum import NO_MEASURE, Curriculum, Record
 from groupwise.data.examples import Examples
 from groupwise.data.prompting import Prompter
 from groupwise.data.tables import column_key
 from groupwise.data.task import Task, read_examples
-from groupwise.errors import InputError, RunError
+from groupwise.errors import InputError
 from groupwise.imports import collector_paused
 from groupwise.records import EpisodeCounts, Scores
 from groupwise.rewards.builtin import NEEDS_ANSWER, NEEDS_MATH
@@ -22,6 +21,7 @@ from groupwise.rollout.sampler import load_dialogue
 from groupwise.services.planning.examination import examine, resolve_model
 from groupwise.services.planning.frozen_models import resolve_frozen_models
 from groupwise.services.planning.objective_trial import try_objective
+from groupwise.services.planning.signal_checks import check_curriculum, check_teacher
 from groupwise.services.reporting.metrics import evaluation_metrics
 from groupwise.services.reporting.trackers import check_installed
 
@@ -117,30 +117,6 @@ def _check_first_images(config: Config, task: Task) -> None:
             raise errors[0]
 
 
-def _check_signal(task: Task) -> list[str]:
-    """Of the teacher and the curriculum. Returns notices."""
-    config, notices = task.config, []
-    columns = sorted({name for part in task.train for name in part.examples.column_names})
-    if (column := config.teacher.hint_column) and column not in columns:
-        raise InputError(f"teacher.hint_column: the data has no column '{column}'; {suggest(column, columns)}")
-    if (
-        config.sampling.group_size == 1
-        and not config.objective.has_critic
-        and any(each.weight for each in config.rewards)
-    ):
-        notices.append("In groups of one, rewards are only measured: the model learns from the teacher alone.")
-    if task.evaluation and not config.rewards:
-        notices.append("Without a reward, evaluations only measure lengths. To score them, add one with the weight 0.")
-    if config.has_curriculum:
-        notices.append(NO_MEASURE + ("" if task.evaluation else " There is none yet: set data.eval."))
-        try:
-            for record in (Record(), Record(1, 0.5, 0, 1)):
-                Curriculum(task, notices.append).chance((0, 0), record, record.visits)
-        except RunError as error:
-            raise InputError(str(error)) from None
-    return notices
-
-
 def prepare(config: Config, *, training: bool = True, weights: bool = True) -> Task:
     """The task's `config` has been through `resolve_model`."""
     if training and not config.data.train:
@@ -174,7 +150,7 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
     prompter = Prompter(config, tokenizer, context_length(config.model))
     config = resolve_frozen_models(config, tokenizer, prompter.limit + config.sampling.max_new_tokens, weights=weights)
     task = Task(config, train, evaluation, prompter)
-    task.notices += notices + (_check_signal(task) if training else [])
+    task.notices += notices + (check_teacher(task) + check_curriculum(task) if training else [])
     _check_first_images(config, task)
     if dialogue:
         for part in (*task.train, *task.evaluation):

@@ -17,6 +17,10 @@ def by_thirds(row):
     return [(1.0, 1.0), (0.0, 0.0), (0.0, 1.0)][row % 3]
 
 
+def scored(rewards):
+    return Scores({}, rewards, rewards, rewards, (1, 1), (False, False), 2)
+
+
 class Run:
     def __init__(self, task, steps, saved=None):
         self.notices, limits = [], Limits(4, 0, steps)
@@ -34,7 +38,7 @@ class Run:
                 self.queue.finish(ticket, ticket.version, informative=True)
             if not (batch := self.queue.take()):
                 break
-            scores = (Scores({}, *[rewards(each.prompt.row)] * 3, (1, 1), (False,) * 2, 2) for each in requests)
+            scores = (scored(rewards(each.prompt.row)) for each in requests)
             self.curriculum.observe(batch.step, zip((each.group_id for each in requests), scores, strict=True))
             trained.append([(each.prompt.source, each.prompt.row, each.seeds) for each in requests])
         return trained
@@ -94,6 +98,18 @@ def test_run_finishes_when_everything_is_retired_and_says_so(task):
     run = Run(task(retire_above=0.0), 100)
     assert (sorted(rows(run.steps(100))), run.queue.done) == (list(range(12)), True)
     assert "no prompt left" in run.notices[0]
+
+
+def test_retirement_is_for_good_even_if_a_copy_of_the_prompt_does_worse(task):
+    curriculum = Curriculum(task(shuffle=False, retire_above=0.9), print)
+    curriculum.observe(1, [(0, scored((1.0, 1.0))), (12, scored((0.0, 0.0)))])
+    assert (curriculum.wants(24, 1), curriculum.wants(25, 1)) == (False, True)
+
+
+def test_run_that_ran_out_of_prompts_goes_on_under_a_mended_rule(task):
+    first = Run(task(function=lambda visits: not visits), 9)
+    assert len(first.steps(9)) == 3
+    assert len(Run(task(function=lambda: True), 9, first.save()).steps(9)) == 6
 
 
 def test_users_rule_sees_the_row_and_its_results_and_a_tiny_chance_does_not_hang(task):

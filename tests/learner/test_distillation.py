@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from groupwise.learner.export import export
+from groupwise.learner.packing import Piece, lay_out, plan
 from tests.support import reference
 from tests.support.ranks import probe_config, train
-from tests.support.tiny import BATCH, make_batch
+from tests.support.tiny import BATCH, make_batch, make_completion
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 
@@ -42,6 +43,14 @@ def test_teachers_advantage_is_added_to_the_tasks_also_where_rewards_are_equal(m
         ]
     assert metrics["teacher/kl"] == pytest.approx(-torch.cat(gaps).mean().item(), abs=1e-5)
     assert metrics["frac_groups_skipped"] == 0
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_teachers_pass_with_long_hints_stays_within_the_budget(shared):
+    completions, hinted = (make_completion([5, 6, 7]),) * 3, np.arange(90, dtype=np.int32)
+    [batches] = plan([Piece(hinted[:4], completions, (0.0,) * 3, hinted_prompt=hinted)] * 9, 200, 1, shared=shared)
+    seen = [lay_out([replace(each, prompt=hinted) for each in batch], "cpu", shared=shared) for batch in batches]
+    assert max(each.input_ids.numel() for each in seen) == (192 if shared else 184)
 
 
 def test_groups_of_one_without_any_reward_learn_from_a_served_teacher(models):

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -47,6 +48,11 @@ def configured(name="unused", **sections):
         ({"teacher": "big", "objective": {"dynamic_sampling": 4}}, "still learns from it"),
         ({"teacher": "big", "objective": {"type": "online_dpo"}}, "no advantage to add"),
         ({"teacher": {"name": "big", "url": "http://127.0.0.1"}, "sampling": {"temperature": 0.7}}, "temperature 1"),
+        ({"teacher": {"name": "big", "url": "http://127.0.0.1/v1?key=1"}}, "a key goes in token_env"),
+        (
+            {"teacher": "big", "rewards": [], "eval": {"best_metric": "reward"}, "data": {"eval": ROWS}},
+            "no reward has a",
+        ),
         ({"teacher": {"weight": 2}}, "no effect without a teacher"),
         ({"objective": {"reference_model": "other"}}, "set kl_coef above 0"),
         ({"objective": {"type": "xpo"}, "rollout": {"engine": "vllm"}}, "which vLLM cannot do"),
@@ -69,6 +75,33 @@ def test_hint_reaches_the_teacher_alone_and_only_in_training(models):
     assert plain.hinted_ids is task.evaluation_requests(0, 1, print)[0].prompt.hinted_ids is None
     with pytest.raises(InputError, match="no column 'hnit'; did you mean 'hint'"):
         preflight.prepare(configured(models(), teacher={"hint_column": "hnit"}))
+
+
+def test_name_of_a_served_teacher_is_never_taken_for_a_path(tmp_path):
+    (tmp_path / "big").mkdir()
+    config = write_task(tmp_path, "unused", teacher="big", sampling={"temperature": 1})
+    assert groupwise.load_config(config).teacher.name == str(tmp_path / "big")
+    assert groupwise.load_config(config, ["teacher.url=http://127.0.0.1:9"]).teacher.name == "big"
+
+
+def test_rows_too_long_with_their_hint_are_announced_and_do_not_keep_a_curriculum_going(scenario):
+    rows = ({"prompt": f"Row {row}", "hint": "long " * 20 * (row % 2)} for row in range(8))
+    (scenario.folder / "hints.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    sections = {"data": {"train": "hints.jsonl", "eval": None}, "train": {"steps": 30, "max_staleness": 0}}
+    result = scenario.train(
+        reward="constant", teacher={"hint_column": "hint"}, curriculum={"retire_above": 1}, **sections
+    )
+    assert (result.state, result.step, scenario.run.status().ledger["trained"]) == ("finished", 1, 4)
+    assert any("4 of 8 prompts tried would be set aside" in each for each in scenario.messages("notice"))
+
+
+def test_resume_knows_a_teacher_by_its_weights_and_not_by_its_place(scenario, models):
+    moved = str(shutil.copytree(models("qwen3", 1), scenario.folder / "moved"))
+    scenario.train(teacher=models("qwen3", 1), train={"steps": 1})
+    assert scenario.train(teacher=moved, train={"steps": 2}).step == 2
+    make_model(scenario.folder / "moved", "qwen3", seed=2)
+    with pytest.raises(InputError, match=r"(?s)--allow-changes.*teacher: 'weights"):
+        scenario.train(teacher=moved, train={"steps": 3})
 
 
 def test_teacher_or_reference_with_another_tokenizer_or_less_context_is_refused(models, tmp_path):
