@@ -76,6 +76,7 @@ def probe_config(model: Path, output_dir: Path, like: Config | None) -> Config:
         {
             "device": like.device,
             "model.dtype": like.model.dtype,
+            "learner.sequence_parallel": 1 if like.learner.least_ranks % 2 else 2,  # its heads are even, at least
             "rollout.vllm_args": config.rollout.vllm_args | machine,
         }
         | {f"learner.{key}": getattr(like.learner, key) for key in learner}

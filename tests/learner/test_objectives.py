@@ -82,7 +82,7 @@ def test_k3_and_its_derivative():
     assert (value.item(), logprob.grad.item()) == pytest.approx((0.306853, -1), abs=1e-6)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in SPECS if kind not in ("ppo", "online_dpo")])
+@pytest.mark.parametrize("kind", [kind for kind, spec in SPECS.items() if spec.advantage == "group"])
 @pytest.mark.parametrize("level", ["token", "sequence"])
 @pytest.mark.parametrize("gap", [200.0, -200.0])
 def test_huge_log_ratios_keep_the_gradient_finite(kind, level, gap):

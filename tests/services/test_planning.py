@@ -50,6 +50,18 @@ def test_reasoning_run_is_sized_by_its_longest_sequence(plan):
         plan("8x80", "Qwen3-8B", **LORA, **REASONING, learner={"gradient_checkpointing": False})
 
 
+def test_rows_are_split_only_when_one_sequence_does_not_fit_and_never_for_a_hybrid(plan):
+    long = LORA | {"sampling": {"max_new_tokens": 32768 - 512, "group_size": 2}}
+    assert plan("8x80", "Qwen3-8B", **long).config.learner.sequence_parallel == 1
+    learner = plan("8x24", "Qwen3-8B", **long).config.learner
+    assert (learner.sequence_parallel, learner.workers % 2) == (2, 0)
+    with pytest.raises(InputError, match="the learner does not fit"):
+        plan("8x24", "Qwen3-8B", **long, learner={"sequence_parallel": 1})
+    assert plan("7x80", "Qwen3-8B", **long, learner={"sequence_parallel": 2}).config.learner.workers == 2
+    with pytest.raises(InputError, match=r"sequence_parallel: .*qwen3_5.* has linear_attention layers"):
+        plan("8x80", "Qwen3.5-4B", **long, learner={"sequence_parallel": 2})
+
+
 def test_across_nodes_recomputing_is_preferred_to_sending_the_gradient_in_every_micro_batch(plan):
     assert chosen(plan("32x80", MEDIUM, **LARGE_STEPS))[:2] == (16, 1)
     forced = plan("32x80", MEDIUM, **LARGE_STEPS, learner={"zero_stage": 2, "micro_batch_tokens": 1024})
