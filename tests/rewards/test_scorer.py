@@ -68,10 +68,13 @@ def score(tmp_path):
     (tmp_path / "rewards.py").write_text(USER_FILE)
     (tmp_path / "helper.py").write_text("SCALE = 10")
 
-    def scoring(rewards, *rollouts, processes=1, timeout=1):
+    def scoring(rewards, *rollouts, processes=1, timeout=1, **sections):
         entries = [each | {"name": each["name"].replace("mine", str(tmp_path / "rewards.py"))} for each in rewards]
         config = make_config(
-            rewards=entries, scoring={"processes": processes, "timeout": timeout}, objective={"advantage_scale": "none"}
+            rewards=entries,
+            scoring={"processes": processes, "timeout": timeout},
+            objective={"advantage_scale": "none"},
+            **sections,
         )
 
         async def run():
@@ -275,7 +278,7 @@ def test_grader_is_retried_after_a_hang_and_an_overload(score, grader, monkeypat
 )
 def test_failing_grader_never_counts_as_zero(score, grader, script, message):
     grader.script = list(script)
-    [group] = score([grader.reward], rollout(["a", "b"]))
+    [group] = score([grader.reward], rollout(["a", "b"]), recovery={"outage_minutes": 0})
     assert (group.scores.totals, len(grader.seen)) == ((None, None), len(script))
     assert message in group.scores.failures[0].message
 

@@ -47,7 +47,7 @@ def test_reasoning_run_is_sized_by_its_longest_sequence(plan):
     assert result.memory.sampler.sequence == 36 * 2 * 8 * 128 * 2 * 32768
     assert result.memory.sampler.sequences in range(10, 13), "about 55 GiB, at 4.5 each"
     with pytest.raises(InputError, match=r"needs 2\d\d\.\d GiB .* 32,768 tokens; set learner.gradient_checkpointing"):
-        plan("8x80", "Qwen3-8B", **LORA, **REASONING, learner={"gradient_checkpointing": False})
+        plan("8x80", "Qwen3-8B", **LORA, **REASONING, learner={"gradient_checkpointing": False, "sequence_parallel": 1})
 
 
 def test_rows_are_split_only_when_one_sequence_does_not_fit_and_never_for_a_hybrid(plan):
@@ -55,8 +55,7 @@ def test_rows_are_split_only_when_one_sequence_does_not_fit_and_never_for_a_hybr
     assert plan("8x80", "Qwen3-8B", **long).config.learner.sequence_parallel == 1
     learner = plan("8x24", "Qwen3-8B", **long).config.learner
     assert (learner.sequence_parallel, learner.workers % 2) == (2, 0)
-    with pytest.raises(InputError, match="the learner does not fit"):
-        plan("8x24", "Qwen3-8B", **long, learner={"sequence_parallel": 1})
+    assert "barely fits" in " ".join(plan("8x24", "Qwen3-8B", **long, learner={"sequence_parallel": 1}).notices)
     assert plan("7x80", "Qwen3-8B", **long, learner={"sequence_parallel": 2}).config.learner.workers == 2
     with pytest.raises(InputError, match=r"sequence_parallel: .*qwen3_5.* has linear_attention layers"):
         plan("8x80", "Qwen3.5-4B", **long, learner={"sequence_parallel": 2})

@@ -25,7 +25,7 @@ def _peaks(config, batches):
     from transformers import AutoModelForCausalLM
 
     from groupwise import models
-    from groupwise.learner import learner, reference, selfcheck, snapshots
+    from groupwise.learner import learner, reference, selfcheck, tensor_files
     from groupwise.learner.worst_case import made_up_groups
     from tests.support.emulation import hollow
     from tests.support.emulation.card import counters, start_afresh
@@ -46,8 +46,9 @@ def _peaks(config, batches):
     gc.freeze()
     start_afresh()  # DeepSpeed never lets go of all that an earlier learner had
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(snapshots, "save_file", lambda _, path: path.touch()))
+        stack.enter_context(mock.patch.object(tensor_files, "write_file"))
         stack.enter_context(mock.patch.object(selfcheck, "_difference", return_value=None))
+        stack.enter_context(mock.patch.object(learner, "check_split"))
         for module in (learner, reference):
             stack.enter_context(mock.patch.object(module, "load_model", load_model))
         rank = learner.Learner(config, horizon=10)
