@@ -56,7 +56,7 @@ def test_rows_are_split_only_when_one_sequence_does_not_fit_and_never_for_a_hybr
     learner = plan("8x24", "Qwen3-8B", **long).config.learner
     assert (learner.sequence_parallel, learner.workers % 2) == (2, 0)
     assert "barely fits" in " ".join(plan("8x24", "Qwen3-8B", **long, learner={"sequence_parallel": 1}).notices)
-    assert plan("7x80", "Qwen3-8B", **long, learner={"sequence_parallel": 2}).config.learner.workers == 2
+    assert plan("7x80", "Qwen3-8B", **long, learner={"sequence_parallel": 2}).config.learner.workers == 4
     with pytest.raises(InputError, match=r"sequence_parallel: .*qwen3_5.* has linear_attention layers"):
         plan("8x80", "Qwen3.5-4B", **long, learner={"sequence_parallel": 2})
 
