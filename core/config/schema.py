@@ -15,12 +15,13 @@ from pydantic import (
     model_validator,
 )
 
+from groupwise.config.combinations import check_combinations
 from groupwise.config.curriculum import CurriculumConfig
 from groupwise.config.episode import EPISODE_REWARD, EpisodeConfig
 from groupwise.config.frozen import FrozenModel, TeacherConfig
 from groupwise.config.functions import Callback, Function
 from groupwise.config.objective import Objective
-from groupwise.config.section import Section, repeated
+from groupwise.config.section import Section
 from groupwise.config.task import Data, Reward, Scoring
 
 Auto = Literal["auto"]
@@ -276,96 +277,8 @@ class Config(Section):
         return values if EPISODE_REWARD in names else values | {"rewards": [*rewards, EPISODE_REWARD]}
 
     @model_validator(mode="after")
-    def _check_episodes(self) -> Self:
-        if twice := repeated(tool.label for tool in self.tools):
-            raise ValueError(f"tools: two are called '{twice}'; rename one of the functions")
-        if not self.episode.gives_reward and any(reward.name == EPISODE_REWARD for reward in self.rewards):
-            raise ValueError(
-                "rewards: episode is what episode.function or episode.command returns, and there is none; remove it"
-            )
-        if self.episode.command and self.tools:
-            raise ValueError("tools: a command brings its own; remove them")
-        if not self.has_episodes and self.episode != EpisodeConfig():
-            raise ValueError("episode: these settings have no effect on a single turn; give tools or episode.function")
-        return self
-
-    @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
-        if twice := repeated(reward.label for reward in self.rewards):
-            raise ValueError(f"rewards: two are logged as '{twice}'; give one of them a label")
-        if not (self.rewards or self.teacher.is_set):
-            raise ValueError("rewards: is required, with at least one, unless there is a teacher")
-        if self.sampling.group_size == 1 and not (self.objective.has_critic or self.teacher.is_set):
-            raise ValueError(
-                "sampling.group_size: must be at least 2, except for objective.type ppo or with a teacher: a "
-                "completion is compared with its group"
-            )
-        if self.sampling.repetition_penalty != 1 and self.objective.correction != "none":
-            raise ValueError(
-                "sampling.repetition_penalty changes the sampler's probabilities and not the learner's, which would "
-                "bias the correction ratio; remove it, or set objective.correction to none"
-            )
-        if self.objective.minibatches > self.train.prompts_per_step:
-            raise ValueError(
-                "objective.minibatches: a mini-batch holds whole groups; use at most train.prompts_per_step"
-            )
-        if self.rollout.tensor_parallel not in ("auto", 1) and self.rollout.engine == "transformers":
-            raise ValueError("rollout.tensor_parallel: only the vllm engine splits a model over GPUs")
-        if isinstance(ranks := self.learner.workers, int) and ranks % self.learner.least_ranks:
-            raise ValueError(f"learner.sequence_parallel: must divide the {ranks} of learner.workers")
-        if self.eval.best_metric and not (self.data.eval or self.data.eval_fraction):
-            raise ValueError("eval.best_metric: there is nothing to evaluate on; set data.eval or data.eval_fraction")
-        if self.lora.rank and self.objective.reference_reset_every:
-            raise ValueError("objective.reference_reset_every: with lora, the reference is always the base model")
-        return self
-
-    @model_validator(mode="after")
-    def _check_frozen_models(self) -> Self:
-        teacher, objective = self.teacher, self.objective
-        if self.data.image_column and (teacher.is_set or objective.reference_model or objective.samples_a_mixture):
-            raise ValueError("data.image_column: a teacher, objective.reference_model, xpo and nash_md take text only")
-        if not teacher.is_set:
-            return self
-        if objective.compares_pairs:
-            raise ValueError(f"teacher: objective.type {objective.type} has no advantage to add the teacher's to")
-        if objective.dynamic_sampling or self.curriculum.skip_equal:
-            raise ValueError(
-                "teacher: a group with equal rewards still learns from it; remove objective.dynamic_sampling and "
-                "curriculum.skip_equal"
-            )
-        if (self.eval.best_metric or "").rpartition("/")[2] == "reward" and not any(
-            each.weight for each in self.rewards
-        ):
-            raise ValueError("eval.best_metric: no reward has a weight, so name one's own, as in rewards/accuracy/mean")
-        if teacher.url and self.sampling.temperature != 1:
-            raise ValueError(
-                "teacher.url: a server gives log-probs at temperature 1 only; set sampling.temperature to 1"
-            )
-        if teacher.hint_column and self.episode.gives_reward:
-            raise ValueError(
-                "teacher.hint_column: an agent or an environment writes the prompt, so a hint has no place"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _check_mixture(self) -> Self:
-        if not self.objective.samples_a_mixture:
-            return self
-        if self.rollout.engine == "vllm" or self.rollout.tensor_parallel not in ("auto", 1):
-            raise ValueError(
-                f"rollout.engine: {self.objective.type} samples from a mixture of two models' logits, which vLLM "
-                "cannot do; set it to transformers"
-            )
-        if self.sampling.group_size % 2:
-            raise ValueError(f"sampling.group_size: {self.objective.type} samples pairs, so it must be even")
-        return self
-
-    @model_validator(mode="after")
-    def _check_curriculum(self) -> Self:
-        if self.curriculum.retire_above is not None and not any(reward.weight for reward in self.rewards):
-            raise ValueError("curriculum.retire_above: there is no reward with a weight, to tell what is solved")
-        if self.curriculum.skip_equal and self.objective.has_critic:
-            raise ValueError("curriculum.skip_equal: ppo learns from groups with equal rewards too; remove it")
+        check_combinations(self)
         return self
 
     @property

@@ -1,0 +1,100 @@
+"""Refuses settings of different sections that cannot work together."""
+
+from typing import TYPE_CHECKING
+
+from groupwise.config.episode import EPISODE_REWARD, EpisodeConfig
+from groupwise.config.section import repeated
+
+if TYPE_CHECKING:
+    from groupwise.config.schema import Config
+
+
+def check_combinations(config: "Config") -> None:
+    """Raises `ValueError`."""
+    _check_episodes(config)
+    _check_across_sections(config)
+    _check_frozen_models(config)
+    _check_mixture(config)
+    _check_curriculum(config)
+
+
+def _check_episodes(config: "Config") -> None:
+    if twice := repeated(tool.label for tool in config.tools):
+        raise ValueError(f"tools: two are called '{twice}'; rename one of the functions")
+    if not config.episode.gives_reward and any(reward.name == EPISODE_REWARD for reward in config.rewards):
+        raise ValueError(
+            "rewards: episode is what episode.function or episode.command returns, and there is none; remove it"
+        )
+    if config.episode.command and config.tools:
+        raise ValueError("tools: a command brings its own; remove them")
+    if not config.has_episodes and config.episode != EpisodeConfig():
+        raise ValueError("episode: these settings have no effect on a single turn; give tools or episode.function")
+
+
+def _check_across_sections(config: "Config") -> None:
+    if twice := repeated(reward.label for reward in config.rewards):
+        raise ValueError(f"rewards: two are logged as '{twice}'; give one of them a label")
+    if not (config.rewards or config.teacher.is_set):
+        raise ValueError("rewards: is required, with at least one, unless there is a teacher")
+    if config.sampling.group_size == 1 and not (config.objective.has_critic or config.teacher.is_set):
+        raise ValueError(
+            "sampling.group_size: must be at least 2, except for objective.type ppo or with a teacher: a "
+            "completion is compared with its group"
+        )
+    if config.sampling.repetition_penalty != 1 and config.objective.correction != "none":
+        raise ValueError(
+            "sampling.repetition_penalty changes the sampler's probabilities and not the learner's, which would "
+            "bias the correction ratio; remove it, or set objective.correction to none"
+        )
+    if config.objective.minibatches > config.train.prompts_per_step:
+        raise ValueError("objective.minibatches: a mini-batch holds whole groups; use at most train.prompts_per_step")
+    if config.rollout.tensor_parallel not in ("auto", 1) and config.rollout.engine == "transformers":
+        raise ValueError("rollout.tensor_parallel: only the vllm engine splits a model over GPUs")
+    if isinstance(ranks := config.learner.workers, int) and ranks % config.learner.least_ranks:
+        raise ValueError(f"learner.sequence_parallel: must divide the {ranks} of learner.workers")
+    if config.eval.best_metric and not (config.data.eval or config.data.eval_fraction):
+        raise ValueError("eval.best_metric: there is nothing to evaluate on; set data.eval or data.eval_fraction")
+    if config.lora.rank and config.objective.reference_reset_every:
+        raise ValueError("objective.reference_reset_every: with lora, the reference is always the base model")
+
+
+def _check_frozen_models(config: "Config") -> None:
+    teacher, objective = config.teacher, config.objective
+    if config.data.image_column and (teacher.is_set or objective.reference_model or objective.samples_a_mixture):
+        raise ValueError("data.image_column: a teacher, objective.reference_model, xpo and nash_md take text only")
+    if not teacher.is_set:
+        return
+    if objective.compares_pairs:
+        raise ValueError(f"teacher: objective.type {objective.type} has no advantage to add the teacher's to")
+    if objective.dynamic_sampling or config.curriculum.skip_equal:
+        raise ValueError(
+            "teacher: a group with equal rewards still learns from it; remove objective.dynamic_sampling and "
+            "curriculum.skip_equal"
+        )
+    if (config.eval.best_metric or "").rpartition("/")[2] == "reward" and not any(
+        each.weight for each in config.rewards
+    ):
+        raise ValueError("eval.best_metric: no reward has a weight, so name one's own, as in rewards/accuracy/mean")
+    if teacher.url and config.sampling.temperature != 1:
+        raise ValueError("teacher.url: a server gives log-probs at temperature 1 only; set sampling.temperature to 1")
+    if teacher.hint_column and config.episode.gives_reward:
+        raise ValueError("teacher.hint_column: an agent or an environment writes the prompt, so a hint has no place")
+
+
+def _check_mixture(config: "Config") -> None:
+    if not config.objective.samples_a_mixture:
+        return
+    if config.rollout.engine == "vllm" or config.rollout.tensor_parallel not in ("auto", 1):
+        raise ValueError(
+            f"rollout.engine: {config.objective.type} samples from a mixture of two models' logits, which vLLM "
+            "cannot do; set it to transformers"
+        )
+    if config.sampling.group_size % 2:
+        raise ValueError(f"sampling.group_size: {config.objective.type} samples pairs, so it must be even")
+
+
+def _check_curriculum(config: "Config") -> None:
+    if config.curriculum.retire_above is not None and not any(reward.weight for reward in config.rewards):
+        raise ValueError("curriculum.retire_above: there is no reward with a weight, to tell what is solved")
+    if config.curriculum.skip_equal and config.objective.has_critic:
+        raise ValueError("curriculum.skip_equal: ppo learns from groups with equal rewards too; remove it")
