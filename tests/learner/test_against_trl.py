@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests.support import reference
-from tests.support.tiny import BATCH, make_batch, make_config, make_tokenizer
+from tests.support.ranks import train
+from tests.support.tiny import BATCH, make_batch, make_completion, make_config, make_group, make_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -131,3 +132,50 @@ def test_loss_and_gradient_match_trl(models, tmp_path, monkeypatch, case, kl_rat
         if "clip_ratio/high_mean" in metrics:
             assert metrics["clip_ratio/high_mean"] > 0
             assert case == "cispo" or metrics["clip_ratio/low_mean"] > 0
+
+
+@pytest.mark.usefixtures("one_rank")
+def test_ten_updates_on_the_groups_that_trl_sampled_end_at_its_weights(models, tmp_path):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    # The settings of `benchmarks/trl_side.py`: its schedule, clipping, AdamW and micro-batches.
+    optimizer = {"lr": 1e-3, "schedule": "linear", "min_lr_ratio": 0.3}
+    config = make_config(models(), optimizer=optimizer, objective={"correction": "none"}, sampling={"temperature": 1})
+    tokenizer, batches = make_tokenizer(), []
+
+    def low_tokens(prompts, completion_ids, **_):
+        rewards = [float(ids[0] < 60) for ids in completion_ids]  # so that some groups are equal
+        completions = list(map(make_completion, completion_ids))
+        groups = (slice(start, start + 4) for start in range(0, len(prompts), 4))
+        batches.append(
+            [make_group(config, tokenizer.encode(prompts[g][0]), completions[g], rewards[g]) for g in groups]
+        )
+        return rewards
+
+    arguments = GRPOConfig(
+        str(tmp_path),
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        report_to="none",
+        save_strategy="no",
+        per_device_train_batch_size=8,
+        gradient_accumulation_steps=2,
+        num_generations=4,
+        max_steps=10,
+        learning_rate=1e-3,
+        lr_scheduler_type="polynomial",
+        lr_scheduler_kwargs={"lr_end": 3e-4},
+        max_completion_length=12,
+        loss_type="grpo",
+    )
+    data = Dataset.from_dict({"prompt": [f"Row {row}" + "x" * (row % 5) for row in range(40)]})
+    trainer = GRPOTrainer(reference.load(models()), low_tokens, arguments, data, processing_class=tokenizer)
+    trainer.train()
+
+    start, ours = reference.load(models()).state_dict(), train(config, batches).weights
+    assert len(batches) == 10
+    assert not all(group.scores.informative for batch in batches for group in batch)
+    moved = {name: each.detach() - start[name] for name, each in trainer.model.named_parameters()}
+    reference.assert_same_tensors({name: each - start[name] for name, each in ours.items()}, moved, 1e-3)
