@@ -211,15 +211,22 @@ class Channel:
             self._finish()
 
     def receive(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yields one update. Buckets are never reused, so the caller may keep a tensor."""
+        """Yields one update, while the next bucket travels. None is reused, so the caller may keep a tensor."""
         with self._closing_on_error():
-            for size, slots in self._buckets:
-                bucket = torch.empty(size, dtype=torch.uint8, device=self._device)
-                self._start(bucket)
+            asked = (self._ask_for(size) for size, _ in self._buckets)
+            following = next(asked, None)
+            for _, slots in self._buckets:
                 self._finish()
-                bucket = bucket.to(self._destination)
+                assert following is not None
+                bucket = following.to(self._destination)
+                following = next(asked, None)
                 for spec, offset in slots:
                     yield spec.name, _view(bucket, spec, offset)
+
+    def _ask_for(self, size: int) -> torch.Tensor:
+        bucket = torch.empty(size, dtype=torch.uint8, device=self._device)
+        self._start(bucket)
+        return bucket
 
     def _start(self, bucket: torch.Tensor) -> None:
         if self._group is None:

@@ -22,10 +22,10 @@ TENSORS = {
 MANIFEST = tuple(TensorSpec(name, tuple(t.shape), str(t.dtype).removeprefix("torch.")) for name, t in TENSORS.items())
 
 
-def group(pool, size, timeout=10.0, present=None):
+def group(pool, size, timeout=10.0, present=None, bucket=100):
     store, port = open_store("127.0.0.1", timeout)
     through_host = devices.too_few_gpus_for(size)
-    invitation = Invitation("127.0.0.1", port, size, MANIFEST, 100, timeout, through_host)
+    invitation = Invitation("127.0.0.1", port, size, MANIFEST, bucket, timeout, through_host)
 
     def member(rank):
         device = devices.device(rank if devices.chosen() == "cuda" and not through_host else 0)
@@ -70,6 +70,14 @@ def test_buckets_keep_to_their_limit_unless_one_tensor_is_larger():
     assert [(size, len(slots)) for size, slots in plan_buckets(MANIFEST, 100)] == [(16, 1), (1120, 1), (64, 2)]
 
 
+def test_next_bucket_travels_while_the_receiver_loads_the_last(pool):
+    sender, receiver = group(pool, 2)
+    sending, update = pool.submit(sender.send, TENSORS.items()), receiver.receive()
+    assert [next(update)[0] for _ in range(2)] == list(TENSORS)[:2]
+    sending.result(5)  # all three are sent, though the caller is still at the second
+    assert [name for name, _ in update] == list(TENSORS)[2:]
+
+
 def test_absent_member_ends_the_wait_with_its_name(pool):
     with pytest.raises(BroadcastError, match="every member to join"):
         group(pool, 3, timeout=0.5, present=2)
@@ -96,7 +104,7 @@ def test_receiver_meets_the_deadline_although_the_store_has_gone_silent(pool):
 
 
 def test_failing_receiver_releases_the_others_and_a_new_group_works(pool):
-    sender, failing, sound = group(pool, 3, timeout=30)
+    sender, failing, sound = group(pool, 3, timeout=30, bucket=1)  # it fails with two of four still to ask for
     waiting = pool.submit(lambda: dict(sound.receive()))
     update = failing.receive()
     pool.submit(lambda: (next(update), update.throw(ValueError("no room for it"))))
