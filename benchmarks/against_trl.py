@@ -15,7 +15,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.figures import draw, ratio, spread
+from benchmarks.figures import draw, spread
 from benchmarks.harness import GROUPWISE
 from groupwise.rundir.directory import RunDirectory
 from groupwise.services.cluster.actor_env import CPU_ALLOCATOR_ENV
@@ -25,7 +25,7 @@ TARGET = 0.6
 # Synchronous, as TRL is: with nothing sampled ahead, each step's time is that of its own work.
 COMMON = "device=cpu train.max_staleness=0 rollout.workers=1 learner.workers=1 eval.also_greedy=false"
 ENGINES = ("vllm", "transformers")
-TASKS = {"quickstart": "train.steps=6", "gsm8k": "train.steps=4 sampling.max_new_tokens=96"}
+TASKS = {"quickstart": "train.steps=3", "gsm8k": "train.steps=2 sampling.max_new_tokens=96"}
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,12 @@ class Run:
     directory: RunDirectory
     started: float
 
-    @property
-    def step_times(self) -> list[float]:
-        return [row["step_time"] for row in self.directory.metrics()[1:]]
+    def step_time(self) -> float:
+        return statistics.fmean(row["step_time"] for row in self.directory.metrics()[1:])
+
+    def first_step(self) -> float:
+        """Seconds from the command to its end."""
+        return self.directory.metrics()[0]["time/unix"] - self.started
 
     def curve(self) -> list[tuple[int, float, float]]:
         """Each evaluation's step, the seconds since the command without those of evaluations, and its accuracy."""
@@ -62,13 +65,8 @@ class Run:
         return math.inf
 
 
-def _far_enough(run: RunDirectory, least_steps: float) -> bool:
-    evals = run.evals()
-    return any(row["step"] >= least_steps for row in evals) and any(row["reward"] >= TARGET for row in evals)
-
-
-def train(root: Path, task: str, side: str, settings: str, least_steps: float = math.inf) -> Run:
-    """`side` is one of our engines, or the dtype of TRL's weights. From `least_steps` on, it stops at the target."""
+def train(root: Path, task: str, side: str, settings: str) -> Run:
+    """`side` is one of our engines, or the dtype of TRL's weights. It stops at the target."""
     folder = root / "-".join([task, side, *settings.split()])
     config, stamp = str(EXAMPLES / f"{task}.yaml"), folder / "started"
     if not stamp.exists():
@@ -83,44 +81,47 @@ def train(root: Path, task: str, side: str, settings: str, least_steps: float = 
         with (root / "output.txt").open("a") as log:
             arguments = [*COMMON.split(), *settings.split(), f"output_dir={folder}"]
             process = subprocess.Popen([*command, *arguments], env=env, stdout=log, stderr=log)
-        while process.poll() is None and not _far_enough(RunDirectory(folder), least_steps):
+        while process.poll() is None and all(row["reward"] < TARGET for row in RunDirectory(folder).evals()):
             time.sleep(1)
-        process.terminate()
+        if ours:  # TRL's side stops by itself
+            process.terminate()
         if process.wait():
             raise subprocess.CalledProcessError(process.returncode, command)
         stamp.write_text(str(started))
     return Run(RunDirectory(folder), float(stamp.read_text()))
 
 
-def steps(root: Path, dtype: str, tasks: list[str], engines: list[str]) -> None:
-    for task in tasks:
-        settings = f"{TASKS[task]} model.dtype={dtype} data.eval=null"
-        theirs = train(root, task, dtype, settings).step_times
-        print(f"Seconds a step on {task}, after the first\n  {'TRL':32} {spread(theirs)}", flush=True)
-        for engine, skip in (*((engine, False) for engine in engines), (engines[0], True)):
-            run = train(root, task, engine, f"{settings} learner.skip_equal_groups={skip}")
-            first = run.directory.metrics()[0]
-            print(
-                f"  {engine + ', skipping equal groups' * skip:32} {spread(run.step_times)}: "
-                f"{ratio(theirs, run.step_times)}; the first step began after "
-                f"{first['time/unix'] - first['step_time'] - run.started:.0f} s and took {first['step_time']:.0f} s",
-                flush=True,
-            )
+def _gain(theirs: list[float], ours: list[float]) -> str:
+    """Round by round, since the host's speed drifts."""
+    return spread([their / our for their, our in zip(theirs, ours, strict=True)]) + "×"
 
 
-def learning(root: Path, dtype: str, engine: str, seeds: int, picture: Path | None) -> None:
-    runs: dict[str, list[Run]] = {"groupwise": [], "TRL": []}
-    for seed in range(seeds):
-        # bfloat16 weights would round TRL's updates away, so it keeps float32 ones, under autocast.
-        settings = f"seed={seed} eval.every=4 model.dtype={dtype}"
-        runs["TRL"].append(theirs := train(root, "quickstart", "float32", settings))
-        runs["groupwise"].append(train(root, "quickstart", engine, settings, len(theirs.directory.metrics())))
+def steps(root: Path, dtype: str, task: str, engines: list[str], rounds: int) -> None:
+    sides = {"TRL": (dtype, False)} | {engine: (engine, False) for engine in engines}
+    if task == "gsm8k":
+        sides[f"{engines[0]}, skipping equal groups"] = engines[0], True
+    runs: dict[str, list[Run]] = {name: [] for name in sides}
+    for seed, (name, (side, skip)) in itertools.product(range(rounds), sides.items()):
+        settings = f"{TASKS[task]} seed={seed} model.dtype={dtype} data.eval=null learner.skip_equal_groups={skip}"
+        runs[name].append(train(root, task, side, settings))
+    for title, measure in (("a step, after the first", Run.step_time), ("to the first step's end", Run.first_step)):
+        times = {name: list(map(measure, each)) for name, each in runs.items()}
+        print(f"Seconds {title}, on {task}")
+        for name, own in times.items():
+            print(f"  {name:32} {spread(own)}: {_gain(times['TRL'], own)}", flush=True)
+
+
+def learning(root: Path, dtype: str, engines: list[str], rounds: int, picture: Path | None) -> None:
+    # bfloat16 weights would round TRL's updates away, so it keeps float32 ones, under autocast.
+    sides = {"TRL": "float32"} | {f"groupwise, {engine}": engine for engine in engines}
+    runs: dict[str, list[Run]] = {name: [] for name in sides}
+    for seed, (name, side) in itertools.product(range(rounds), sides.items()):
+        runs[name].append(train(root, "quickstart", side, f"seed={seed} eval.every=4 model.dtype={dtype}"))
     times = {name: [run.seconds_to_target() for run in each] for name, each in runs.items()}
     for name, each in runs.items():
         points = zip(*(run.curve() for run in each), strict=False)  # runs stop at the target
         means = ", ".join(f"{statistics.fmean(p[2] for p in row):.2f} at step {row[0][0]}" for row in points)
-        print(f"{name}: {spread(times[name])} s to {TARGET}; mean accuracy {means}")
-    print(f"groupwise gets there {ratio(times['TRL'], times['groupwise'])} sooner")
+        print(f"{name}: {spread(times[name])} s to {TARGET}, {_gain(times['TRL'], times[name])}; mean accuracy {means}")
     if picture:
         panels = {
             unit: {name: [[(p[axis], p[2]) for p in run.curve()] for run in each] for name, each in runs.items()}
@@ -132,20 +133,20 @@ def learning(root: Path, dtype: str, engine: str, seeds: int, picture: Path | No
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["steps", "learning"])
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="each has its own seed")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="what both compute in")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS), help="for step times")
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="the first also learns")
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
     parser.add_argument("--picture", type=Path, help="where to draw the learning curves")
     parser.add_argument("--keep", type=Path, help="a folder for the runs; those already in it are not run again")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         root = (arguments.keep or Path(scratch)).absolute()
         root.mkdir(exist_ok=True)
-        if arguments.only != "learning":
-            steps(root, arguments.dtype, arguments.tasks, arguments.engines)
+        for task in arguments.tasks if arguments.only != "learning" else ():
+            steps(root, arguments.dtype, task, arguments.engines, arguments.rounds)
         if arguments.only != "steps":
-            learning(root, arguments.dtype, arguments.engines[0], arguments.seeds, arguments.picture)
+            learning(root, arguments.dtype, arguments.engines, arguments.rounds, arguments.picture)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import random
 import statistics
 import tempfile
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import groupwise
@@ -27,6 +28,7 @@ MEDIAN_TOKENS, SIGMA, CAP = 250, 0.8, 4096  # completions' lengths are log-norma
 SAMPLING = 0.0006  # seconds for a completion's next token, however many run at once
 LEARNING = 0.000012  # seconds per token
 TRANSFER = 0.02  # seconds
+HELD_OUT = 256  # prompts
 
 
 class SleepingSampler(FakeSampler):
@@ -51,7 +53,7 @@ class SleepingLearner(FakeLearnerActor):
     per_token = LEARNING
 
     async def step(self, steps_saved: float) -> dict[str, float]:
-        busy = self.per_token * sum(sum(group.scores.lengths) for group in self._groups)
+        busy = self.per_token * sum(sum(group.scores.lengths) for group in self._groups.values())
         await asyncio.sleep(busy)
         self._steps += 1
         return {"loss": 0.0, "grad_norm": 1.0, "updates_skipped": 0, "busy": busy}
@@ -61,16 +63,21 @@ class InstantLearner(SleepingLearner):
     per_token = 0.0
 
 
-def run(folder: Path, learner: type, workers: int, **train: int) -> tuple[list[float], float]:
+def run(
+    folder: Path, learner: type, workers: int, evaluation: dict[str, Any] | None = None, **train: int
+) -> tuple[list[float], float]:
     """Seconds from each step to the next, once the queue has filled, and the learner's busy share of them."""
     from benchmarks.simulation import SleepingRolloutActor  # under the name by which the actors can import it
     from groupwise.services.workers import learner_group, pools
 
+    prompts = [{"prompt": f"Row {index}"} for index in range(1000)]
     config = groupwise.Config(
         output_dir=tempfile.mkdtemp(dir=folder),
         device="cpu",
         model={"name": folder / "model"},
-        data={"train": [{"prompt": f"Row {index}"} for index in range(1000)]},
+        data={"train": prompts}
+        | ({"eval": [{"prompt": f"Test {at}"} for at in range(HELD_OUT)]} if evaluation else {}),
+        eval=evaluation or {},
         rewards=[{"name": "soft_overlong", "args": {"buffer_tokens": CAP}}],
         sampling={"max_new_tokens": CAP},
         rollout={"engine": "transformers", "workers": workers},
@@ -91,20 +98,24 @@ def main() -> None:
     from benchmarks.simulation import InstantLearner, SleepingLearner
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["staleness", "control"])
+    parser.add_argument("--only", choices=["staleness", "evaluation", "control"])
     only = parser.parse_args().only
     os.environ["RAY_OVERRIDE_RESOURCES"] = '{"CPU": 16}'  # workers that sleep need no real share of a core
     with tempfile.TemporaryDirectory() as scratch:
         folder, synchronous = Path(scratch), None
         make_model(folder / "model", max_position_embeddings=2 * CAP)
-        for staleness in (0, 1, 2, 4) if only != "control" else ():
+        for staleness in (0, 1, 2, 4) if only in (None, "staleness") else ():
             times, busy = run(
                 folder, SleepingLearner, 4, steps=25 + staleness, prompts_per_step=32, max_staleness=staleness
             )
             synchronous = synchronous or times
             gain = ratio([statistics.fmean(synchronous)], [statistics.fmean(times)])
             print(f"max_staleness {staleness}: {spread(times)} s a step, {gain} in all, learner busy {busy:.0%}")
-        if only != "staleness":
+        for blocking in (True, False) if only in (None, "evaluation") else ():
+            evaluation = {"every": 10, "temperature": 1.0, "blocking": blocking}
+            _, busy = run(folder, SleepingLearner, 4, evaluation, steps=47, prompts_per_step=32, max_staleness=2)
+            print(f"An evaluation every 10 steps, with eval.blocking {blocking}: learner busy {busy:.0%}")
+        if only in (None, "control"):
             times, _ = run(folder, InstantLearner, 32, steps=25, prompts_per_step=256, max_staleness=4)
             print(f"32 samplers and a learner that takes no time: {256 / statistics.fmean(times):.0f} groups a second")
 

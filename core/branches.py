@@ -8,9 +8,15 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
-from groupwise.records import Completion
+from groupwise.records import Completion, TokenIds
 
 Numbers = NDArray[np.int64]
+
+
+def common_length(first: TokenIds, second: TokenIds) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length
 
 
 class Branches:
@@ -34,3 +40,10 @@ class Branches:
         continued = {int(before[-1]) for own, before in self.stretches if own and len(before)}
         leaves = ((own, before) for own, before in self.stretches if own and own[-1] not in continued)
         return [np.concatenate([before, np.arange(own.start, own.stop)]) for own, before in leaves]
+
+
+def row_lengths(prompt: int, completion: Completion) -> tuple[int, ...]:
+    """Of its paths."""
+    if not completion.forks:
+        return (prompt + len(completion.token_ids) - 1,)
+    return tuple(map(len, Branches(prompt, completion).paths()))

@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 TokenIds = NDArray[np.int32]
+Routes = NDArray[np.int16]  # [tokens, layers, top-k] the experts that each token went to, as an input
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float | None]
 FinishReason = Literal["stop", "length"]
 Ending = Literal["done", "turns", "tokens", "time", "error"]
 
+UNKNOWN_EXPERT = -1
 PEAK_MEMORY = "memory/learner_peak_gib"
 
 
@@ -118,6 +120,7 @@ class Completion:
     forks: tuple[tuple[int, int], ...] = ()
     kept: KeptSets | None = None
     teacher_logprobs: NDArray[np.float32] | None = None  # a server's, for each sampled token
+    routes: Routes | None = None
 
     @classmethod
     def written(cls, token_ids: TokenIds, text: str = "", *, counts: bool = True) -> "Completion":
@@ -148,6 +151,7 @@ class Rollout:
     request: Request
     completions: tuple[Completion, ...]
     version: int  # the oldest weights that sampled any of its tokens
+    prompt_routes: Routes | None = None
 
     @property
     def longest_sequence(self) -> int:
@@ -202,6 +206,11 @@ class Scores:
             episodes=tuple(EpisodeCounts.of(each.transcript) for each in completions if each.transcript),
             **rewards,
         )
+
+    @classmethod
+    def unscored(cls, completions: Sequence[Completion]) -> "Scores":
+        zeros = (0.0,) * len(completions)
+        return cls.of(completions, rewards={}, totals=zeros, signal=zeros, advantages=zeros)
 
     def every_other(self, first: int) -> "Scores":
         """Of one side of each pair. What was logged, and the failures, stay those of the whole group."""

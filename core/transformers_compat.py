@@ -6,6 +6,7 @@ transformers is imported late, because that takes seconds.
 import functools
 import itertools
 import sys
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -81,3 +82,21 @@ def wrap_delta_rule(model: Any, convolution: Callable[..., Any], recurrence: Cal
         if not isinstance(home[name], functools.partial):
             home[name] = functools.partial(wrapper, home[name])
     return True
+
+
+_ROTARY = "apply_rotary_pos_emb"
+
+
+def rotary_function(module: Any) -> Callable[..., Any] | None:
+    """With which an attention layer turns its queries and keys."""
+    forward = type(module).forward
+    return forward.__globals__.get(_ROTARY) if _ROTARY in forward.__code__.co_names else None
+
+
+def forward_with_rotary(module: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The layer's own forward pass, with this in the place of `rotary_function`. Other models are left alone."""
+    own = type(module).forward
+    names = own.__globals__ | {_ROTARY: function}
+    copy = types.FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
+    copy.__kwdefaults__ = own.__kwdefaults__
+    return types.MethodType(copy, module)

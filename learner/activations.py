@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from groupwise import lora, vision
 from groupwise.config.schema import Config
 from groupwise.learner import attention
+from groupwise.learner.inputs import Piece
 from groupwise.learner.meta_device import LiveBytes, as_on_a_gpu
-from groupwise.learner.packing import Piece, lay_out
+from groupwise.learner.packing import lay_out
 from groupwise.learner.policy import Policy, recompute_layers, share_prompts
 from groupwise.learner.selfcheck import Paths, unshareable_layers
 from groupwise.learner.sequence_parallel import RowSplit

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import gc
 import resource
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -16,6 +16,7 @@ from groupwise.config.planned import PlannedConfig
 from groupwise.errors import RunError
 from groupwise.imports import collector_paused
 from groupwise.learner import out_of_memory
+from groupwise.learner.shares import Share
 from groupwise.records import PEAK_MEMORY, Group, Metrics
 from groupwise.rundir.checksums import Manifest
 from groupwise.weight_sync.protocol import Invitation
@@ -32,13 +33,14 @@ class LearnerActor(Actor):
     _learner: "Learner"
     _sender: "Sender"
     _writer: "BackgroundWriter"
+    _share: Share
 
     def __init__(self, log: Path, config: PlannedConfig, rank: int) -> None:
         super().__init__(log)
         self._config = config
         self._rank = rank
         self._store: Any = None
-        self._groups: list[Group] = []
+        self._groups: dict[int, Group] = {}  # by their places in the step
         self._longest: int | None = None  # the tokens of the longest sequence in the step under way
         self._counts_nothing = True  # while it loads or exports, when its footprint shows the progress
         # All of torch's work stays on one thread, which leaves the event loop free for the heartbeat.
@@ -107,28 +109,31 @@ class LearnerActor(Actor):
         if config.device == "cuda":  # DeepSpeed flattens the weights on the GPU only if it finds room there
             torch.cuda.reset_peak_memory_stats()
 
-    async def receive(self, references: Sequence[Awaitable[Group]]) -> list[int]:
-        """Fetches the next step's groups. Returns the places of those that were lost with their node."""
-        fetched = await asyncio.gather(*references, return_exceptions=True)
-        self._groups = [each for each in fetched if isinstance(each, Group)]
-        for each in fetched:
+    async def shares_prompts(self) -> bool:
+        return self._learner.paths.shared
+
+    async def receive(self, share: Share, references: Mapping[int, Awaitable[Group]]) -> list[int]:
+        """Fetches its groups of the next step. Returns the places of those that were lost with their node."""
+        fetched = dict(zip(references, await asyncio.gather(*references.values(), return_exceptions=True), strict=True))
+        self._share, self._groups = share, {place: each for place, each in fetched.items() if isinstance(each, Group)}
+        for each in fetched.values():
             if isinstance(each, BaseException) and not isinstance(each, ray.exceptions.RayError):
                 raise each
-        return [place for place, each in enumerate(fetched) if not isinstance(each, Group)]
+        return [place for place in fetched if place not in self._groups]
 
     async def step(self, steps_saved: float) -> Metrics:
         """Trains on what it has received."""
-        groups, self._groups = self._groups, []
-        self._longest = max(group.rollout.longest_sequence for group in groups)
+        groups, self._groups = self._groups, {}
+        self._longest = max((group.rollout.longest_sequence for group in groups.values()), default=None)
         metrics = await self._run(self._step, groups, steps_saved)
         self._longest = None
         return metrics
 
-    def _step(self, groups: list[Group], steps_saved: float) -> Metrics:
+    def _step(self, groups: dict[int, Group], steps_saved: float) -> Metrics:
         """With this rank's peak memory: on a GPU its tensors since the last step, on a CPU its process so far."""
         import torch
 
-        metrics = self._learner.step(groups, steps_saved)
+        metrics = self._learner.train(self._share, groups, steps_saved)
         if self._config.device == "cpu":
             return metrics | {PEAK_MEMORY: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
         metrics[PEAK_MEMORY] = torch.cuda.max_memory_allocated() / 2**30

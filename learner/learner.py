@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,18 +17,22 @@ from groupwise.config.planned import PlannedConfig
 from groupwise.errors import InputError, RunError
 from groupwise.learner import critic, snapshots, zero
 from groupwise.learner.deepspeed_compat import full_shape
-from groupwise.learner.objectives import Sums, Totals, loss_parts, micro_batch_loss, tally_of
-from groupwise.learner.packing import MicroBatch, Piece, filler, lay_out, plan
+from groupwise.learner.fusion import fuse
+from groupwise.learner.inputs import Piece, filler
+from groupwise.learner.objectives import Sums, Totals, micro_batch_loss, tally_of
+from groupwise.learner.packing import MicroBatch, lay_out
 from groupwise.learner.policy import Outputs, Policy, experts_per_token, recompute_layers
 from groupwise.learner.reference import FrozenCopy, WithoutAdapter
+from groupwise.learner.router_replay import RouterReplay
 from groupwise.learner.schedules import learning_rate, next_kl_coef
-from groupwise.learner.selection import pieces_of
-from groupwise.learner.selfcheck import agree_on_paths, check_split
+from groupwise.learner.selfcheck import agree_on_paths, check_replay, check_split
 from groupwise.learner.sequence_parallel import RowSplit
+from groupwise.learner.shares import MiniBatchShare, Share, divide
 from groupwise.learner.teacher import create_teacher
 from groupwise.learner.tensor_files import BackgroundWriter
 from groupwise.learner.terms import Tokens
 from groupwise.models import load_model
+from groupwise.outline import Outline
 from groupwise.records import Group, Metrics
 from groupwise.tally import Tally
 from groupwise.weight_sync.channel import plan_buckets
@@ -70,7 +74,6 @@ class _Pass:
 class _MiniBatch:
     passes: list[_Pass]  # this rank's
     totals: Totals
-    groups_skipped: int
 
 
 class Learner:
@@ -104,6 +107,8 @@ class Learner:
         if config.learner.gradient_checkpointing:
             recompute_layers(self.model)
         balance, has_critic = config.objective.aux_coef > 0, config.objective.has_critic
+        unfused = fuse(self.model, config, self.device)
+        replay = RouterReplay(self.model) if config.replays_routes else None
         policy = Policy(
             self.model,
             config.sampling.temperature,
@@ -111,6 +116,7 @@ class Learner:
             balance=balance,
             critic=has_critic,
             images=images,
+            replay=replay,
         )
         self.trained = policy.trained()
         if checkpoint and zero.loads_weights(config):
@@ -126,7 +132,9 @@ class Learner:
                 split,
                 self.device,
             )
-        self.notices = self.paths.notices
+        self.notices = self.paths.notices + unfused
+        if replay:
+            self.notices += check_replay(self.engine, self.model, config, replay, self.paths, self.device)
         self.reference = self._create_reference(checkpoint) if self.state.kl_coef else None
         self.teacher = create_teacher(config, self.engine, self.paths, self.device, split)
         self.notices += self.teacher.notices if self.teacher else ()
@@ -156,17 +164,17 @@ class Learner:
         self.engine.step(0.0)
 
     def step(self, groups: Sequence[Group], steps_saved: float = 0.0) -> Metrics:
-        """Trains on one batch. Every rank gets the whole batch, does its share, and returns the same metrics.
+        """`train`, for ranks that each have the whole batch."""
+        shares = divide(list(map(Outline.of, groups)), self.config, dist.get_world_size(), shared=self.paths.shared)
+        return self.train(shares[dist.get_rank()], dict(enumerate(groups)), steps_saved)
+
+    def train(self, share: Share, groups: Mapping[int, Group], steps_saved: float = 0.0) -> Metrics:
+        """One step. Every rank does its share, and returns the same metrics.
 
         `steps_saved` is by how many steps the run has become shorter than its schedule.
         """
         objective, state = self.config.objective, self.state
-        by_group = pieces_of(groups, objective)
-        pieces = [piece for own in by_group for piece in own]
-        count = min(objective.minibatches, len(pieces))
-        minibatches = [
-            self._prepare(pieces[len(pieces) * i // count : len(pieces) * (i + 1) // count]) for i in range(count)
-        ]
+        minibatches = [self._prepare(each, groups) for each in share.minibatches]
         timings = Tally()
         started = time.perf_counter()
         assessment = self._score_before_updates(minibatches)
@@ -186,7 +194,7 @@ class Learner:
         for name in ("time/forward_backward", "time/optimizer"):
             timings.add(name, 0.0)
         for index, rate in enumerate(rates if minibatches else ()):
-            for name, value in self._update(minibatches[index % count], rate, timings).items():
+            for name, value in self._update(minibatches[index % len(minibatches)], rate, timings).items():
                 if name.endswith("/max") and value is not None:
                     updates.peak(name, value)
                 else:
@@ -195,8 +203,7 @@ class Learner:
         metrics: Metrics = dict.fromkeys(self._metric_names()) | assessment | updates.values() | timings.values()
         if not self.config.has_sampler_parity:
             metrics |= dict.fromkeys(_GAP_METRICS)
-        ties = by_group.count([]) if objective.compares_pairs else 0
-        metrics["frac_groups_skipped"] = (ties + sum(each.groups_skipped for each in minibatches)) / len(groups)
+        metrics["frac_groups_skipped"] = share.frac_groups_skipped
         metrics["updates_skipped"] = state.updates_skipped
         state.step += 1
         if self.reference is not None:
@@ -211,31 +218,16 @@ class Learner:
     def _metric_names(self) -> list[str]:
         """Those that a step reports even when it observed nothing."""
         objective = self.config.objective
-        names = ["loss", *loss_parts(objective), "grad_norm", "entropy", "clip_ratio/region_mean", *_GAP_METRICS]
+        names = ["loss", *objective.loss_parts, "grad_norm", "entropy", "clip_ratio/region_mean", *_GAP_METRICS]
         return [*names, "kl", *(["teacher/kl"] if self.teacher else [])]
 
-    def _prepare(self, pieces: list[Piece]) -> _MiniBatch:
-        config = self.config
-        lengths = [int(completion.loss_mask.sum()) for piece in pieces for completion in piece.completions]
-        totals = Totals(len(lengths), sum(lengths), config.sampling.max_new_tokens)
-        needed = pieces
-        # A built-in term is 0 where the advantage is; the user's need not be.
-        if (
-            config.learner.skip_equal_groups
-            and config.objective.spec.term
-            and not (self.teacher or config.objective.samples_a_mixture)
-            and loss_parts(config.objective) == ["policy_loss"]
-        ):
-            needed = [piece for piece in pieces if any(piece.advantages)] or pieces[:1]
-
-        shared, sharing = self.paths.shared, config.learner.sequence_parallel
-        laid_out = functools.partial(lay_out, device=self.device, shared=shared, split=self._split)
-        plans = plan(needed, config.learner.micro_batch_tokens, dist.get_world_size() // sharing, shared=shared)
-        passes = [_Pass(laid_out(batch), real=True) for batch in plans[dist.get_rank() // sharing]]
-        # ZeRO-2 and 3 communicate in every pass, so all ranks make the same number; every stage needs one.
-        least = max(map(len, plans)) if config.learner.zero_stage in (2, 3) else 1
-        passes += [_Pass(laid_out([filler()]), real=False) for _ in range(least - len(passes))]
-        return _MiniBatch(passes, totals, len(pieces) - len(needed))
+    def _prepare(self, share: MiniBatchShare, groups: Mapping[int, Group]) -> _MiniBatch:
+        laid_out = functools.partial(lay_out, device=self.device, shared=self.paths.shared, split=self._split)
+        piece = functools.partial(Piece.of, has_mixture=self.config.objective.samples_a_mixture)
+        batches = ([piece(part, groups[part.group].rollout) for part in parts] for parts in share.micro_batches)
+        passes = [_Pass(laid_out(pieces), real=True) for pieces in batches]
+        passes += [_Pass(laid_out([filler()]), real=False) for _ in range(share.fillers)]
+        return _MiniBatch(passes, Totals(share.completions, share.tokens, self.config.sampling.max_new_tokens))
 
     @torch.no_grad()
     def _score_before_updates(self, minibatches: list[_MiniBatch]) -> Metrics:
@@ -306,7 +298,7 @@ class Learner:
             return {}
         self.state.skipped_in_a_row = 0
         whole = self._over_all_ranks(local)
-        parts = loss_parts(self.config.objective)
+        parts = self.config.objective.loss_parts
         for name in parts:
             whole.add(name, 0.0)
         means = whole.values()

@@ -152,14 +152,3 @@ def micro_batch_loss(
     sums = torch.stack([value.detach().double().sum() for value in (*parts.values(), *averaged.values(), gap.max())])
     counts = dict.fromkeys(parts, 0) | {name: len(values) for name, values in averaged.items()}
     return torch.stack(list(parts.values())).sum(), Sums(counts, sums)
-
-
-def loss_parts(objective: Objective) -> list[str]:
-    """The metrics that add up to `loss`."""
-    in_use = {
-        "kl_loss": objective.kl_coef and objective.kl_in_loss,
-        "value_loss": objective.has_critic,
-        "entropy_loss": objective.entropy_coef,
-        "aux_loss": objective.aux_coef,
-    }
-    return ["policy_loss", *(name for name, coefficient in in_use.items() if coefficient)]

@@ -7,11 +7,15 @@ from torch import Tensor
 
 from groupwise import lora
 from groupwise.config.planned import PlannedConfig
-from groupwise.learner.packing import Piece, lay_out, plan
+from groupwise.learner.batching import Part, plan
+from groupwise.learner.inputs import Piece
+from groupwise.learner.packing import lay_out
 from groupwise.learner.policy import Policy
+from groupwise.learner.router_replay import RouterReplay
 from groupwise.learner.selfcheck import choose_paths
 from groupwise.models import load_model
-from groupwise.records import Rollout
+from groupwise.outline import Outline
+from groupwise.records import Group, Rollout, Scores
 
 _TOKENS_AT_ONCE = 2048
 
@@ -23,14 +27,16 @@ def sampler_gaps(config: PlannedConfig, rollouts: Sequence[Rollout]) -> Tensor:
     paths = choose_paths(model, config, device)
     if config.model.adapter:
         lora.add(model, config)
-    policy = Policy(model.to(device), config.sampling.temperature, chunked=paths.chunked, images=images)
-    pieces = []
-    for rollout in rollouts:
-        if sampled := tuple(each for each in rollout.completions if each.loss_mask.any()):
-            prompt = rollout.request.prompt
-            pieces.append(Piece(prompt.token_ids, sampled, (0.0,) * len(sampled), prompt.visuals))
+    replay = RouterReplay(model) if config.replays_routes else None
+    policy = Policy(model.to(device), config.sampling.temperature, chunked=paths.chunked, images=images, replay=replay)
+    parts = []
+    for place, rollout in enumerate(rollouts):
+        scores = Scores.unscored(rollout.completions)
+        if sampled := tuple(index for index, length in enumerate(scores.lengths) if length):
+            parts.append(Part(place, Outline.of(Group(rollout, scores)), sampled))
     batches = (
-        lay_out(each, device, shared=paths.shared) for each in plan(pieces, _TOKENS_AT_ONCE, 1, shared=paths.shared)[0]
+        lay_out([Piece.of(part, rollouts[part.group]) for part in each], device, shared=paths.shared)
+        for each in plan(parts, _TOKENS_AT_ONCE, 1, shared=paths.shared)[0]
     )
     with torch.no_grad():
         return torch.cat([(policy(batch).logprobs - batch.sampler_logprobs).abs() for batch in batches])

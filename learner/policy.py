@@ -13,6 +13,7 @@ from groupwise.learner.critic import ValueHead
 from groupwise.learner.head import ChunkedHead, LogitTransform, plain_statistics
 from groupwise.learner.layout import send
 from groupwise.learner.packing import MicroBatch
+from groupwise.learner.router_replay import RouterReplay
 from groupwise.transformers_compat import is_decoder_layer
 
 CRITIC = "value_head"
@@ -46,6 +47,7 @@ class Policy(nn.Module):
         balance: bool = False,
         critic: bool = False,
         images: bool = True,
+        replay: RouterReplay | None = None,
     ) -> None:
         """`images` is whether any micro-batch, on any rank, may have some."""
         super().__init__()
@@ -54,7 +56,7 @@ class Policy(nn.Module):
         self.head = ChunkedHead(model.get_output_embeddings(), transform) if chunked else None
         self.value_head = ValueHead(model.get_output_embeddings().in_features, model.dtype) if critic else None
         self._temperature = temperature
-        self._balance, self._images = balance, images
+        self._balance, self._images, self._replay = balance, images, replay
 
     def trained(self) -> dict[str, nn.Parameter]:
         """By the names that checkpoints have for them."""
@@ -73,6 +75,9 @@ class Policy(nn.Module):
             inputs.pop("token_type_ids", None)  # the model would make a mask of the whole row from them
         if experts_per_token(self.model):
             inputs["output_router_logits"] = self._balance
+
+        if self._replay:
+            self._replay.use(batch.routes, batch.input_ids.device)
 
         if self.head is not None:
             output = self.model.base_model(**inputs)

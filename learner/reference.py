@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from groupwise import lora
 from groupwise.config.planned import PlannedConfig
 from groupwise.learner import snapshots, zero
+from groupwise.learner.fusion import fuse
 from groupwise.learner.packing import MicroBatch, lay_out
 from groupwise.learner.policy import Policy, share_prompts
 from groupwise.learner.selfcheck import Paths, agree_on_paths, check_split
@@ -28,7 +29,7 @@ class WithoutAdapter:
     def logprobs(self, batches: Iterable[MicroBatch]) -> Iterator[Tensor]:
         with lora.as_at_the_start(self._model):
             for batch in batches:
-                yield self._engine(batch)[0]
+                yield self._engine(replace(batch, routes=None))[0]  # like a copy, it has a router of its own
 
 
 class FrozenCopy:
@@ -38,6 +39,7 @@ class FrozenCopy:
         self.model, self.paths, self._device = model, paths, device
         self._in_host_memory = config.learner.offload_reference and config.learner.zero_stage != 3
         images = bool(config.data.image_column)
+        fuse(model, config, device)  # so that it rounds as the policy does
         policy = Policy(model, config.sampling.temperature, chunked=paths.chunked, images=images)
         self._policy = zero.frozen(policy, config, device)
 

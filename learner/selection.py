@@ -4,38 +4,28 @@ from collections.abc import Iterator, Sequence
 
 from groupwise.advantages import batch_factor
 from groupwise.config.objective import Objective
-from groupwise.learner.packing import Piece
-from groupwise.records import Group
+from groupwise.learner.batching import Part
+from groupwise.outline import Outline
 
 
-def pieces_of(groups: Sequence[Group], objective: Objective) -> list[list[Piece]]:
-    """For each group, a piece with the completions that count: none if too few do, and with a mixture one a pair."""
-    factor = batch_factor((group.scores for group in groups), objective)
-    return [list(_pieces(group, factor, objective)) for group in groups]
+def parts_of(outlines: Sequence[Outline], objective: Objective) -> list[list[Part]]:
+    """For each group, a part with the completions that count: none if too few do, and with a mixture one a pair."""
+    factor = batch_factor((each.scores for each in outlines), objective)
+    return [list(_parts(place, each, factor, objective)) for place, each in enumerate(outlines)]
 
 
-def _pieces(group: Group, factor: float, objective: Objective) -> Iterator[Piece]:
-    rollout, scores, prompt = group.rollout, group.scores, group.rollout.request.prompt
-    whole = Piece(
-        prompt.token_ids,
-        rollout.completions,
-        tuple(factor * advantage for advantage in scores.advantages),
-        prompt.visuals,
-        whole=objective.compares_pairs,
-        has_mixture=objective.samples_a_mixture,
-        hinted_prompt=prompt.hinted_ids,
-    )
+def _parts(place: int, outline: Outline, factor: float, objective: Objective) -> Iterator[Part]:
+    scores = outline.scores
+    nothing = Part(place, outline, (), factor, whole=objective.compares_pairs)
     counted = [
         index
-        for index, completion in enumerate(rollout.completions)
-        if scores.totals[index] is not None
-        and completion.loss_mask.any()
-        and not (objective.mask_truncated and completion.finish_reason == "length")
+        for index, total in enumerate(scores.totals)
+        if total is not None and scores.lengths[index] and not (objective.mask_truncated and scores.truncated[index])
     ]
     if objective.samples_a_mixture:
-        yield from (whole.select([index, index + 1]) for index in counted if index % 2 == 0 and index + 1 in counted)
+        yield from (nothing.select([index, index + 1]) for index in counted if index % 2 == 0 and index + 1 in counted)
     elif objective.compares_pairs:
-        if len(pair := [index for index in counted if whole.advantages[index]]) == 2:
-            yield whole.select(pair)
+        if len(pair := [index for index in counted if scores.advantages[index]]) == 2:
+            yield nothing.select(pair)
     elif counted:
-        yield whole.select(counted)
+        yield nothing.select(counted)

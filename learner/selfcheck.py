@@ -13,12 +13,15 @@ from torch import Tensor
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
 from groupwise.learner import attention, recurrent
-from groupwise.learner.packing import MicroBatch, Piece, lay_out
-from groupwise.learner.policy import Policy, set_attention, share_prompts
+from groupwise.learner.inputs import Piece
+from groupwise.learner.packing import MicroBatch, lay_out
+from groupwise.learner.policy import Policy, experts_per_token, set_attention, share_prompts
+from groupwise.learner.router_replay import RouterReplay
 from groupwise.learner.sequence_parallel import RowSplit
 from groupwise.learner.split_limits import why_not_split_rows
 from groupwise.models import some_of
 from groupwise.records import Completion
+from groupwise.routing import RouteRecorder
 from groupwise.transformers_compat import attention_of
 from groupwise.vision import tower
 
@@ -112,6 +115,33 @@ def check_split(
             reason = f"split, the log-probs of {config.model.name} ({model.config.model_type}) differ by {gap:.2g}"
     if reason:
         raise InputError(f"learner.sequence_parallel: {reason}; set it to 1")
+
+
+def check_replay(
+    run: Callable[[MicroBatch], object],
+    model: Any,
+    config: Config,
+    replay: RouterReplay,
+    paths: Paths,
+    device: torch.device,
+) -> tuple[str, ...]:
+    """Switches replay off unless made-up routes reach every layer of experts. Every rank must call this."""
+    layers, took_them = list(replay.blocks), False
+    if layers:
+        batch = lay_out([_probe(model.config.get_text_config().vocab_size)], device, shared=paths.shared)
+        with torch.no_grad(), RouteRecorder(model) as recorder:
+            run(batch)
+            if (own := recorder.take()) is not None:
+                experts = min(block.experts.num_experts for block in replay.blocks.values())
+                run(replace(batch, routes=(others := (own + 1) % experts)))
+                taken = recorder.take()
+                took_them = taken is not None and np.array_equal(taken[:, layers], others[:, layers])
+    replay.is_on = took_them
+    name, has_experts = f"{config.model.name} ({model.config.model_type})", layers or experts_per_token(model)
+    reason = f"the routers of {name} cannot be given routes" if has_experts else f"{name} is no mixture of experts"
+    if config.learner.router_replay is True and not took_them:
+        raise InputError(f"learner.router_replay: {reason}; set it to false")
+    return (f"The learner chooses its own experts, since {reason}.",) if has_experts and not took_them else ()
 
 
 def agree_on_paths(model: Any, config: Config, device: torch.device) -> Paths:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from groupwise.config.planned import PlannedConfig
+from groupwise.learner.inputs import Piece
 from groupwise.learner.layout import send
-from groupwise.learner.packing import MicroBatch, Piece, lay_out
+from groupwise.learner.packing import MicroBatch, lay_out
 from groupwise.learner.reference import FrozenCopy
 from groupwise.learner.selfcheck import Paths
 from groupwise.learner.sequence_parallel import RowSplit
@@ -18,7 +19,8 @@ from groupwise.learner.zero import ZeroEngine
 
 def _as_the_teacher_sees(piece: Piece) -> Piece:
     prompt = piece.prompt if piece.hinted_prompt is None else piece.hinted_prompt
-    return replace(piece, prompt=prompt, completions=tuple(replace(each, kept=None) for each in piece.completions))
+    completions = tuple(replace(each, kept=None, routes=None) for each in piece.completions)
+    return replace(piece, prompt=prompt, completions=completions, prompt_routes=None)
 
 
 class LocalTeacher:

@@ -1,5 +1,6 @@
 """The micro-batches that take the most memory, of all that a config allows."""
 
+import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -68,8 +69,10 @@ def _padded(rows: int, width: int, prompt: int, size: int) -> BatchShape:
 def made_up_groups(batch: BatchShape, *, kept: bool = False) -> list[Group]:
     """Groups of these lengths, all of whose completions are trained on."""
 
+    firsts = itertools.count()  # so that neighbours have no start in common
+
     def tokens(length: int) -> TokenIds:
-        return np.arange(length, dtype=np.int32) % 256
+        return (next(firsts) + np.arange(length, dtype=np.int32)) % 256
 
     groups = []
     for shape in batch:

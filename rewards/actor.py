@@ -5,7 +5,8 @@ from pathlib import Path
 
 from groupwise.actor import Actor
 from groupwise.config.schema import Config
-from groupwise.records import Group, Rollout, Scores
+from groupwise.outline import Outline
+from groupwise.records import Group, Rollout
 from groupwise.rewards.inputs import RewardResult, TrainerState
 from groupwise.rewards.model import RewardModel, RewardModelArgs
 from groupwise.rewards.scorer import Scorer
@@ -32,10 +33,10 @@ class RewardActor(Actor):
 
     async def score(
         self, rollout: Rollout, state: TrainerState, modelled: dict[str, RewardResult]
-    ) -> tuple[Scores, Group]:
-        """Two return values: the driver reads the scores, and passes the group on by reference."""
+    ) -> tuple[Outline, Group]:
+        """Two return values: the driver reads the outline, and passes the group on by reference."""
         group = await self._scorer.score(rollout, state, modelled)
-        return group.scores, group
+        return Outline.of(group), group
 
 
 class RewardModelActor(Actor):

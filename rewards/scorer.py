@@ -53,9 +53,10 @@ class Scorer:
 
     async def score(self, rollout: Rollout, state: TrainerState, modelled: Mapping[str, RewardResult]) -> Group:
         """`modelled` holds the verdicts of the reward models, which run elsewhere."""
-        prompt = replace(rollout.request.prompt, visuals=Visuals())  # pixels would be copied for every call
+        # Pixels and routes would be copied for every call.
+        prompt = replace(rollout.request.prompt, visuals=Visuals())
         cap = rollout.request.max_new_tokens or self._config.sampling.max_new_tokens
-        sample = Sample(prompt, rollout.completions, cap, state)
+        sample = Sample(prompt, tuple(replace(each, routes=None) for each in rollout.completions), cap, state)
 
         async def verdict(reward: Reward) -> RewardResult:
             timeout = reward.timeout or self._config.scoring.timeout

@@ -19,7 +19,7 @@ from groupwise.rollout.episodes.outcome import Outcome
 from groupwise.rollout.episodes.runner import EpisodeResources, EpisodeRunner
 from groupwise.rollout.episodes.toolbox import Toolbox
 from groupwise.rollout.episodes.trajectory import Ask, Trajectory
-from groupwise.rollout.episodes.tree import shared_start
+from groupwise.rollout.episodes.tree import shared_routes, shared_start
 
 _MAX_ATTEMPTS = 3
 _LINGER = 0.02  # seconds that a turn waits for others to go to the engine with
@@ -137,11 +137,12 @@ class Sampler:
             self._groups -= 1
             for task in tasks:
                 task.cancel()
-        prompt = shared_start([trajectory.tree for trajectory, _ in played], request.prompt.token_ids)
+        trees = [trajectory.tree for trajectory, _ in played]
+        prompt = shared_start(trees, request.prompt.token_ids)
         completions = tuple(_completion(trajectory, transcript, prompt) for trajectory, transcript in played)
         versions = (version for trajectory, _ in played for version in trajectory.versions)
         request = replace(request, prompt=replace(request.prompt, token_ids=prompt))
-        return Rollout(request, completions, min(versions, default=self.engine.version))
+        return Rollout(request, completions, min(versions, default=self.engine.version), shared_routes(trees, prompt))
 
     async def _episode(self, request: Request, seed: int, ask: Ask) -> tuple[Trajectory, Transcript | None]:
         """One that loses its host through no fault of its own starts again."""

@@ -142,3 +142,14 @@ class Objective(Section):
     def kl_in_loss(self) -> bool:
         """PPO has it in the reward, and DPO in what it compares."""
         return self.spec.advantage == "group"
+
+    @property
+    def loss_parts(self) -> list[str]:
+        """The metrics that add up to `loss`."""
+        in_use = {
+            "kl_loss": self.kl_coef and self.kl_in_loss,
+            "value_loss": self.has_critic,
+            "entropy_loss": self.entropy_coef,
+            "aux_loss": self.aux_coef,
+        }
+        return ["policy_loss", *(name for name, coefficient in in_use.items() if coefficient)]

@@ -131,6 +131,8 @@ class LearnerConfig(Section):
     zero_stage: Literal[0, 1, 2, 3, "auto"] = "auto"
     micro_batch_tokens: PositiveInt | Auto = "auto"
     sequence_parallel: PositiveInt | Auto = "auto"
+    router_replay: bool | Auto = "auto"
+    kernels: Literal["auto", "plain"] = "auto"
     packing: Literal["auto", "plain"] = "auto"
     head: Literal["auto", "plain"] = "auto"
     gradient_checkpointing: bool | Auto = "auto"
@@ -156,6 +158,7 @@ class EvalConfig(Section):
     best_metric: str | None = None
     best_is: Literal["highest", "lowest"] = "highest"
     patience: PositiveInt | None = None
+    blocking: bool = True
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -280,6 +283,12 @@ class Config(Section):
     def _check_across_sections(self) -> Self:
         check_combinations(self)
         return self
+
+    @property
+    def replays_routes(self) -> bool:
+        """If the model has experts. vLLM records their routes only when asked to."""
+        wanted = self.learner.router_replay
+        return self.rollout.engine == "transformers" if wanted == "auto" else wanted
 
     @property
     def renormalises(self) -> bool:

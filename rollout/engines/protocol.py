@@ -9,7 +9,7 @@ import numpy as np
 
 from groupwise.config.schema import Config
 from groupwise.errors import GroupwiseError
-from groupwise.records import Completion, FinishReason, KeptSets, TokenIds, Visuals
+from groupwise.records import Completion, FinishReason, KeptSets, Routes, TokenIds, Visuals
 from groupwise.weight_sync.protocol import Invitation
 
 
@@ -31,6 +31,7 @@ class Query:
     top_p: float | None = None  # if not `sampling.top_p`
     stop: tuple[str, ...] = ()  # beside `sampling.stop`
     wants_kept: bool = False  # the sets that top-p and top-k leave
+    wants_routes: bool = False  # if the model has experts
     mixture: float = 0.0  # the reference model's share of the logits; the log-probs are the policy's all the same
 
 
@@ -38,6 +39,7 @@ class Query:
 class Reply:
     completion: Completion
     version: int  # the oldest weights that had a part in it
+    routes: Routes | None = None  # of the last inputs, from the last known token at the latest
 
 
 class Engine(Protocol):

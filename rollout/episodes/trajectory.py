@@ -26,6 +26,7 @@ class Trajectory:
         self._settings, self._request, self._seed, self._ask = config.episode, request, seed, ask
         self._has_episodes = config.has_episodes
         self._wants_kept = config.renormalises and not request.is_evaluation
+        self._wants_routes = config.replays_routes and not request.is_evaluation
         is_mixed = config.objective.samples_a_mixture and not request.is_evaluation and seed in request.seeds[1::2]
         self._mixture = config.objective.mixture_coef if is_mixed else 0.0
         self.max_new_tokens = request.max_new_tokens or config.sampling.max_new_tokens
@@ -86,6 +87,7 @@ class Trajectory:
             top_p=self._request.top_p,
             stop=stop,
             wants_kept=self._wants_kept,
+            wants_routes=self._wants_routes,
             mixture=self._mixture,
         )
         self._asked, self._turns = self._asked + 1, self._turns + 1
@@ -103,7 +105,7 @@ class Trajectory:
             self.is_cut_off = reply.completion.finish_reason == "length" and (tokens == allowed or is_runs_limit)
             self.versions.append(reply.version)
             self._sampled += len(reply.completion.token_ids)
-            return reply.completion, self.tree.add(context, reply.completion)
+            return reply.completion, self.tree.add(context, reply.completion, reply.routes)
         finally:
             self.waiting, self._reserved = self.waiting - 1, self._reserved - new - tokens
             async with self._settled:

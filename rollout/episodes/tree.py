@@ -3,13 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from groupwise.records import Completion, KeptSets, TokenIds
-
-
-def common_length(first: TokenIds, second: TokenIds) -> int:
-    length = min(len(first), len(second))
-    differing = np.flatnonzero(first[:length] != second[:length])
-    return int(differing[0]) if len(differing) else length
+from groupwise.branches import common_length
+from groupwise.records import UNKNOWN_EXPERT, Completion, KeptSets, Routes, TokenIds
 
 
 class TokenTree:
@@ -20,6 +15,7 @@ class TokenTree:
         self._parts: list[Completion] = []  # turns, and the contexts between them
         self._forks: list[tuple[int, int]] = []
         self._branches: list[tuple[TokenIds, NDArray[np.int64]]] = []  # from the root to a leaf: ids and numbers
+        self._routes: list[tuple[NDArray[np.int64], Routes]] = []  # with the numbers of their tokens
 
     @property
     def first_context(self) -> TokenIds | None:
@@ -35,7 +31,7 @@ class TokenTree:
     def known(self, context: TokenIds) -> int:
         return self._closest(context)[0]
 
-    def add(self, context: TokenIds, turn: Completion) -> bool:
+    def add(self, context: TokenIds, turn: Completion, routes: Routes | None = None) -> bool:
         """Returns whether it began a new branch."""
         known, place = self._closest(context)
         numbers = self._branches[place][1][:known] if self._branches else np.zeros(0, np.int64)
@@ -47,9 +43,21 @@ class TokenTree:
             del self._branches[place]
         ids = np.concatenate([context, turn.token_ids])
         self._branches.append((ids, np.concatenate([numbers, self.size + np.arange(len(ids) - known)])))
+        if routes is not None:
+            inputs = self._branches[-1][1][max(known - 1, 0) : -1]
+            self._routes.append((inputs, routes[-len(inputs) :].copy()))
         self._parts += [Completion.written(context[known:], counts=False), turn]
         self.size += len(ids) - known
         return not extends and len(self._branches) > 1
+
+    def routes(self) -> Routes | None:
+        """A token that was computed more than once has the route that it took first."""
+        if not self._routes:
+            return None
+        whole = np.full((self.size, *self._routes[0][1].shape[1:]), UNKNOWN_EXPERT, np.int16)
+        for numbers, routes in reversed(self._routes):
+            whole[numbers] = routes
+        return whole
 
     def after(self, prompt: TokenIds) -> Completion:
         """All of it as a completion of a prompt, which is a start of its first context or shares nothing with it."""
@@ -62,7 +70,16 @@ class TokenTree:
         else:
             forks = ((0, 0), *((start, follows and follows + len(prompt)) for start, follows in self._forks))
         kept = KeptSets.joined(part.kept for part in self._parts)
-        return Completion(ids[skipped:], logprobs[skipped:], mask[skipped:], "stop", "", forks=forks, kept=kept)
+        routes = None if (whole := self.routes()) is None else whole[skipped:]
+        return Completion(
+            ids[skipped:], logprobs[skipped:], mask[skipped:], "stop", "", forks=forks, kept=kept, routes=routes
+        )
+
+
+def shared_routes(trees: list[TokenTree], prompt: TokenIds) -> Routes | None:
+    """Those of `shared_start`, as the first episode that sampled anything took them."""
+    routes = next((tree.routes() for tree in trees if tree.size), None)
+    return None if routes is None else routes[: len(prompt)].copy()
 
 
 def shared_start(trees: list[TokenTree], otherwise: TokenIds) -> TokenIds:

@@ -161,11 +161,13 @@ class Checkpointer:
             return f"no better {settings.best_metric} in {settings.patience} evaluations"
         return None
 
-    def due(self, step: int) -> bool:
+    def due(self, step: int, *, being_evaluated: bool) -> bool:
+        """A step that is still being evaluated may turn out the best, when the learners no longer have it."""
         settings = self._config.checkpoint
         by_steps = settings.every is not None and step % settings.every == 0
         by_time = time.monotonic() - self._last_time >= 60 * (settings.every_minutes or math.inf)
-        return by_steps or by_time or step == self.progress.best_step
+        may_be_best = being_evaluated and self._config.eval.best_metric is not None
+        return by_steps or by_time or may_be_best or step == self.progress.best_step
 
     async def save(self, snapshot: Callable[[], QueueSnapshot]) -> None:
         """Returns when the learners have copied their state; it is written while they train.
@@ -199,10 +201,10 @@ class Checkpointer:
         step, directory, standing = queue.ledger["step"], self._run_logger.directory, state["standing"]
         try:
             written = await self._learners.finish_save()
-            # Groups with pictures are sampled again after a resume, rather than saved with their pixels.
+            # Groups with pictures or routes are large, and are sampled again after a resume rather than saved.
             groups = [] if self._config.data.image_column else await fetch(queue.groups, self._config.timeouts.rollout)
             ledger = queue.ledger
-            if len(groups) < len(queue.groups):
+            if len(groups) < len(queue.groups) or any(each.rollout.prompt_routes is not None for each in groups):
                 pending = ledger["pending"] + [draw for draw, *_ in ledger["queued"]]
                 ledger, groups = ledger | {"pending": pending, "queued": []}, []
             rows = map(group_to_json, groups)

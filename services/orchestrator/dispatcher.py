@@ -17,7 +17,7 @@ from groupwise.services.orchestrator.circuit_breakers import CircuitBreakers
 from groupwise.services.orchestrator.replay_queue import MAX_STRIKES, Batch, ReplayQueue, Ticket
 from groupwise.services.waiting import Changes, cancel, run_with_background
 from groupwise.services.workers.handle import InputLostError, WorkerLostError
-from groupwise.services.workers.producers import Producers, Scored
+from groupwise.services.workers.producers import Producers, Sampler, Scored
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,9 @@ class Dispatcher:
         changes: Changes,
         restored: Sequence[Group] = (),
         curriculum: Curriculum | None = None,
+        samplers: Callable[[], list[Sampler]] | None = None,
     ) -> None:
+        self._samplers = samplers or self._training_samplers
         self.queue, self.draws, self._curriculum = queue, draws, curriculum
         self._producers, self._breakers, self._changes = producers, breakers, changes
         wanted = set(queue.queued_draws())
@@ -71,6 +73,11 @@ class Dispatcher:
             raise InputError("the checkpoint's queue.jsonl is damaged; use --from-step to go back to an earlier one")
         self._under_way: dict[Ticket, asyncio.Task[Scored]] = {}
         self._landed: list[Ticket] = []
+
+    def _training_samplers(self) -> list[Sampler]:
+        """Those that an evaluation holds get training's requests only if there are no others."""
+        serving = self._producers.serving(self.queue.version or 0)
+        return [worker for worker in serving if not worker.held] or serving
 
     def publish(self, version: int) -> None:
         self.queue.publish(version)
@@ -91,8 +98,8 @@ class Dispatcher:
             await cancel(self._under_way.values())
 
     def _dispatch(self) -> None:
-        admitted, untrained = {}, self.queue.untrained
-        while self._producers.serving() and (tickets := self.queue.admit(self._curriculum)):
+        admitted, untrained, samplers = {}, self.queue.untrained, self._samplers()
+        while samplers and (tickets := self.queue.admit(self._curriculum)):
             for ticket in tickets:
                 try:
                     admitted[ticket] = self.draws.request(ticket.draw)
@@ -101,7 +108,8 @@ class Dispatcher:
         if self.queue.untrained != untrained:  # which may have ended the run
             self._changes.announce()
         if admitted:
-            tasks = self._producers.produce(list(admitted.values()), self.draws.state(next(iter(admitted)).version))
+            state = self.draws.state(next(iter(admitted)).version)
+            tasks = self._producers.produce(list(admitted.values()), state, samplers)
             for ticket, task in zip(admitted, tasks, strict=True):
                 self._under_way[ticket] = task
                 task.add_done_callback(functools.partial(self._land, ticket))
@@ -139,6 +147,10 @@ class Dispatcher:
         self.publish(0)
         await run_with_background(self._changes.until(lambda: self.queue.done or self.queue.take()), self.flow())
         return [self._groups[draw] for draw in sorted(self._groups)]
+
+    def peek(self) -> list[Scored]:
+        """The groups that `take` would train on now."""
+        return [self._groups[each.draw] for each in self.queue.peek()]
 
     def take(self) -> StepBatch | None:
         if (batch := self.queue.take()) is None:

@@ -1,7 +1,9 @@
-"""Evaluation on the workers of a run."""
+"""Evaluation on the workers of a run: while the learners wait, or beside training."""
 
+import asyncio
 import functools
 import time
+from collections.abc import Callable
 
 from groupwise.config.schema import Config
 from groupwise.data.task import Task
@@ -12,50 +14,112 @@ from groupwise.services.orchestrator.circuit_breakers import CircuitBreakers
 from groupwise.services.orchestrator.dispatcher import Dispatcher, Draws
 from groupwise.services.orchestrator.evaluation import evaluate
 from groupwise.services.orchestrator.replay_queue import Limits, ReplayQueue
+from groupwise.services.orchestrator.weight_sync import WeightSync
 from groupwise.services.reporting.run_logger import RunLogger
-from groupwise.services.waiting import Changes
-from groupwise.services.workers.producers import Producers, fetch
+from groupwise.services.waiting import Changes, cancel, run_with_background
+from groupwise.services.workers.producers import Producers, Sampler, fetch
+
+Report = Callable[[int, Metrics], None]
+Samplers = Callable[[], list[Sampler]]
+
+
+class _VersionLostError(Exception):
+    """No sampler has the weights that are being evaluated any more."""
 
 
 class Evaluator:
-    """The learner waits during an evaluation, so a request that is made again still meets the same version."""
+    """One evaluation runs at a time. All its requests meet one version, also those that are made again."""
 
     def __init__(
         self,
         config: Config,
         task: Task,
         producers: Producers,
+        weight_sync: WeightSync,
         breakers: CircuitBreakers,
         run_logger: RunLogger,
         changes: Changes,
     ) -> None:
         self._settings, self._task, self._run_logger = config.eval, task, run_logger
         self._patience = config.timeouts.rollout
-        self._producers, self._breakers, self._changes = producers, breakers, changes
+        self._producers, self._weight_sync, self._breakers, self._changes = producers, weight_sync, breakers, changes
         self._evaluated = {row["step"] for row in run_logger.directory.evals()}
+        self.under_way: int | None = None  # the step that is being evaluated beside training
+        self._running: asyncio.Task[None] | None = None
+        self._owed = False  # in place of one that was given up
 
     def due(self, step: int, *, last: bool) -> bool:
         every = self._settings.every
-        wanted = step == 0 or last or bool(every and step % every == 0)
+        is_scheduled = step == 0 or self._owed or bool(every and step % every == 0)
+        wanted = last or (is_scheduled and step != self.under_way)
         return wanted and bool(self._task.evaluation) and step not in self._evaluated
 
-    async def run(self, state: TrainerState) -> Metrics:
-        self._run_logger.display.activity(f"step {state.global_step}: evaluating")
+    async def start(self, state: TrainerState, report: Report, *, last: bool) -> None:
+        """Returns when training may go on. Call `until_done` first."""
+        step, self._owed = state.global_step, False
+        if self._settings.blocking or last:
+            self._run_logger.display.activity(f"step {step}: evaluating")
+            report(step, await self._run(state, functools.partial(self._producers.serving, step)))
+            return
+        await self._weight_sync.hold()
+        self.under_way, self._running = step, asyncio.create_task(self._beside_training(state, report))
+        self._changes.announce()
+
+    async def _beside_training(self, state: TrainerState, report: Report) -> None:
+        held = self._weight_sync.held
+
+        async def until_lost() -> None:
+            await self._changes.until(lambda: not held())
+            raise _VersionLostError
+
+        try:
+            metrics = await run_with_background(self._run(state, held), until_lost())
+        except _VersionLostError:
+            self._owed = True
+            self._give_up("its samplers are gone, so the next step is evaluated instead")
+        else:
+            self.under_way = None
+            report(state.global_step, metrics)
+        finally:
+            self._weight_sync.release()
+
+    def _give_up(self, reason: str) -> None:
+        step, self.under_way = self.under_way, None
+        self._run_logger.event("evaluation_lost", f"The evaluation of step {step} is given up: {reason}.")
+
+    async def until_done(self) -> None:
+        if self._running:
+            await asyncio.shield(self._running)
+
+    async def watch(self) -> None:
+        """Runs until cancelled. Raises what an evaluation beside training raises."""
+        while True:
+            await self.until_done()
+            await self._changes.next()
+
+    async def close(self) -> None:
+        await cancel(filter(None, [self._running]))
+        if self.under_way is not None:
+            self._give_up("training has been interrupted")
+
+    async def _run(self, state: TrainerState, samplers: Samplers) -> Metrics:
         started, groups = time.monotonic(), list[Group]()
-        score = functools.partial(self._score, state, groups)
+        score = functools.partial(self._score, state, samplers, groups)
         metrics = await evaluate(self._task, self._settings, score, self._run_logger.notice)
         rows = (row for group in groups for row in evaluation_rows(group, state.global_step))
         self._run_logger.directory.add_evaluation_samples(state.global_step, rows)
         self._evaluated.add(state.global_step)
         return metrics | {"time/evaluation": time.monotonic() - started}
 
-    async def _score(self, state: TrainerState, kept: list[Group], requests: list[Request]) -> list[Scores]:
+    async def _score(
+        self, state: TrainerState, samplers: Samplers, kept: list[Group], requests: list[Request]
+    ) -> list[Scores]:
         def where(draw: int) -> str:
             return f"evaluation row {requests[draw].prompt.row} of {requests[draw].prompt.source}"
 
         queue = ReplayQueue(Limits(batch_size=len(requests), max_staleness=0, max_draws=len(requests)))
         draws = Draws(requests.__getitem__, where, lambda _: state)
-        dispatcher = Dispatcher(queue, draws, self._producers, self._breakers, self._changes)
+        dispatcher = Dispatcher(queue, draws, self._producers, self._breakers, self._changes, samplers=samplers)
         scored = await dispatcher.score_all()
         kept += await fetch([each.reference for each in scored], self._patience)
         return [each.scores for each in scored]

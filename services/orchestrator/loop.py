@@ -11,6 +11,7 @@ import time
 from dataclasses import dataclass, field
 
 from groupwise.errors import RunError
+from groupwise.records import Metrics
 from groupwise.services.orchestrator.checkpointer import Checkpointer
 from groupwise.services.orchestrator.control import Control, StopRequestedError
 from groupwise.services.orchestrator.dispatcher import Dispatcher, StepBatch
@@ -19,6 +20,7 @@ from groupwise.services.orchestrator.health import HealthMonitor
 from groupwise.services.orchestrator.step_report import StepReporter
 from groupwise.services.orchestrator.weight_sync import WeightSync
 from groupwise.services.reporting.run_logger import RunLogger
+from groupwise.services.waiting import together
 from groupwise.services.workers.learner_group import LearnerGroup
 
 
@@ -50,22 +52,29 @@ class Loop:
         return True
 
     async def _steps(self) -> None:
-        queue = self.dispatcher.queue
         self.checkpoints.note_late_evaluation()
         async with self.learners.lock:
             await self.weight_sync.publish(self.step)
         self.dispatcher.usage()  # the start-up is not the first step's idle time
         while True:
-            if self.evaluator.due(self.step, last=queue.done):
+            while self._evaluation_is_due:
                 await self.control.interruptible(self._evaluate())
-            if queue.done or self.checkpoints.out_of_patience:
+            if self._is_over:
                 return
-            if self.checkpoints.due(self.step):
+            if self.checkpoints.due(self.step, being_evaluated=self.evaluator.under_way == self.step):
                 await self._checkpoint()
 
             waiting = time.monotonic()
             if batch := await self._next_batch():
                 await self._train(batch, time.monotonic() - waiting)
+
+    @property
+    def _is_over(self) -> bool:
+        return self.dispatcher.queue.done or bool(self.checkpoints.out_of_patience)
+
+    @property
+    def _evaluation_is_due(self) -> bool:
+        return self.evaluator.due(self.step, last=self._is_over)
 
     def abandon(self) -> None:
         """The run stops without a checkpoint, and so stands at its last one."""
@@ -73,7 +82,7 @@ class Loop:
 
     async def _train(self, batch: StepBatch, waited: float) -> None:
         started = time.monotonic()
-        if lost := await self.learners.receive([group.reference for group in batch.trained]):
+        if lost := await self.learners.receive(batch.trained):
             self.dispatcher.give_back(batch, lost)
             self.run_logger.event("groups_lost", f"{len(lost)} scored groups were lost, and are sampled again.")
             return
@@ -81,7 +90,7 @@ class Loop:
             learned = await self.learners.step(batch.entries.steps_saved)
             trained, failure = time.monotonic(), None
             try:
-                await self.weight_sync.publish(batch.step)
+                await together([self.weight_sync.publish(batch.step), self.learners.prefetch(self.dispatcher.peek())])
             except RunError as error:  # the step itself is sound, so it is recorded and can be saved
                 failure = error
         times = {"wait": waited, "train": trained - started, "broadcast": time.monotonic() - trained}
@@ -107,18 +116,24 @@ class Loop:
         raise StopRequestedError
 
     async def _evaluate(self) -> None:
-        metrics = await self.evaluator.run(self.dispatcher.draws.state(self.step))
-        self.checkpoints.note_evaluation(self.step, metrics)
-        self.run_logger.evaluation(self.step, metrics)
+        await self.evaluator.until_done()
+        if self._evaluation_is_due:
+            await self.evaluator.start(self.dispatcher.draws.state(self.step), self._report, last=self._is_over)
+
+    def _report(self, step: int, evaluation: Metrics) -> None:
+        self.checkpoints.note_evaluation(step, evaluation)
+        self.run_logger.evaluation(step, evaluation)
         self._consult_doctor()
 
     async def _checkpoint(self) -> None:
+        if self.evaluator.under_way not in (None, self.step):  # a resume could not make up for that evaluation
+            await self.control.interruptible(self.evaluator.until_done())
         await self.checkpoints.save(self.dispatcher.snapshot)
 
     async def save(self) -> None:
         """Returns when the last step's checkpoint is on disk, unless the learners are past it or broken."""
         if self.learners.are_sound and self.step == self.dispatcher.queue.step:
-            await self._checkpoint()
+            await self.checkpoints.save(self.dispatcher.snapshot)
         await self.checkpoints.until_written()
 
     def _consult_doctor(self) -> None:

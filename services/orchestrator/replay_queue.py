@@ -58,7 +58,7 @@ class ReplayQueue:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.step = 0  # batches handed out
-        self._version: int | None = None
+        self.version: int | None = None  # the last that was published
         self._drawn = self._attempts = 0
         self._pending: set[int] = set()
         self._in_flight: dict[int, Ticket] = {}
@@ -98,13 +98,13 @@ class ReplayQueue:
 
     def publish(self, version: int) -> None:
         """Every worker that takes requests now has at least this version."""
-        self._version = version
+        self.version = version
 
     def admit(self, selector: Selector | None = None) -> list[Ticket]:
         """All the prompts that may start now, lost ones first. Returning none is the back-pressure."""
-        if self._version is None:
+        if self.version is None:
             return []
-        last_step = self._deadline(self._version)
+        last_step = self._deadline(self.version)
         if self.limits.max_steps is not None:
             last_step = min(last_step, self.limits.max_steps)
         room = (last_step - self.step) * self.limits.batch_size - len(self._in_flight) - len(self._queued)
@@ -118,7 +118,7 @@ class ReplayQueue:
                 continue
             self._pending.discard(draw)
             self._attempts += 1
-            self._in_flight[draw] = Ticket(draw, self._attempts, self._version)
+            self._in_flight[draw] = Ticket(draw, self._attempts, self.version)
             tickets.append(self._in_flight[draw])
         return tickets
 
@@ -163,23 +163,27 @@ class ReplayQueue:
             self._filtered.append(self._queued.pop(draw))
             self._counts["filtered"] += 1
 
-    def take(self) -> Batch | None:
-        """The next step's groups, or None while the learner must wait."""
+    def peek(self) -> list[Entry]:
+        """The next step's groups, or none while the learner must wait."""
         size = self.limits.batch_size
         if self.done or (len(self._queued) < size and not self._nothing_to_come):
-            return None
+            return []
         ranked = sorted(self._queued.values(), key=lambda entry: (entry.version, entry.draw))
         # What stays behind must still fit into the steps before its deadlines.
         behind = sorted([each.version for each in ranked[size:]] + [each.version for each in self._in_flight.values()])
         if any(self.step + 2 + place // size > self._deadline(version) for place, version in enumerate(behind)):
+            return []
+        return sorted(ranked[:size], key=lambda entry: entry.draw)
+
+    def take(self) -> Batch | None:
+        if not (chosen := self.peek()):
             return None
-        chosen = sorted(ranked[:size], key=lambda entry: entry.draw)
         for entry in chosen:
             del self._queued[entry.draw]
         self.step += 1
         self._counts["trained"] += len(chosen)
         untrained = self.untrained if self.limits.max_draws else 0
-        batch = Batch(self.step, tuple(chosen), tuple(self._filtered), untrained / size)
+        batch = Batch(self.step, tuple(chosen), tuple(self._filtered), untrained / self.limits.batch_size)
         self._filtered = []
         self._filter()
         return batch

@@ -190,7 +190,7 @@ class Supervisor:
         await self._control.interruptible(self._start(loop, checkpoint, lost_at))
         self.state = "running"
         self._run_logger.display.activity(f"step {loop.step}/{self._steps}")
-        helpers = (loop.dispatcher.flow(), loop.weight_sync.sync_new_workers())
+        helpers = (loop.dispatcher.flow(), loop.weight_sync.sync_new_workers(), loop.evaluator.watch())
         try:
             return await run_with_background(loop.run(), loop.checkpoints.watch(), *map(self._saving_first, helpers))
         except LearnerLostError:
@@ -201,6 +201,7 @@ class Supervisor:
             raise
         finally:
             await loop.checkpoints.close()
+            await loop.evaluator.close()
 
     def _last_checkpoint(self, remote: RemoteRun | None) -> Checkpoint | None:
         directory, say = self._run_logger.directory, self._run_logger.notice
@@ -242,11 +243,14 @@ class Supervisor:
         draws = Draws(prompts.request, prompts.where, functools.partial(self._trainer_state, queue))
         dispatcher = Dispatcher(queue, draws, producers, self._breakers, changes, groups, curriculum)
         doctor = HealthMonitor(config.doctor, run_logger, queue.step)
+        weight_sync = WeightSync(
+            config, learners, self._workers.pools.samplers, run_logger, changes, dispatcher.publish
+        )
         return Loop(
             dispatcher,
             learners,
-            WeightSync(config, learners, self._workers.pools.samplers, run_logger, changes, dispatcher.publish),
-            Evaluator(config, task, producers, self._breakers, run_logger, changes),
+            weight_sync,
+            Evaluator(config, task, producers, weight_sync, self._breakers, run_logger, changes),
             Checkpointer(config, run_logger, learners, doctor, progress, queue.step, self._mirror),
             doctor,
             self._control,

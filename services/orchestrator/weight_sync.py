@@ -16,6 +16,7 @@ from groupwise.services.workers.producers import Sampler
 from groupwise.weight_sync.protocol import BroadcastError
 
 _MAX_UNEXPLAINED_FAILURES = 3
+_HELD_SHARE = 0.25  # of the samplers, for an evaluation beside training
 _GRACE = 5.0  # a sound member gives up at the broadcast's deadline, and says so within this
 
 
@@ -41,16 +42,40 @@ class WeightSync:
         self._members: list[Sampler] = []
         for worker in samplers.started():  # they may hold weights from a history that was abandoned
             worker.forget_weights()
+            worker.release()
+
+    def _receivers(self) -> list[Sampler]:
+        return [worker for worker in self._samplers.started() if not worker.held]
 
     def _behind(self) -> bool:
-        return self._version is not None and any(worker.version != self._version for worker in self._samplers.started())
+        return self._version is not None and any(worker.version != self._version for worker in self._receivers())
+
+    async def hold(self) -> None:
+        """Keeps some samplers at the present version until `release`, by leaving them out of broadcasts."""
+
+        def current() -> list[Sampler]:
+            return [worker for worker in self._samplers.ready() if worker.version == self._version]
+
+        while not self.held():
+            await self._changes.until(current)
+            async with self._learners.lock:  # a broadcast that is under way may yet fail, and spoil their weights
+                for worker in current()[-max(int(_HELD_SHARE * self._samplers.size), 1) :]:
+                    worker.hold()
+
+    def held(self) -> list[Sampler]:
+        return [worker for worker in self._samplers.started() if worker.held]
+
+    def release(self) -> None:
+        for worker in self.held():
+            worker.release()
+        self._changes.announce()
 
     async def publish(self, version: int) -> None:
-        """Returns when every started sampler has the version. The caller holds the learners' lock."""
+        """Returns when every sampler that is not held has the version. The caller holds the learners' lock."""
         self._version = version
         failures = 0
         while self._behind():
-            members = self._samplers.started()
+            members = self._receivers()
             try:
                 if members != self._members:
                     await self._form_group(members)
@@ -59,7 +84,7 @@ class WeightSync:
                 self._members = []
                 for worker in members:  # it may be paused on half an update
                     worker.forget_weights()
-                failures = failures + 1 if members == self._samplers.started() else 0
+                failures = failures + 1 if members == self._receivers() else 0
                 if failures >= _MAX_UNEXPLAINED_FAILURES:
                     raise RunError(f"the weight broadcast failed {failures} times in a row: {error}") from None
                 self._run_logger.event("broadcast_failed", f"Sending weights again: {error}.", show=False)

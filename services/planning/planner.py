@@ -64,6 +64,9 @@ def make_plan(config: Config, hardware: Hardware, *, planning: bool = False) -> 
     config = fill(config, {"rollout.colocate": config.device == "cuda" and hardware.gpus - reward_gpus(config) < 2})
     if config.rollout.colocate and config.train.max_staleness:
         notices.append("Learner and sampler take turns on one device, so train.max_staleness acts as 0.")
+    if config.rollout.colocate and not config.eval.blocking:
+        notices.append("Learner and sampler take turns on one device, so eval.blocking acts as true.")
+        config = config.with_values({"eval.blocking": True})
     if config.rollout.colocate or config.device == "cpu":
         ranks = config.learner.least_ranks
         config = fill(config, {"learner.workers": ranks, "rollout.workers": 1, "rollout.tensor_parallel": 1})

@@ -27,7 +27,7 @@ class Rig:
 
     def __init__(self, config: PlannedConfig, cluster: Cluster, hardware: Hardware, run_logger: RunLogger) -> None:
         self.config, self.folder = config, run_logger.directory.path
-        self._cluster, self._run_logger = cluster, run_logger
+        self._run_logger = run_logger
         self._workers = RunWorkers(config, cluster, hardware, run_logger, step=lambda: 0)
         self._version = 0
 
@@ -59,7 +59,7 @@ class Rig:
         return await self.learners.start(_HORIZON, checkpoint)
 
     async def step(self, groups: Sequence[Group]) -> Metrics:
-        if await self.learners.receive([self._cluster.put(group) for group in groups]):
+        if await self.learners.receive([self._workers.producers.restore(group) for group in groups]):
             raise RunError("a learner could not fetch a group from the driver's node")
         return await self.learners.step()
 
@@ -77,8 +77,9 @@ class Rig:
 
     async def sample(self, requests: Sequence[Request]) -> dict[str, Rollout]:
         """One request on each sampler, through a reward worker. Idle samplers are asked in their order."""
-        names = [worker.name for worker in self._workers.producers.serving()]
-        tasks = self._workers.producers.produce(requests, TrainerState(max_steps=1))
+        samplers = self._workers.producers.serving()
+        names = [worker.name for worker in samplers]
+        tasks = self._workers.producers.produce(requests, TrainerState(max_steps=1), samplers)
         groups = await fetch([each.reference for each in await together(tasks)], self.config.timeouts.rollout)
         if len(groups) < len(names):
             raise RunError("a scored group could not be fetched from the node of its reward worker")

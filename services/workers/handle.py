@@ -54,6 +54,7 @@ class WorkerHandle(Generic[A_co]):
         self.load = 0  # calls under way
         self.version: int | None = None  # of a rollout worker's weights
         self.paused = False  # by a broadcast, so that it owes no completions
+        self.held = False  # at its version, for an evaluation
         self.waiting_for: str | None = None  # a service that is down, so that it owes no results
         self._team: Sequence[WorkerHandle[Actor]] = [self]
         self.loss: asyncio.Future[WorkerLostError] = asyncio.get_running_loop().create_future()
@@ -162,6 +163,12 @@ class WorkerHandle(Generic[A_co]):
 
     def resume_with(self, version: int) -> None:
         self.version, self.paused = version, False
+
+    def hold(self) -> None:
+        self.held = True
+
+    def release(self) -> None:
+        self.held = False
 
     def forget_weights(self) -> None:
         """It serves nothing until it has been sent whole weights again."""

@@ -8,6 +8,7 @@ from typing import TypeVar
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import GroupwiseError
 from groupwise.learner.actor import LearnerActor
+from groupwise.learner.shares import divide
 from groupwise.records import PEAK_MEMORY, Group, Metrics
 from groupwise.rundir.checksums import Manifest
 from groupwise.services.cluster.cluster import Reference, Reservation
@@ -17,6 +18,7 @@ from groupwise.services.workers.colocation import Colocation
 from groupwise.services.workers.downloads import Downloads
 from groupwise.services.workers.handle import Timeout, WorkerHandle, WorkerLostError
 from groupwise.services.workers.placement import Placement
+from groupwise.services.workers.producers import Scored
 from groupwise.weight_sync.protocol import Invitation
 
 T = TypeVar("T")
@@ -40,7 +42,7 @@ class LearnerGroup:
         downloads: Downloads,
         colocation: Colocation,
     ) -> None:
-        config = for_actors(config)
+        config = self._config = for_actors(config)
         self._ranks = [
             placement.start_actor("learner", f"learner-{rank}", LearnerActor, (config, rank), reservation, rank)
             for rank in range(config.learner.workers)
@@ -51,6 +53,8 @@ class LearnerGroup:
         # Held for every collective, and from a step until its weights are published under their version.
         self.lock = asyncio.Lock()
         self._in_step = False
+        self._shared = True  # whether the model can share a prompt between completions
+        self._received: list[Reference[Group]] = []
 
     @property
     def are_sound(self) -> bool:
@@ -85,17 +89,36 @@ class LearnerGroup:
             notices = await self._all(
                 lambda rank: rank.send(LearnerActor.start, rendezvous, horizon, checkpoint), "its start", "startup"
             )
+        self._shared = await self._first(lambda rank: rank.send(LearnerActor.shares_prompts), "its start", "startup")
         for rank in self._ranks:
             rank.mark_ready()
         return notices[0]
 
-    async def receive(self, groups: list[Reference[Group]]) -> set[int]:
-        """The places of the groups that some rank could not get. With any, no step may follow."""
-        lost = await self._all(lambda rank: rank.send(LearnerActor.receive, groups), "a step's groups")
-        return {place for places in lost for place in places}
+    async def receive(self, groups: Sequence[Scored]) -> set[int]:
+        """Has each rank fetch its share. Returns the places of groups that are lost. With any, no step may follow."""
+        references = [group.reference for group in groups]
+        if references == self._received:
+            return set()
+        self._received = []
+        outlines = [group.outline for group in groups]
+        shares = dict(
+            zip(self._ranks, divide(outlines, self._config, len(self._ranks), shared=self._shared), strict=True)
+        )
+
+        def send(rank: Rank) -> Reference[list[int]]:
+            return rank.send(LearnerActor.receive, shares[rank], {at: references[at] for at in shares[rank].groups})
+
+        lost = {place for places in await self._all(send, "a step's groups") for place in places}
+        self._received = [] if lost else references
+        return lost
+
+    async def prefetch(self, groups: Sequence[Scored]) -> None:
+        """For the groups that the next step will probably have, if any. `receive` reports what is lost."""
+        if groups:
+            await self.receive(groups)
 
     async def step(self, steps_saved: float = 0.0) -> Metrics:
-        self._in_step = True
+        self._in_step, self._received = True, []
         async with self._colocation.alone():
             by_rank = await self._all(lambda rank: rank.send(LearnerActor.step, steps_saved), "a training step")
         self._in_step = False

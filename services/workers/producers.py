@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from groupwise.actor import Actor
 from groupwise.config.schema import Config
+from groupwise.outline import Outline
 from groupwise.records import Group, Metrics, Request, Rollout, Scores
 from groupwise.rewards.actor import RewardActor, RewardModelActor
 from groupwise.rewards.inputs import RewardResult, TrainerState
@@ -31,10 +32,14 @@ class Scored:
     """What the driver holds of a group."""
 
     version: int
-    scores: Scores
+    outline: Outline
     reference: Reference[Group]
     sampling_time: float = 0.0  # seconds from the request to the last token
     scoring_time: float = 0.0
+
+    @property
+    def scores(self) -> Scores:
+        return self.outline.scores
 
 
 async def fetch(references: Sequence[Reference[Group]], timeout: float) -> list[Group]:
@@ -57,12 +62,13 @@ class Producers:
         self._scoring_patience = slowest + config.timeouts.rollout
 
     def restore(self, group: Group) -> Scored:
-        """For a group from a checkpoint."""
-        return Scored(group.rollout.version, group.scores, self._cluster.put(group))
+        """For a group that the driver has itself, as from a checkpoint."""
+        return Scored(group.rollout.version, Outline.of(group), self._cluster.put(group))
 
-    def serving(self) -> list[Sampler]:
-        """The samplers that take requests: a new one does not until it has the learner's weights."""
-        return [worker for worker in self._pools.samplers.ready() if worker.version is not None]
+    def serving(self, version: int = 0) -> list[Sampler]:
+        """The samplers that have this version or a later one. A new sampler has none at first."""
+        ready = self._pools.samplers.ready()
+        return [worker for worker in ready if worker.version is not None and worker.version >= version]
 
     def _account(self) -> None:
         """Call before a sampler's load changes."""
@@ -77,17 +83,18 @@ class Producers:
         self._idle = self._elapsed = 0.0
         return {"rollout/workers": len(self.serving()), "time/frac_rollout_idle": idle}
 
-    def produce(self, requests: Sequence[Request], state: TrainerState) -> list[asyncio.Task[Scored]]:
-        """Spreads requests over the serving samplers, of which there must be one.
+    def produce(
+        self, requests: Sequence[Request], state: TrainerState, samplers: Sequence[Sampler]
+    ) -> list[asyncio.Task[Scored]]:
+        """Spreads requests over these samplers, of which there must be one.
 
         A task raises `WorkerLostError`, `InputLostError` or `SamplingError` if its request has to be made again.
         """
         self._account()
-        serving = self.serving()
         waves: dict[Sampler, dict[int, Request]] = {}
         places = []
         for request in requests:
-            worker, key = min(serving, key=lambda worker: worker.load), next(self._keys)
+            worker, key = min(samplers, key=lambda worker: worker.load), next(self._keys)
             worker.take_work()
             waves.setdefault(worker, {})[key] = request
             places.append((worker, key))
@@ -125,11 +132,11 @@ class Producers:
         models = self._pools.reward_models
         results = await together(self._model_reward(pool, rollout) for pool in models.values())
         modelled = dict(zip(models, results, strict=True))
-        scores, group = await self._ask(
+        outline, group = await self._ask(
             self._pools.scorers,
             lambda worker: worker.send_for_pair(RewardActor.score, by_reference(rollout), state, modelled),
         )
-        return Scored(version, scores, group, sampled - started, time.monotonic() - sampled)
+        return Scored(version, outline, group, sampled - started, time.monotonic() - sampled)
 
     async def _model_reward(self, pool: WorkerPool[RewardModelActor], rollout: Reference[Rollout]) -> RewardResult:
         result, _ = await self._ask(

@@ -66,8 +66,9 @@ def trl_trainer(folder, tmp_path, **settings):
 @pytest.mark.parametrize("kl_ratio", [False, True])
 @pytest.mark.parametrize("case", CASES)
 def test_loss_and_gradient_match_trl(models, tmp_path, monkeypatch, case, kl_ratio):
+    from groupwise.learner.inputs import Piece
     from groupwise.learner.objectives import Totals, micro_batch_loss, tally_of
-    from groupwise.learner.packing import Piece, lay_out
+    from groupwise.learner.packing import lay_out
     from groupwise.learner.policy import Policy, share_prompts
     from groupwise.learner.terms import Tokens
 

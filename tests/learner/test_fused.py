@@ -1,13 +1,16 @@
 """What is handed to the GPU's kernels. Doubles stand in for them; `benchmarks.gpu` runs the real ones."""
 
+import collections
 import functools
 import itertools
 
 import pytest
 import torch
 
-from groupwise.learner import attention, attention_fused, head
+from groupwise.learner import attention, attention_fused, fusion, head, kernels
+from groupwise.learner.inputs import filler
 from groupwise.learner.learner import Learner
+from groupwise.learner.packing import lay_out
 from tests.support import reference
 from tests.support.families import FAMILIES
 from tests.support.ranks import probe_config, read_all
@@ -40,7 +43,7 @@ def check_gradient(folder, **sections):
     learner.step(make_batch(config))
     expected = reference.loss_and_gradient(reference.load(folder), make_batch(config), config)[1]
     reference.assert_same_tensors(read_all(learner, "exp_avg"), expected)
-    return learner.paths
+    return learner
 
 
 @pytest.mark.parametrize(
@@ -51,12 +54,12 @@ def test_ragged_layout_gives_the_plain_gradient(models, families, monkeypatch, n
     monkeypatch.setattr(attention, "can_fuse", lambda *_: True)
     monkeypatch.setattr(attention_fused, "varlen_attn", kernel)
     monkeypatch.setattr(attention_fused, "_SHARES_KEYS", shares_keys)
-    assert check_gradient(families(name) if name in FAMILIES else models(name)).fused
+    assert check_gradient(families(name) if name in FAMILIES else models(name)).paths.fused
 
 
 def test_kernel_that_fails_gives_way_to_blocks_with_a_notice(models, monkeypatch):
     monkeypatch.setattr(attention, "can_fuse", lambda *_: True)  # the real kernel has no CPU build
-    paths = check_gradient(models())
+    paths = check_gradient(models()).paths
     assert (paths.shared, paths.fused, "fused attention kernel cannot be used" in paths.notices[0]) == (
         True,
         False,
@@ -70,4 +73,40 @@ def test_head_is_traced_whole_and_gives_the_plain_gradient(models, monkeypatch, 
     monkeypatch.setattr(head, "_FUSED_ON", ("cpu",))
     whole = functools.partial(torch.compile, dynamic=True, fullgraph=True, backend="aot_eager")
     monkeypatch.setattr(head, "_fused", functools.cache(whole))
-    assert check_gradient(models(name), objective={"entropy_coef": entropy}).chunked
+    assert check_gradient(models(name), objective={"entropy_coef": entropy}).paths.chunked
+
+
+@pytest.fixture
+def kernels_run(monkeypatch):
+    """Fuses on a CPU, and counts the calls of each kernel. Each must be traced whole."""
+    calls = collections.Counter()
+
+    def compiled(function):
+        calls[function.__name__] += 1
+        return traced(function)
+
+    torch.compiler.reset()
+    traced = functools.cache(functools.partial(torch.compile, dynamic=True, fullgraph=True, backend="eager"))
+    monkeypatch.setattr(fusion, "_FUSED_ON", ("cpu",))
+    monkeypatch.setattr(kernels, "_compiled", compiled)
+    return calls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "stage", "norms"), [("Qwen3", 3, 4), ("Gemma 3, text only", 1, 6)])
+def test_norms_rotary_embedding_and_gates_are_fused_and_give_the_plain_gradient(
+    families, kernels_run, name, stage, norms
+):
+    learner = check_gradient(families(name), learner={"zero_stage": stage, "gradient_checkpointing": stage == 3})
+    assert not learner.notices
+    kernels_run.clear()
+    with torch.no_grad():
+        learner.engine(lay_out([filler()], learner.device, shared=True))
+    assert kernels_run == {"rms_norm": 2 * norms + 1, "gated": 2, "apply_rotary_pos_emb": 2}
+
+
+def test_kernel_that_computes_something_else_is_not_used(models, monkeypatch):
+    monkeypatch.setattr(fusion, "_FUSED_ON", ("cpu",))
+    monkeypatch.setattr(kernels, "_compiled", lambda function: function)
+    monkeypatch.setattr(fusion, "gated", lambda gate, up, activation: (activation(up) * gate,))
+    assert "self-check for LlamaMLP; the model's own code runs" in check_gradient(models()).notices[0]

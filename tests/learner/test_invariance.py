@@ -10,7 +10,7 @@ from groupwise import InputError
 from tests.support import devices
 from tests.support.ranks import probe_config, train
 from tests.support.reference import assert_same_tensors
-from tests.support.tiny import make_batch, make_branching_group, make_model
+from tests.support.tiny import make_batch, make_branching_group, make_completion, make_group, make_model, with_routes
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 
@@ -129,6 +129,36 @@ def test_expert_model_with_auxiliary_loss_is_independent_of_the_split(models, tw
     batches = [make_batch(config())]
     expected = train(config(**PLAIN), batches)
     assert_same(two_ranks.run(train, config(zero_stage=3, micro_batch_tokens=30), batches)[0], expected)
+
+
+@pytest.mark.slow
+def test_replayed_routes_are_independent_of_the_layout(models, two_ranks):
+    def config(learner):
+        return probe_config(models("qwen3_moe"), objective={"kl_coef": 0.1, "updates_per_batch": 2}, learner=learner)
+
+    batches = [list(map(with_routes, [*make_batch(config({})), make_branching_group(config({}))]))]
+    expected = train(config(PLAIN), batches)
+    for learner in ONE_RANK:
+        assert_same(train(config(learner), batches), expected)
+    for learner in (TWO_RANKS[0], TWO_RANKS[3], *map(split, SPLIT_ROWS[2:])):
+        assert_same(two_ranks.run(train, config(learner), batches)[1], expected)
+    with pytest.raises(AssertionError):
+        assert_same(train(config({"router_replay": False}), batches), expected, 0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Mistral", "Qwen3-Next", "gpt-oss"])
+def test_starts_that_prompts_or_completions_share_change_nothing(families, two_ranks, name):
+    config = probe_config(families(name), learner=PLAIN)
+    completions = [
+        make_completion([9, 8, 7, 6, 5][:count] + own) for count, own in ((5, [1, 2]), (4, [3]), (5, []), (0, [4]))
+    ]
+    prompts = ([*range(20, 45), 3], [*range(20, 45), 4, 5], [*range(20, 30)], [*range(20, 45), 3])
+    batches = [[make_group(config, prompt, completions, (0.0, 1.0, 0.5, len(prompt))) for prompt in prompts]]
+    expected = train(config, batches)
+    assert_same(train(probe_config(families(name)), batches), expected)
+    if name != "Qwen3-Next":
+        assert_same(two_ranks.run(train, probe_config(families(name), learner=split({})), batches)[0], expected)
 
 
 @pytest.mark.slow

@@ -3,7 +3,8 @@
 import pytest
 
 from groupwise.learner import head
-from groupwise.learner.packing import Piece, lay_out
+from groupwise.learner.inputs import Piece
+from groupwise.learner.packing import lay_out
 from groupwise.learner.policy import Policy
 from groupwise.models import load_model
 from tests.support import devices, reference

@@ -4,9 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from groupwise.learner.attention_blocks import Blocks
+from groupwise.learner.inputs import Piece
 from groupwise.learner.layout import Layout, Segment
-from groupwise.learner.packing import Piece, lay_out, plan
-from tests.support.tiny import make_completion
+from groupwise.learner.packing import lay_out
+from tests.support.tiny import make_completion, planned
 
 CPU = torch.device("cpu")
 shapes = st.lists(
@@ -35,7 +36,7 @@ def test_every_token_is_predicted_once_from_its_own_context_within_the_budget(si
         for index, (token, before) in enumerate(zip(each.token_ids, [group.prompt[-1], *each.token_ids], strict=False))
     )
     seen = []
-    for pieces in (pieces for share in plan(groups, budget, ranks, shared=shared) for pieces in share):
+    for pieces in (pieces for share in planned(groups, budget, ranks, shared=shared) for pieces in share):
         batch = lay_out(pieces, CPU, shared=shared)
         # Only a sequence that is over the budget by itself may exceed it; completions of one token add no input.
         assert (
@@ -54,7 +55,7 @@ def test_every_token_is_predicted_once_from_its_own_context_within_the_budget(si
 
 @given(shapes)
 def test_prompt_is_computed_once_when_its_group_fits(sizes):
-    [[pieces]] = plan(numbered(sizes), 10**6, 1, shared=True)
+    [[pieces]] = planned(numbered(sizes), 10**6, 1, shared=True)
     expected = sum(prompt + sum(lengths) - len(lengths) for prompt, lengths in sizes)
     assert lay_out(pieces, CPU, shared=True).input_ids.shape == (1, expected)
 
@@ -62,13 +63,14 @@ def test_prompt_is_computed_once_when_its_group_fits(sizes):
 @given(shapes, st.integers(2, 4))
 def test_ranks_differ_by_at_most_one_piece(sizes, ranks):
     shares = [
-        [piece.tokens for batch in share for piece in batch] for share in plan(numbered(sizes), 100, ranks, shared=True)
+        [piece.tokens for batch in share for piece in batch]
+        for share in planned(numbered(sizes), 100, ranks, shared=True)
     ]
     assert max(map(sum, shares)) - min(map(sum, shares)) <= max(max(share, default=0) for share in shares)
 
 
 def test_one_group_is_spread_over_idle_ranks():
-    assert all(plan(numbered([(5, [30] * 4)]), 4096, 2, shared=True))
+    assert all(planned(numbered([(5, [30] * 4)]), 4096, 2, shared=True))
 
 
 def test_attention_cost_follows_the_sequences_not_the_row():
@@ -88,3 +90,26 @@ def test_attention_cost_follows_the_sequences_not_the_row():
 def test_mask_comes_from_lengths_and_never_from_token_values():
     piece = Piece(np.array([1, 0], np.int32), (make_completion([5, 0, 6, 2]), make_completion([2])), (1.0, -1.0))
     assert lay_out([piece], CPU, shared=True).targets.tolist() == [5, 0, 6, 2, 2]
+
+
+@given(st.lists(st.tuples(*[st.lists(st.integers(0, 1), min_size=1, max_size=30)] * 4), min_size=1, max_size=4))
+def test_each_input_sees_exactly_its_own_context_when_starts_are_shared(groups):
+    pieces = [
+        Piece(np.array(prompt, np.int32), tuple(map(make_completion, rest)), (0.0,) * 3) for prompt, *rest in groups
+    ]
+    batch = lay_out(pieces, CPU, shared=True)
+    ids = batch.input_ids[0].numpy()
+    seen = {
+        at: ids[segment.keys[: len(segment.prefix) + count]].tolist()
+        for segment in batch.layout.segments
+        for count, at in enumerate(segment.own, 1)
+    }
+    expected = [prompt + each[:count] for prompt, *rest in groups for each in rest for count in range(len(each))]
+    assert [seen[at] for at in batch.predictors.tolist()] == expected
+    assert batch.position_ids[0].tolist() == [len(seen[at]) - 1 for at in range(len(ids))]
+
+
+def test_system_prompt_and_a_common_start_of_completions_are_computed_once():
+    completions = tuple(make_completion([1, 2, 3, 4, own, 9]) for own in (5, 6))
+    pieces = [Piece(np.array([*range(20), own], np.int32), completions, (0.0,) * 2) for own in (30, 31, 32)]
+    assert lay_out(pieces, CPU, shared=True).input_ids.shape == (1, 20 + 3 * (1 + 4 + 2))

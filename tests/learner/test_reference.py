@@ -51,8 +51,9 @@ def test_loss_and_gradient_equal_the_plain_reference(models, objective):
     "name", ["llama_tied", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "gemma2", "granite", "gpt2"]
 )
 def test_architecture_gives_its_own_logprobs_and_gradient_on_the_fast_path(models, name):
+    from groupwise.learner.inputs import Piece
     from groupwise.learner.learner import Learner
-    from groupwise.learner.packing import Piece, lay_out
+    from groupwise.learner.packing import lay_out
 
     config = probe_config(models(name))
     batch, model, learner = make_batch(config), reference.load(models(name)), Learner(config, horizon=1)
@@ -127,15 +128,15 @@ def flip_sign(monkeypatch):
 
 
 def drop_mask(monkeypatch):
-    from groupwise.learner.packing import Piece
+    from groupwise.learner.inputs import Piece
 
-    select = Piece.select
+    of = Piece.of
 
-    def unmasked(self, indices):
-        completions = tuple(dataclasses.replace(each, loss_mask=each.loss_mask | True) for each in self.completions)
-        return select(dataclasses.replace(self, completions=completions), indices)
+    def unmasked(part, rollout, **options):
+        completions = tuple(dataclasses.replace(each, loss_mask=each.loss_mask | True) for each in rollout.completions)
+        return of(part, dataclasses.replace(rollout, completions=completions), **options)
 
-    monkeypatch.setattr(Piece, "select", unmasked)
+    monkeypatch.setattr(Piece, "of", unmasked)
 
 
 def mean_per_micro_batch(monkeypatch):

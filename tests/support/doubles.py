@@ -33,8 +33,8 @@ def trace_so_far(config):
     return file.read_text() if file.exists() else ""
 
 
-def trace(config, what):
-    with (config.output_dir.parent / "trace").open("a") as file:
+def trace(config, what, name="trace"):
+    with (config.output_dir.parent / name).open("a") as file:
         file.write(f"{what} ")
 
 
@@ -64,7 +64,12 @@ class FakeSampler:
             self._progress += 1
         while (self._config.output_dir.parent / "faults" / f"hold-{request.group_id}").exists():
             await asyncio.sleep(0.02)
-        if strikes(self._config, f"crash-{request.group_id}"):
+        while request.is_evaluation and (self._config.output_dir.parent / "faults" / f"evaluating-{version}").exists():
+            await asyncio.sleep(0.02)
+        version = self._version if request.is_evaluation else version  # so that an update in the middle would show
+        if strikes(
+            self._config, f"crash-evaluating-{version}" if request.is_evaluation else f"crash-{request.group_id}"
+        ):
             trace(self._config, "sleep")  # death frees the device too
             self._dead = True
             raise DiedError
@@ -112,8 +117,12 @@ class FakeLearnerActor(LearnerActor):
         self._steps = int((checkpoint / "steps").read_text()) if checkpoint else 0
         return ()
 
-    async def receive(self, references):
-        lost = await super().receive(references)
+    async def shares_prompts(self):
+        return True
+
+    async def receive(self, share, references):
+        lost = await super().receive(share, references)
+        trace(self._config, f"fetch-{self._rank}-{self._steps + 1}:{len(references)}", "fetches")
         return [0, 2] if strikes(self._config, f"vanish-{self._steps + 1}") else lost
 
     def _step(self, groups, steps_saved):
@@ -125,6 +134,8 @@ class FakeLearnerActor(LearnerActor):
             while any((self._config.output_dir / "checkpoints").glob(".*.draft")):  # or what it costs would vary
                 time.sleep(0.01)
             raise DiedError
+        if self._rank == 0 and strikes(self._config, "slow-learner"):
+            time.sleep(0.1)
         if strikes(self._config, "memory"):
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
         skipped = strikes(self._config, f"skip-{self._steps}")

@@ -5,8 +5,9 @@ import dataclasses
 
 import torch
 
+from groupwise.learner.inputs import Piece
 from groupwise.learner.learner import Learner
-from groupwise.learner.packing import Piece, lay_out
+from groupwise.learner.packing import lay_out
 from groupwise.learner.sender import Sender
 from groupwise.records import Request
 from groupwise.rewards.inputs import RewardResult
@@ -62,8 +63,9 @@ class Pair:
     def gaps(self, rollouts):
         """For each sampled token, how far the sampler's log-prob is from the learner's present one."""
         pieces = [
-            Piece(r.request.prompt.token_ids, r.completions, (0.0,) * len(r.completions), r.request.prompt.visuals)
+            Piece(p.token_ids, r.completions, (0.0,) * len(r.completions), p.visuals, prompt_routes=r.prompt_routes)
             for r in rollouts
+            for p in [r.request.prompt]
         ]
         batch = lay_out(pieces, self.learner.device, shared=True)
         with torch.no_grad():

@@ -7,7 +7,8 @@ import numpy as np
 
 from groupwise import Config
 from groupwise.config.planned import PlannedConfig
-from groupwise.records import Completion, KeptSets, Prompt, Request, Rollout
+from groupwise.outline import Outline
+from groupwise.records import Completion, Group, KeptSets, Prompt, Request, Rollout, Scores
 from groupwise.rewards.inputs import RewardResult
 from groupwise.rewards.scorer import combine
 from tests.support import devices
@@ -145,6 +146,40 @@ def make_group(config, prompt_ids, completions, rewards, version=0):
     request = Request(prompt, tuple(range(len(completions))), config.sampling.temperature)
     verdicts = [RewardResult(list(rewards))] * len(config.rewards)
     return combine(config, Rollout(request, tuple(completions), version), verdicts)
+
+
+def planned(pieces, budget, ranks, shared):
+    """Each rank's micro-batches, for pieces that are each a whole group."""
+    from groupwise.learner.batching import Part, plan
+    from groupwise.learner.inputs import Piece
+
+    groups = []
+    for piece in pieces:
+        request = Request(make_prompt(piece.prompt, hinted_ids=piece.hinted_prompt), (), 1.0)
+        scores = replace(Scores.unscored(piece.completions), advantages=piece.advantages)
+        groups.append(Group(Rollout(request, piece.completions, 0), scores))
+    parts = [Part(at, Outline.of(each), tuple(range(len(each.scores.totals)))) for at, each in enumerate(groups)]
+    return [
+        [[Piece.of(part, groups[part.group].rollout) for part in batch] for batch in share]
+        for share in plan(parts, budget, ranks, shared=shared)
+    ]
+
+
+def with_routes(group, layers=2, experts=4, top_k=2):
+    """Made-up routes, which follow from each token's id. Those of every seventh are unknown."""
+
+    def routes(ids):
+        chosen = [
+            np.random.default_rng([token, layer]).permutation(experts)[:top_k]
+            for token in ids
+            for layer in range(layers)
+        ]
+        return np.where(ids[:, None, None] % 7, np.reshape(chosen, (len(ids), layers, top_k)), -1).astype(np.int16)
+
+    rollout = group.rollout
+    completions = tuple(replace(each, routes=routes(each.token_ids)) for each in rollout.completions)
+    prompt_routes = routes(rollout.request.prompt.token_ids)
+    return replace(group, rollout=replace(rollout, completions=completions, prompt_routes=prompt_routes))
 
 
 def with_kept_sets(completion):

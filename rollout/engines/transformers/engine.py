@@ -22,6 +22,8 @@ from groupwise.rollout.engines.transformers.batch import Batch, Sampled
 from groupwise.rollout.engines.transformers.decoding import share_key_heads
 from groupwise.rollout.engines.transformers.mixture import Mixture, load_reference
 from groupwise.rollout.engines.transformers.prefill import Prefiller
+from groupwise.rollout.engines.transformers.routes import RowRoutes
+from groupwise.routing import RouteRecorder
 from groupwise.weight_sync.channel import Channel, check_manifest
 from groupwise.weight_sync.contents import sent_tensors
 from groupwise.weight_sync.protocol import BroadcastError, Invitation
@@ -48,6 +50,7 @@ class TransformersEngine:
         self._reference = load_reference(config).to(self._device) if config.objective.samples_a_mixture else None
         self._shapes = {name: each.shape for name, each in sent_tensors(self._model).items()}
         self._prefiller = Prefiller(self._model, self._device, config.rollout.max_sequences)
+        self._recorder = RouteRecorder(self._model) if config.replays_routes else None
         self._channel: Channel | None = None
         self.version = self._updates = self._waves = self._progress = 0
         self._failure: BaseException | None = None
@@ -117,7 +120,8 @@ class TransformersEngine:
     def _sample(self, jobs: list[_Job]) -> None:
         version, updates = self.version, self._updates
         queries = [job.query for job in jobs]
-        inputs = self._prefiller.prefill(queries)
+        routes = RowRoutes(self._recorder, queries)
+        inputs = self._prefiller.prefill(queries, routes)
 
         def is_over(row: int, sampled: Sampled) -> bool:
             """A row is delivered while the rest of the batch goes on."""
@@ -129,7 +133,7 @@ class TransformersEngine:
             with suppress(InvalidStateError):  # cancelled
                 try:
                     completion = self._decoder.completion(tokens, sampled.logprobs, query.stop, sampled.kept)
-                    job.result.set_result(Reply(completion, version))
+                    job.result.set_result(Reply(completion, version, routes.of(row)))
                 except SamplingError as error:
                     job.result.set_exception(error)
             return True
@@ -147,7 +151,7 @@ class TransformersEngine:
             input_ids=inputs.input_ids,
             attention_mask=inputs.mask,
             generation_config=transformers.GenerationConfig(max_new_tokens=batch.limit),
-            logits_processor=transformers.LogitsProcessorList([batch.choose]),
+            logits_processor=transformers.LogitsProcessorList([routes.note_step, batch.choose]),
             stopping_criteria=transformers.StoppingCriteriaList([at_token_boundary]),
             **({} if inputs.positions is None else {"position_ids": inputs.positions}),
             **({} if inputs.cache is None else {"past_key_values": inputs.cache}),

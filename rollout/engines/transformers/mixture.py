@@ -11,6 +11,7 @@ from groupwise.config.planned import PlannedConfig
 from groupwise.models import load_frozen
 from groupwise.rollout.engines.protocol import Query
 from groupwise.rollout.engines.transformers.prefill import Prefiller
+from groupwise.rollout.engines.transformers.routes import RowRoutes
 
 
 def load_reference(config: PlannedConfig) -> Any:
@@ -27,7 +28,7 @@ class Mixture:
         self._rows = [row for row, query in enumerate(queries) if query.mixture]
         mixed = [queries[row] for row in self._rows]
         self._shares = torch.tensor([[query.mixture] for query in mixed], device=device)
-        start = Prefiller(reference, device, capacity=0).prefill(mixed)
+        start = Prefiller(reference, device, capacity=0).prefill(mixed, RowRoutes(None, ()))
         self._tokens, self._mask, self._cache = start.input_ids, start.mask, start.cache
         self._has_started = False
 

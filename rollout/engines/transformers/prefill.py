@@ -14,6 +14,7 @@ from groupwise import vision
 from groupwise.records import TokenIds
 from groupwise.rollout.engines.protocol import Query
 from groupwise.rollout.engines.transformers.decoding import make_room
+from groupwise.rollout.engines.transformers.routes import RowRoutes
 from groupwise.transformers_compat import is_stateful
 
 States = list[Tensor]  # each layer's keys and then its values, as [heads, tokens, d]
@@ -80,13 +81,18 @@ class Prefiller:
         while len(self._kept) > self._capacity:
             self._kept.popitem(last=False)
 
-    def prefill(self, queries: Sequence[Query]) -> Prefilled:
+    def prefill(self, queries: Sequence[Query], routes: RowRoutes) -> Prefilled:
         """A row is what is known of it already, then the rest; each part is padded on its left."""
         distinct = {_key(query, query.token_ids): query for query in queries}
         places = {key: place for place, key in enumerate(distinct)}
-        rows = torch.tensor([places[_key(query, query.token_ids)] for query in queries], device=self._device)
+        sources = [places[_key(query, query.token_ids)] for query in queries]
+        rows = torch.tensor(sources, device=self._device)
         contexts = [query.token_ids for query in distinct.values()]
-        known = self._known(list(distinct.values()))
+        kept = self._take_kept(list(distinct.values()))
+        shared = self._common_states([query for query, own in zip(distinct.values(), kept, strict=True) if own is None])
+        if shared:
+            routes.note_start([row for row, source in enumerate(sources) if kept[source] is None])
+        known = [own or shared for own in kept]
         counts = [0 if states is None else states[0].shape[1] for states in known]
         middle, rest = max(counts), max(len(ids) - count for ids, count in zip(contexts, counts, strict=True))
 
@@ -114,25 +120,29 @@ class Prefiller:
                 past_key_values=cache,
                 use_cache=True,
             ).past_key_values
+            routes.note_prefill(mask[:, middle:-1] == 1, sources)
         if cache is not None:
             cache.reorder_cache(rows)
             make_room(cache)
         # What is left is text, whose three axes are alike.
         return Prefilled(input_ids[rows], attended[rows], positions[0, rows] if sees else None, cache)
 
-    def _known(self, queries: list[Query]) -> list[States | None]:
-        """For each, the states of its first tokens: from its episode's last turn, or of the start that all share."""
+    def _take_kept(self, queries: list[Query]) -> list[States | None]:
+        """For each, the states from its episode's last turn."""
         known = [self._kept.get(_key(query, query.token_ids[: query.known])) for query in queries]
         for query in queries:  # only now, since episodes that are alike so far share one
             self._kept.pop(_key(query, query.token_ids[: query.known]), None)
-        others = [_before_pictures(query) for query, states in zip(queries, known, strict=True) if states is None]
+        return known
+
+    def _common_states(self, queries: list[Query]) -> States | None:
+        """Of the start that they all share."""
+        others = list(map(_before_pictures, queries))
         if not others or not self._gaps or not (common := _common_start(others)):
-            return known
+            return None
         start = torch.from_numpy(others[0][None, :common]).to(self._device, torch.long)
         positions = torch.arange(common, device=self._device)[None]
         output = self._model.base_model(input_ids=start, position_ids=positions, use_cache=True)
-        shared = _states(output.past_key_values, 0)
-        return [shared if states is None else states for states in known]
+        return _states(output.past_key_values, 0)
 
     def _stacked(self, known: list[States | None], width: int) -> Any:
         if (example := next((states for states in known if states is not None), None)) is None:

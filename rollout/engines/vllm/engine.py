@@ -8,12 +8,14 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from vllm import AsyncEngineArgs, SamplingParams
 
 from groupwise.config.planned import PlannedConfig
 from groupwise.data.images import MAX_IMAGES
 from groupwise.errors import InputError
 from groupwise.models import context_length, load_architecture
+from groupwise.records import Routes
 from groupwise.rollout.engines.protocol import Decoder, Query, Reply, SamplingError
 from groupwise.rollout.engines.vllm import adapter
 from groupwise.rollout.engines.vllm.images import with_pictures
@@ -48,6 +50,8 @@ def _check_cpu_build(config: PlannedConfig, architecture: Any) -> None:
         )
     if config.data.image_column and (family := family_of(architecture)) and family.two_way:
         raise InputError(f"in this model a picture's tokens see each other, which vLLM cannot do on a CPU; {instead}")
+    if config.replays_routes:
+        raise InputError(f"learner.router_replay: on a CPU, vLLM does not record routes; set it to false, or {instead}")
     rotary = getattr(architecture, "rope_parameters", None) or {}
     if hasattr(architecture, "kv_lora_rank") and rotary.get("rope_type") == "default":
         raise InputError(f"on a CPU, vLLM gets latent attention wrong unless its positions are scaled; {instead}")
@@ -91,6 +95,8 @@ def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
         fixed["language_model_only"] = True
     if config.renormalises:
         fixed["max_logprobs"] = logprobs_needed(config, architecture.get_text_config().vocab_size)
+    if config.replays_routes:
+        fixed |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}
     fixed |= adapter.engine_arguments(config)
     for key in config.rollout.vllm_args:
         if key in fixed or key not in AsyncEngineArgs.__dataclass_fields__:
@@ -99,6 +105,15 @@ def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
     if config.model.float32_head:
         fixed["hf_overrides"] = config.rollout.vllm_args.get("hf_overrides", {}) | {"head_dtype": "float32"}
     return tunable | config.rollout.vllm_args | fixed
+
+
+def read_routes(recorded: Any, inputs: int) -> Routes:
+    """vLLM has a row for each token but the last, in an unsigned type."""
+    if recorded is None or len(recorded) != inputs:
+        raise SamplingError(
+            f"vLLM recorded the routes of {0 if recorded is None else len(recorded)} of {inputs} tokens"
+        )
+    return np.asarray(recorded, np.int16)
 
 
 class _StepCounter(StatLoggerBase):  # type: ignore[misc]
@@ -168,6 +183,7 @@ class VllmEngine:
             spaces_between_special_tokens=False,
             logprobs=self._llm.model_config.max_logprobs if query.wants_kept else 0,
             flat_logprobs=query.wants_kept,
+            routed_experts_prompt_start=(first_routed := max(query.known - 1, 0)),
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         while not self._whole.is_set():
@@ -199,7 +215,9 @@ class VllmEngine:
         else:
             steps = zip(output.token_ids, output.logprobs or (), strict=False)
             logprobs, kept = [step[token].logprob for token, step in steps], []
-        return Reply(self._decoder.completion(list(output.token_ids), logprobs, query.stop, kept), version)
+        completion = self._decoder.completion(list(output.token_ids), logprobs, query.stop, kept)
+        inputs = len(ids) + len(output.token_ids) - 1 - first_routed
+        return Reply(completion, version, read_routes(output.routed_experts, inputs) if query.wants_routes else None)
 
     async def _on_workers(self, method: str, *args: Any) -> None:
         for failure in await self._llm.collective_rpc(method, args=args):
