@@ -90,7 +90,7 @@ class DeafSampler(RolloutActor):
     """Takes part in each broadcast, and keeps its first weights."""
 
     async def receive(self, version: int) -> None:
-        channel = self._engine._channel
+        channel = self._sampler.engine._channel
         with_weights, channel.receive = channel.receive, lambda: [each for each in with_weights() if each is None]
         await super().receive(version)
         channel.receive = with_weights

@@ -71,11 +71,10 @@ class Clock(TrainerCallback):
         return mean
 
 
-def main(path: str, weights: str, *overrides: str) -> None:
-    config = load_config(path, overrides)
+def trl_arguments(config: Config, weights: str) -> GRPOConfig:
     optimizer, sampling = config.optimizer, config.sampling
     floor = optimizer.lr * (optimizer.min_lr_ratio if optimizer.schedule == "linear" else 1 - 1e-9)
-    arguments = GRPOConfig(
+    return GRPOConfig(
         str(config.output_dir),
         seed=config.seed,
         use_cpu=True,
@@ -95,6 +94,11 @@ def main(path: str, weights: str, *overrides: str) -> None:
         save_strategy="no",
         report_to="none",
     )
+
+
+def main(path: str, weights: str, *overrides: str) -> None:
+    config = load_config(path, overrides)
+    arguments = trl_arguments(config, weights)
     data = Dataset.from_list(read(config, config.data.train[0].path))
     GRPOTrainer(config.model.name, accuracy, arguments, data, callbacks=[Clock(config)]).train()
 

@@ -34,6 +34,7 @@ def test_transformers_still_has_each(models):
     mamba = MambaForCausalLM(MambaConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1))
     assert [transformers_compat.is_stateful(each) for each in (model, mamba)] == [False, True]
     assert [each for each in model.modules() if transformers_compat.is_decoder_layer(each)] == list(model.model.layers)
+    assert transformers_compat.rotary_function(model.model.layers[0].self_attn).__name__ == "apply_rotary_pos_emb"
     assert transformers_compat.is_conv1d(Conv1D(1, 1))
     assert transformers_compat.as_in_checkpoint(model, {"lm_head.weight": model.lm_head.weight}).keys() == {
         "lm_head.weight"

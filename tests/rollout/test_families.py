@@ -92,8 +92,9 @@ def test_adapter_folder_is_sampled_from_and_small_updates_reach_the_sampler_whol
         ("Qwen3.5", "float32", {}, "on a CPU, vLLM runs linear attention in bfloat16 only"),
         ("DeepSeek-V3", "bfloat16", {"lora": {"rank": 4}}, r"ignore an adapter on kv_b_proj; set .* \[down_proj, "),
         ("Gemma 3", "float32", {"data": {"image_column": "image"}}, "a picture's tokens see each other"),
+        ("Qwen3-MoE", "float32", {"learner": {"router_replay": True}}, "on a CPU, vLLM does not record routes"),
     ],
-    ids=["hybrid", "latent attention", "pictures"],
+    ids=["hybrid", "latent attention", "pictures", "routes"],
 )
 def test_what_vllm_would_get_wrong_is_refused_before_it_starts(families, name, dtype, sections, message):
     with pytest.raises(InputError, match=message):
