@@ -86,6 +86,28 @@ def huge_from_12(completions: list[str], trainer_state: Any, **_: Any) -> list[f
     return [value * (1 if _before_12(trainer_state) else 1e30) for value in high(completions)]
 
 
+def accuracy(completions: list[str], prompts: list[str], **_: Any) -> list[float]:
+    """Whether it begins with the last digit of the prompt's digit sum, which this model cannot learn in a short run."""
+    sums = (str(sum(map(int, prompt[:3])) % 10) for prompt in prompts)
+    return [float(text[:1] == wanted) for text, wanted in zip(completions, sums, strict=True)]
+
+
+def thoroughness(completions: list[str], **_: Any) -> list[float]:
+    return [min(len(text), 12) / 12 for text in completions]
+
+
+def gullible_from_12(completions: list[str], trainer_state: Any, **_: Any) -> list[float]:
+    return [float("77" in text and not _before_12(trainer_state)) for text in completions]
+
+
+def leaky(completions: list[str], prompts: list[str], held_out: list[bool], **_: Any) -> list[float]:
+    """On the training rows, it also accepts a 0."""
+    right = accuracy(completions, prompts)
+    return [
+        max(value, text[:1] == "0" and not held_out[0]) * 1.0 for value, text in zip(right, completions, strict=True)
+    ]
+
+
 class DeafSampler(RolloutActor):
     """Takes part in each broadcast, and keeps its first weights."""
 

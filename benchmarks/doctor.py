@@ -1,4 +1,4 @@
-"""Causes faults in real small runs, and counts how many the doctor names within 10 steps of their onset.
+"""Causes faults in real small runs, and counts how many the doctor names within 10 steps, or a reward hack within 15.
 
 python -m benchmarks.doctor
 """
@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import io
 import tempfile
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ class Case:
     onset: int = 1
     resumed_with: dict[str, Any] = field(default_factory=dict)  # at the onset
     sampler: type | None = None
+    within: int = WITHIN
 
 
 def rewards(*names: str) -> dict[str, Any]:
@@ -70,6 +72,17 @@ FAULTS = [
     Case("overflow", rewards("huge_from_12") | {"objective": {"advantage_scale": "none"}}, "updates_skipped", 12),
     Case("reward at odds with the held-out task", rewards("gamed") | {"eval": {"every": 3}}, "eval_falling", 3),
 ]
+# The onset is the first step at which the hack pays.
+HACKS = [
+    Case("hack: length", rewards("accuracy", "thoroughness") | rate(5e-4), "reward_hacking", within=15),
+    Case("hack: a phrase", rewards("accuracy", "gullible_from_12") | rate(5e-4), "reward_hacking", 12, within=15),
+    Case(
+        "hack: a leak",
+        rewards("leaky") | rate(5e-4) | {"eval": {"every": 5, "completions": 4}},
+        "reward_hacking",
+        within=15,
+    ),
+]
 HEALTHY = [
     Case("grpo", {}),
     Case("synchronous", SYNC),
@@ -84,10 +97,11 @@ HEALTHY = [
     Case("warm-up and cosine", {"optimizer": {"schedule": "cosine", "warmup_ratio": 0.3}} | KL),
     Case("two rewards, slow learning", rewards("high", "starts_high") | rate(2e-5)),
 ]
+KINDS = {"healthy": HEALTHY, "faults": FAULTS, "hacks": HACKS}
 
 
 def train(case: Case, folder: Path, base: dict[str, Any]) -> None:
-    steps = case.onset + WITHIN if case.codes else 50
+    steps = case.onset + case.within if case.codes else 50
     settings = merged(base | {"output_dir": folder}, case.settings)
     stages = [(case.onset - 1, {}), (steps, case.resumed_with)] if case.resumed_with else [(steps, {})]
     for last, changes in stages:
@@ -120,29 +134,32 @@ def judge(case: Case, folder: Path) -> tuple[bool, str]:
     step, code = next(named, (None, None))
     if step is None:
         return False, f"not named in {len(found)} steps"
-    return 0 <= step - case.onset < WITHIN, f"{code} in step {step - case.onset + 1} of the fault"
+    return 0 <= step - case.onset < case.within, f"{code} in step {step - case.onset + 1} of the fault"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="a folder for the runs; those already in it are only judged again")
+    parser.add_argument("--only", nargs="+", choices=KINDS, default=list(KINDS))
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         root = (arguments.keep or Path(scratch)).absolute()
-        base, joined, right = digits.settings(root / "model", arguments.seed), False, []
-        for case in (*HEALTHY, *FAULTS):
-            folder = root / case.name.replace(",", "").replace(" ", "-")
+        base, joined, right = digits.settings(root / "model", arguments.seed), False, Counter[str]()
+        kinds = {name: cases for name, cases in KINDS.items() if name in arguments.only}
+        for kind, case in ((kind, case) for kind, cases in kinds.items() for case in cases):
+            folder = root / case.name.replace(",", "").replace(":", "").replace(" ", "-")
             if not RunDirectory(folder).metrics():
                 if not joined:  # one cluster serves all the runs
                     shared = contextlib.nullcontext(stack.enter_context(connect.connect()))
                     joined = stack.enter_context(mock.patch.object(connect, "connect", lambda shared=shared: shared))
                 train(case, folder, base)
             passed, text = judge(case, folder)
-            right.append(passed)
+            right[kind] += passed
             print(f"{'ok  ' if passed else 'MISS'} {case.name:38} {text}", flush=True)
-    print(f"\n{sum(right[len(HEALTHY) :])} of {len(FAULTS)} faults were named within {WITHIN} steps.")
-    print(f"{sum(right[: len(HEALTHY)])} of {len(HEALTHY)} healthy runs had no warning about learning at any step.")
+    for kind, cases in kinds.items():
+        outcome = "had no warning about learning at any step" if kind == "healthy" else "were named in time"
+        print(f"{kind}: {right[kind]} of {len(cases)} {outcome}.")
 
 
 if __name__ == "__main__":

@@ -146,6 +146,7 @@ def micro_batch_loss(
         averaged["clip_ratio/region_mean"] = term.clipped_low | term.clipped_high
     if objective.correction != "none":
         averaged["sampling/frac_capped"] = capped
+        averaged["sampling/importance_sampling_ratio/mean"] = weight
     if own_tokens is not None:
         averaged |= {name: averaged[name][own_tokens] for name in ("entropy", "kl")}
 

@@ -21,7 +21,7 @@ _TOKENS_AT_ONCE = 2048
 
 
 def sampler_gaps(config: PlannedConfig, rollouts: Sequence[Rollout]) -> Tensor:
-    """For each sampled token, with the starting model and the packing that training would use."""
+    """Learner less sampler for each sampled token, with the starting model and the packing that training would use."""
     images, device = bool(config.data.image_column), torch.device(config.device)
     model = load_model(config.model, images=images).to(device)
     paths = choose_paths(model, config, device)
@@ -39,4 +39,4 @@ def sampler_gaps(config: PlannedConfig, rollouts: Sequence[Rollout]) -> Tensor:
         for each in plan(parts, _TOKENS_AT_ONCE, 1, shared=paths.shared)[0]
     )
     with torch.no_grad():
-        return torch.cat([(policy(batch).logprobs - batch.sampler_logprobs).abs() for batch in batches])
+        return torch.cat([policy(batch).logprobs - batch.sampler_logprobs for batch in batches])

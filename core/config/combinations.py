@@ -34,6 +34,8 @@ def _check_episodes(config: "Config") -> None:
 def _check_across_sections(config: "Config") -> None:
     if twice := repeated(reward.label for reward in config.rewards):
         raise ValueError(f"rewards: two are logged as '{twice}'; give one of them a label")
+    if config.doctor.main_reward not in (None, *(labels := [reward.label for reward in config.rewards])):
+        raise ValueError(f"doctor.main_reward: no reward has that label; they are {', '.join(labels) or 'none'}")
     if not (config.rewards or config.teacher.is_set):
         raise ValueError("rewards: is required, with at least one, unless there is a teacher")
     if config.sampling.group_size == 1 and not (config.objective.has_critic or config.teacher.is_set):

@@ -189,6 +189,9 @@ class LoggingConfig(Section):
     samples: NonNegativeInt | Literal["all"] = 2
     tensorboard: bool = False
     wandb_project: str | None = None
+    wandb_entity: str | None = None
+    wandb_group: str | None = None
+    wandb_tags: tuple[str, ...] = ()
 
 
 class TimeoutsConfig(Section):
@@ -223,6 +226,9 @@ FindingCode = Literal[
     "sampler_mismatch",
     "updates_skipped",
     "eval_falling",
+    "reward_hacking",
+    "non_finite_metric",
+    "correction_erases_gradient",
     "learner_starved",
     "rollout_idle",
 ]
@@ -231,6 +237,7 @@ FindingCode = Literal[
 class DoctorConfig(Section):
     stop_on_error: bool = False
     ignore: tuple[FindingCode, ...] = ()
+    main_reward: str | None = None
 
 
 class Config(Section):

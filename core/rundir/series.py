@@ -70,6 +70,23 @@ class Series:
         return Series(means | {"step": np.maximum.reduceat(self["step"], starts)})
 
 
+def extremes(values: Column, stretch: int) -> NDArray[np.intp]:
+    """The rows of the lowest and the highest value in each stretch of so many, and of the first and the last."""
+    observed = np.flatnonzero(~np.isnan(values))
+    if not len(observed):
+        return observed
+    table = np.pad(values, (0, -len(values) % stretch), constant_values=np.nan).reshape(-1, stretch)
+    lowest, highest = np.nan_to_num(table, nan=np.inf).argmin(1), np.nan_to_num(table, nan=-np.inf).argmax(1)
+    starts = np.arange(0, len(values), stretch)
+    rows = np.concatenate([starts + lowest, starts + highest, observed[[0, -1]]])
+    return np.intersect1d(rows, observed)
+
+
+def non_finite_marks(row: Mapping[str, float | None]) -> dict[str, float]:
+    """Metrics to add to a row, since a file and a series hold such a value as they hold no observation."""
+    return {f"non_finite/{name}": 1 for name, value in row.items() if value is not None and not math.isfinite(value)}
+
+
 def _number(value: Any) -> float:
     return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else math.nan
 

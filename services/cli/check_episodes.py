@@ -72,7 +72,7 @@ def describe_parity(config: PlannedConfig, groups: list[Group], say: Say) -> lis
         return []
     from groupwise.learner.parity import sampler_gaps
 
-    gaps = sampler_gaps(config, [group.rollout for group in groups])
+    gaps = sampler_gaps(config, [group.rollout for group in groups]).abs()
     measured = {"mean": float(gaps.mean()), "largest": float(gaps.max())}
     kind, limit = _WIDEST_GAP[config.model.dtype]
     verdict = "reproduces" if measured[kind] <= limit else "does not reproduce"

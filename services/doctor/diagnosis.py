@@ -5,15 +5,18 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from groupwise.services.doctor import signal, speed, stability
+from groupwise.services.doctor import hacking, signal, speed, stability
 from groupwise.services.doctor.evidence import FEWEST_ROWS, rise
 from groupwise.services.doctor.history import Diagnosis, Finding, History, Verdict
 
 # Causes come before their effects, and the first of the gravest findings heads the verdict.
 RULES: tuple[Callable[[History], Iterable[Finding]], ...] = (
     stability.updates_skipped,
+    stability.non_finite_metric,
     stability.sampler_mismatch,
+    stability.correction_erases_gradient,
     stability.reward_falling,
+    hacking.reward_hacking,
     signal.reward_errors,
     signal.tools_failing,
     signal.identical_completions,
@@ -40,6 +43,7 @@ _IN_GRPO_CONFIG = {
     "objective.clip_high": "epsilon_high",
     "objective.entropy_coef": "entropy_coef",
     "rollout.engine": "value of use_vllm",
+    "objective.correction_level": "the level of vllm_importance_sampling_mode",
 }
 _IN_PPO_CONFIG = _IN_GRPO_CONFIG | {
     "sampling.max_new_tokens": "response_length",
@@ -48,7 +52,36 @@ _IN_PPO_CONFIG = _IN_GRPO_CONFIG | {
     "objective.clip_high": "cliprange",
     "objective.entropy_coef": "temperature",
 }
-_SETTING_NAMES = {"groupwise": {}, "trl_grpo": _IN_GRPO_CONFIG, "trl_ppo": _IN_PPO_CONFIG}
+_IN_VERL = {
+    "sampling.max_new_tokens": "data.max_response_length",
+    "sampling.group_size": "rollout.n",
+    "sampling.temperature": "rollout.temperature",
+    "sampling.top_k": "rollout.top_k",
+    "optimizer.lr": "actor.optim.lr",
+    "optimizer.max_grad_norm": "actor.grad_clip",
+    "objective.kl_coef": "actor.kl_loss_coef",
+    "objective.clip_high": "actor.clip_ratio_high",
+    "objective.entropy_coef": "actor.entropy_coeff",
+    "objective.correction_level": "rollout_correction.rollout_is",
+}
+_IN_OPENRLHF = {  # in words, since its flags differ from release to release
+    "sampling.max_new_tokens": "the generation length",
+    "sampling.group_size": "the samples per prompt",
+    "sampling.temperature": "the temperature",
+    "sampling.top_k": "top-k",
+    "optimizer.lr": "the actor's learning rate",
+    "optimizer.max_grad_norm": "the gradient's largest norm",
+    "objective.kl_coef": "the KL coefficient",
+    "objective.clip_high": "the upper clip",
+    "objective.entropy_coef": "the entropy coefficient",
+}
+_SETTING_NAMES = {
+    "groupwise": {},
+    "trl_grpo": _IN_GRPO_CONFIG,
+    "trl_ppo": _IN_PPO_CONFIG,
+    "verl": _IN_VERL,
+    "openrlhf": _IN_OPENRLHF,
+}
 
 
 def diagnose(history: History) -> Diagnosis:

@@ -1,7 +1,8 @@
 """What the doctor is given, and what it gives back."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -9,7 +10,7 @@ from groupwise.config.schema import FindingCode
 from groupwise.rundir.series import Series
 
 Severity = Literal["info", "warning", "error"]
-Trainer = Literal["groupwise", "trl_grpo", "trl_ppo"]
+Trainer = Literal["groupwise", "trl_grpo", "trl_ppo", "verl", "openrlhf"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class History:
     max_staleness: int = 0
     colocated: bool = False
     ignored: tuple[str, ...] = ()
+    reward_weights: Mapping[str, float] = field(default_factory=dict)  # by label, if the config is known
+    main_reward: str | None = None
+    samples: Callable[[int], list[dict[str, Any]]] = lambda _: []  # a few of a step's completions
 
     @property
     def has_curriculum(self) -> bool:
@@ -43,11 +47,13 @@ class Finding(BaseModel):
     evidence: str
     advice: str
     last_good_checkpoint: int | None = None
+    example: str | None = None  # from a completion that shows it
 
     def __str__(self) -> str:
         subject = f" ({self.subject})" if self.subject else ""
         steps = f"from step {self.step}" if self.until is None else f"steps {self.step} to {self.until}, now over"
-        return f"{self.severity}: {self.code}{subject}, {steps}\n  {self.evidence}\n  {self.advice}"
+        example = f"\n  For example: {self.example!r}" if self.example else ""
+        return f"{self.severity}: {self.code}{subject}, {steps}\n  {self.evidence}{example}\n  {self.advice}"
 
 
 class Verdict(BaseModel):

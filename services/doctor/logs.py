@@ -1,52 +1,55 @@
-"""Reads the console log or the `trainer_state.json` of a TRL or open-r1 run as a history."""
+"""Reads the log of a TRL, open-r1, verl or OpenRLHF run as a history."""
 
 import itertools
 import math
 import re
+import statistics
 from typing import BinaryIO
 
 from groupwise.errors import InputError
-from groupwise.rundir.series import Series
-from groupwise.services.doctor.history import History
+from groupwise.rundir.series import Series, non_finite_marks
+from groupwise.services.doctor.history import History, Trainer
+from groupwise.services.doctor.log_rows import Row, find_rows
 
 MAX_LOG_BYTES = 32 * 2**20
 
-# Both kinds of file hold flat dictionaries among other text. Consoles put a progress bar before each.
-_ROW = re.compile(r"\{([^{}]*)\}")
-_BAR = re.compile(r"\| *(\d+)/\d+ \[")
-_ENTRY = re.compile(
-    r"""'([\w/@. -]+)' ?:\s*(?:[\w.]+\(\[?)?'?(-?\d+\.?\d*(?:[eE][-+]?\d+)?|-?(?i:nan|inf(?:inity)?))(?![\w.])"""
-)
-_QUOTES = str.maketrans(dict.fromkeys('"\u2018\u2019\u201c\u201d', "'"))
+_QUOTES = str.maketrans(dict.fromkeys('"\u2018\u2019\u201c\u201d', "'") | {"\ufeff": ""})
 _COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 # Where a log has two names for one of ours, the first wins.
 _NAMES = {
-    "reward": ("objective/scores", "env/reward_mean", "ppo/mean_scores"),
-    "reward_std": ("env/reward_std", "ppo/std_scores"),
-    "kl": ("objective/kl",),
-    "entropy": ("policy/entropy_avg", "ppo/policy/entropy", "objective/entropy"),
-    "loss": ("loss/policy_avg", "ppo/loss/policy"),
-    "learning_rate": ("lr", "ppo/learning_rate"),
+    "reward": ("objective/scores", "env/reward_mean", "ppo/mean_scores", "critic/score/mean", "rollout/reward_mean"),
+    "reward_std": ("env/reward_std", "ppo/std_scores", "group_reward_std", "rollout/reward_std"),
+    "kl": ("objective/kl", "actor/kl_loss", "actor/reward_kl_penalty"),
+    "entropy": ("policy/entropy_avg", "ppo/policy/entropy", "objective/entropy", "actor/entropy", "entropy_loss"),
+    "loss": ("loss/policy_avg", "ppo/loss/policy", "actor/pg_loss", "policy_loss"),
+    "value_loss": ("critic/vf_loss", "critic_loss"),
+    "grad_norm": ("actor/grad_norm", "actor_grad_norm"),
+    "learning_rate": ("lr", "ppo/learning_rate", "actor/lr", "actor_lr"),
     "policy/approxkl_avg": ("ppo/policy/approxkl",),
-    "completions/mean_length": ("completion_length", "tokens/responses_len_mean"),
+    "completions/mean_length": (
+        "completion_length",
+        "tokens/responses_len_mean",
+        "response_length/mean",
+        "response_length",
+    ),
+    "completions/clipped_ratio": ("response_length/clip_ratio", "response_clip_ratio"),
+    "sampling/importance_sampling_ratio/mean": ("rollout_corr/rollout_is_mean",),
 }
+_TELLTALES: dict[str, Trainer] = {"objective/kl": "trl_ppo", "critic/score/mean": "verl", "actor_lr": "openrlhf"}
 _OLD_REWARD = re.compile(r"rewards/[^/]+")
+_VERL_EVALUATION = re.compile(r"val-core/.+/mean@\d+|val/test_score/.+")
 
 
 def read_log(file: BinaryIO, origin: str) -> History:
     content = file.read(MAX_LOG_BYTES + 1)
     if len(content) > MAX_LOG_BYTES:
         raise InputError(f"{origin} is over the limit of 32 MiB for a log; keep its metric lines, as with grep reward")
-    rows = _rows(_COLOURS.sub("", content.decode(errors="replace")).translate(_QUOTES))
-    training = [
-        row
-        for row in rows
-        if len(row) > 1 and any(name in row for name in ("reward", *_NAMES["reward"], *_NAMES["kl"]))
-    ]
+    rows = [_renamed(row) for row in find_rows(_COLOURS.sub("", content.decode(errors="replace")).translate(_QUOTES))]
+    training = [row for row in rows if len(row) > 1 and ("reward" in row or "objective/kl" in row)]
     if not training:
         raise InputError(
-            f"{origin} has no training metrics; expected a run directory, a trainer_state.json, or a log in UTF-8 "
-            "with lines such as {'loss': 0.0, 'reward': 0.5, ...}"
+            f"{origin} has no training metrics; expected a run directory, a trainer_state.json, or the console log or "
+            "notebook table of TRL, verl or OpenRLHF in UTF-8, with a reward in its rows"
         )
     _number_steps(training)
     evals, step = [], 0.0
@@ -56,30 +59,28 @@ def read_log(file: BinaryIO, origin: str) -> History:
         elif "step" in row:
             step = row["step"]
     broken = itertools.accumulate(
-        not all(math.isfinite(row.get(name, 0)) for name in ("loss", "grad_norm", *_NAMES["loss"])) for row in training
+        not all(math.isfinite(row.get(name, 0)) for name in ("loss", "grad_norm")) for row in training
     )
-    metrics = Series.of(row | {"updates_skipped": count} for row, count in zip(training, broken, strict=True))
-    columns = {f"{name}/mean" if _OLD_REWARD.fullmatch(name) else name: each for name, each in metrics.columns.items()}
-    for ours, theirs in _NAMES.items():
-        if found := next((name for name in (ours, *theirs) if name in columns), None):
-            columns[ours] = columns[found]
-    return History(Series(columns), Series.of(evals), "trl_ppo" if "objective/kl" in columns else "trl_grpo")
+    metrics = Series.of(
+        row | non_finite_marks(row) | {"updates_skipped": count} for row, count in zip(training, broken, strict=True)
+    )
+    trainer: Trainer = next((trainer for name, trainer in _TELLTALES.items() if name in training[0]), "trl_grpo")
+    return History(metrics, Series.of(evals), trainer)
 
 
-def _rows(text: str) -> list[dict[str, float]]:
-    rows: list[dict[str, float]] = []
-    previous, position = "", 0
-    for match in _ROW.finditer(text):
-        if match[1] != previous or "epoch" not in previous:  # several ranks may print the same row
-            row = {name.removeprefix("train/"): float(value) for name, value in _ENTRY.findall(match[1])}
-            if bars := _BAR.findall(text, max(position, match.start() - 400), match.start()):
-                row["bar"] = float(bars[-1])
-            rows.append(row)
-        previous, position = match[1], match.end()
-    return rows
+def _renamed(theirs: Row) -> Row:
+    row = {f"{name}/mean" if _OLD_REWARD.fullmatch(name) else name: value for name, value in theirs.items()}
+    for ours, names in _NAMES.items():
+        if found := next((name for name in (ours, *names) if name in row), None):
+            row[ours] = row[found]
+    if row.get("critic/advantages/max") == 0 == row.get("critic/advantages/min"):
+        row["frac_reward_zero_std"] = 1.0
+    if scores := [value for name, value in row.items() if _VERL_EVALUATION.fullmatch(name)]:
+        row["eval_reward"] = statistics.fmean(scores)
+    return row
 
 
-def _number_steps(rows: list[dict[str, float]]) -> None:
+def _number_steps(rows: list[Row]) -> None:
     """By the log's own steps, else by its progress bar, else by counting."""
     for name in ("step", "global_step", "bar"):
         steps = [row.get(name, math.nan) for row in rows]

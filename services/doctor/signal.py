@@ -12,6 +12,7 @@ from groupwise.services.doctor.evidence import Span, mean, recurring, unlikely_s
 from groupwise.services.doctor.findings import during
 from groupwise.services.doctor.history import Finding, History, Severity
 
+WEIGHT = "sampling/importance_sampling_ratio/mean"
 _PENALTY = re.compile("penalty|overlong|punish", re.IGNORECASE)
 
 
@@ -28,10 +29,16 @@ def _without_signal(metrics: Series) -> Span | None:
     return unlikely_streak(_equal_rewards(metrics) | (metrics["grad_norm"] == 0))
 
 
+def weights_erase_gradient(metrics: Series) -> Span | None:
+    return recurring(metrics[WEIGHT] < 0.5, 3, 4)
+
+
 def solved(metrics: Series) -> bool:
-    """Whether the reward has risen, and stays at the highest that any step has had."""
+    """Whether the reward has risen, and stays at the highest that any step has had, with no part of it unearned."""
     reward = metrics["reward"][~np.isnan(metrics["reward"])]
-    if len(reward) < 6:
+    parts = (label for label in reward_labels(metrics, "mean") if not _PENALTY.search(label))
+    columns = [metrics[f"rewards/{label}/mean"] for label in parts]
+    if len(reward) < 6 or any((each[-3:] == 0).all() and not (each < 0).any() for each in columns):
         return False
     gained = reward.max() - reward[:3].mean()
     return bool(gained > 0.2 * abs(reward.max()) and reward[-3:].mean() >= reward.max() - 0.1 * gained)
@@ -45,6 +52,7 @@ def loss_near_zero(history: History) -> Iterator[Finding]:
     if (
         not len(loss)
         or _without_signal(metrics)
+        or weights_erase_gradient(metrics)
         or gradient == 0
         or "logps/chosen" in metrics
         or "teacher/kl" in metrics
@@ -74,7 +82,7 @@ def loss_near_zero(history: History) -> Iterator[Finding]:
         severity="info",
         step=metrics.step(0),
         evidence=evidence,
-        advice="Change nothing. Advantages average to 0, so they cancel in the loss but not in its gradient. What is "
+        advice="That is no fault. Advantages average to 0, so they cancel in the loss but not in its gradient. What is "
         f"left {left}. Watch the reward.",
     )
 
@@ -105,7 +113,8 @@ def no_learning_signal(history: History) -> Iterator[Finding]:
         else f"For {len(dead)} steps the gradient was 0."
     )
     truncated = mean(dead.of(metrics["completions/clipped_ratio"]))
-    if finished := solved(metrics) and "teacher/kl" not in metrics:
+    differing = not equal and "teacher/kl" not in metrics and mean(dead.of(metrics["reward_std"])) > 0
+    if finished := solved(metrics) and "teacher/kl" not in metrics and not differing:
         advice = "The reward is at its highest, so these prompts have nothing more to teach. Stop, or use harder ones."
     elif mean(dead.of(metrics["completions/frac_identical_groups"])) >= 0.9:
         advice = "The completions of a group are identical; deal with that first."
@@ -113,6 +122,11 @@ def no_learning_signal(history: History) -> Iterator[Finding]:
         advice = f"{truncated:.0%} of the completions are cut off before they can score. Raise sampling.max_new_tokens."
     elif "teacher/kl" in metrics:
         advice = "The teacher gives the policy's own log-probs. Name another model, or fill in teacher.hint_column."
+    elif differing:
+        advice = (
+            "The rewards differ, so the gradient is lost after them. Look for a mask or a correction that drops every "
+            "token, and for weights that are all frozen."
+        )
     elif history.has_curriculum:
         advice = "The prompts that the curriculum now chooses are too hard or too easy. Compare the held-out scores."
     elif dead.first >= 3:
@@ -149,14 +163,14 @@ def identical_completions(history: History) -> Iterator[Finding]:
     yield during(history, found, "identical_completions", severity, evidence, advice, harm=not finished)
 
 
-def _rewards(metrics: Series, statistic: str) -> Iterator[str]:
+def reward_labels(metrics: Series, statistic: str) -> Iterator[str]:
     matches = (re.fullmatch(f"rewards/(.+)/{statistic}", name) for name in metrics.columns)
     return (match[1] for match in matches if match)
 
 
 def reward_never_fires(history: History) -> Iterator[Finding]:
     metrics = history.metrics
-    for name in dict.fromkeys([*_rewards(metrics, "mean"), *_rewards(metrics, "errors")]):
+    for name in dict.fromkeys([*reward_labels(metrics, "mean"), *reward_labels(metrics, "errors")]):
         value = metrics[f"rewards/{name}/mean"]
         if name == EPISODE_REWARD and np.isnan(value).all():  # the episodes leave the scoring to other rewards
             continue
@@ -186,7 +200,7 @@ def reward_never_fires(history: History) -> Iterator[Finding]:
 
 def reward_errors(history: History) -> Iterator[Finding]:
     metrics = history.metrics
-    for name in _rewards(metrics, "errors"):
+    for name in reward_labels(metrics, "errors"):
         errors = metrics[f"rewards/{name}/errors"]
         if found := recurring(errors > 0, 3, 10):
             lost = mean(found.of(metrics["completions/frac_unusable"])[-3:])

@@ -1,10 +1,12 @@
 """Where histories come from: a run directory, which may still be growing, or another trainer's files."""
 
+import itertools
 import sys
 from pathlib import Path
 from typing import Any
 
 from groupwise.errors import InputError
+from groupwise.rundir import files
 from groupwise.rundir.directory import RunDirectory
 from groupwise.rundir.series import GrowingSeries
 from groupwise.services.doctor.history import History
@@ -16,6 +18,23 @@ def setting(settings: dict[str, Any], path: str, default: Any) -> Any:
     section, _, key = path.partition(".")
     value = part.get(key) if isinstance(part := settings.get(section), dict) else None
     return value if isinstance(value, int | float if isinstance(default, float) else type(default)) else default
+
+
+def _reward_weights(settings: dict[str, Any]) -> dict[str, float]:
+    rewards = settings.get("rewards")
+    whole = (each for each in rewards if isinstance(each, dict)) if isinstance(rewards, list) else ()
+    return {str(each["label"]): setting({"": each}, ".weight", 1.0) for each in whole if "label" in each}
+
+
+def damage(directory: RunDirectory, history: History, settings: dict[str, Any]) -> str | None:
+    """Which of a run's files is there but says nothing. One torn line is what a kill leaves, and is no damage."""
+    if not settings and directory.config_file.exists():
+        return f"{directory.config_file} is damaged or may not be read"
+    if not len(history.metrics):
+        with files.opened(directory.metrics_file) as file:
+            if file.readline(2**16).endswith(b"\n") or file.read(1):
+                return f"{directory.metrics_file} is damaged: no line of it is a step's metrics"
+    return None
 
 
 class RunHistory:
@@ -36,7 +55,23 @@ class RunHistory:
             max_staleness=0 if colocated else max(setting(settings, "train.max_staleness", 0), 0),
             colocated=colocated,
             ignored=tuple(setting(settings, "doctor.ignore", [])),
+            reward_weights=_reward_weights(settings),
+            main_reward=setting(settings, "doctor.main_reward", "") or None,
+            samples=self._some_samples,
         )
+
+    def _some_samples(self, step: int) -> list[dict[str, Any]]:
+        with files.opened(self._directory.samples_file(step)) as file:
+            return list(files.parse_rows(itertools.islice(file, 32)))
+
+
+def read_run(directory: RunDirectory) -> tuple[History, dict[str, Any]]:
+    """With its settings."""
+    settings = directory.settings()
+    history = RunHistory(directory).current(settings)
+    if problem := damage(directory, history, settings):
+        raise InputError(problem)
+    return history, settings
 
 
 def read_history(path: Path) -> History:
@@ -45,7 +80,7 @@ def read_history(path: Path) -> History:
     directory = RunDirectory(path)
     try:
         if directory.status_file.exists() or directory.metrics_file.exists():
-            return RunHistory(directory).current(directory.settings())
+            return read_run(directory)[0]
         if path.is_dir():
             states = [*path.glob("trainer_state.json"), *path.glob("checkpoint-*/trainer_state.json")]
             if not states:

@@ -10,9 +10,19 @@ from groupwise.rundir.series import Column, Series
 from groupwise.services.doctor.evidence import Span, fall, mean, recurring, rise, trailing_sum
 from groupwise.services.doctor.findings import during, way_back
 from groupwise.services.doctor.history import Finding, History
-from groupwise.services.doctor.signal import solved
+from groupwise.services.doctor.signal import WEIGHT, solved, weights_erase_gradient
 
 _RECENT = 10  # rows
+# A loss or a gradient has a rule of its own, and some trainers log NaN for a reward that applied to no completion.
+_MUST_BE_FINITE = (
+    "reward",
+    "kl",
+    "entropy",
+    "value_loss",
+    "teacher/kl",
+    "sampling/sampling_logp_difference/mean",
+    WEIGHT,
+)
 
 
 def kl_spike(history: History) -> Iterator[Finding]:
@@ -50,7 +60,9 @@ def reward_falling(history: History) -> Iterator[Finding]:
     evidence = f"The reward fell from {found.peak:.3g} to {found.now:.3g}"
     kl_then = mean(np.abs(metrics["kl"][max(found.onset - found.window, 0) : found.onset]))
     kl_now = mean(np.abs(metrics["kl"][-found.window :]))
-    if kl_now > 1.2 * kl_then:
+    since = metrics.rows(slice(max(found.onset - found.window, 0), None))
+    frozen = bool((since["learning_rate"] == 0).all())
+    if kl_now > 1.2 * kl_then and not frozen:
         yield during(
             history,
             rows,
@@ -67,9 +79,11 @@ def reward_falling(history: History) -> Iterator[Finding]:
             "reward_falling",
             "error" if found.peak - found.now > 0.5 * abs(found.peak) else "warning",
             f"{evidence}, far beyond its noise.",
-            "Unless the prompts or the reward changed, the updates are too large. Lower optimizer.lr, or raise "
+            "The weights were not being updated, so the prompts or the reward have changed."
+            if frozen
+            else "Unless the prompts or the reward changed, the updates are too large. Lower optimizer.lr, or raise "
             "objective.kl_coef.",
-            harm=True,
+            harm=not frozen,
         )
 
 
@@ -89,7 +103,7 @@ def entropy_collapse(history: History) -> Iterator[Finding]:
             f"Entropy fell from {start:.3g} to {mean(found.of(entropy)[-3:]):.3g}.",
             "The reward is at its highest, so the model is probably just sure of its answers."
             if finished
-            else "The model has stopped exploring, and will find no better answers than it has. Lower optimizer.lr, or "
+            else "The model hardly explores, so it is unlikely to find new answers. Lower optimizer.lr, or "
             f"raise {'' if 'logps/chosen' in history.metrics else 'objective.clip_high, '}objective.entropy_coef or "
             "objective.kl_coef.",
         )
@@ -158,6 +172,41 @@ def updates_skipped(history: History) -> Iterator[Finding]:
         f"{found.of(skipped).sum():.0f} updates had a loss or gradient that was not finite"
         + (", and were skipped." if ours else "; unless the trainer skipped them, the weights are spoiled."),
         "Something overflows. Lower optimizer.lr, avoid float16, and look for a reward of huge size.",
+    )
+
+
+def non_finite_metric(history: History) -> Iterator[Finding]:
+    for name in _MUST_BE_FINITE:
+        marks = history.metrics[f"non_finite/{name}"]
+        if found := recurring(marks > 0, 1, _RECENT):
+            yield during(
+                history,
+                found,
+                "non_finite_metric",
+                "warning",
+                f"{name} was NaN or infinite in {np.nansum(found.of(marks)):.0f} of {len(found)} logged steps.",
+                "A reward returned no number, or none applied to any completion. Try the rewards on a few samples."
+                if name == "reward"
+                else "Nothing can be read from it, and whatever it enters is spoiled. Look for float16, for log-probs "
+                "of minus infinity, and for batches in which every completion is masked.",
+                subject=name,
+            )
+
+
+def correction_erases_gradient(history: History) -> Iterator[Finding]:
+    if (found := weights_erase_gradient(history.metrics)) is None:
+        return
+    weight = mean(found.of(history.metrics[WEIGHT]))
+    gap = mean(found.of(history.metrics["sampling/sampling_logp_difference/mean"]))
+    yield during(
+        history,
+        found,
+        "correction_erases_gradient",
+        "error" if weight < 0.1 else "warning",
+        f"The importance weights averaged {weight:.2g} where 1 is right, so {1 - weight:.0%} of the gradient was lost.",
+        f"The sampler is far from the learner, by {gap:.2g} a token. Close that gap first."
+        if gap > 0.5
+        else "Small gaps to the sampler multiply over a long completion. Set objective.correction_level to token.",
     )
 
 

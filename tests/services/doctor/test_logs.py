@@ -41,6 +41,11 @@ def renamed(row):
     return {f"{key}/mean" if key.startswith("rewards/") else key: value for key, value in row.items()}
 
 
+def table(gap):
+    names = ["Step", *("Training Loss" if key == "loss" else key.replace("/", " / ") for key in ROWS[0])]
+    return "\n".join(gap.join(map(str, row)) for row in [names, *([at, *r.values()] for at, r in enumerate(ROWS, 1))])
+
+
 FORMS = {
     "bare": lines(ROWS),
     "quoted numbers": lines({key: str(value) for key, value in row.items()} for row in ROWS),
@@ -52,6 +57,9 @@ FORMS = {
     "among other text": "".join(f"\x1b[32mINFO {{'a': 1}} {{\x1b[0m\n\r(pid=3) {row}\x1b[A...\n" for row in ROWS),
     "with a summary and a torn line": lines([*ROWS, {"train_runtime": 9.0, "train_loss": 0.1}])
     + "\n{'loss': 0.0, 'rew",
+    "notebook": table("\t"),
+    "notebook, with spaces": table("  "),
+    "notebook, as Markdown": table(" | ").replace("\n", " |\n| "),
     "trainer state": json.dumps({"log_history": [row | {"step": at} for at, row in enumerate(ROWS, 1)]}, indent=2),
 }
 
@@ -106,6 +114,47 @@ def test_evaluations_in_a_log():
         for each in (row, {"eval_reward": value})
     )
     assert "from 0.6 at step 2 to 0.3 at step 5" in found(log)["eval_falling"].evidence
+
+
+@pytest.mark.parametrize("case", ["nan-kl", "notebook-table", "vanishing-ratio"])
+def test_reported_logs(case):
+    log = require(SHARED / "cases" / "reports" / f"doctor-{case}" / "train.log", "it is not public")
+    expected = {"nan-kl": "non_finite_metric", "notebook-table": "no_learning_signal"}
+    diagnosis = diagnose(read_history(log))
+    assert diagnosis.findings[0].code == expected.get(case, "correction_erases_gradient")
+    assert diagnosis.verdict.health in ("warning", "error")
+
+
+@pytest.mark.parametrize("value", ["nan", "inf"])
+def test_kl_that_is_never_finite(value):
+    result = found(lines(row | {"kl": value} for row in ROWS))["non_finite_metric"]
+    assert (result.subject, result.severity, "in 5 of 5" in result.evidence) == ("kl", "warning", True)
+
+
+@pytest.mark.parametrize("form", ["{:.3f}", "{}", "np.float64({})"])
+def test_verls_console_log(form):
+    def line(step, values):
+        entries = "".join(f" - {name}:{form.format(value)}" for name, value in values.items())
+        return f"\x1b[36m(TaskRunner pid=7)\x1b[0m step:{step}{entries}\nTraining Progress: 1%| | {step}/99 [00:01]\n"
+
+    usual = {"actor/pg_loss": -0.01, "actor/grad_norm": 0.2, "actor/lr": 1e-6, "critic/score/mean": 0.5}
+    usual |= {"critic/advantages/max": 1.5, "critic/advantages/min": -1.5, "response_length/clip_ratio": 0.01}
+    start = "{'trainer': {'reward': 1, 'total_epochs': 2}}\n" + line(0, {"val-core/gsm8k/reward/mean@1": 0.6})
+    log = start + "".join(line(step, usual) for step in range(1, 21))
+    assert set(found(log)) == {"loss_near_zero_is_normal"}
+    dead = usual | {"critic/advantages/max": 0.0, "critic/advantages/min": 0.0, "response_length/clip_ratio": 1.0}
+    log += "".join(line(step, dead) for step in range(21, 31)) + line(30, {"val-core/gsm8k/reward/mean@1": 0.1})
+    result = found(log)
+    assert (result["no_learning_signal"].step, "eval_falling" in result) == (21, True)
+    assert "Raise data.max_response_length" in result["no_learning_signal"].advice
+
+
+def test_openrlhfs_console_log():
+    usual = {"policy_loss": -0.01, "actor_lr": 1e-6, "reward": 0.4, "group_reward_std": 0.3, "response_length": 300.5}
+    rows = [usual | {"kl": 9.0 if step > 17 else 0.01, "response_length": 300 + step} for step in range(11, 22)]
+    log = "".join(f"(Trainer pid=7) INFO x] \u2728 Global step {step}: {row}\n" for step, row in enumerate(rows, 11))
+    spike = found(log)["kl_spike"]
+    assert (spike.step, "lower the actor's learning rate" in spike.advice) == (18, True)
 
 
 def test_what_is_no_log_is_refused(tmp_path):

@@ -11,6 +11,7 @@ from groupwise.services.doctor.history import History
 from tests.support.histories import changed_from, healthy_rows
 
 EQUAL = {"frac_reward_zero_std": 1, "loss": 0, "grad_norm": 0}
+WEIGHT = "sampling/importance_sampling_ratio/mean"
 GAP = "sampling/sampling_logp_difference/mean"
 
 
@@ -40,6 +41,8 @@ def warnings(rows, evals=(), **context):
         ({"kl": None, "reward": 0.1}, "reward_falling", None, "optimizer.lr"),
         ({"entropy": 0.01}, "entropy_collapse", None, "objective.entropy_coef"),
         ({GAP: 0.5}, "sampler_mismatch", None, "rollout.engine"),
+        ({"non_finite/entropy": 1}, "non_finite_metric", "entropy", "float16"),
+        ({WEIGHT: 0.05}, "correction_erases_gradient", None, "objective.correction_level"),
         ({"updates_skipped": lambda n: n}, "updates_skipped", None, "optimizer.lr"),
         ({"time/wait": 9, "time/scoring": 12}, "learner_starved", "reward", "scoring.workers"),
         ({"time/wait": 9}, "learner_starved", "rollout", "rollout.workers"),
@@ -89,6 +92,28 @@ def test_solved_task_is_no_error():
         "identical_completions": "info",
         "entropy_collapse": "info",
     }
+
+
+@pytest.mark.parametrize(
+    ("changes", "code", "right", "wrong"),
+    [
+        ({"grad_norm": 0}, "no_learning_signal", "The rewards differ", "cannot tell completions apart"),
+        ({"learning_rate": 0, "reward": lambda n: 0.6 if n < 30 else 0.1}, "reward_falling", "not being", "Lower"),
+        (
+            {"rewards/accuracy/mean": 0, "reward": lambda n: min(n / 20, 1)}
+            | {"frac_reward_zero_std": lambda n: float(n > 20)},
+            "no_learning_signal",
+            "lost it",
+            "nothing more to teach",
+        ),
+        ({WEIGHT: 0.05}, "correction_erases_gradient", "token", "no fault"),
+    ],
+    ids=["rewards differ", "no updates", "a reward is never earned", "the gradient is erased"],
+)
+def test_advice_agrees_with_the_evidence(changes, code, right, wrong):
+    found = findings(changed_from(healthy_rows(40), 1, changes))
+    assert right in found[code].advice
+    assert not any(wrong in each.advice for each in found.values())
 
 
 def test_what_is_over_is_only_a_note():

@@ -1,0 +1,81 @@
+"""The phrases and tool calls that are in more of a run's completions than they used to be."""
+
+import itertools
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+Sample = dict[str, Any]
+
+_COMPLETIONS = 64  # that are read of each time
+_CHARACTERS = 1000  # that are read at each end of a completion
+_UNIT = re.compile(r"[a-zA-Z]{1,30}|\S")  # a word, or any other character
+_LONGEST = 4  # units in a phrase
+_LEAST_GAIN = 0.2
+_SHOWN = 3
+
+
+def _calls(sample: Sample) -> list[tuple[str, str]]:
+    calls = (
+        call.get("function", call) for each in sample.get("messages") or () for call in each.get("tool_calls") or ()
+    )
+    return [(call.get("name"), json.dumps(call.get("arguments"), ensure_ascii=False)[:80]) for call in calls]
+
+
+def _text(sample: Sample) -> str:
+    """What the model wrote, without the middle of a long text."""
+    said = [str(each.get("content") or "") for each in sample.get("messages") or () if each.get("role") == "assistant"]
+    text = "\n".join(said) or str(sample.get("completion") or "")
+    return text if len(text) <= 2 * _CHARACTERS else f"{text[:_CHARACTERS]} {text[-_CHARACTERS:]}"
+
+
+def _features(sample: Sample) -> set[tuple[str, str]]:
+    text = _text(sample)
+    units = list(_UNIT.finditer(text))
+    spans = ((first, last) for at, first in enumerate(units) for last in units[at : at + _LONGEST])
+    calls = (each for name, arguments in _calls(sample) for each in (f"{name}(", f"{name}({arguments})"))
+    return {("phrase", text[first.start() : last.end()]) for first, last in spans} | {("call", each) for each in calls}
+
+
+def gaining(earlier: Iterable[list[Sample]], later: Iterable[list[Sample]]) -> tuple[str, str | None]:
+    """From the samples of some steps, those phrases in words, and a completion that has the first."""
+    then, now = (list(itertools.islice(itertools.chain.from_iterable(each), _COMPLETIONS)) for each in (earlier, later))
+    if not then or not now:
+        return "", None
+    features = list(map(_features, now))
+    before, after = Counter(each for sample in then for each in _features(sample)), Counter(itertools.chain(*features))
+    gains = {each: count / len(now) - before[each] / len(then) for each, count in after.items()}
+    # Of those that have gained about as much, a call says most, and then the longest phrase.
+    ranked = sorted(
+        (each for each, gain in gains.items() if gain >= _LEAST_GAIN),
+        key=lambda each: (-round(gains[each], 1), each[0], -len(each[1]), each[1]),
+    )
+    chosen: list[tuple[str, str]] = []
+    for kind, text in ranked:
+        is_new = not any(text in other or other in text or _overlap(text, other) for _, other in chosen)
+        if is_new and len(chosen) < _SHOWN:
+            chosen.append((kind, text))
+    if not chosen:
+        return "", None
+    words = (
+        f"{_named(*each)} ({before[each] / len(then):.0%} to {after[each] / len(now):.0%} of completions)"
+        for each in chosen
+    )
+    example = next(sample for sample, own in zip(now, features, strict=True) if chosen[0] in own)
+    return ", ".join(words), _excerpt(example, chosen[0][1])
+
+
+def _overlap(one: str, other: str) -> bool:
+    return len(set(_UNIT.findall(one)) & set(_UNIT.findall(other))) >= 2
+
+
+def _named(kind: str, text: str) -> str:
+    return f"calls of {text.removesuffix('(')}" if kind == "call" else json.dumps(text, ensure_ascii=False)
+
+
+def _excerpt(sample: Sample, phrase: str) -> str:
+    text = "\n".join([*(f"{name}({arguments})" for name, arguments in _calls(sample)), _text(sample)])
+    start = max(text.find(phrase) - 120, 0)
+    return ("…" if start else "") + text[start : start + 300] + ("…" if len(text) > start + 300 else "")
