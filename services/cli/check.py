@@ -12,13 +12,11 @@ from groupwise.advantages import standardise
 from groupwise.config.episode import EPISODE_REWARD
 from groupwise.config.schema import Config
 from groupwise.config.secrets import redacted
-from groupwise.conversation.reasoning import opened_reasoning
 from groupwise.data.task import OverlongPromptError, Part, Task
 from groupwise.errors import InputError
 from groupwise.records import Group, Request, Rollout
-from groupwise.rewards.answers import UnusableGoldError, gold_text
-from groupwise.rewards.sandbox.unit_tests import reference_solution
 from groupwise.rundir.files import encode
+from groupwise.services.cli.check_audit import audit, in_tags, right_answer
 from groupwise.services.cli.check_episodes import describe_episodes, describe_parity, refuse_if_all_failed
 from groupwise.services.cli.local import LocalSampler, LocalScorer, this_machine
 from groupwise.services.cli.problems import reward_problems
@@ -61,18 +59,16 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
         warnings += _images(config, task, requests, say)
     async with LocalScorer.open(config) as scorer:
         tokenizer = load_tokenizer(config.model)
-        trials = [
-            Rollout(
-                replace(each, is_evaluation=True),
-                tuple(written_completion(text, tokenizer) for text in _trial_texts(config, each)),
-                0,
-            )
-            for each in requests
-        ]
+
+        async def score(request: Request, texts: Sequence[str]) -> Group:
+            completions = tuple(written_completion(text, tokenizer) for text in texts)
+            return await scorer.score(Rollout(replace(request, is_evaluation=True), completions, 0))
+
         if config.episode.environments:  # its rewards may read an environment that only a real episode leaves
             say("\nRewards\n  No episode was played; --sample plays some.")
         elif config.rewards:
-            warnings += _rewards(await together(map(scorer.score, trials)), say)
+            warnings += _rewards(await together(score(each, _trial_texts(config, each)) for each in requests), say)
+            warnings += await audit(config, requests, score, say)
         if sample:
             sampling = resolve_sampler(config, this_machine())
             async with LocalSampler.open(sampling, scorer) as sampler:
@@ -168,14 +164,9 @@ def _images(config: Config, task: Task, requests: list[Request], say: Say) -> li
 
 def _trial_texts(config: Config, request: Request) -> list[str]:
     """The row's own answer, bare and in tags, and two completions that are no answer."""
-    try:
-        gold = gold_text(request.prompt.answer)
-    except UnusableGoldError:
-        gold = "42"
-    if any(reward.name == "unit_tests" for reward in config.rewards):
-        gold = f"```python\n{reference_solution(request.prompt.columns, request.prompt.answer) or 'pass'}\n```\n"
-    opening = "" if opened_reasoning(request.prompt.text) else "<think>"
-    return [gold, f"{opening}\nLet me see.\n</think>\n<answer>{gold}</answer>", "I do not know.", ""]
+    is_code = any(reward.name == "unit_tests" for reward in config.rewards)
+    gold = right_answer(config, request.prompt) or ("```python\npass\n```\n" if is_code else "42")
+    return [gold, in_tags(request.prompt, gold), "I do not know.", ""]
 
 
 def _rewards(groups: list[Group], say: Say) -> list[str]:
