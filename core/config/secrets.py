@@ -11,6 +11,11 @@ HIDDEN = "***"
 FREE_FORM = ("args", "vllm_args", "chat_template_kwargs")
 
 _URL_SECRET = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=[?&])[\w.%-]+=[^\s&'\"]+")
+_SECRET_NAME = re.compile(
+    r"(?i)pass|pw|secret|auth|cred|cookie|header|session|sig|salt|dsn|key|(?<![a-z])pin|token(?!s)"
+)
+_SECRET_LOOK = re.compile(r"\d{7}|[\w+/=-]{20}|[a-zA-Z]\w{3,}\d|\d\w{3,}[a-zA-Z]")  # long, or letters mixed with digits
+_PUBLIC_NAMES = ("model", "name", "rubric", "pattern", "dtype", "kv_cache_dtype")
 _SHORTEST = 6  # a shorter value is too likely to be an ordinary word in a message
 
 
@@ -22,6 +27,18 @@ def redacted(tree: Any, *, free_form: bool = False) -> Any:
     if free_form and tree is not None:
         return HIDDEN
     return _URL_SECRET.sub(HIDDEN, tree) if isinstance(tree, str) else tree
+
+
+def shown_value(key: tuple[str, ...], value: Any) -> Any:
+    """For comparing runs, where free-form values matter: one is shown unless its name or its look is a secret's."""
+    start = next((at for at, name in enumerate(key) if name in FREE_FORM), None)
+    if start is None or value is None or isinstance(value, bool):
+        return redacted(value)
+    if any(_SECRET_NAME.search(name) for name in key[start + 1 :]):
+        return HIDDEN
+    if key[-1] in _PUBLIC_NAMES:
+        return redacted(value)
+    return HIDDEN if not isinstance(value, float) and _SECRET_LOOK.search(str(value)) else redacted(value)
 
 
 def _secrets(tree: Any, *, free_form: bool = False) -> Iterator[str]:

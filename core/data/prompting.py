@@ -53,6 +53,7 @@ def _with_images(messages: Messages, count: int) -> Messages:
 class Prompter:
     def __init__(self, config: Config, tokenizer: Any, context: int | None) -> None:
         self._tokenizer = tokenizer
+        self._token_texts: dict[int, str] = {}
         self._system = config.data.system_prompt
         self._template_kwargs = config.model.chat_template_kwargs
         self.chat = bool(tokenizer.chat_template) if config.data.chat == "auto" else config.data.chat
@@ -160,6 +161,14 @@ class Prompter:
     @functools.cached_property
     def _adds_bos(self) -> bool:
         return bool(self._tokenizer("a")["input_ids"][:1] == [self._tokenizer.bos_token_id])
+
+    def token_texts(self, ids: list[int]) -> list[str]:
+        """Each token as it reads after a word, since some tokenizers drop the space that a text begins with."""
+        if new := set(ids) - self._token_texts.keys():
+            word = self._tokenizer("a", add_special_tokens=False)["input_ids"]
+            start = len(self._tokenizer.decode(word))
+            self._token_texts |= {each: self._tokenizer.decode([*word, each])[start:] for each in new}
+        return [self._token_texts[each] for each in ids]
 
     def tokenise(self, texts: list[str]) -> list[TokenIds]:
         # A tokenizer that adds a BOS gives exactly one, whether or not a chat template wrote it, and never an EOS.

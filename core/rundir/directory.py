@@ -100,6 +100,8 @@ class RunDirectory:
             status = Status.model_validate_json(self.status_file.read_bytes())
         except FileNotFoundError:
             raise InputError(f"{self.path} is not a run directory: it has no status.json") from None
+        except PermissionError:
+            raise InputError(f"{self.status_file} may not be read by this user") from None
         except (OSError, ValueError):
             raise InputError(f"{self.status_file} is damaged; the run's command, run again, writes it anew") from None
         _refuse_later_format(self.path, status.format_version)

@@ -90,7 +90,7 @@ def _check_free(folder: RunsFolder, name: str) -> None:
 
 def send(folder: RunsFolder, directory: RunDirectory, command: Command) -> Receipt:
     name = directory.path.name
-    if (state := folder.describe(directory).state) not in LIVE_STATES:
+    if (state := folder.status(directory).state) not in LIVE_STATES:
         raise ConflictError(f"the run {name} is {state}")
     if submitted := folder.awaited(directory):
         if command.action != "stop" or folder.jobs is None:

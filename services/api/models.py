@@ -1,11 +1,13 @@
 """What the REST API takes and returns."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from groupwise.rundir.directory import RunState, WorkerStatus
 from groupwise.services.doctor.history import Finding, Verdict
+from groupwise.services.reporting.comparison import Difference
 
 Row = dict[str, Any]
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$", max_length=100)]
@@ -69,6 +71,45 @@ class Samples(Page):
 class Curves(BaseModel):
     metrics: dict[str, list[float | None]]
     evals: dict[str, list[float | None]]
+
+
+class Line(BaseModel):
+    steps: list[int]
+    values: list[float]
+
+
+class Lines(BaseModel):
+    metrics: dict[str, Line]
+    evals: dict[str, Line]
+    stretch: int = Field(description="Of each so many steps, a line has the lowest and the highest value.")
+
+
+class Differences(BaseModel):
+    settings: list[Difference]
+
+
+@dataclass(frozen=True)
+class Filters:
+    """Which saved completions are wanted."""
+
+    evaluation: bool = False
+    text: str = ""
+    source: str | None = None
+    prompt_id: int | None = None
+    ending: str | None = None
+    min_reward: float | None = None
+    max_reward: float | None = None
+
+
+class Found(BaseModel):
+    step: int
+    total: int = Field(description="How many of the step's groups match.")
+    rows: list[Row] = Field(description="The matching completions of one of them.")
+
+
+class Matches(BaseModel):
+    items: list[Found]
+    next: int | None = Field(description="Pass this as `before` to search on; null if there is no earlier step.")
 
 
 class Submission(BaseModel):

@@ -1,6 +1,7 @@
 """The routes under `/v1`."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,9 +13,17 @@ from fastapi.security import HTTPBearer
 from groupwise.config.secrets import redacted, scrubbed
 from groupwise.rundir import files
 from groupwise.rundir.directory import LIVE_STATES, Command, RunDirectory
+from groupwise.rundir.series import Series, extremes
 from groupwise.services.api import control
+from groupwise.services.api.completions import Completions
 from groupwise.services.api.models import (
     Curves,
+    Differences,
+    Filters,
+    Found,
+    Line,
+    Lines,
+    Matches,
     Page,
     Problem,
     Receipt,
@@ -28,9 +37,10 @@ from groupwise.services.api.models import (
 )
 from groupwise.services.api.runs import RunsFolder
 from groupwise.services.doctor.history import Diagnosis
+from groupwise.services.reporting.comparison import differences
 
 _EVENT_STREAM = "text/event-stream"
-_TOKEN_COLUMNS = ("prompt_token_ids", "token_ids", "sampler_logprobs", "loss_mask")
+_TOKEN_COLUMNS = ("prompt_token_ids", "token_ids", "tokens", "sampler_logprobs", "loss_mask")
 _LARGEST = 2**53
 
 router = APIRouter(
@@ -71,8 +81,8 @@ def submit(submission: Submission, folder: Folder) -> Run:
 
 
 @router.get("/{id}")
-def status(directory: Directory, folder: Folder) -> Run:
-    return folder.describe(directory)
+def status(id: str, folder: Folder) -> Run:
+    return folder.look_up(id)
 
 
 @router.get("/{id}/config")
@@ -80,6 +90,13 @@ def config(directory: Directory, folder: Folder) -> Row:
     """The resolved config, without what may be a secret."""
     shown: Row = redacted(folder.digest(directory).settings)
     return shown
+
+
+@router.get("/{id}/differences")
+def compare(directory: Directory, folder: Folder, other: Annotated[list[str], Query(max_length=64)]) -> Differences:
+    """The settings in which this run and the others differ, with a value for each, this run's first."""
+    runs = [directory, *map(folder.find, other)]
+    return Differences(settings=differences([folder.digest(each).settings for each in runs]))
 
 
 @router.get("/{id}/findings")
@@ -110,6 +127,44 @@ def curves(directory: Directory, folder: Folder, points: Limit = 400) -> Curves:
     return Curves(
         **{key: {name: each.tolist() for name, each in part.columns.items()} for key, part in thinned.items()}
     )
+
+
+@router.get("/{id}/lines")
+def lines(
+    directory: Directory, folder: Folder, points: Limit = 400, first: Position = 0, last: Position = _LARGEST
+) -> Lines:
+    """Each metric from step `first` to `last`, in about `points` values that steps really had, with every spike."""
+
+    def of(series: Series) -> tuple[dict[str, Line], int]:
+        series = series.rows((first <= series["step"]) & (series["step"] <= last))
+        stretch = 1 if len(series) <= points else math.ceil(2 * len(series) / points)
+        chosen = {name: extremes(values, stretch) for name, values in series.columns.items() if name != "step"}
+        steps = series["step"].astype(int)
+        drawn = {name: Line(steps=steps[at].tolist(), values=series[name][at].tolist()) for name, at in chosen.items()}
+        return {name: line for name, line in drawn.items() if line.steps}, stretch
+
+    history = folder.history(directory, {})
+    (metrics, stretch), (evals, _) = of(history.metrics), of(history.evals)
+    return Lines(metrics=metrics, evals=evals, stretch=stretch)
+
+
+def _completions(directory: Directory, filters: Annotated[Filters, Depends()]) -> Completions:
+    return Completions(directory, filters)
+
+
+Saved = Annotated[Completions, Depends(_completions)]
+
+
+@router.get("/{id}/group")
+def group(saved: Saved, step: Position, index: Position = 0) -> Found:
+    """One of the groups of a step, or of its evaluation, that match the filters."""
+    return saved.group(step, index)
+
+
+@router.get("/{id}/search")
+def search(saved: Saved, before: Position = _LARGEST) -> Matches:
+    """The first matching group of each step, from the latest back. A page may be empty and yet have a `next`."""
+    return saved.search(before)
 
 
 @router.get("/{id}/samples")

@@ -20,14 +20,18 @@ from groupwise.rundir.submissions import Submitted
 from groupwise.services.api.jobs import ClusterError, Jobs
 from groupwise.services.api.models import Row, Run
 from groupwise.services.doctor.diagnosis import diagnose
-from groupwise.services.doctor.history import Diagnosis, History
-from groupwise.services.doctor.sources import RunHistory, setting
+from groupwise.services.doctor.history import Diagnosis, History, Verdict
+from groupwise.services.doctor.sources import RunHistory, damage, setting
 
 _HISTORIES_HELD = 64
 _SUBMITTING = 40.0  # seconds in which Ray may not yet know a job that another replica is submitting
 
 
 class UnknownRunError(GroupwiseError):
+    pass
+
+
+class LinkedRunError(UnknownRunError):
     pass
 
 
@@ -42,6 +46,7 @@ class Digest:
     evaluation: Row
     checkpoints: tuple[int, ...]
     seconds_per_step: float | None
+    damage: str | None
 
 
 def _latest(series: Series) -> Row:
@@ -52,7 +57,22 @@ def _latest(series: Series) -> Row:
 
 
 def _is_run(path: Path) -> bool:
-    return os.path.exists(RunDirectory(path).status_file) or os.path.isdir(path / "submitted")
+    """A folder that may not be looked into could be one."""
+    try:
+        return RunDirectory(path).status_file.exists() or (path / "submitted").is_dir()
+    except PermissionError:
+        return os.path.isdir(path)
+
+
+def _unreadable(name: str, cause: Exception | str) -> Run:
+    verdict = Verdict(health="unknown", summary="Nothing is known of its health.")
+    return Run(id=name, state="unreadable", error=str(cause), verdict=verdict)
+
+
+def _verdict(status: Status, doctors: Verdict) -> Verdict:
+    if status.state != "failed":
+        return doctors
+    return Verdict(health="error", summary=f"The run failed at step {status.step}. Until then: {doctors.summary}")
 
 
 class RunsFolder:
@@ -71,8 +91,13 @@ class RunsFolder:
         """Where a run of this id is or would be, which is never outside the folder, even through a link."""
         with contextlib.suppress(OSError, ValueError, RuntimeError):
             path = next((each / name for each in self._folders if _is_run(each / name)), self.path / name)
-            if "/" not in name and name.isprintable() and path.resolve().parent == path.parent:
-                return path
+            if "/" not in name and name.isprintable() and name not in ("", ".", ".."):
+                if path.resolve().parent == path.parent:
+                    return path
+                if _is_run(path) or not path.exists():
+                    raise LinkedRunError(
+                        f"{name} is a link out of the runs folder, and is not followed; serve the folder that it is in"
+                    )
         raise UnknownRunError(f"there is no run {name!r:.120}")
 
     def find(self, name: str) -> RunDirectory:
@@ -81,18 +106,28 @@ class RunsFolder:
             raise UnknownRunError(f"there is no run {name!r:.120}")
         return directory
 
+    def look_up(self, name: str) -> Run:
+        try:
+            return self.describe(self.find(name))
+        except LinkedRunError as error:
+            return _unreadable(name, error)
+
     def all(self) -> list[Run]:
         """The most recently active first."""
-        directories = []
+        directories, linked = [], []
         for name in {name for each in self._folders if each.is_dir() for name in os.listdir(each)}:
-            with contextlib.suppress(UnknownRunError):
+            try:
                 directories.append(self.find(name))
+            except LinkedRunError as error:
+                linked.append(_unreadable(name, error))
+            except UnknownRunError:
+                continue
         for directory in directories:  # so that doubtful heartbeats are all watched at the same time
             with contextlib.suppress(InputError):
                 directory.written_status()
         for gone in self._digests.keys() - {each.path for each in directories}:
             self._digests.pop(gone, None)
-        return sorted(map(self.describe, directories), key=lambda run: (-run.heartbeat, run.id))
+        return sorted([*map(self.describe, directories), *linked], key=lambda run: (-run.heartbeat, run.id))
 
     def history(self, directory: RunDirectory, settings: dict[str, Any]) -> History:
         reader, lock = self._reader(directory.path)
@@ -109,16 +144,18 @@ class RunsFolder:
         pace = float(times[times > 0].mean()) if (times > 0).any() else None
         latest = _latest(history.metrics), _latest(history.evals)
         self._digests[directory.path] = digest = Digest(
-            stamp, settings, diagnose(history), *latest, history.checkpoints, pace
+            stamp, settings, diagnose(history), *latest, history.checkpoints, pace, damage(directory, history, settings)
         )
         return digest
 
     def describe(self, directory: RunDirectory) -> Run:
         name = directory.path.name
         try:
-            status, digest = self._status(directory), self.digest(directory)
+            status, digest = self.status(directory), self.digest(directory)
         except (InputError, OSError, ValueError) as error:
-            return Run(id=name, state="unreadable", error=str(error))
+            return _unreadable(name, error)
+        if digest.damage:
+            return _unreadable(name, digest.damage)
         step = max(status.step, digest.metrics.get("step", 0)) if status.state == "running" else status.step
         left = max((status.steps or 0) - step, 0)
         known = status.state in LIVE_STATES and status.steps and digest.seconds_per_step
@@ -128,7 +165,7 @@ class RunsFolder:
             step=step,
             error=status.error and scrubbed(status.error, digest.settings),
             waiting_for=status.waiting_for and scrubbed(status.waiting_for, digest.settings),
-            verdict=digest.diagnosis.verdict,
+            verdict=_verdict(status, digest.diagnosis.verdict),
             model=setting(digest.settings, "model.name", "") or None,
             progress=1.0 if status.state == "finished" else min(step / status.steps, 1) if status.steps else None,
             seconds_left=left * (digest.seconds_per_step or 0) if known else None,
@@ -148,7 +185,7 @@ class RunsFolder:
         )
         return None if written else submitted
 
-    def _status(self, directory: RunDirectory) -> Status:
+    def status(self, directory: RunDirectory) -> Status:
         if (submitted := self.awaited(directory)) is None:
             return directory.status()
         earlier = directory.written_status() if directory.status_file.exists() else Status()

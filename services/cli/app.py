@@ -199,7 +199,7 @@ def export(
 def doctor(
     path: Annotated[
         Path,
-        typer.Argument(metavar="PATH", help="A run directory, a TRL log or trainer_state.json, or - for the input."),
+        typer.Argument(metavar="PATH", help="A run directory, another trainer's log, or - for the input."),
     ],
     as_json: AsJson = False,
 ) -> None:
@@ -209,6 +209,14 @@ def doctor(
 
     diagnosis = diagnose(read_history(path))
     typer.echo(json.dumps(diagnosis.model_dump(), indent=1) if as_json else printable(str(diagnosis)))
+
+
+@app.command()
+def compare(runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run directories.")]) -> None:
+    """Show runs' latest scores, and the settings in which they differ."""
+    from groupwise.services.cli import compare as command
+
+    typer.echo(printable(command.compare(runs)))
 
 
 @app.command()

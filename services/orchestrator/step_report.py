@@ -4,8 +4,10 @@ import time
 
 from groupwise.advantages import batch_factor
 from groupwise.config.schema import Config
+from groupwise.data.task import Task, source_names
 from groupwise.records import PEAK_MEMORY, Metrics
 from groupwise.rundir.groups import sample_rows
+from groupwise.rundir.series import non_finite_marks
 from groupwise.services.orchestrator.dispatcher import StepBatch
 from groupwise.services.planning.hardware import GIB
 from groupwise.services.planning.learner_memory import LearnerMemory
@@ -15,8 +17,9 @@ from groupwise.services.workers.producers import fetch
 
 
 class StepReporter:
-    def __init__(self, config: Config, planned: LearnerMemory | None, run_logger: RunLogger, sources: int) -> None:
-        self._by_source = sources > 1
+    def __init__(self, config: Config, planned: LearnerMemory | None, run_logger: RunLogger, task: Task) -> None:
+        self._by_source = len(source_names(task.train)) > 1
+        self._token_texts = task.prompter.token_texts
         self._config, self._planned, self._run_logger = config, planned, run_logger
         self._reported_gib = 0.0
 
@@ -29,7 +32,7 @@ class StepReporter:
             metrics |= by_source(sampled, measure)
         self._report_peak(learned[PEAK_MEMORY] or 0.0)
         await self._save_samples(batch)
-        return metrics
+        return metrics | non_finite_marks(metrics)
 
     async def _save_samples(self, batch: StepBatch) -> None:
         count = self._config.logging.samples
@@ -38,8 +41,9 @@ class StepReporter:
             objective = self._config.objective
             factor = None if objective.has_critic else batch_factor((each.scores for each in batch.trained), objective)
             groups = await fetch([each.reference for each in chosen], self._config.timeouts.rollout)
-            self._run_logger.directory.add_samples(
-                batch.step, (row for group in groups for row in sample_rows(group, batch.step, factor))
+            rows = (row for group in groups for row in sample_rows(group, batch.step, factor))
+            self._run_logger.samples(
+                batch.step, [row | {"tokens": self._token_texts(row["token_ids"].tolist())} for row in rows]
             )
 
     def _report_peak(self, peak: float) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Coroutine
 from typing import Any, get_args
 
 from groupwise.config.planned import PlannedConfig
-from groupwise.data.task import Task, source_names
+from groupwise.data.task import Task
 from groupwise.errors import GroupwiseError, InputError, RunError
 from groupwise.rewards.inputs import TrainerState
 from groupwise.rundir.directory import LIVE_STATES, Checkpoint, Role, RunState, Status
@@ -65,7 +65,7 @@ class Supervisor:
         self._workers = RunWorkers(config, cluster, hardware, run_logger, lambda: self.step)
         self._breakers = CircuitBreakers(config, run_logger, self._steps * config.train.prompts_per_step)
         planned = plan.memory.learner if plan.memory else None
-        self._reporter = StepReporter(config, planned, run_logger, len(source_names(task.train)))
+        self._reporter = StepReporter(config, planned, run_logger, task)
         self._control = Control(run_logger, self._workers.changes, signals, self._scale)
         self._loop: Loop | None = None
         self._remote, self._mirror = remote, mirror

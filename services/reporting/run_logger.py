@@ -53,6 +53,11 @@ class RunLogger:
         self._track(step, metrics, "train")
         self.callbacks.call("on_step", _row(step, metrics))
 
+    def samples(self, step: int, rows: list[dict[str, Any]]) -> None:
+        self.directory.add_samples(step, rows)
+        for tracker in self._trackers:
+            tracker.log_samples(step, rows)
+
     def evaluation(self, step: int, metrics: Metrics) -> None:
         self.directory.add_evaluation(_row(step, metrics))
         self.display.evaluation(step, metrics)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,6 +10,10 @@ from typing import Any, Protocol
 from groupwise.config.schema import Config
 from groupwise.config.secrets import redacted
 from groupwise.errors import InputError
+from groupwise.rundir.files import encode
+
+_TABLE_COLUMNS = ("step", "source", "prompt_id", "prompt", "completion", "reward", "advantage")
+_TABLE_ROWS = 64
 
 
 class Tracker(Protocol):
@@ -16,6 +21,8 @@ class Tracker(Protocol):
         """The run goes on from this step. Called before the first `log`."""
 
     def log(self, step: int, values: dict[str, float]) -> None: ...
+
+    def log_samples(self, step: int, rows: list[dict[str, Any]]) -> None: ...
 
     def close(self) -> None: ...
 
@@ -35,6 +42,9 @@ class TensorBoard:
         for name, value in values.items():
             self._writer.add_scalar(name, value, step)
 
+    def log_samples(self, step: int, rows: list[dict[str, Any]]) -> None:
+        """It has no tables."""
+
     def close(self) -> None:
         if self._writer is not None:
             self._writer.close()
@@ -47,6 +57,9 @@ class WeightsAndBiases:
         try:
             self._run = wandb.init(
                 project=config.logging.wandb_project,
+                entity=config.logging.wandb_entity,
+                group=config.logging.wandb_group,
+                tags=config.logging.wandb_tags,
                 name=config.output_dir.name,
                 id=run_id,
                 resume="allow",
@@ -64,6 +77,13 @@ class WeightsAndBiases:
 
     def log(self, step: int, values: dict[str, float]) -> None:
         self._run.log(values | {"step": step})
+
+    def log_samples(self, step: int, rows: list[dict[str, Any]]) -> None:
+        import wandb
+
+        columns = [*_TABLE_COLUMNS, *(f"rewards/{label}" for label in rows[0]["rewards"])]
+        data = [[*(row[name] for name in _TABLE_COLUMNS), *row["rewards"].values()] for row in rows[:_TABLE_ROWS]]
+        self._run.log({"train/completions": wandb.Table(columns, json.loads(encode(data))), "step": step})
 
     def close(self) -> None:
         self._run.finish()

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from benchmarks.harness import GROUPWISE, write_task
 from groupwise import InputError, load_config
 from groupwise.services.cli.app import app
+from tests.support.histories import healthy_rows, write_run
 from tests.support.tiny import make_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -99,6 +100,20 @@ def test_starter_passes_its_check_and_is_never_overwritten(tmp_path, models):
     assert "0 of 200 evaluation prompts" in output
     with pytest.raises(InputError, match=r"already has config\.yaml, rewards\.py"):
         invoke("init", tmp_path / "my task")
+
+
+def test_compare_shows_latest_scores_with_their_steps_and_differing_settings(tmp_path):
+    for name, steps, args in (("a", 30, {"boxed": True, "key": "one"}), ("b", 9, {"boxed": False, "key": "two"})):
+        settings = {"seed": 5, "rewards": [{"name": "accuracy", "args": args}]}
+        run = write_run(tmp_path / name, healthy_rows(steps), settings=settings, state="stopped")
+    run.evals_file.write_text('{"step": 0, "reward": 0.25}\n')
+    output = invoke("compare", tmp_path / "a", tmp_path / "b")
+    assert re.search(rf"train reward +{healthy_rows(30)[-1]['reward']:.4g} at step 30 +[\d.]+ at step 9", output)
+    assert re.search(r"eval reward +- +0\.25 at step 0", output)
+    differing = [line.split() for line in output.partition("\n\n")[2].splitlines()]
+    assert differing == [["rewards.0.args.boxed", "true", "false"], ["rewards.0.args.key", "***", "***"]]
+    with pytest.raises(InputError, match="is not a run directory"):
+        invoke("compare", tmp_path / "a", tmp_path)
 
 
 def test_check_fails_on_a_reward_that_always_raises(config):

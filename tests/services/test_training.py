@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import json
 import subprocess
 import time
 from pathlib import Path
@@ -53,7 +54,8 @@ def finished(tmp_path_factory, models):
         rollout={"vllm_args": {"hf_token": "hf_secret"}},
         learner={"micro_batch_tokens": 1},  # slow enough for whole groups to be sampled during a step
         eval={"every": 15, "temperature": 0.7, "completions": 4, "also_greedy": True, "best_metric": "reward"},
-        logging={"tensorboard": True, "wandb_project": "test"},
+        logging={"tensorboard": True, "wandb_project": "test", "wandb_tags": ["our-tag"]}
+        | {"wandb_entity": "our-team", "wandb_group": "our-group"},
     )
     with Trainer(config) as trainer:
         trainer.addresses = run_watching_sockets(trainer)
@@ -165,8 +167,19 @@ def test_metrics_reach_tensorboard_and_wandb(finished):
     assert [each.step for each in board.Scalars("eval/reward")] == [0, 15, 30, STEPS]
     [record] = finished.run.path.glob("wandb/offline-run-*/*.wandb")
     assert b"train/policy_loss" in record.read_bytes()
+    assert all(each in record.read_bytes() for each in (b"our-team", b"our-group", b"our-tag", b"train/completions"))
+    table = json.loads(min(record.parent.rglob("completions_*.table.json")).read_text())
+    rows = [dict(zip(table["columns"], each, strict=True)) for each in table["data"]]
+    saved = finished.run.samples(rows[0]["step"])
+    assert [(each["completion"], each["reward"]) for each in rows] == [(e["completion"], e["reward"]) for e in saved]
     assert b"hf_secret" not in record.read_bytes()
     assert repr(finished.run.metrics()[3]["grad_norm"]).encode() in record.read_bytes()
+
+
+def test_samples_have_each_tokens_text(finished):
+    rows = finished.run.samples(STEPS)
+    assert all(len(row["tokens"]) == len(row["token_ids"]) for row in rows)
+    assert all("".join(row["tokens"]).startswith(row["completion"]) for row in rows)
 
 
 def test_finished_run_is_not_trained_again(finished):

@@ -9,28 +9,42 @@ import { runView } from "./run.js";
 const REFRESH_MS = 2000;
 const main = document.querySelector("main");
 const connection = document.querySelector("#connection");
+const scrolled = new Map(); // by address
 let current = null;
 
 function open() {
-  const [kind, ...ids] = location.hash.slice(2).split("/").map(decodeURIComponent);
-  current = kind === "run" ? runView(ids[0]) : kind === "compare" ? compareView(ids) : listView();
+  if (current) scrolled.set(current.hash, scrollY);
+  const [kind, ...ids] = location.hash.slice(2).split("/").map(decoded);
+  const redraw = () => keepFresh(view);
+  const view = kind === "run" ? runView(ids[0], redraw) : kind === "compare" ? compareView(ids, redraw) : listView();
+  current = Object.assign(view, { hash: location.hash.slice(2) });
   document.querySelector("#place").textContent = ids.join(" · ");
   document.title = [...ids, "groupwise"].join(" · ");
-  main.replaceChildren(current.node);
-  keepFresh(current);
+  main.replaceChildren(view.node);
+  scrollTo(0, scrolled.get(view.hash) ?? 0);
+  keepFresh(view);
 }
 
-async function keepFresh(view) {
-  if (view !== current) return;
+function decoded(part) {
   try {
-    await view.refresh();
-    connection.textContent = "";
-  } catch (error) {
-    if (view !== current) return;
-    if (error instanceof Unauthorised) return askForToken();
-    connection.textContent = error instanceof TypeError ? "The service does not answer; trying again" : error.message;
+    return decodeURIComponent(part);
+  } catch {
+    return part; // typed by hand, with a bare %
   }
-  setTimeout(() => keepFresh(view), document.hidden ? 10 * REFRESH_MS : REFRESH_MS);
+}
+
+// One refresh at a time; asking for one during another runs it straight afterwards.
+async function keepFresh(view) {
+  clearTimeout(view.timer);
+  view.again = view.busy;
+  if (view !== current || view.busy) return;
+  view.busy = true;
+  const error = await view.refresh().then(() => null, (failure) => failure);
+  view.busy = false;
+  if (view !== current) return;
+  if (error instanceof Unauthorised) return askForToken();
+  connection.textContent = error ? `${error.message}; trying again` : "";
+  view.timer = setTimeout(() => keepFresh(view), view.again ? 0 : document.hidden ? 10 * REFRESH_MS : REFRESH_MS);
 }
 
 function askForToken() {
@@ -46,6 +60,7 @@ function askForToken() {
   input.focus();
 }
 
+history.scrollRestoration = "manual";
 addEventListener("hashchange", open);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", open);
 open();

@@ -1,6 +1,7 @@
 // A grid of charts. A chart is {title, lines: [{label, steps, values, colour?}]}, and is left out while it has no line.
 
-import { el, number } from "./dom.js";
+import { el, show } from "./dom.js";
+import { dated, digitsToTellApart, number } from "./format.js";
 
 export const COLOURS = ["#3b82f6", "#f59e0b", "#10b981", "#ec4899", "#8b5cf6", "#06b6d4", "#ef4444", "#84cc16"];
 const HEIGHT = 170;
@@ -8,7 +9,7 @@ const STEP_TICKS = Array.from({ length: 8 }, (_, power) => [1, 2, 5].map((digit)
 const token = (name) => getComputedStyle(document.body).getPropertyValue(name);
 
 export function line(columns, name, label = name) {
-  return columns[name] ? [{ label, steps: columns.step, values: columns[name] }] : [];
+  return columns[name] ? [{ label, ...columns[name] }] : [];
 }
 
 // A line for each metric that matches, labelled by the pattern's groups.
@@ -28,15 +29,36 @@ function shade(plot, from) {
   plot.ctx.fillRect(start, top, Math.max(left + width - start, 0), height);
 }
 
-function create(chart, card, marks) {
+// A line's value at the cursor or, with its step, the nearest that it has. There is none beyond its ends.
+function legend(plot, at, marks) {
+  const [steps, values, row] = [plot.data[0], plot.data[at], plot.cursor.idx];
+  const [first, last] = [values.findIndex((each) => each != null), values.findLastIndex((each) => each != null)];
+  if (row != null && (row < first || row > last)) return "–";
+  const own = values.findLastIndex((each, index) => each != null && index <= (row ?? last));
+  return dated(values[own], steps[own], row == null ? marks.latest : steps[row], digitsOf(plot));
+}
+
+function digitsOf(plot) {
+  const { min, max } = plot.scales.y;
+  return Math.min(Math.max(Math.ceil(Math.log10(Math.max(Math.abs(min), Math.abs(max)) / (max - min))) + 2 || 3, 3), 10);
+}
+
+const ticksAsText = (_, ticks) => ticks.map((tick) => number(tick, digitsToTellApart(ticks)));
+
+function create(chart, card, marks, zoom) {
+  const selected = (plot) => {
+    const { left, width } = plot.select;
+    if (width > 0) zoom({ first: Math.floor(plot.posToVal(left, "x")), last: Math.ceil(plot.posToVal(left + width, "x")) });
+    plot.setSelect({ width: 0, height: 0 }, false);
+  };
   const axis = { stroke: token("--soft"), grid: { stroke: token("--line"), width: 1 }, ticks: { show: false } };
   const series = chart.lines.map(({ label, colour }, index) => ({
     label,
     stroke: colour ?? COLOURS[index % COLOURS.length],
     width: 1.75,
     spanGaps: true,
-    points: { show: (plot) => plot.data[0].length < 13, size: 6 },
-    value: (plot, value, at, row) => number(row == null ? plot.data[at].findLast((each) => each != null) : value),
+    points: { show: (plot, at) => plot.data[at].filter((each) => each != null).length < 13, size: 6 },
+    value: (plot, value, at) => legend(plot, at, marks),
   }));
   const options = {
     width: card.clientWidth - 28,
@@ -44,17 +66,20 @@ function create(chart, card, marks) {
     scales: { x: { time: false } },
     axes: [
       { ...axis, incrs: STEP_TICKS, size: 28 },
-      { ...axis, values: (_, ticks) => ticks.map(number), size: 52 },
+      { ...axis, values: ticksAsText, size: (_, texts) => 22 + 7 * Math.max(4, ...(texts ?? []).map((text) => text.length)) },
     ],
-    series: [{ label: "step", value: (plot, value) => value ?? plot.data[0].at(-1) }, ...series],
-    cursor: { y: false, sync: { key: "steps" } },
-    hooks: { drawClear: [(plot) => shade(plot, marks.badFrom)] },
+    series: [{ label: "step", value: (plot, value) => value ?? marks.latest }, ...series],
+    cursor: { y: false, hover: { skip: [] }, sync: { key: "steps", filters: { pub: (type) => type === "mousemove" || type === "mouseleave" } }, drag: { setScale: false } },
+    hooks: { drawClear: [(plot) => shade(plot, marks.badFrom)], setSelect: [selected] },
   };
   return new uPlot(options, null, card);
 }
 
-export function chartGrid() {
-  const node = el("div.grid");
+// Dragging across a chart narrows `range()` and calls `redraw`, so that the view fetches those steps in more detail.
+export function chartGrid(redraw) {
+  const [node, caption] = [el("div.grid"), el("div.bar.caption")];
+  let range = {};
+  const zoom = (wanted) => ((range = wanted), redraw());
   const drawn = new Map();
   const marks = {};
   const resize = new ResizeObserver(() => {
@@ -66,8 +91,12 @@ export function chartGrid() {
   });
   resize.observe(node);
 
-  function draw(charts, badFrom = null) {
-    marks.badFrom = badFrom;
+  function draw(charts, { stretch, latest, badFrom = null }) {
+    Object.assign(marks, { badFrom, latest: Math.min(latest, range.last ?? latest) });
+    show(caption, [range, stretch], () => [
+      stretch > 1 && `Of each ${stretch} steps, the lowest and the highest value are drawn. Drag across a chart to see more.`,
+      "last" in range && [`Steps ${range.first} to ${range.last}`, el("button", { key: "all", onclick: () => zoom({}) }, "Show all steps")],
+    ]);
     const wanted = charts.filter((chart) => chart.lines.length);
     const shape = JSON.stringify(wanted.map((chart) => [chart.title, chart.lines.map((each) => each.label)]));
     if (shape !== marks.shape) {
@@ -76,15 +105,11 @@ export function chartGrid() {
       drawn.clear();
       const cards = wanted.map((chart) => el("figure.card", el("figcaption", chart.title)));
       node.replaceChildren(...cards);
-      wanted.forEach((chart, at) => drawn.set(chart.title, { card: cards[at], plot: create(chart, cards[at], marks) }));
+      wanted.forEach((chart, at) => drawn.set(chart.title, { card: cards[at], plot: create(chart, cards[at], marks, zoom) }));
     }
     for (const chart of wanted) {
-      const { plot } = drawn.get(chart.title);
-      const [steps, { min, max }] = [plot.data?.[0] ?? [], plot.scales.x];
-      const zoomed = steps.length > 1 && (min > steps[0] || max < steps.at(-1));
-      plot.setData(uPlot.join(chart.lines.map((each) => [each.steps, each.values])), !zoomed);
-      if (zoomed) plot.redraw();
+      drawn.get(chart.title).plot.setData(uPlot.join(chart.lines.map((each) => [each.steps, each.values])));
     }
   }
-  return { node, draw };
+  return { node: el("div", caption, node), draw, range: () => range };
 }

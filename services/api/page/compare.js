@@ -1,6 +1,7 @@
-import { get, runPath } from "./api.js";
+import { Refused, get, query, runPath } from "./api.js";
 import { COLOURS, chartGrid, line } from "./charts.js";
-import { badge, el, number, runLink, show, table } from "./dom.js";
+import { badge, el, health, note, runLink, show, table } from "./dom.js";
+import { dated, digitsToTellApart } from "./format.js";
 
 const CHARTS = [
   ["Reward", "metrics", "reward"],
@@ -13,45 +14,50 @@ const CHARTS = [
   ["Seconds a step", "metrics", "step_time"],
 ];
 
-function flatten(tree, prefix = "") {
-  if (tree === null || typeof tree !== "object") return [[prefix, String(tree)]];
-  return Object.entries(tree).flatMap(([key, value]) => flatten(value, prefix ? `${prefix}.${key}` : key));
+function differences(ids, settings) {
+  if (ids.length < 2) return note("Fewer than two of these runs can be read.");
+  const rows = settings.map(({ key, values }) => [el("code", key), ...values.map((value) => el("span.value", value ?? "–"))]);
+  return rows.length ? table(["Setting", ...ids], rows) : note("The configs are the same.");
 }
 
-function differences(ids, configs) {
-  const flat = configs.map((config) => new Map(flatten(config)));
-  const keys = [...new Set(flat.flatMap((each) => [...each.keys()]))].filter((key) => key !== "output_dir");
-  const rows = keys
-    .map((key) => [el("code", key), ...flat.map((each) => each.get(key) ?? "–")])
-    .filter(([, ...values]) => new Set(values).size > 1);
-  return rows.length ? table(["Setting", ...ids], rows) : el("p.card.note", "The configs are the same.");
+function summary(runs) {
+  const scores = (kind) => {
+    const digits = digitsToTellApart(runs.map((run) => run[kind].reward));
+    return (run) => dated(run[kind].reward, run[kind].step, run.step, digits);
+  };
+  const [reward, heldOut] = [scores("metrics"), scores("evaluation")];
+  const row = (run) => [runLink(run.id), badge(run.state), String(run.step ?? "–"), reward(run), heldOut(run), health(run)];
+  return table(["Run", "State", "Step", "Reward", "Held-out", "Verdict"], runs.map(row));
 }
 
-const summary = (run) => [
-  runLink(run.id),
-  badge(run.state),
-  String(run.step),
-  number(run.metrics.reward),
-  number(run.evaluation.reward),
-  el("div.beside", badge(run.verdict.health), el("span.clamped", run.verdict.summary)),
-];
+// A run that has gone is a row, and the others are still compared.
+const statusOf = (id) =>
+  get(runPath(id)).catch((error) => {
+    if (!(error instanceof Refused)) throw error;
+    return { id, state: "missing", error: error.message, verdict: { health: "unknown" }, metrics: {}, evaluation: {} };
+  });
 
-export function compareView(ids) {
-  const [top, grid, settings] = [el("div"), chartGrid(), el("div")];
-  const all = (suffix) => Promise.all(ids.map((id) => get(runPath(id) + suffix)));
+export function compareView(ids, redraw) {
+  const [top, grid, settings] = [el("div.runs"), chartGrid(redraw), el("div.settings")];
   let drawnFor = null;
   return {
     node: el("div", top, grid.node, el("h2", "What differs"), settings),
     async refresh() {
-      const runs = (await all("")).map((run) => ({ ...run, heartbeat: 0 }));
-      show(top, runs, () => table(["Run", "State", "Step", "Reward", "Held-out", "Verdict"], runs.map(summary)));
-      const version = JSON.stringify(runs.map((run) => [run.metrics, run.evaluation]));
+      const runs = (await Promise.all(ids.map(statusOf))).map((run) => ({ ...run, heartbeat: 0 }));
+      show(top, runs, summary);
+      const version = JSON.stringify([grid.range(), runs.map((run) => [run.state, run.metrics, run.evaluation])]);
       if (version === drawnFor) return;
-      const [curves, configs] = await Promise.all([all("/curves"), all("/config")]);
-      const lines = (kind, name) =>
-        ids.flatMap((id, at) => line(curves[at][kind], name, id).map((each) => ({ ...each, colour: COLOURS[at] })));
-      grid.draw(CHARTS.map(([title, kind, name]) => ({ title, lines: lines(kind, name) })));
-      show(settings, configs, () => differences(ids, configs));
+      const readable = runs.filter((run) => !["missing", "unreadable"].includes(run.state)).map((run) => run.id);
+      const curves = await Promise.all(readable.map((id) => get(`${runPath(id)}/lines?${query(grid.range())}`)));
+      const colour = (id) => COLOURS[ids.indexOf(id) % COLOURS.length];
+      const lines = (kind, name) => readable.flatMap((id, at) => line(curves[at][kind], name, id).map((each) => ({ ...each, colour: colour(id) })));
+      grid.draw(CHARTS.map(([title, kind, name]) => ({ title, lines: lines(kind, name) })), {
+        stretch: Math.max(1, ...curves.map((each) => each.stretch)),
+        latest: Math.max(0, ...runs.map((run) => run.step ?? 0)),
+      });
+      const others = new URLSearchParams(readable.slice(1).map((id) => ["other", id]));
+      const differing = readable.length > 1 ? await get(`${runPath(readable[0])}/differences?${others}`) : { settings: [] };
+      show(settings, [readable, differing], () => differences(readable, differing.settings));
       drawnFor = version;
     },
   };

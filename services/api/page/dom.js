@@ -1,44 +1,42 @@
 // Building the page. Strings only ever become text nodes, so nothing that a model or a user wrote is markup.
 
+import { since, words } from "./format.js";
+
 export function el(spec, ...children) {
   const [tag, ...classes] = spec.split(".");
   const node = document.createElement(tag);
   node.classList.add(...classes);
-  for (const child of children.flat()) {
+  for (const child of children.flat(Infinity)) {
     if (child?.constructor === Object) Object.assign(node, child);
     else if (child != null && child !== false) node.append(child);
   }
   return node;
 }
 
-// Rebuilds a node only when its data has changed, so that a refresh keeps selections and open details.
+// Rebuilds a node when its data has changed. An element with a `key` keeps its focus, and stays open or closed.
 const shown = new WeakMap();
 export function show(node, data, build) {
-  const key = JSON.stringify(data);
-  if (shown.get(node) === key) return;
-  shown.set(node, key);
-  node.replaceChildren(...[build(data)].flat().filter(Boolean));
+  const version = JSON.stringify(data);
+  if (shown.get(node) === version) return;
+  shown.set(node, version);
+  const keyed = () => [...node.querySelectorAll("a, button, input, details, summary")].filter((each) => each.key);
+  const before = new Map(keyed().map((each) => [each.key, { open: each.open, focused: each === document.activeElement }]));
+  node.replaceChildren(...[build(data)].flat(Infinity).filter(Boolean));
+  for (const each of keyed()) {
+    const { open, focused } = before.get(each.key) ?? {};
+    if (open !== undefined) each.open = open;
+    if (focused) each.focus({ preventScroll: true });
+  }
 }
 
-export function number(value) {
-  if (typeof value !== "number") return "–";
-  if (Math.abs(value) >= 1000 && Math.abs(value) < 1e9) return Math.round(value).toLocaleString("en");
-  const rounded = Number(value.toPrecision(3));
-  return value !== 0 && (Math.abs(value) < 1e-3 || Math.abs(value) >= 1e9) ? rounded.toExponential() : String(rounded);
-}
-
-export function duration(seconds) {
-  if (seconds == null) return "–";
-  if (seconds < 90) return `${Math.max(Math.round(seconds), 0)} s`;
-  if (seconds < 5400) return `${Math.round(seconds / 60)} min`;
-  return seconds < 172800 ? `${(seconds / 3600).toFixed(1)} h` : `${Math.round(seconds / 86400)} days`;
-}
-
-export const words = (name) => name.replaceAll("_", " ");
 export const badge = (kind) => el(`span.badge.${kind}`, words(kind));
-export const runLink = (id) => el("a", { href: `#/run/${encodeURIComponent(id)}` }, id);
+export const note = (text) => el("p.card.note", text);
+export const runLink = (id) => el("a", { key: `link ${id}`, href: `#/run/${encodeURIComponent(id)}` }, id);
 export const isLive = (run) => ["starting", "waiting_for_capacity", "running"].includes(run.state);
+export const silence = (run) => (run.state === "failed" && run.heartbeat ? `silent for ${since(run.heartbeat)}` : null);
+export const health = (run) => el("div.beside", badge(run.verdict.health), el("span.clamped", run.error ?? run.verdict.summary));
 
+// In a narrow window, each row's cells wrap.
 export function table(headings, rows) {
   const head = el("thead", el("tr", headings.map((text) => el("th", text))));
   const body = el("tbody", rows.map((cells) => el("tr", cells.map((cell) => el("td", cell)))));

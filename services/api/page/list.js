@@ -1,22 +1,24 @@
 import { get } from "./api.js";
-import { badge, duration, el, isLive, number, runLink, show, table } from "./dom.js";
+import { badge, el, health, isLive, note, runLink, show, silence, table } from "./dom.js";
+import { duration, number, since } from "./format.js";
 
 const HEADINGS = ["", "Run", "State", "Progress", "Reward", "Verdict", "Time"];
+// These outlive the view, so that coming back from a run finds the list as it was.
+const chosen = new Set();
+let [runs, typed] = [null, ""];
 
 export function listView() {
-  const chosen = new Set();
   const onclick = () => (location.hash = `#/compare/${[...chosen].map(encodeURIComponent).join("/")}`);
-  const compare = el("button", { disabled: true, onclick }, "Compare");
-  const filter = el("input", { type: "search", placeholder: "Filter by name, model or state", oninput: draw });
-  const body = el("div");
-  let runs = [];
+  const compare = el("button", { disabled: chosen.size < 2, onclick }, "Compare");
+  const filter = el("input", { type: "search", value: typed, placeholder: "Filter by name, model or state", oninput: draw });
+  const body = el("div.runs");
 
   function checkbox(id) {
     const onchange = (event) => {
       chosen[event.target.checked ? "add" : "delete"](id);
       compare.disabled = chosen.size < 2;
     };
-    return el("input", { type: "checkbox", checked: chosen.has(id), ariaLabel: `Compare ${id}`, onchange });
+    return el("input", { key: `tick ${id}`, type: "checkbox", checked: chosen.has(id), ariaLabel: `Compare ${id}`, onchange });
   }
 
   const row = (run) => [
@@ -25,25 +27,27 @@ export function listView() {
     badge(run.state),
     [el("progress", { max: run.steps || 1, value: run.step }), el("small", `${run.step} / ${run.steps ?? "?"}`)],
     number(run.reward),
-    el("div.beside", badge(run.verdict.health), el("span.clamped", run.error ?? run.verdict.summary)),
+    health(run),
     el("span.unbroken", run.time),
   ];
 
   function time(run) {
     if (isLive(run)) return run.seconds_left == null ? "" : `${duration(run.seconds_left)} left`;
-    return run.heartbeat ? `${duration(Date.now() / 1000 - run.heartbeat)} ago` : "";
+    return silence(run) ?? (run.heartbeat ? `${since(run.heartbeat)} ago` : "");
   }
 
   function draw() {
-    const wanted = filter.value.trim().toLowerCase();
+    typed = filter.value;
+    if (!runs) return;
     const matching = runs
-      .filter((run) => `${run.id} ${run.model} ${run.state} ${run.verdict.health}`.toLowerCase().includes(wanted))
+      .filter((run) => `${run.id} ${run.model} ${run.state} ${run.verdict.health}`.toLowerCase().includes(typed.trim().toLowerCase()))
       .map((run) => ({ ...run, time: time(run), heartbeat: 0 }))
       .sort((a, b) => isLive(b) - isLive(a) || (isLive(a) ? a.id.localeCompare(b.id) : 0));
     const empty = runs.length ? "No run matches." : "There are no runs yet. Start one with groupwise train.";
-    show(body, matching, () => (matching.length ? table(HEADINGS, matching.map(row)) : el("p.card.note", empty)));
+    show(body, matching, () => (matching.length ? table(HEADINGS, matching.map(row)) : note(empty)));
   }
 
+  draw();
   return {
     node: el("div", el("div.bar", el("h1", "Runs"), filter, compare), body),
     async refresh() {

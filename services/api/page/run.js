@@ -1,17 +1,23 @@
-import { get, runPath } from "./api.js";
+import { get, query, runPath } from "./api.js";
 import { chartGrid, line, linesLike } from "./charts.js";
-import { badge, duration, el, isLive, number, show, table, words } from "./dom.js";
+import { controls } from "./controls.js";
+import { badge, el, isLive, show, silence, table } from "./dom.js";
+import { eventsPanel } from "./events.js";
+import { dated, duration, number, words } from "./format.js";
 import { samplesPanel } from "./samples.js";
 
 const HEADLINES = { healthy: "Healthy", warning: "Needs a look", error: "Something is wrong", unknown: "No verdict yet" };
-const EVENTS_SHOWN = 100;
 
 function charts({ metrics, evals }) {
   const named = (labels) => Object.entries(labels).flatMap(([name, label]) => line(metrics, name, label));
-  const total = (columns, parts, name) => (parts.length === 1 ? parts : [...line(columns, name), ...parts]);
+  // A total is left out only where it would hide a part that equals it.
+  const total = (columns, parts, name, label) => {
+    const isTotal = (part) => String(part.values) === String(columns[name]?.values);
+    return parts.some(isTotal) ? parts : [...line(columns, name, label), ...parts];
+  };
   return [
-    { title: "Reward", lines: total(metrics, linesLike(metrics, /^rewards\/(.+)\/mean$/), "reward") },
-    { title: "Evaluation", lines: linesLike(evals, /^(?:(greedy)\/)?rewards\/(.+)\/mean$/) },
+    { title: "Reward", lines: total(metrics, linesLike(metrics, /^rewards\/(.+)\/mean$/), "reward", "weighted total") },
+    { title: "Evaluation", lines: total(evals, linesLike(evals, /^(?:(greedy)\/)?rewards\/(.+)\/mean$/), "reward", "weighted total") },
     { title: "Reward by source", lines: linesLike(metrics, /^sources\/(.+)\/reward$/) },
     { title: "Evaluation by source", lines: linesLike(evals, /^(?:(greedy)\/)?sources\/(.+)\/reward$/) },
     {
@@ -41,10 +47,11 @@ function charts({ metrics, evals }) {
   ];
 }
 
-function finding({ code, severity, subject, step, until, evidence, advice }) {
+function finding({ code, severity, subject, step, until, evidence, example, advice }) {
   const when = until == null ? `from step ${step}` : `steps ${step} to ${until}, now over`;
-  const summary = el("summary", badge(severity), el("b", words(code)), subject && el("code", subject), el("small", when));
-  return el("details.finding", { open: severity !== "info" }, summary, el("p", evidence), el("p.advice", advice));
+  const key = `${code} ${subject}`;
+  const summary = el("summary", { key: `summary ${key}` }, badge(severity), el("b", words(code)), subject && el("code", subject), el("small", when));
+  return el("details.finding", { key, open: severity !== "info" }, summary, el("p", evidence), example && el("pre", example), el("p.advice", advice));
 }
 
 function verdict({ verdict: { health, summary }, findings, error, waiting, state }) {
@@ -57,11 +64,11 @@ function verdict({ verdict: { health, summary }, findings, error, waiting, state
 function figures(run) {
   const progress = el("progress", { max: 1, value: run.progress ?? 0 });
   const entries = [
-    ["State", badge(run.state)],
+    ["State", [badge(run.state), el("small", run.silence)]],
     ["Step", [`${run.step} / ${run.steps ?? "?"}`, progress]],
     isLive(run) && ["Time left", duration(run.seconds_left)],
     ["Reward", number(run.metrics.reward)],
-    ["Held-out reward", number(run.evaluation.reward)],
+    ["Held-out reward", dated(run.evaluation.reward, run.evaluation.step, run.step)],
     ["Tokens a second", number(run.metrics.tokens_per_second)],
     isLive(run) && ["Groups queued", String(run.queue_depth)],
     ["Last checkpoint", String(run.checkpoints.at(-1) ?? "–")],
@@ -70,54 +77,46 @@ function figures(run) {
   return entries.filter(Boolean).map(([name, value]) => el("div", el("dt", name), el("dd", value)));
 }
 
-const eventRow = (event) => [
-  el("span.unbroken", new Date(event.time * 1000).toLocaleString()),
-  String(event.step),
-  el("span.unbroken", words(String(event.kind))),
-  el("pre", event.message ?? event.worker ?? event.role ?? ""),
-];
-
-export function runView(id) {
-  const [top, workers, log, settings] = [el("div"), el("div"), el("div"), el("pre.card.note")];
-  const [numbers, grid, samples] = [el("dl.card.figures"), chartGrid(), samplesPanel(id)];
-  const section = (title, node, open) => el("details.section", { open }, el("summary", el("h2", title)), node);
+export function runView(id, redraw) {
+  const [top, workers, settings, numbers] = [el("div"), el("div"), el("pre.card.note"), el("dl.card.figures")];
+  const [grid, samples, events, buttons] = [chartGrid(redraw), samplesPanel(id), eventsPanel(id), controls(id)];
+  const section = (title, node, open) => el("details.section", { key: title, open }, el("summary", { key: `summary ${title}` }, el("h2", title)), node);
+  const rest = el(
+    "div",
+    { hidden: true },
+    [numbers, buttons, grid.node, section("Completions", samples.node, true), workers],
+    [section("Events", events.node, false), section("Config", settings, false)],
+  );
   const path = runPath(id);
-  let [events, drawnFor] = [[], null];
+  let [drawnFor, evaluations] = [null, []];
 
-  async function refreshEvents() {
-    for (let more = true; more; ) {
-      const after = events.at(-1)?.position ?? 0;
-      const { items, next } = await get(`${path}/events?after=${after}`);
-      events = [...(items[0]?.position <= after ? [] : events), ...items].slice(-EVENTS_SHOWN);
-      more = next !== null;
-    }
-    show(log, events, () => table(["Time", "Step", "Event", ""], events.map(eventRow).reverse()));
+  async function refreshCharts(run) {
+    const version = JSON.stringify([run.state, run.metrics, run.evaluation, grid.range()]);
+    if (version === drawnFor) return;
+    const [curves, config] = await Promise.all([get(`${path}/lines?${query(grid.range())}`), get(`${path}/config`)]);
+    const errors = run.findings.filter((each) => each.severity === "error").map((each) => each.step);
+    const latest = Math.max(run.metrics.step ?? 0, run.evaluation.step ?? 0);
+    grid.draw(charts(curves), { stretch: curves.stretch, latest, badFrom: errors.length ? Math.min(...errors) : null });
+    show(settings, config, () => JSON.stringify(config, null, 2));
+    evaluations = [...new Set([...evaluations, ...(curves.evals.reward?.steps ?? [])])].filter((step) => step <= latest).sort((a, b) => a - b);
+    drawnFor = version;
   }
 
   return {
-    node: el(
-      "div",
-      [top, numbers, grid.node, section("Completions", samples.node, true), workers],
-      [section("Events", log, false), section("Config", settings, false)],
-    ),
+    node: el("div", top, rest),
     async refresh() {
       const run = await get(path);
       show(top, { verdict: run.verdict, findings: run.findings, error: run.error, waiting: run.waiting_for, state: run.state }, verdict);
-      show(numbers, { ...run, heartbeat: 0 }, figures);
+      [rest.hidden, buttons.hidden] = [run.state === "unreadable", !isLive(run)];
+      if (rest.hidden) return;
+      show(numbers, { ...run, silence: silence(run), heartbeat: 0 }, figures);
       show(workers, run.workers, (all) => {
         const rows = all.map((each) => [each.name, badge(each.state), each.node ?? "", String(each.pid ?? "")]);
         return rows.length > 0 && section("Workers", table(["Worker", "State", "Node", "Process"], rows), true);
       });
-      const version = JSON.stringify([run.state, run.metrics, run.evaluation]);
-      if (version !== drawnFor && run.state !== "unreadable") {
-        const [curves, config] = await Promise.all([get(`${path}/curves`), get(`${path}/config`)]);
-        const errors = run.findings.filter((each) => each.severity === "error").map((each) => each.step);
-        grid.draw(charts(curves), errors.length ? Math.min(...errors) : null);
-        show(settings, config, () => JSON.stringify(config, null, 2));
-        await samples.follow(run.metrics.step ?? 0, config.sampling?.group_size ?? 8);
-        drawnFor = version;
-      }
-      await refreshEvents();
+      await refreshCharts(run);
+      await samples.refresh({ training: run.metrics.step ?? 0, evaluations });
+      await events.refresh();
     },
   };
 }

@@ -1,8 +1,11 @@
 """The web page in a headless Chromium."""
 
 import base64
+import json
 import os
+import re
 import shutil
+import time
 
 import pytest
 from PIL import Image
@@ -11,6 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 from benchmarks.harness import serving
 from groupwise.data.images import thumbnail
 from groupwise.rundir import files
+from groupwise.rundir.directory import RunDirectory
 from tests.support.histories import changed_from, healthy_rows, write_run
 
 pytestmark = pytest.mark.slow
@@ -26,6 +30,9 @@ expect.set_options(timeout=20_000)
 def samples(step):
     return [
         {
+            "group_id": 2 * step + at // 2,
+            "source": "sums",
+            "prompt_id": at // 2,
             "prompt": f"Prompt {at // 2} of step {step} {HOSTILE}",
             "completion": HOSTILE if at % 2 else "plain",
             "reward": at % 2,
@@ -40,17 +47,9 @@ def samples(step):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    root = tmp_path_factory.mktemp("runs")
-    good = write_run(root / "good", healthy_rows(40), settings={"sampling": {"group_size": 2}, "optimizer": {"lr": 1}})
-    for step in (39, 40):
-        files.write_rows(good.samples_file(step), samples(step))
-    files.append_row(good.events_file, {"time": 0, "step": 1, "kind": "notice", "message": HOSTILE})
-    files.write_rows(good.evals_file, [{"step": step, "reward": 0.5, "rewards/accuracy/mean": 0.5} for step in (0, 25)])
-    rows = changed_from(healthy_rows(60), 41, {"frac_reward_zero_std": 1, f"rewards/{HOSTILE}/mean": 0})
-    write_run(root / ODD_NAME, rows, settings={"optimizer": {"lr": 2}}, checkpoints=[25, 50])
-    write_run(root / "growing", healthy_rows(10))
-    write_run(root / "torn", []).status_file.write_text("{")
+    root = tmp_path_factory.mktemp("site") / "runs"
     quiet = ["--disable-quic", "--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    root.mkdir()
     with serving(root, token=TOKEN) as url, sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=quiet, chromium_sandbox=os.geteuid() != 0
@@ -59,13 +58,30 @@ def site(tmp_path_factory):
 
 
 @pytest.fixture
-def page(site):
+def root(site):
+    """Four runs, anew for each test."""
+    root = site[0]
+    shutil.rmtree(root)
+    good = write_run(root / "good", healthy_rows(40), settings={"sampling": {"group_size": 3}, "optimizer": {"lr": 1}})
+    for step in (39, 40):
+        files.write_rows(good.samples_file(step), samples(step))
+    files.append_row(good.events_file, {"time": 0, "step": 1, "kind": "notice", "message": HOSTILE})
+    files.write_rows(good.evals_file, [{"step": step, "reward": 0.5, "rewards/accuracy/mean": 0.5} for step in (0, 25)])
+    rows = changed_from(healthy_rows(60), 41, {"frac_reward_zero_std": 1, f"rewards/{HOSTILE}/mean": 0})
+    write_run(root / ODD_NAME, rows, settings={"optimizer": {"lr": 2}}, checkpoints=[25, 50])
+    write_run(root / "growing", healthy_rows(10))
+    write_run(root / "torn", []).status_file.write_text("{")
+    return root
+
+
+@pytest.fixture
+def page(site, root):
     """Signed in. Afterwards it checks that nothing failed, ran from a model's text, or was fetched from elsewhere."""
     _, url, browser = site
     page = browser.new_page()
     problems, requests = [], []
     page.on("pageerror", lambda error: problems.append(error))
-    page.on("console", lambda line: line.type == "error" and "401" not in line.text and problems.append(line.text))
+    page.on("console", lambda line: line.type == "error" and "load resource" not in line.text and problems.append(line))
     page.on("request", lambda request: requests.append(request.url))
     page.goto(url)
     page.get_by_label("Token").fill("wrong")
@@ -73,15 +89,44 @@ def page(site):
     expect(page.get_by_text("That token was refused")).to_be_visible()
     page.get_by_label("Token").fill(TOKEN)
     page.keyboard.press("Enter")
+    expect(page.locator("h1")).to_have_text("Runs")
     yield page
     assert (problems, page.evaluate("window.ran"), page.locator("main script, main img:not([alt])").count()) == (
         [],
         None,
         0,
     )
-    assert page.locator("#connection").inner_text() == ""
+    expect(page.locator("#connection")).to_have_text("")
     assert all(each.startswith(url) for each in requests)
     page.close()
+
+
+def visit(page, place):
+    page.evaluate("place => { location.hash = place }", f"#/{place}")
+
+
+def chart(page, title):
+    return page.locator("figure").filter(has=page.get_by_text(title, exact=True))
+
+
+def point_at(page, figure, share):
+    """Moves the mouse to that share of the chart's width."""
+    figure.scroll_into_view_if_needed()
+    box = figure.locator(".u-over").bounding_box()
+    page.mouse.move(box["x"] + share * box["width"], box["y"] + 20)
+
+
+def choose_step(page, step):
+    page.get_by_label("Step").fill(str(step))
+    page.keyboard.press("Enter")
+
+
+def take_a_step(root, name):
+    """Returns its number."""
+    run = RunDirectory(root / name)
+    *_, row = healthy_rows(len(run.metrics()) + 1)
+    files.append_row(run.metrics_file, row)
+    return row["step"]
 
 
 def test_list_shows_each_runs_verdict_and_filters(page):
@@ -98,7 +143,8 @@ def test_runs_page_is_led_by_the_verdict(page):
     expect(page.locator("figure", has_text="Reward").first).to_contain_text(HOSTILE)
 
 
-def test_completions_stand_side_by_side_as_text(page):
+def test_completions_stand_side_by_side_as_text_in_their_own_groups(page):
+    """The config's group size is no longer that of the samples."""
     page.get_by_role("link", name="good").click()
     expect(page.locator(".completion pre")).to_have_text([HOSTILE, "plain"])
     expect(page.locator(".advantage")).to_have_text(["advantage +0.707", "advantage -0.707"])
@@ -107,8 +153,7 @@ def test_completions_stand_side_by_side_as_text(page):
     expect(page.locator("figure canvas")).to_have_count(12)
     page.get_by_label("Next group").click()
     expect(page.locator(".prompt")).to_contain_text("Prompt 1 of step 40")
-    page.get_by_label("Step").fill("39")
-    page.keyboard.press("Enter")
+    choose_step(page, 39)
     expect(page.locator(".prompt")).to_contain_text("Prompt 0 of step 39")
     expect(page.locator(".prompt img")).to_have_js_property("naturalWidth", 30)
     episode = page.locator(".completion").first
@@ -116,7 +161,7 @@ def test_completions_stand_side_by_side_as_text(page):
     expect(episode.locator("small")).to_contain_text(
         ["assistant", "search", "error", "unit_tests: passed, failed · out of turns"]
     )
-    page.get_by_text("Events").click()
+    page.get_by_text("Events", exact=True).click()
     expect(page.locator("td pre")).to_have_text(HOSTILE)
 
 
@@ -134,3 +179,231 @@ def test_runs_are_compared(page):
     page.get_by_role("button", name="Compare").click()
     expect(page.locator("figure").first.locator(".u-label")).to_have_text(["step", "good", ODD_NAME])
     expect(page.locator("tr", has_text="optimizer.lr").locator("td")).to_have_text(["optimizer.lr", "1", "2"])
+
+
+def test_comparison_has_a_row_for_free_form_settings_and_hides_only_secrets(page, root):
+    for name, scale, key in (("one", 1, "hunter22"), ("two", 2, "hunter33")):
+        settings = {"rewards": [{"args": {"scale": scale, "key": key}}]}
+        settings["model"] = {"chat_template_kwargs": {"enable_thinking": scale == 1}}
+        write_run(root / name, healthy_rows(3), settings=settings)
+    visit(page, "compare/one/two")
+    rows = [["model.chat_template_kwargs.enable_thinking", "true", "false"], ["rewards.0.args.key", "***", "***"]]
+    expect(page.locator(".settings td")).to_have_text([*rows[0], *rows[1], "rewards.0.args.scale", "1", "2"])
+
+
+def test_spike_in_a_long_run_is_drawn_and_zooming_shows_each_step(page, root):
+    rows = healthy_rows(5000)
+    rows[2499]["kl"] = 6.0
+    write_run(root / "long", rows)
+    visit(page, "run/long")
+    expect(page.locator(".caption")).to_contain_text("Of each 25 steps, the lowest and the highest")
+    kl = chart(page, "KL to the reference")
+    point_at(page, kl, 0.5)
+    expect(kl.locator(".u-value")).to_have_text(["2500", "6"])
+    point_at(page, kl, 0.6)
+    page.mouse.down()
+    point_at(page, kl, 0.65)
+    page.mouse.up()
+    expect(page.locator(".caption")).to_have_text(re.compile(r"^Steps \d+ to \d+Show all steps$"))
+    point_at(page, kl, 0.3)
+    step, value = map(float, kl.locator(".u-value").all_inner_texts())
+    assert (3000 < step < 3250, value) == (True, pytest.approx(rows[int(step) - 1]["kl"], rel=5e-3))
+    page.get_by_role("button", name="Show all steps").click()
+    expect(page.locator(".caption")).to_contain_text("Of each 25 steps")
+
+
+def test_short_run_has_no_value_past_its_end_and_a_deleted_one_leaves_the_others(page, root):
+    visit(page, "compare/growing/good/torn")
+    entropy = chart(page, "Entropy")
+    expect(entropy.locator(".u-value")).to_have_text(["40", "1.35 at step 10", "1.01"])
+    point_at(page, entropy, 0.75)
+    expect(entropy.locator(".u-value").nth(1)).to_have_text("\u2013")
+    shutil.rmtree(root / "growing")
+    expect(page.locator(".runs tr", has_text="growing")).to_contain_text("there is no run")
+    expect(entropy.locator(".u-label")).to_have_text(["step", "good"])
+
+
+def test_run_that_cannot_be_read_says_why(page, root):
+    (root / "linked").symlink_to(write_run(root.parent / "elsewhere", healthy_rows(3)).path)
+    write_run(root / "metrics", healthy_rows(3)).metrics_file.write_bytes(bytes(500) + b"\n")
+    write_run(root / "config", healthy_rows(3)).config_file.write_text("model: [")
+    causes = {"linked": "is a link out of", "metrics": "metrics.jsonl is damaged", "config": "config.yaml is damaged"}
+    for name, cause in causes.items():
+        visit(page, "")
+        expect(page.locator("tr").filter(has=page.get_by_role("link", name=name))).to_contain_text(cause)
+        visit(page, f"run/{name}")
+        expect(page.locator(".verdict")).to_contain_text(re.compile(f"The run is unreadable.*{cause}"))
+        expect(page.get_by_text("No step has finished")).to_have_count(0)
+
+
+def test_step_chosen_while_the_service_is_away_shows_an_error_and_then_that_step(page):
+    visit(page, "run/good")
+    expect(page.locator(".prompt")).to_contain_text("of step 40")
+    page.route("**/v1/**", lambda route: route.abort("connectionrefused"))
+    choose_step(page, 39)
+    expect(page.get_by_text("These completions could not be loaded. The service cannot be reached")).to_be_visible()
+    expect(page.locator(".prompt")).to_have_count(0)
+    page.unroute("**/v1/**")
+    expect(page.locator(".prompt")).to_contain_text("of step 39")
+
+
+def test_what_a_reader_is_doing_outlasts_a_refresh(page, root):
+    link = page.get_by_role("link", name="good")
+    link.focus()
+    step = take_a_step(root, "good")
+    expect(page.locator("tr", has_text="good")).to_contain_text(f"{step} / 1000")
+    expect(link).to_be_focused()
+    link.click()
+    page.locator(".finding summary").click()
+    page.get_by_label("Step").fill("3")
+    for _ in range(2):
+        expect(page.locator(".figures")).to_contain_text(f"{take_a_step(root, 'good')} / 1000")
+    expect(page.get_by_label("Step")).to_have_value("3")
+    expect(page.locator(".finding .advice")).to_be_visible()
+
+
+def test_failed_run_is_not_healthy_and_an_old_score_has_its_step(page, root):
+    run = write_run(root / "dead", healthy_rows(40), state="failed", error="Lost.", heartbeat=time.time() - 260357)
+    files.write_rows(run.evals_file, [{"step": 0, "reward": 0.25}])
+    row = page.locator("tr").filter(has=page.get_by_role("link", name="dead"))
+    expect(row.locator(".badge")).to_have_text(["failed", "error"])
+    expect(row).to_contain_text("silent for 3 days")
+    visit(page, "run/dead")
+    expect(page.locator(".figures")).to_contain_text("Held-out reward0.25 at step 0")
+    expect(chart(page, "Evaluation").locator(".u-value").last).to_have_text("0.25 at step 0")
+    expect(page.get_by_role("button", name="Stop")).to_be_hidden()
+
+
+def test_early_event_can_be_reached(page, root):
+    events = [
+        {"time": at, "step": at, "kind": "notice", "message": "Fine." if at else "Traceback"} for at in range(299)
+    ]
+    files.write_rows(root / "good" / "events.jsonl", events)
+    visit(page, "run/good")
+    page.get_by_text("Events", exact=True).click()
+    expect(page.get_by_text("Not shown: 199 earlier events")).to_be_visible()
+    page.get_by_role("button", name="Show more").click()
+    expect(page.locator("td pre").last).to_have_text("Traceback")
+    page.get_by_placeholder("Filter the events").fill("trace")
+    expect(page.locator("td pre")).to_have_text(["Traceback"])
+
+
+def test_narrow_window_shows_whole_rows(page):
+    def fits(locator, least):
+        box = locator.bounding_box()
+        return box["width"] > least and box["x"] + box["width"] <= 390
+
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert fits(page.locator("tr", has_text="good").locator(".clamped"), 200)
+    visit(page, "run/good")
+    page.get_by_text("Events", exact=True).click()
+    assert fits(page.locator("td pre"), 300)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_going_back_finds_the_list_as_it_was(page, root):
+    for at in range(30):
+        write_run(root / f"many-{at:02}", [])
+    page.get_by_role("searchbox").fill("many")
+    link = page.get_by_role("link", name="many-29")
+    link.scroll_into_view_if_needed()
+    place = page.evaluate("scrollY")
+    link.click()
+    expect(page.locator(".verdict")).to_be_visible()
+    page.go_back()
+    expect(page.get_by_role("searchbox")).to_have_value("many")
+    assert page.evaluate("scrollY") == place > 500
+
+
+def test_proxys_error_and_a_hung_service_are_put_in_plain_words(page):
+    page.route("**/v1/**", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"))
+    expect(page.locator("#connection")).to_have_text(re.compile(r"^The service, or a proxy .*502\); trying again$"))
+    page.clock.install()
+    with page.expect_request("**/v1/runs/good"):
+        page.route("**/v1/runs/good", lambda route: None)
+        visit(page, "run/good")
+    page.clock.fast_forward(31_000)
+    expect(page.locator("#connection")).to_have_text("The service has not answered for 30 s; trying again")
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_total_is_drawn_close_rewards_differ_and_long_text_expands(page, root):
+    rows = [row | {"rewards/accuracy/mean": 200 + row["step"] / 1000} for row in healthy_rows(5)]
+    run = write_run(root / "close", [row | {"reward": row["rewards/accuracy/mean"] / 2} for row in rows])
+    files.write_rows(run.samples_file(5), [{"completion": "line\n" * 99, "reward": 0.5 + at / 1e5} for at in (2, 1)])
+    visit(page, "run/close")
+    expect(chart(page, "Reward").locator(".u-label")).to_have_text(["step", "weighted total", "accuracy"])
+    expect(page.locator(".completion b")).to_have_text(["reward 0.50002", "reward 0.50001"])
+    ticks = (
+        "import('./page/format.js').then(f => ((t) => t.map(v => f.number(v, f.digitsToTellApart(t))))([100, 100.002]))"
+    )
+    assert page.evaluate(ticks) == ["100", "100.002"]
+    text = page.locator(".completion pre").first
+    assert text.bounding_box()["height"] < 300
+    page.get_by_role("button", name="Show all").first.click()
+    assert text.bounding_box()["height"] > 1500
+
+
+def test_completions_are_filtered_and_a_prompt_is_followed(page):
+    def enter(label, value):
+        page.get_by_label(label, exact=True).fill(value)
+        page.keyboard.press("Enter")
+
+    visit(page, "run/good")
+    expect(page.locator(".completion")).to_have_count(2)
+    enter("Reward to", "0.5")
+    expect(page.locator(".completion pre")).to_have_text(["plain"])
+    enter("Text", "prompt 1")
+    expect(page.locator(".prompt")).to_contain_text("Prompt 1 of step 40")
+    enter("Source", "other")
+    expect(page.get_by_text("No saved completion of step 40 matches")).to_be_visible()
+    enter("Source", "sums")
+    page.get_by_role("button", name="Follow this prompt").click()
+    expect(page.locator(".prompt pre")).to_contain_text(["Prompt 1 of step 40", "Prompt 1 of step 39"])
+    page.get_by_label("Ending").select_option("out of turns")
+    expect(page.locator("h3")).to_have_text(["Step 39"])
+
+
+def test_evaluation_is_shown_before_and_after_and_by_source(page, root):
+    run = RunDirectory(root / "good")
+    files.write_rows(run.evals_file, [{"step": step, "reward": 0.5, "sources/aime/reward": 0.1} for step in (0, 25)])
+    for step in (0, 25):
+        rows = [{"source": "aime", "prompt_id": at, "completion": f"Row {at} at {step}"} for at in range(2)]
+        files.write_rows(run.evaluation_samples_file(step), rows)
+    visit(page, "run/good")
+    expect(chart(page, "Evaluation by source").locator(".u-label")).to_have_text(["step", "aime"])
+    page.get_by_label("Kind").select_option("Evaluation")
+    expect(page.locator("h3")).to_have_text(["At step 25", "Before, at step 0"])
+    page.get_by_label("Next group").click()
+    expect(page.locator(".completion pre")).to_have_text(["Row 1 at 25", "Row 1 at 0"])
+
+
+def test_branches_are_shown_and_tokens_coloured(page, root):
+    row = {"completion": "", "token_ids": [5, 6, 7], "tokens": ["sure", HOSTILE, "odd"], "forks": [[2, 1]]}
+    row |= {"sampler_logprobs": [0, 0, -9], "loss_mask": [True, False, True]}
+    row["branches"] = [{"turn": 2, "reason": "a summary replaced it", "tokens": 9}]
+    files.write_rows(RunDirectory(root / "good").samples_file(40), [row])
+    visit(page, "run/good")
+    expect(page.locator(".branch")).to_contain_text("Branch at turn 2: a summary replaced it")
+    page.get_by_label("Colour tokens").check()
+    expect(page.locator(".masked")).to_have_text(HOSTILE)
+    expect(page.get_by_title("log-prob -9")).to_have_text("odd")
+    colours = page.locator(".tokens span").evaluate_all("all => all.map(e => getComputedStyle(e).backgroundColor)")
+    assert len(set(colours)) == 3
+
+
+def test_buttons_send_their_commands_and_stopping_asks_first(page, root):
+    visit(page, "run/good")
+    page.get_by_role("button", name="Stop").click()  # a dialog is dismissed unless someone listens for it
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.get_by_label("Rollout workers").fill("3")
+    for name in ("Checkpoint", "Scale", "Stop"):
+        with page.expect_request(f"**/{name.lower()}"):
+            page.get_by_role("button", name=name).click()
+    expect(page.locator(".controls")).to_contain_text("has not answered yet")
+    sent = [json.loads(path.read_text()) for path in sorted((root / "good" / "control").iterdir())]
+    assert sorted((each["action"], each["rollout_workers"]) for each in sent) == [
+        ("checkpoint", None),
+        ("scale", 3),
+        ("stop", None),
+    ]

@@ -1,9 +1,12 @@
 import contextlib
+import errno
 import json
+import os
 import socket
 import subprocess
 import threading
 import time
+from pathlib import Path
 
 import httpx
 import pytest
@@ -109,6 +112,76 @@ def test_long_history_is_averaged_for_the_charts(root, client, damage):
     assert "entropy" not in curves
 
 
+def test_lines_hold_every_spike_and_only_values_that_steps_had(root, client):
+    rows = healthy_rows(5000)
+    rows[3210]["kl"], rows[77]["reward"], rows[100]["entropy"] = 6.0, -3.0, None
+    write_run(root / "a", rows)
+    lines = strict(client.get("/v1/runs/a/lines"))
+    assert lines["stretch"] == 25
+    for name in ("kl", "reward", "entropy"):
+        line, whole = lines["metrics"][name], [row[name] for row in rows if row[name] is not None]
+        assert line["values"] == [rows[step - 1][name] for step in line["steps"]]
+        assert (max(line["values"]), min(line["values"]), line["steps"][-1]) == (max(whole), min(whole), 5000)
+        assert len(line["steps"]) <= 402
+    near = strict(client.get("/v1/runs/a/lines?first=3200&last=3300"))
+    assert (near["stretch"], near["metrics"]["kl"]["steps"]) == (1, list(range(3200, 3301)))
+    assert strict(client.get("/v1/runs/a/lines?first=9000"))["metrics"] == {}
+
+
+def test_search_goes_through_every_step_in_pages_despite_torn_lines(root, client):
+    run = write_run(root / "a", healthy_rows(30))
+    for step in range(1, 31):
+        text = 'He said "\u00c4"\nso' if step % 3 == 0 else "no"
+        rows = [{"group_id": at // 2, "prompt": "é" * 900, "completion": text * (at > 2)} for at in range(6)]
+        run.samples_file(step).write_bytes(b"".join(map(files.encode, rows)) + b'\xff{"group_id": 7, "compl')
+    found, before = [], 100
+    while before is not None:
+        page = strict(client.get("/v1/runs/a/search", params={"text": '"\u00e4"\nS', "before": before}))
+        found, before = found + page["items"], page["next"]
+    assert [(each["step"], each["total"], len(each["rows"])) for each in found] == [(n, 2, 1) for n in range(30, 0, -3)]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "is_shown"),
+    [
+        *((key, value, True) for key, value in {"max_tokens": 1000, "scale": 0.125, "enable_thinking": True}.items()),
+        *((key, value, True) for key, value in {"model": "Qwen/Qwen3-8B", "effort": "very high"}.items()),
+        *((key, "swordfish", False) for key in ("api_key", "hf_token", "Password", "pw", "authorization")),
+        *(("x", value, False) for value in ("hunter22", "sk-abcdefghijklmnopqrstuvwxyz", 12345678)),
+        ("headers", {"x": "swordfish"}, False),
+        ("url", "https://me:swordfish@grader.invalid", False),
+    ],
+)
+def test_setting_that_differs_has_a_row_and_only_a_secret_is_hidden(root, client, key, value, is_shown):
+    for name, args in (("a", {key: value}), ("b", {})):
+        write_run(root / name, [], settings={"output_dir": name, "seed": 1, "rewards": [{"name": "r", "args": args}]})
+    [row] = strict(client.get("/v1/runs/a/differences?other=b"))["settings"]
+    assert (row["key"].startswith(f"rewards.0.args.{key}"), row["values"][1]) == (True, None)
+    if is_shown:
+        assert row["values"][0] == (value if isinstance(value, str) else json.dumps(value))
+    else:
+        assert "***" in row["values"][0]
+        assert not any(secret in row["values"][0] for secret in ("swordfish", str(value)))
+
+
+def test_folder_that_may_not_be_read_is_unreadable_and_a_damaged_run_can_still_be_stopped(root, client, monkeypatch):
+    monkeypatch.setattr(control, "_ANSWER_WITHIN", 0)
+    write_run(root / "damaged", healthy_rows(3)).config_file.write_text("model: [")
+    assert client.post("/v1/runs/damaged/stop").status_code == 202
+    write_run(root / "private", healthy_rows(3))
+    real = os.stat
+
+    def stat(path, **options):
+        """As for any user but root."""
+        if Path(path).parent == root / "private":
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return real(path, **options)
+
+    monkeypatch.setattr(os, "stat", stat)
+    [run] = (each for each in strict(client.get("/v1/runs"))["runs"] if each["id"] == "private")
+    assert (run["state"], "Permission denied" in run["error"]) == ("unreadable", True)
+
+
 def test_samples_are_paged(root, client):
     run = write_run(root / "a", healthy_rows(2))
     files.write_rows(run.samples_file(2), [{"completion": str(at), "token_ids": [at]} for at in range(5)])
@@ -133,7 +206,7 @@ def test_corrupt_runs_and_numbers_that_are_not_finite_still_give_valid_json(root
     (root / "notes.txt").write_text("not a run")
 
     states = {run["id"]: run["state"] for run in strict(client.get("/v1/runs"))["runs"]}
-    assert states == {"good": "running", "odd": "running", "torn": "unreadable", "future": "unreadable"}
+    assert states == {"good": "running", "odd": "unreadable", "torn": "unreadable", "future": "unreadable"}
     for name in states:
         for part in ("", "/metrics", "/evals", "/curves", "/samples", "/findings", "/config"):
             strict(client.get(f"/v1/runs/{name}{part}"))

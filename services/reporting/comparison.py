@@ -1,0 +1,43 @@
+"""The settings in which runs differ, for the page and for `groupwise compare`."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from groupwise.config.secrets import shown_value
+
+Key = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Difference:
+    key: str
+    values: list[str | None]  # for each run; None where it has no such setting
+
+
+def _leaves(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """A list of plain values is one value."""
+    if isinstance(tree, dict):
+        for name, value in tree.items():
+            yield from _leaves(value, (*key, str(name)))
+    elif isinstance(tree, list) and any(isinstance(each, dict | list) for each in tree):
+        yield from _leaves(dict(enumerate(tree)), key)
+    else:
+        yield key, tree
+
+
+def _written(key: Key, value: Any) -> str:
+    shown = [shown_value(key, each) for each in value] if isinstance(value, list) else shown_value(key, value)
+    return shown if isinstance(shown, str) else json.dumps(shown, default=str, ensure_ascii=False)
+
+
+def differences(configs: Sequence[dict[str, Any]]) -> list[Difference]:
+    """Secrets are compared as they are, and only then hidden."""
+    flat = [dict(_leaves(config)) for config in configs]
+    keys = dict.fromkeys(key for each in flat for key in each if key != ("output_dir",))
+    return [
+        Difference(".".join(key), [_written(key, each[key]) if key in each else None for each in flat])
+        for key in keys
+        if any(each.get(key) != flat[0].get(key) for each in flat)
+    ]
