@@ -96,9 +96,9 @@ def _gain(theirs: list[float], ours: list[float]) -> str:
     return spread([their / our for their, our in zip(theirs, ours, strict=True)]) + "×"
 
 
-def steps(root: Path, dtype: str, task: str, engines: list[str], rounds: int) -> None:
+def steps(root: Path, dtype: str, task: str, engines: list[str], rounds: int, skipping: bool) -> None:
     sides = {"TRL": (dtype, False)} | {engine: (engine, False) for engine in engines}
-    if task == "gsm8k":
+    if skipping:
         sides[f"{engines[0]}, skipping equal groups"] = engines[0], True
     runs: dict[str, list[Run]] = {name: [] for name in sides}
     for seed, (name, (side, skip)) in itertools.product(range(rounds), sides.items()):
@@ -137,6 +137,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="what both compute in")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS), help="for step times")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    parser.add_argument("--skipping", action="store_true", help="also time steps that skip equal-reward groups")
     parser.add_argument("--picture", type=Path, help="where to draw the learning curves")
     parser.add_argument("--keep", type=Path, help="a folder for the runs; those already in it are not run again")
     arguments = parser.parse_args()
@@ -144,7 +145,7 @@ def main() -> None:
         root = (arguments.keep or Path(scratch)).absolute()
         root.mkdir(exist_ok=True)
         for task in arguments.tasks if arguments.only != "learning" else ():
-            steps(root, arguments.dtype, task, arguments.engines, arguments.rounds)
+            steps(root, arguments.dtype, task, arguments.engines, arguments.rounds, arguments.skipping)
         if arguments.only != "steps":
             learning(root, arguments.dtype, arguments.engines, arguments.rounds, arguments.picture)
 

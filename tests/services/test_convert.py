@@ -27,6 +27,15 @@ def test_peft_settings_become_an_adapter_of_the_same_scale(converted):
     assert "lora_dropout is left out" in text
 
 
+@pytest.mark.parametrize(
+    ("mode", "length", "warns"),
+    [("sequence_mask", 2048, True), ("sequence_mask", 64, False), ("token_mask", 2048, False)],
+)
+def test_sequence_level_correction_of_long_completions_gets_a_warning(converted, mode, length, warns):
+    _, text = converted(use_vllm=True, vllm_importance_sampling_mode=mode, max_completion_length=length)
+    assert ("# Warning: the recipe's sampler correction is by sequence" in text) == warns
+
+
 def test_open_r1_recipe_keeps_its_meaning(converted):
     config, text = converted(
         gpus=7,

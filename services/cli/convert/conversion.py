@@ -13,8 +13,11 @@ from typing import Any
 import yaml
 
 from groupwise.config.loading import validate
+from groupwise.config.schema import Config
 from groupwise.errors import InputError
 from groupwise.rewards.functions import check_reward
+
+_LONG_FOR_SEQUENCE_LEVEL = 256  # tokens; `benchmarks.correction` measures what is lost
 
 Refusal = tuple[tuple[Any, ...], str]  # the values that are harmless, and the objection to any other
 
@@ -43,6 +46,18 @@ class KeyTable:
     def names(self) -> list[str]:
         unneeded = (name for names in self.not_needed.values() for name in names.split())
         return [name for name in (*self.defaults, *self.refused, *unneeded) if "*" not in name]
+
+
+def _warnings(config: Config) -> list[str]:
+    objective, length = config.objective, config.sampling.max_new_tokens
+    if objective.correction == "none" or objective.correction_level != "sequence" or length < _LONG_FOR_SEQUENCE_LEVEL:
+        return []
+    warning = (
+        f"Warning: the recipe's sampler correction is by sequence, which at {length:,} tokens can erase much of the "
+        "gradient, the more the longer a completion is. Set objective.correction_level to token, or watch "
+        "sampling/importance_sampling_ratio/mean."
+    )
+    return textwrap.wrap(warning, 118)
 
 
 class Conversion(ABC):
@@ -109,7 +124,7 @@ class Conversion(ABC):
             if ":" not in reward.name:
                 check_reward(reward)
         ordered = {key: self.config[key] for key in type(config).model_fields if key in self.config}
-        comments = [f"Converted from {path.name!r}{self._summary}", *self.notes]
+        comments = [f"Converted from {path.name!r}{self._summary}", *self.notes, *_warnings(config)]
         for reason, keys in unneeded.items():
             comments += textwrap.wrap(f"Not needed, as {reason}: {', '.join(keys)}", 118, break_long_words=False)
         header = "".join(f"# {''.join(c if c.isprintable() else ' ' for c in line)}\n" for line in comments)
