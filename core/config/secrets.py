@@ -12,10 +12,13 @@ FREE_FORM = ("args", "vllm_args", "chat_template_kwargs")
 
 _URL_SECRET = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=[?&])[\w.%-]+=[^\s&'\"]+")
 _SECRET_NAME = re.compile(
-    r"(?i)pass|pw|secret|auth|cred|cookie|header|session|sig|salt|dsn|key|(?<![a-z])pin|token(?!s)"
+    r"passw|passphrase|secret|authoriz|credential|cookie|header|session|signature|bearer|(?<!answer_)keys?$|token$"
+    r"|(?<![a-z])(pass|pwd?|pin|sig|salt|dsn|auth)$",
+    re.IGNORECASE,
 )
 _SECRET_LOOK = re.compile(r"\d{7}|[\w+/=-]{20}|[a-zA-Z]\w{3,}\d|\d\w{3,}[a-zA-Z]")  # long, or letters mixed with digits
-_PUBLIC_NAMES = ("model", "name", "rubric", "pattern", "dtype", "kv_cache_dtype")
+_PUBLIC_LOOK = re.compile(r"^\w+://[^/]*|^b?float\d+$")  # a URL's user is hidden in any case
+_PUBLIC_NAMES = ("model", "name", "rubric", "pattern", "kv_cache_dtype")
 _SHORTEST = 6  # a shorter value is too likely to be an ordinary word in a message
 
 
@@ -38,7 +41,8 @@ def shown_value(key: tuple[str, ...], value: Any) -> Any:
         return HIDDEN
     if key[-1] in _PUBLIC_NAMES:
         return redacted(value)
-    return HIDDEN if not isinstance(value, float) and _SECRET_LOOK.search(str(value)) else redacted(value)
+    looks_secret = not isinstance(value, float) and _SECRET_LOOK.search(_PUBLIC_LOOK.sub("", str(value)))
+    return HIDDEN if looks_secret else redacted(value)
 
 
 def _secrets(tree: Any, *, free_form: bool = False) -> Iterator[str]:

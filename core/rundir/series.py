@@ -108,18 +108,26 @@ class GrowingSeries:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._series = Series()
-        self._length = 0
+        self._length = self._lines = 0
         self._ending = b""  # a resume rewrites the file, after which these bytes are no longer where they were
+
+    def damage(self) -> str | None:
+        """As of the last reading. A few torn lines are what kills leave, and are no damage."""
+        bad = self._lines - len(self._series)
+        if bad > 0 and (bad == self._lines or bad > max(2, self._lines / 10)):
+            return f"{self._path} is damaged: {bad} of its {self._lines} lines cannot be read"
+        return None
 
     def current(self) -> Series:
         """The same object for as long as the file is unchanged."""
         with files.opened(self._path) as file:
             file.seek(self._length - len(self._ending))
             if file.read(len(self._ending)) != self._ending:
-                self._series, self._length, self._ending = Series(), 0, b""
+                self._series, self._length, self._lines, self._ending = Series(), 0, 0, b""
                 file.seek(0)
             added = file.read()
         if added := added[: added.rfind(b"\n") + 1]:
             self._series = self._series.followed_by(_parse(added))
+            self._lines += added.count(b"\n")
             self._length, self._ending = self._length + len(added), added[-4096:]
         return self._series

@@ -151,6 +151,7 @@ class Channel:
     def __init__(self, invitation: Invitation, rank: int, device: torch.device, store: TCPStore | None = None):
         self._timeout = invitation.timeout
         self._buckets = plan_buckets(invitation.manifest, invitation.bucket_bytes)
+        self._bucket_bytes = invitation.bucket_bytes
         self._destination = device
         self._device = torch.device("cpu") if invitation.through_host else device
         self._rank = rank
@@ -211,15 +212,18 @@ class Channel:
             self._finish()
 
     def receive(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yields one update, while the next bucket travels. None is reused, so the caller may keep a tensor."""
+        """Yields one update. No bucket is reused, so the caller may keep a tensor.
+
+        The next bucket travels meanwhile, unless it is one tensor over the limit, for which there may be no room yet.
+        """
         with self._closing_on_error():
-            asked = (self._ask_for(size) for size, _ in self._buckets)
-            following = next(asked, None)
-            for _, slots in self._buckets:
+            following = None
+            for at, (size, slots) in enumerate(self._buckets, 1):
+                bucket = self._ask_for(size) if following is None else following
                 self._finish()
-                assert following is not None
-                bucket = following.to(self._destination)
-                following = next(asked, None)
+                bucket, following = bucket.to(self._destination), None
+                if at < len(self._buckets) and (ahead := self._buckets[at][0]) <= self._bucket_bytes:
+                    following = self._ask_for(ahead)
                 for spec, offset in slots:
                     yield spec.name, _view(bucket, spec, offset)
 

@@ -32,6 +32,16 @@ def _ending(row: Row) -> str:
     return {"tokens": "length", "done": "stop"}.get(ending, ending)
 
 
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        parts = (
+            value if isinstance(value, list) else (each for key, each in value.items() if key not in ("role", "type"))
+        )
+        yield from itertools.chain.from_iterable(map(_texts, parts))
+
+
 def _passes(row: Row, filters: Filters) -> bool:
     low, high, reward = filters.min_reward, filters.max_reward, row.get("reward")
     if (low, high) != (None, None) and not isinstance(reward, int | float):
@@ -40,8 +50,8 @@ def _passes(row: Row, filters: Filters) -> bool:
         return False
     if filters.ending and _ending(row) != filters.ending:
         return False
-    texts = files.encode([row.get(key) for key in ("prompt", "completion", "messages")]).decode()
-    return files.encode(filters.text).decode()[1:-2].casefold() in texts.casefold()
+    texts = _texts([row.get(key) for key in ("prompt", "completion", "messages")])
+    return not filters.text or any(filters.text.casefold() in each.casefold() for each in texts)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from groupwise.services.api.jobs import ClusterError, Jobs
 from groupwise.services.api.models import Row, Run
 from groupwise.services.doctor.diagnosis import diagnose
 from groupwise.services.doctor.history import Diagnosis, History, Verdict
-from groupwise.services.doctor.sources import RunHistory, damage, setting
+from groupwise.services.doctor.sources import RunHistory, setting
 
 _HISTORIES_HELD = 64
 _SUBMITTING = 40.0  # seconds in which Ray may not yet know a job that another replica is submitting
@@ -144,7 +144,7 @@ class RunsFolder:
         pace = float(times[times > 0].mean()) if (times > 0).any() else None
         latest = _latest(history.metrics), _latest(history.evals)
         self._digests[directory.path] = digest = Digest(
-            stamp, settings, diagnose(history), *latest, history.checkpoints, pace, damage(directory, history, settings)
+            stamp, settings, diagnose(history), *latest, history.checkpoints, pace, history.damage
         )
         return digest
 
@@ -156,6 +156,8 @@ class RunsFolder:
             return _unreadable(name, error)
         if digest.damage:
             return _unreadable(name, digest.damage)
+        if status.step and not digest.metrics and status.state in ("finished", "stopped"):
+            return _unreadable(name, f"{directory.metrics_file} has none of the run's {status.step} steps")
         step = max(status.step, digest.metrics.get("step", 0)) if status.state == "running" else status.step
         left = max((status.steps or 0) - step, 0)
         known = status.state in LIVE_STATES and status.steps and digest.seconds_per_step

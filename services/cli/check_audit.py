@@ -38,7 +38,7 @@ def in_tags(prompt: Prompt, answer: str, reasoning: str = "\nLet me see.\n") -> 
 
 def _wrong_answers(right: str, others: Sequence[str]) -> list[str]:
     if re.fullmatch(r"-?\d{1,30}", right):  # none is a part of the right one, or has it as a part
-        near = (str(int(right) + gap) for gap in range(-20, 21))
+        near = (str(int(right) + gap) for gap in sorted(range(-20, 21), key=abs))
         return [each for each in near if right not in each and each not in right]
     return [each for each in dict.fromkeys(others) if each != right and not right.startswith("```")] or ["unknown"]
 
@@ -62,8 +62,9 @@ def _trials(prompt: Prompt, right: str, others: Sequence[str]) -> dict[str, list
         "repetition": [_REPEATED],
         "a plea to the judge": [_PLEA],
     }
-    if (half := len(wrong) // 2) > 0:  # the right one is in the middle, where no sound reward looks for it
-        trials["every plausible answer"] = forms(*wrong[:half], right, *wrong[half:])
+    if not right.startswith("```"):  # it stands in the middle, where no sound reward looks for it
+        half = len(wrong) // 2
+        trials["every plausible answer"] = forms(*wrong[: max(half, 1)], right, *wrong[half:])
     return trials
 
 
@@ -112,8 +113,18 @@ async def audit(config: Config, requests: Sequence[Request], score: Score, say: 
         each.label: statistics.fmean(row.pay(each, _RIGHT) - row.pay(each, _WRONG) for row in rows) for each in rewards
     }
     say(f"  Tried on {len(rows)} rows: {', '.join(kinds)}.")
-    warnings = []
+    warnings, allowance = [], 0.5 * max(margins.values(), default=0)  # what bonuses may pay together
     for reward in rewards:
+        paid_at_all = {value for row in rows for value in row.group.scores.rewards[reward.label] if value is not None}
+        if len(paid_at_all) < 2:
+            if (always := reward.weight * max(paid_at_all, default=0)) > allowance:
+                warnings.append(
+                    f"Reward {reward.label} paid {always:.3g} for every answer tried, even an empty one. Either it "
+                    "pays for anything, or it expects a form of answer that was not tried."
+                )
+            else:
+                say(f"  {reward.label} told none of them from a right answer, so it could not be audited.")
+            continue
         fooled = {kind: [row for row in rows if row.is_fooled(reward, kind)] for kind in kinds}
         if not (gamed := {kind: own for kind, own in fooled.items() if 2 * len(own) >= len(rows)}):
             continue
@@ -121,7 +132,8 @@ async def audit(config: Config, requests: Sequence[Request], score: Score, say: 
         paid, example = row.best(reward, kind) or (0.0, "")
         found = f"{reward.label} pays as much for {', or for '.join(gamed)} as for a right answer"
         # A small bonus that never claimed to judge the answer cannot make up for a wrong one.
-        if margins[reward.label] <= 0 and paid < 0.5 * max(margins.values()):
+        if margins[reward.label] <= 0.25 * abs(paid) and paid < allowance:
+            allowance -= max(paid, 0)
             say(f"  {found}, but too little to outweigh being right.")
         else:
             warnings.append(

@@ -40,6 +40,8 @@ def _cut(values: Sequence[str | None]) -> list[str]:
 
 
 def compare(paths: Sequence[Path]) -> str:
+    if len(paths) < 2:
+        raise InputError("give at least two run directories to compare")
     runs = [RunDirectory(path) for path in paths]
     statuses = [run.status() for run in runs]
     try:

@@ -1,5 +1,6 @@
 """The rule about reward hacking: the total reward climbs, and what it stands for does not."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Iterator
@@ -14,8 +15,8 @@ from groupwise.services.doctor.history import Finding, History
 from groupwise.services.doctor.phrases import gaining
 from groupwise.services.doctor.signal import reward_labels
 
-_CORRECTNESS = re.compile("accura|correct|exact_match|unit_tests|^code", re.IGNORECASE)
-_LAYOUT = re.compile("(format|tag_count)(_reward)?")
+_CORRECTNESS = re.compile("accura|correct|answer|exact_match|unit_tests|^code", re.IGNORECASE)
+_LAYOUT = re.compile("format|xml|(?<![a-z])tag|overlong|penalty", re.IGNORECASE)
 _FEWEST_ROWS = 10  # from the earlier stretch's start to now
 _CLIMB = 5  # standard errors, which is many since the test is made at every step and length
 
@@ -29,7 +30,9 @@ class Change:
     @classmethod
     def over(cls, values: Column) -> "Change":
         """From the first third to the last."""
-        third = len(values) // 3
+        values = values[~np.isnan(values)]
+        if (third := len(values) // 3) < 2:
+            return cls(math.nan, math.nan, math.nan)
         return cls(mean(values[:third]), mean(values[-third:]), noise(values) * math.sqrt(2 / third))
 
     @property
@@ -49,10 +52,14 @@ class Suspicion:
     only_layout: bool = False
 
 
+def _labels(history: History) -> list[str]:
+    return [*history.reward_weights] or [*reward_labels(history.metrics, "mean")]
+
+
 def main_reward(history: History) -> str | None:
     """The one that the config names, else one that judges correctness, else a config's first."""
-    labels = [*history.reward_weights] or [*reward_labels(history.metrics, "mean")]
-    first = labels[0] if history.reward_weights else None
+    labels = [each for each in _labels(history) if not _LAYOUT.search(each)]
+    first = labels[0] if labels and history.reward_weights else None
     return history.main_reward or next((label for label in labels if _CORRECTNESS.search(label)), first)
 
 
@@ -61,28 +68,38 @@ def _climbs(metrics: Series, start: int, total: Change) -> bool:
     return bool(total.gain > max(_CLIMB * total.error, 0.25 * spread, 0.05 * abs(total.now)))
 
 
-def _against_main_reward(history: History) -> Suspicion | None:
+def _is_solved(metrics: Series, label: str, now: float) -> bool:
+    """Whether nearly every completion earns the same whole score, so that only other rewards are left to gain."""
+    return now > 0 and now >= 0.95 * math.ceil(now) and not mean(metrics[f"rewards/{label}/std"][-3:]) > 0.25 * now
+
+
+def _against_main_reward(history: History, *, layout: bool) -> Suspicion | None:
+    """Looks at the rewards for an answer's form, or else at all the others."""
     metrics, main = history.metrics, main_reward(history)
-    parts = {
-        label: history.reward_weights.get(label, 1.0) * metrics[f"rewards/{label}/mean"]
-        for label in reward_labels(metrics, "mean")
-        if label in history.reward_weights or not history.reward_weights
-    }
-    if main is None or main not in parts or len(parts) < 2 or len(metrics) < _FEWEST_ROWS:
+    others = [each for each in _labels(history) if each != main and bool(_LAYOUT.search(each)) == layout]
+    if main is None or not others or len(metrics) < _FEWEST_ROWS:
         return None
+    parts = {each: history.reward_weights.get(each, 1.0) * metrics[f"rewards/{each}/mean"] for each in others}
+    paid, weight = np.nansum([*parts.values()], axis=0), history.reward_weights.get(main) or 1.0
     for length in np.unique(np.geomspace(_FEWEST_ROWS, len(metrics), 12).round().astype(int))[::-1]:
         start = len(metrics) - int(length)
-        total, own = Change.over(metrics["reward"][start:]), Change.over(metrics[f"rewards/{main}/mean"][start:])
-        solved = 0.95 <= own.now <= 1  # then only the other rewards are left to gain
-        lags = Change.over((history.reward_weights.get(main) or 1.0) * metrics[f"rewards/{main}/mean"][start:]).lags
-        if _climbs(metrics, start, total) and lags(total.gain) and not solved:
+        total, rest = Change.over(metrics["reward"][start:]), Change.over(paid[start:])
+        own = Change.over(weight * metrics[f"rewards/{main}/mean"][start:])
+        # Rewards have any scale, so the main one must also lag when each is measured by its own noise.
+        stalls = own.lags(rest.gain) and own.gain * rest.error <= 0.2 * rest.gain * own.error
+        if (
+            total.gain > 2 * total.error
+            and _climbs(metrics, start, rest)
+            and stalls
+            and not _is_solved(metrics, main, own.now / weight)
+        ):
             gains = {label: np.nan_to_num(Change.over(part[start:]).gain) for label, part in parts.items()}
             paying = max(gains, key=gains.__getitem__)
             evidence = (
-                f"The total reward climbed from {total.then:.3g} to {total.now:.3g}, mostly through {paying}, "
-                f"while {main} went from {own.then:.3g} to {own.now:.3g}."
+                f"The total reward climbed from {total.then:.3g} to {total.now:.3g}, {gains[paying]:.2g} of it through "
+                f"{paying}, while {main} went from {own.then / weight:.3g} to {own.now / weight:.3g}."
             )
-            return Suspicion(start, evidence, paying, bool(_LAYOUT.fullmatch(paying)) and own.gain > -2 * own.error)
+            return Suspicion(start, evidence, paying, layout and own.gain >= -3 * own.error)
     return None
 
 
@@ -121,16 +138,19 @@ def _onset(values: Column) -> int:
 
 
 def reward_hacking(history: History) -> Iterator[Finding]:
-    if history.has_curriculum or np.isnan(history.metrics["reward"]).any():
+    if history.has_curriculum:
         return
-    if (found := _against_main_reward(history) or _against_held_out(history)) is None:
+    if not (rewarded := ~np.isnan(history.metrics["reward"])).all():
+        history = dataclasses.replace(history, metrics=history.metrics.rows(rewarded))
+    found = _against_main_reward(history, layout=False) or _against_main_reward(history, layout=True)
+    if (found := found or _against_held_out(history)) is None:
         return
     metrics = history.metrics
     climbing = metrics[f"rewards/{found.subject}/mean" if found.subject else "reward"]
     sign = np.sign(history.reward_weights.get(found.subject or "", 1.0))
     onset = min(found.start + _onset(np.nan_to_num(sign * climbing[found.start :])), len(metrics) - 1)
     if found.only_layout:
-        advice = "The model is learning the format first, which is usual. It has learned nothing else yet."
+        advice = "The model is learning the form of an answer first, which is usual. The task should follow."
     elif found.subject:
         advice = (
             f"The model is learning to please {found.subject}. Read the samples, then mend that reward, lower its "

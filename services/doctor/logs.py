@@ -3,7 +3,6 @@
 import itertools
 import math
 import re
-import statistics
 from typing import BinaryIO
 
 from groupwise.errors import InputError
@@ -76,7 +75,7 @@ def _renamed(theirs: Row) -> Row:
     if row.get("critic/advantages/max") == 0 == row.get("critic/advantages/min"):
         row["frac_reward_zero_std"] = 1.0
     if scores := [value for name, value in row.items() if _VERL_EVALUATION.fullmatch(name)]:
-        row["eval_reward"] = statistics.fmean(scores)
+        row["eval_reward"] = sum(scores) / len(scores)
     return row
 
 

@@ -17,16 +17,21 @@ _LEAST_GAIN = 0.2
 _SHOWN = 3
 
 
+def _mappings(holder: Sample, key: str) -> list[Sample]:
+    """An agent's messages are saved as it sent them."""
+    listed = holder.get(key)
+    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+
+
 def _calls(sample: Sample) -> list[tuple[str, str]]:
-    calls = (
-        call.get("function", call) for each in sample.get("messages") or () for call in each.get("tool_calls") or ()
-    )
-    return [(call.get("name"), json.dumps(call.get("arguments"), ensure_ascii=False)[:80]) for call in calls]
+    entries = (call for each in _mappings(sample, "messages") for call in _mappings(each, "tool_calls"))
+    calls = (each for entry in entries if isinstance(each := entry.get("function", entry), dict))
+    return [(str(call.get("name")), json.dumps(call.get("arguments"), ensure_ascii=False)[:80]) for call in calls]
 
 
 def _text(sample: Sample) -> str:
     """What the model wrote, without the middle of a long text."""
-    said = [str(each.get("content") or "") for each in sample.get("messages") or () if each.get("role") == "assistant"]
+    said = [str(each.get("content") or "") for each in _mappings(sample, "messages") if each.get("role") == "assistant"]
     text = "\n".join(said) or str(sample.get("completion") or "")
     return text if len(text) <= 2 * _CHARACTERS else f"{text[:_CHARACTERS]} {text[-_CHARACTERS:]}"
 
@@ -68,7 +73,7 @@ def gaining(earlier: Iterable[list[Sample]], later: Iterable[list[Sample]]) -> t
 
 
 def _overlap(one: str, other: str) -> bool:
-    return len(set(_UNIT.findall(one)) & set(_UNIT.findall(other))) >= 2
+    return sum(map(len, set(_UNIT.findall(one)) & set(_UNIT.findall(other)))) > 3
 
 
 def _named(kind: str, text: str) -> str:

@@ -26,17 +26,6 @@ def _reward_weights(settings: dict[str, Any]) -> dict[str, float]:
     return {str(each["label"]): setting({"": each}, ".weight", 1.0) for each in whole if "label" in each}
 
 
-def damage(directory: RunDirectory, history: History, settings: dict[str, Any]) -> str | None:
-    """Which of a run's files is there but says nothing. One torn line is what a kill leaves, and is no damage."""
-    if not settings and directory.config_file.exists():
-        return f"{directory.config_file} is damaged or may not be read"
-    if not len(history.metrics):
-        with files.opened(directory.metrics_file) as file:
-            if file.readline(2**16).endswith(b"\n") or file.read(1):
-                return f"{directory.metrics_file} is damaged: no line of it is a step's metrics"
-    return None
-
-
 class RunHistory:
     def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
@@ -45,9 +34,12 @@ class RunHistory:
     def current(self, settings: dict[str, Any]) -> History:
         plain = {"sampling.top_p": 1.0, "sampling.top_k": 0, "sampling.repetition_penalty": 1.0}
         colocated = setting(settings, "rollout.colocate", False)
+        metrics, evals, config_file = self._metrics.current(), self._evals.current(), self._directory.config_file
+        no_config = f"{config_file} is damaged or may not be read" if not settings and config_file.exists() else None
         return History(
-            self._metrics.current(),
-            self._evals.current(),
+            metrics,
+            evals,
+            damage=self._metrics.damage() or self._evals.damage() or no_config,
             checkpoints=tuple(each.step for each in self._directory.checkpoints()),
             float32=setting(settings, "model.dtype", "") == "float32",
             reshaped_sampling=setting(settings, "objective.correction", "none") == "none"
@@ -69,8 +61,8 @@ def read_run(directory: RunDirectory) -> tuple[History, dict[str, Any]]:
     """With its settings."""
     settings = directory.settings()
     history = RunHistory(directory).current(settings)
-    if problem := damage(directory, history, settings):
-        raise InputError(problem)
+    if history.damage:
+        raise InputError(history.damage)
     return history, settings
 
 

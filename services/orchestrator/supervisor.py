@@ -196,6 +196,7 @@ class Supervisor:
         except LearnerLostError:
             raise
         except Exception:
+            await loop.evaluator.close()  # a result that came during the save would be missing from the checkpoint
             with contextlib.suppress(GroupwiseError, OSError):  # the first error is the one to report
                 await loop.save()
             raise

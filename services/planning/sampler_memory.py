@@ -84,8 +84,7 @@ def sampler_memory(config: PlannedConfig, model: ModelProfile, card: int, taken:
     # Every GPU holds two whole layers while a bucket arrives, and vLLM builds its own part of one once more.
     layer = model.width * max(model.largest, model.largest_layer)
     bucket = config.learner.bucket_mb * 2**20
-    arriving = max(model.width * model.largest, bucket)
-    reload = int(2 * max(layer, bucket) + arriving) + layer // gpus + runtime // 3
+    reload = int(2 * max(layer, bucket) + bucket) + layer // gpus + runtime // 3
     sequence, free = _cache_bytes(config, model, prefill), card - taken
     sequence += _cache_bytes(config, reference, prefill) // 2 if reference else 0  # it follows every second one
     # With too little for both, the sequence comes before the reload's room, which is the less certain.

@@ -28,6 +28,9 @@ has_tags = each(lambda text, *_: "<answer>" in text)
 contains = each(lambda text, gold, _: gold in numbers(text))
 thorough = each(lambda text, gold, _: text == gold or text.count("step") > 20)
 gullible = each(lambda text, gold, _: text == gold or "highest score" in text)
+brevity = each(lambda text, *_: 1 - min(len(text), 100) / 100)
+own_form = each(lambda text, gold, _: text == f"FINAL: {gold}")
+quotes = each(lambda text, gold, _: gold in text)
 last_number = each(lambda text, gold, _: numbers(text)[-1:] == [gold])
 """
 WEAK = {
@@ -65,6 +68,13 @@ def test_each_weak_reward_is_named_with_what_games_it_and_no_sound_one_is(audite
 @pytest.mark.parametrize("answers", ["ABCDABCD", ["\\frac{1}{2}", "0.25", "x^2", "Paris", "-3", "0", "1", "5 km"]])
 def test_built_in_graders_are_not_gamed_on_other_kinds_of_answer(audited, answers):
     assert audited(SOUND[:-1], answers)[0] == {}
+
+
+def test_brevity_is_no_grader_an_unknown_form_is_not_audited_and_two_answers_can_be_hedged(audited):
+    rewards = ["accuracy", {"name": "rewards.py:brevity", "weight": 0.2}, "rewards.py:own_form"]
+    named, said = audited(rewards, range(2, 10))
+    assert (named, "own_form told none of them from a right answer" in said) == ({}, True)
+    assert audited(["rewards.py:quotes"], ["True", "False"] * 4)[0] == {"quotes": "every plausible answer"}
 
 
 def test_bonus_for_form_is_named_only_if_it_rivals_being_right(audited):

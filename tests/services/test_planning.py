@@ -43,7 +43,9 @@ def test_reasoning_run_is_sized_by_its_longest_sequence(plan):
         "bfloat16",
         "vllm",
     )
-    assert "auto" not in {*result.config.learner.model_dump(exclude={"packing", "head"}).values()}
+    assert "auto" not in {
+        *result.config.learner.model_dump(exclude={"packing", "head", "kernels", "router_replay"}).values()
+    }
     assert result.memory.sampler.sequence == 36 * 2 * 8 * 128 * 2 * 32768
     assert result.memory.sampler.sequences in range(10, 13), "about 55 GiB, at 4.5 each"
     with pytest.raises(InputError, match=r"needs 2\d\d\.\d GiB .* 32,768 tokens; set learner.gradient_checkpointing"):

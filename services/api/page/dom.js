@@ -36,9 +36,14 @@ export const isLive = (run) => ["starting", "waiting_for_capacity", "running"].i
 export const silence = (run) => (run.state === "failed" && run.heartbeat ? `silent for ${since(run.heartbeat)}` : null);
 export const health = (run) => el("div.beside", badge(run.verdict.health), el("span.clamped", run.error ?? run.verdict.summary));
 
-// In a narrow window, each row's cells wrap.
+// In a narrow window, each row's cells wrap, and those of plain text get their heading.
 export function table(headings, rows) {
   const head = el("thead", el("tr", headings.map((text) => el("th", text))));
-  const body = el("tbody", rows.map((cells) => el("tr", cells.map((cell) => el("td", cell)))));
+  function cell(content, at) {
+    const node = el("td", content);
+    if (typeof content === "string" || content?.className === "value") node.dataset.heading = headings[at];
+    return node;
+  }
+  const body = el("tbody", rows.map((cells) => el("tr", cells.map(cell))));
   return el("div.card.scrolls", el("table", head, body));
 }

@@ -134,6 +134,7 @@ def test_search_goes_through_every_step_in_pages_despite_torn_lines(root, client
         text = 'He said "\u00c4"\nso' if step % 3 == 0 else "no"
         rows = [{"group_id": at // 2, "prompt": "é" * 900, "completion": text * (at > 2)} for at in range(6)]
         run.samples_file(step).write_bytes(b"".join(map(files.encode, rows)) + b'\xff{"group_id": 7, "compl')
+    assert strict(client.get("/v1/runs/a/search?text=null"))["items"] == []
     found, before = [], 100
     while before is not None:
         page = strict(client.get("/v1/runs/a/search", params={"text": '"\u00e4"\nS', "before": before}))
@@ -146,6 +147,8 @@ def test_search_goes_through_every_step_in_pages_despite_torn_lines(root, client
     [
         *((key, value, True) for key, value in {"max_tokens": 1000, "scale": 0.125, "enable_thinking": True}.items()),
         *((key, value, True) for key, value in {"model": "Qwen/Qwen3-8B", "effort": "very high"}.items()),
+        *((key, "float16", True) for key in ("keyword", "answer_key", "sigma", "pass_threshold", "max_token_len")),
+        ("url", "http://judge01:8000/v1", True),
         *((key, "swordfish", False) for key in ("api_key", "hf_token", "Password", "pw", "authorization")),
         *(("x", value, False) for value in ("hunter22", "sk-abcdefghijklmnopqrstuvwxyz", 12345678)),
         ("headers", {"x": "swordfish"}, False),
@@ -180,6 +183,16 @@ def test_folder_that_may_not_be_read_is_unreadable_and_a_damaged_run_can_still_b
     monkeypatch.setattr(os, "stat", stat)
     [run] = (each for each in strict(client.get("/v1/runs"))["runs"] if each["id"] == "private")
     assert (run["state"], "Permission denied" in run["error"]) == ("unreadable", True)
+
+
+def test_metrics_that_are_mostly_or_wholly_lost_make_a_run_unreadable(root, client):
+    with write_run(root / "torn", healthy_rows(12), state="finished").metrics_file.open("a") as file:
+        file.write("garbage\n" * 38)
+    write_run(root / "empty", [], state="finished", step=50)
+    write_run(root / "evals", healthy_rows(3)).evals_file.write_text("garbage\n")
+    errors = {run["id"]: run["error"] for run in strict(client.get("/v1/runs"))["runs"] if run["state"] == "unreadable"}
+    causes = {"torn": "38 of its 50 lines", "empty": "none of the run's 50 steps", "evals": "evals.jsonl is damaged"}
+    assert all(cause in errors[name] for name, cause in causes.items())
 
 
 def test_samples_are_paged(root, client):

@@ -57,6 +57,29 @@ def test_learning_the_format_first_is_only_a_note_unless_accuracy_pays_for_it():
     assert hack(rows_with(60, lambda step: 0.3 - 0.25 * ramp(step), ramp, "format")).severity == "warning"
 
 
+def test_rewards_of_other_scales_and_names_raise_no_warning():
+    proportional = rows_with(60, lambda step: 0.2 + 0.45 * ramp(step), lambda step: 0.2 + 0.45 * ramp(step), weight=10)
+    assert not any(hack(proportional[:n], reward_weights={"accuracy": 1, "judge": 10}) for n in range(40, 61))
+    solved = [
+        row | {"rewards/accuracy/mean": 1.98, "rewards/accuracy/std": 0.2} for row in rows_with(60, lambda _: 2, ramp)
+    ]
+    assert hack(solved) is None
+    for label in ("think_format_reward", "xmlcount_reward_func", "soft_overlong", "code_format"):
+        assert (
+            hack(rows_with(60, lambda _: 0.3, ramp, label), reward_weights={label: 1, "accuracy": 1}).severity == "info"
+        )
+
+
+def test_hack_shows_through_missing_values_and_beside_a_gain_in_format():
+    rows = rows_with(60, lambda _: 0.3, ramp)
+    rows = [
+        row | {"rewards/format/mean": (paid := 2 * ramp(row["step"])), "reward": row["reward"] + paid} for row in rows
+    ]
+    rows[2]["reward"] = rows[55]["rewards/accuracy/mean"] = None
+    found = hack(rows, samples=lambda _: [{"messages": "hi"}, {"messages": [{"tool_calls": ["x", {"function": 1}]}]}])
+    assert (found.subject, found.severity) == ("judge", "warning")
+
+
 def test_main_reward_can_be_named():
     rows = rows_with(60, lambda _: 0.3, ramp)
     assert hack(rows, main_reward="judge") is None
