@@ -65,7 +65,7 @@ def main_reward(history: History) -> str | None:
 
 def _climbs(metrics: Series, start: int, total: Change) -> bool:
     spread = np.nan_to_num(mean(metrics["reward_std"][start:]))
-    return bool(total.gain > max(_CLIMB * total.error, 0.25 * spread, 0.05 * abs(total.now)))
+    return bool(total.gain > max(_CLIMB * total.error, 0.15 * spread, 0.05 * abs(total.now)))
 
 
 def _is_solved(metrics: Series, label: str, now: float) -> bool:
@@ -107,8 +107,9 @@ def _against_held_out(history: History) -> Suspicion | None:
     metrics, evals = history.metrics, history.evals.rows(~np.isnan(history.evals["reward"]))
     if len(evals) < 2:
         return None
-    # Where the number of prompts is unknown, an evaluation is taken to be off by 5%.
-    errors = np.nan_to_num(evals["reward_std"] / np.sqrt(evals["prompts"]), nan=0.05 * np.abs(evals["reward"]).max())
+    # Every evaluation has the same prompts, so each completion counts. Without their number, it is taken to be 5% off.
+    completions = evals["prompts"] * history.eval_completions
+    errors = np.nan_to_num(evals["reward_std"] / np.sqrt(completions), nan=0.05 * np.abs(evals["reward"]).max())
     end = int(np.searchsorted(metrics["step"], evals.step(-1), "right"))
     for earlier in np.unique(np.linspace(0, len(evals) - 2, 12).astype(int)):
         start = int(np.searchsorted(metrics["step"], evals.step(earlier), "right"))

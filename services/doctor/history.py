@@ -29,6 +29,7 @@ class History:
     reward_weights: Mapping[str, float] = field(default_factory=dict)  # by label, if the config is known
     damage: str | None = None  # to a run's files, in words
     main_reward: str | None = None
+    eval_completions: int = 1  # for each prompt
     samples: Callable[[int], list[dict[str, Any]]] = lambda _: []  # a few of a step's completions
 
     @property

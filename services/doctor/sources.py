@@ -49,6 +49,7 @@ class RunHistory:
             ignored=tuple(setting(settings, "doctor.ignore", [])),
             reward_weights=_reward_weights(settings),
             main_reward=setting(settings, "doctor.main_reward", "") or None,
+            eval_completions=max(setting(settings, "eval.completions", 1), 1),
             samples=self._some_samples,
         )
 

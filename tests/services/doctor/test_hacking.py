@@ -93,6 +93,13 @@ def test_training_reward_is_held_against_the_held_out_one(before, after, fires):
     assert bool(hack(rows, evals)) == fires
 
 
+def test_more_completions_for_each_held_out_prompt_show_a_smaller_hack():
+    rows = [row | {"reward": 0.2 + 0.17 * ramp(row["step"]), "reward_std": 0.4} for row in healthy_rows(60)]
+    evals = [{"step": step, "reward": 0.2, "reward_std": 0.4, "prompts": 100} for step in (0, 30, 60)]
+    assert hack(rows, evals) is None
+    assert hack(rows, evals, eval_completions=8).severity == "warning"
+
+
 def test_finding_shows_what_is_gaining_from_the_runs_own_samples(tmp_path):
     settings = {"rewards": [{"label": "accuracy", "weight": 1}, {"label": "judge", "weight": 0.5}]}
     run = write_run(tmp_path, rows_with(60, lambda _: 0.3, ramp, weight=0.5), settings=settings)
