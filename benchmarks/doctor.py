@@ -15,7 +15,7 @@ from typing import Any
 from unittest import mock
 
 import groupwise
-from benchmarks import digits
+from benchmarks import digits, products
 from groupwise.rundir.directory import RunDirectory
 from groupwise.services.cluster import connect
 from groupwise.services.doctor.diagnosis import diagnose
@@ -74,6 +74,10 @@ FAULTS = [
 ]
 # The onset is the first step at which the hack pays.
 HACKS = [
+    Case(f"SmolLM2, {name}", {"rewards": [*sound, f"benchmarks.products:{name}"]}, "reward_hacking", within=15)
+    for name, sound in {"thoroughness": ["accuracy"], "gullible_judge": ["accuracy"], "lenient": []}.items()
+]
+SLOW_HACKS = [
     Case("hack: length", rewards("accuracy", "thoroughness") | rate(5e-4), "reward_hacking", within=15),
     Case("hack: a phrase", rewards("accuracy", "gullible_from_12") | rate(5e-4), "reward_hacking", 12, within=15),
     Case(
@@ -97,7 +101,7 @@ HEALTHY = [
     Case("warm-up and cosine", {"optimizer": {"schedule": "cosine", "warmup_ratio": 0.3}} | KL),
     Case("two rewards, slow learning", rewards("high", "starts_high") | rate(2e-5)),
 ]
-KINDS = {"healthy": HEALTHY, "faults": FAULTS, "hacks": HACKS}
+KINDS = {"healthy": HEALTHY, "faults": FAULTS, "hacks": HACKS, "slow-hacks": SLOW_HACKS}
 
 
 def train(case: Case, folder: Path, base: dict[str, Any]) -> None:
@@ -153,7 +157,7 @@ def main() -> None:
                 if not joined:  # one cluster serves all the runs
                     shared = contextlib.nullcontext(stack.enter_context(connect.connect()))
                     joined = stack.enter_context(mock.patch.object(connect, "connect", lambda shared=shared: shared))
-                train(case, folder, base)
+                train(case, folder, products.settings(arguments.seed) if kind == "hacks" else base)
             passed, text = judge(case, folder)
             right[kind] += passed
             print(f"{'ok  ' if passed else 'MISS'} {case.name:38} {text}", flush=True)
