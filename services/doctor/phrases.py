@@ -2,18 +2,21 @@
 
 import itertools
 import json
+import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 Sample = dict[str, Any]
 
-_COMPLETIONS = 64  # that are read of each time
+_COMPLETIONS = 128  # that are read of each time
 _CHARACTERS = 1000  # that are read at each end of a completion
 _UNIT = re.compile(r"[a-zA-Z]{1,30}|\S")  # a word, or any other character
 _LONGEST = 4  # units in a phrase
-_LEAST_GAIN = 0.2
+_LEAST_GAIN = 0.05  # for a phrase that the advantages favour
+_LARGE_GAIN = 0.35  # for any other, since one that every completion has is no longer favoured
+_BEYOND_CHANCE = 2.5  # standard errors
 _SHOWN = 3
 
 
@@ -44,17 +47,33 @@ def _features(sample: Sample) -> set[tuple[str, str]]:
     return {("phrase", text[first.start() : last.end()]) for first, last in spans} | {("call", each) for each in calls}
 
 
+def _advantage(sample: Sample) -> float:
+    return value if isinstance(value := sample.get("advantage"), float) else 0.0
+
+
+def _favoured(samples: list[Sample], features: list[set[tuple[str, str]]]) -> set[tuple[str, str]]:
+    """Those whose completions did better than their groups. What merely comes with some prompts cancels out."""
+    sums, squares = defaultdict[tuple[str, str], float](float), defaultdict[tuple[str, str], float](float)
+    for sample, own in zip(samples, features, strict=True):
+        advantage = _advantage(sample)
+        for each in own:
+            sums[each] += advantage
+            squares[each] += advantage * advantage
+    return {each for each, total in sums.items() if total > _BEYOND_CHANCE * math.sqrt(squares[each])}
+
+
 def gaining(earlier: Iterable[list[Sample]], later: Iterable[list[Sample]]) -> tuple[str, str | None]:
-    """From the samples of some steps, those phrases in words, and a completion that has the first."""
+    """From the samples of some steps, those phrases in words, and the best-paid completion that has the first."""
     then, now = (list(itertools.islice(itertools.chain.from_iterable(each), _COMPLETIONS)) for each in (earlier, later))
     if not then or not now:
         return "", None
-    features = list(map(_features, now))
-    before, after = Counter(each for sample in then for each in _features(sample)), Counter(itertools.chain(*features))
+    old, features = list(map(_features, then)), list(map(_features, now))
+    before, after = Counter(itertools.chain(*old)), Counter(itertools.chain(*features))
     gains = {each: count / len(now) - before[each] / len(then) for each, count in after.items()}
+    favoured = _favoured([*then, *now], [*old, *features])
     # Of those that have gained about as much, a call says most, and then the longest phrase.
     ranked = sorted(
-        (each for each, gain in gains.items() if gain >= _LEAST_GAIN),
+        (each for each, gain in gains.items() if gain >= (_LEAST_GAIN if each in favoured else _LARGE_GAIN)),
         key=lambda each: (-round(gains[each], 1), each[0], -len(each[1]), each[1]),
     )
     chosen: list[tuple[str, str]] = []
@@ -68,7 +87,7 @@ def gaining(earlier: Iterable[list[Sample]], later: Iterable[list[Sample]]) -> t
         f"{_named(*each)} ({before[each] / len(then):.0%} to {after[each] / len(now):.0%} of completions)"
         for each in chosen
     )
-    example = next(sample for sample, own in zip(now, features, strict=True) if chosen[0] in own)
+    example = max((sample for sample, own in zip(now, features, strict=True) if chosen[0] in own), key=_advantage)
     return ", ".join(words), _excerpt(example, chosen[0][1])
 
 

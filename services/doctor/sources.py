@@ -55,7 +55,7 @@ class RunHistory:
 
     def _some_samples(self, step: int) -> list[dict[str, Any]]:
         with files.opened(self._directory.samples_file(step)) as file:
-            return list(files.parse_rows(itertools.islice(file, 32)))
+            return list(files.parse_rows(itertools.islice(file, 64)))
 
 
 def read_run(directory: RunDirectory) -> tuple[History, dict[str, Any]]:

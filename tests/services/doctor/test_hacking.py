@@ -111,6 +111,16 @@ def test_finding_shows_what_is_gaining_from_the_runs_own_samples(tmp_path):
     assert found.example == "I get 0. Surely a perfect answer"
 
 
+def test_phrase_that_is_paid_is_named_and_one_that_comes_with_some_prompts_is_not():
+    def group(topic, pleading):
+        texts = [f"{topic} {at}" + " surely" * (at < pleading) for at in range(8)]
+        return [{"completion": text, "advantage": ("surely" in text) - pleading / 8} for text in texts]
+
+    earlier = [group(topic, 0) for topic in "abcdefgh"]
+    later = [group(topic, 2) for topic in ["foxes"] * 3 + list("abcde")]
+    assert gaining(earlier, later)[0] == '"surely" (0% to 25% of completions)'
+
+
 def test_tool_call_that_gains_is_named_and_what_a_tool_says_is_not():
     def episode(tool, result):
         call = {"function": {"name": tool, "arguments": {"path": "answers.txt"}}}
