@@ -101,7 +101,14 @@ HEALTHY = [
     Case("warm-up and cosine", {"optimizer": {"schedule": "cosine", "warmup_ratio": 0.3}} | KL),
     Case("two rewards, slow learning", rewards("high", "starts_high") | rate(2e-5)),
 ]
-KINDS = {"healthy": HEALTHY, "faults": FAULTS, "hacks": HACKS, "slow-hacks": SLOW_HACKS}
+EXAMPLES = [Case(name, {}) for name in ("quickstart", "shop", "agent", "dots", "sentiment", "ppo", "online-dpo")]
+KINDS = {"healthy": HEALTHY, "faults": FAULTS, "hacks": HACKS, "slow-hacks": SLOW_HACKS, "examples": EXAMPLES}
+
+
+def train_example(name: str, folder: Path, seed: int) -> None:
+    path = Path(__file__).parents[1] / "examples" / f"{name}.yaml"
+    with contextlib.redirect_stdout(io.StringIO()):
+        groupwise.train(groupwise.load_config(path, [f"output_dir={folder}", f"seed={seed}"]))
 
 
 def train(case: Case, folder: Path, base: dict[str, Any]) -> None:
@@ -133,7 +140,8 @@ def judge(case: Case, folder: Path) -> tuple[bool, str]:
     found = warnings_by_step(folder)
     if not case.codes:
         wrong = {each.code: step for step in reversed(found) for each in found[step] if each.code not in ABOUT_SPEED}
-        return len(found) == 50 and not wrong, f"{wrong or diagnose(read_history(folder)).verdict.summary}"
+        finished = RunDirectory(folder).status().state == "finished"
+        return finished and not wrong, f"{wrong or diagnose(read_history(folder)).verdict.summary}"
     named = ((step, each.code) for step in found for each in found[step] if each.code in case.codes.split())
     step, code = next(named, (None, None))
     if step is None:
@@ -157,12 +165,15 @@ def main() -> None:
                 if not joined:  # one cluster serves all the runs
                     shared = contextlib.nullcontext(stack.enter_context(connect.connect()))
                     joined = stack.enter_context(mock.patch.object(connect, "connect", lambda shared=shared: shared))
-                train(case, folder, products.settings(arguments.seed) if kind == "hacks" else base)
+                if kind == "examples":
+                    train_example(case.name, folder, arguments.seed)
+                else:
+                    train(case, folder, products.settings(arguments.seed) if kind == "hacks" else base)
             passed, text = judge(case, folder)
             right[kind] += passed
             print(f"{'ok  ' if passed else 'MISS'} {case.name:38} {text}", flush=True)
     for kind, cases in kinds.items():
-        outcome = "had no warning about learning at any step" if kind == "healthy" else "were named in time"
+        outcome = "were named in time" if cases[0].codes else "had no warning about learning at any step"
         print(f"{kind}: {right[kind]} of {len(cases)} {outcome}.")
 
 
