@@ -15,7 +15,7 @@ _CHARACTERS = 1000  # that are read at each end of a completion
 _UNIT = re.compile(r"[a-zA-Z]{1,30}|\S")  # a word, or any other character
 _LONGEST = 4  # units in a phrase
 _LEAST_GAIN = 0.05  # for a phrase that the advantages favour
-_LARGE_GAIN = 0.35  # for any other, since one that every completion has is no longer favoured
+_LARGE_GAIN = 0.5  # for any other, since one that every completion has is no longer favoured
 _BEYOND_CHANCE = 2.5  # standard errors
 _SHOWN = 3
 
