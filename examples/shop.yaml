@@ -9,7 +9,7 @@ data:
 episode:
   function: shop.py:play
   max_turns: 2
-  max_turn_tokens: 14
+  max_turn_tokens: 24
 sampling:
   group_size: 8
   max_new_tokens: 64
