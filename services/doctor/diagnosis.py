@@ -123,10 +123,13 @@ def _trend(history: History) -> str | None:
             if fell
             else f"The KL from the teacher is {-now:.3g}, with no clear fall yet"
         )
+    change = f"went from {held_out[0]:.3g} to {held_out[-1]:.3g}" if len(held_out) > 1 else None
     if history.has_curriculum:
-        known = f"went from {held_out[0]:.3g} to {held_out[-1]:.3g}" if len(held_out) > 1 else "is not known yet"
+        known = change or "is not known yet"
         return f"With a curriculum the training reward is no measure of progress. The held-out reward {known}"
     start, now, rose = rise(reward)
-    return (
-        f"The reward rose from {start:.3g} to {now:.3g}" if rose else f"The reward is {now:.3g}, with no clear gain yet"
-    )
+    if rose:
+        return f"The reward rose from {start:.3g} to {now:.3g}"
+    if change:  # a few noisy steps can hide a gain that evaluation shows
+        return f"The training reward is {now:.3g}, with no clear trend. The held-out reward {change}"
+    return f"The reward is {now:.3g}, with no clear gain yet"

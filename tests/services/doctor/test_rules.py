@@ -177,3 +177,15 @@ def test_ppo_may_have_a_negative_loss_a_new_critic_and_equal_rewards_within_grou
     rows = changed_from(healthy_rows(30), 1, ppo | {"value/explained_variance": lambda step: 0.3 * (step > 15)})
     assert "a negative loss is normal" in findings(rows)["loss_near_zero_is_normal"].evidence
     assert not any(warnings(rows[:steps]) for steps in range(1, 31))
+
+
+@pytest.mark.parametrize(
+    ("held_out", "words"), [([0.03], "no clear gain yet"), ([0.03, 0.47], "held-out reward went from 0.03 to 0.47")]
+)
+def test_verdict_gives_the_held_out_reward_when_the_training_reward_is_too_noisy_to_tell(held_out, words):
+    rewards = [0.06, 0.12, 0.06, 0.22, 0.03, 0.59, 0.28, 0.38]
+    rows = [row | {"reward": reward} for row, reward in zip(healthy_rows(8), rewards, strict=True)]
+    evals = [{"step": 8 * index, "reward": reward} for index, reward in enumerate(held_out)]
+    summary = diagnose(History(Series.of(rows), Series.of(evals))).verdict.summary
+    assert words in summary
+    assert ("no clear gain" in summary) == (len(held_out) == 1)
