@@ -74,16 +74,22 @@ def loss_near_zero(history: History) -> Iterator[Finding]:
     elif 0 < slope < 1 and np.allclose(loss, slope * kl, rtol=0.2, atol=1e-4):  # logs round to four places
         evidence = f"The loss follows {slope:.2g} × KL, from {loss[0]:.2g} to {loss[-1]:.2g}, and {present}."
     elif (size := float(np.median(np.abs(loss)))) < 0.1:
-        evidence = f"The loss is typically within {size:.2g} of 0, and {present}."
+        typical = f"within {size:.2g} of 0" if size else "0"
+        evidence = f"The loss is typically {typical}, and {present}."
     else:
         return
+    advice = (
+        "That is no fault. Advantages average to 0, so they cancel in the loss but not in its gradient. What is "
+        f"left {left}. Watch the reward."
+    )
+    if (equal := int(_equal_rewards(metrics).sum())) > len(metrics) / 2:
+        evidence += f" But in {equal} of {len(metrics)} steps every group's rewards were equal."
+        advice = (
+            "Those steps teach nothing: raise sampling.group_size, or use prompts that the model solves about half of "
+            "the time. In the other steps, advantages cancel in the loss but not in its gradient, which is no fault."
+        )
     yield Finding(
-        code="loss_near_zero_is_normal",
-        severity="info",
-        step=metrics.step(0),
-        evidence=evidence,
-        advice="That is no fault. Advantages average to 0, so they cancel in the loss but not in its gradient. What is "
-        f"left {left}. Watch the reward.",
+        code="loss_near_zero_is_normal", severity="info", step=metrics.step(0), evidence=evidence, advice=advice
     )
 
 

@@ -189,3 +189,13 @@ def test_verdict_gives_the_held_out_reward_when_the_training_reward_is_too_noisy
     summary = diagnose(History(Series.of(rows), Series.of(evals))).verdict.summary
     assert words in summary
     assert ("no clear gain" in summary) == (len(held_out) == 1)
+
+
+def test_loss_of_zero_is_not_called_harmless_when_most_steps_had_equal_rewards():
+    rows = [row if row["step"] in (3, 4, 6) else row | EQUAL for row in healthy_rows(10)]
+    rows = [row | {"kl": None} for row in rows]
+    finding = findings(rows)["loss_near_zero_is_normal"]
+    assert "typically 0," in finding.evidence
+    assert "in 7 of 10 steps every group's rewards were equal" in finding.evidence
+    assert finding.advice.startswith("Those steps teach nothing")
+    assert findings(healthy_rows(10))["loss_near_zero_is_normal"].advice.startswith("That is no fault")
