@@ -81,6 +81,7 @@ class Sampler:
         from groupwise.models import context_length
 
         self._config = config
+        self.engine = engine or create_engine(config)  # first, or a forked engine would hold the episodes' pipes open
         self._resources = _episode_resources(config) if config.has_episodes else None
         self._context_length = context_length(config.model) if config.has_episodes else None
         # vLLM takes a turn into its running batch at any time.
@@ -91,7 +92,6 @@ class Sampler:
 
             self._imager = Imager(config)
         self._imaging = ThreadPoolExecutor(1)
-        self.engine = engine or create_engine(config)
         self._groups = self._turns = self._ticks = 0
 
     def progress(self) -> int:

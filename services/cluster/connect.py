@@ -82,6 +82,7 @@ def _private_cluster() -> Iterator[Path]:
             with (
                 mock.patch.dict(os.environ, PRIVATE_RAY_ENV | {"HOME": str(home)}),
                 ray_compat.on_loopback_through(detached),
+                ray_compat.without_monitors(),
             ):
                 ray.init(
                     "local",

@@ -35,3 +35,9 @@ def on_loopback_through(popen: Callable[..., Any]) -> Iterator[None]:
         mock.patch("ray._private.services.ConsolePopen", popen),
     ):
         yield
+
+
+def without_monitors() -> contextlib.AbstractContextManager[Any]:
+    """Meanwhile `ray.init` starts no process for the autoscaler, for forwarding logs or for usage statistics."""
+    unused = ("start_monitor", "start_log_monitor", "start_api_server")
+    return mock.patch.multiple("ray._private.node.Node", **dict.fromkeys(unused, mock.DEFAULT))

@@ -18,6 +18,7 @@ from groupwise.models import context_length, load_architecture
 from groupwise.records import Routes
 from groupwise.rollout.engines.protocol import Decoder, Query, Reply, SamplingError
 from groupwise.rollout.engines.vllm import adapter
+from groupwise.rollout.engines.vllm.forking import ForkContext
 from groupwise.rollout.engines.vllm.images import with_pictures
 from groupwise.rollout.engines.vllm.kept import logprobs_needed, read_kept
 from groupwise.rollout.engines.vllm.vllm_compat import (
@@ -28,6 +29,8 @@ from groupwise.rollout.engines.vllm.vllm_compat import (
     adapter_request,
     current_platform,
     inspecting_models_here,
+    is_in_ray_actor,
+    starting_engine_through,
     tokens_input,
 )
 from groupwise.vision import family_of
@@ -144,7 +147,12 @@ class VllmEngine:
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         self._config = config
         self._decoder = Decoder(config)
-        with inspecting_models_here() if config.device == "cpu" else contextlib.nullcontext():
+        with contextlib.ExitStack() as quicker:
+            if config.device == "cpu":  # CUDA does not survive a fork, and an import may have started it
+                quicker.enter_context(inspecting_models_here())
+                # Another caller may have a torch.distributed of its own, and only a new process can bind its threads.
+                if is_in_ray_actor() and os.environ["VLLM_CPU_OMP_THREADS_BIND"] == "nobind":
+                    quicker.enter_context(starting_engine_through(ForkContext()))
             self._llm = AsyncLLM.from_engine_args(
                 AsyncEngineArgs(**engine_arguments(config)),
                 usage_context=UsageContext.LLM_CLASS,  # it prefills 8,192 tokens or more at once, not 2,048
