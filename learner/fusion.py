@@ -1,6 +1,7 @@
 """On a GPU, a model's norms, rotary embedding and gated activation each run as one compiled kernel.
 
-A kind of layer is replaced only if the kernel gives that layer's own output and gradients, on the device.
+On a CPU in bfloat16, norms get a quicker backward pass. A kind of layer is replaced only if the kernel gives
+that layer's own output and gradients, on the device.
 """
 
 import copy
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from groupwise.config.planned import PlannedConfig
+from groupwise.learner import cpu_kernels
 from groupwise.learner.deepspeed_compat import full_shape
 from groupwise.learner.kernels import fused, gated, rms_norm
 from groupwise.routing import expert_blocks
@@ -54,6 +56,8 @@ def _norms(module: Any) -> Iterator[_Candidate]:
 
     def candidate(offset: float) -> _Candidate:
         def ours(states: Tensor, weight: Tensor) -> Tensor:
+            if states.device.type not in _FUSED_ON:
+                return cpu_kernels.rms_norm(states, weight, own, _epsilon(module) or 0.0, offset)
             rows = states.reshape(-1, states.shape[-1])
             return fused(rms_norm, (rows, weight), (_epsilon(module), offset))[0].view(states.shape)
 
@@ -131,18 +135,19 @@ def _agrees(candidate: _Candidate, device: torch.device, dtype: torch.dtype) -> 
 
 def fuse(model: Any, config: PlannedConfig, device: torch.device) -> tuple[str, ...]:
     """Returns notices."""
-    if config.learner.kernels == "plain" or device.type not in _FUSED_ON or os.getenv("TORCHDYNAMO_DISABLE") == "1":
+    dtype, compiles = getattr(torch, config.model.dtype), device.type in _FUSED_ON
+    possible = os.getenv("TORCHDYNAMO_DISABLE") != "1" if compiles else dtype == torch.bfloat16
+    if config.learner.kernels == "plain" or not possible:
         return ()
-    dtype = getattr(torch, config.model.dtype)
     # Router replay watches every call in a block of experts, which a compiled kernel would have to trace.
     with_experts = {each for block in expert_blocks(model).values() for each in block.modules()}
     chosen: dict[tuple[Any, ...], _Candidate | None] = {}
     for module in model.get_decoder().modules():
-        if module not in with_experts and (kind := _kind(module)):
+        if module not in with_experts and (kind := _kind(module)) and (compiles or kind[0] is _norms):
             candidates, key = kind
             if key not in chosen:
                 chosen[key] = next((each for each in candidates(module) if _agrees(each, device, dtype)), None)
             if candidate := chosen[key]:
                 module.forward = candidate.forward(module)
-    left = sorted({key[0].__name__ for key, candidate in chosen.items() if not candidate})
+    left = sorted({key[0].__name__ for key, candidate in chosen.items() if compiles and not candidate})
     return (f"No fused kernel passed the self-check for {', '.join(left)}; the model's own code runs.",) if left else ()

@@ -14,7 +14,7 @@ from groupwise.learner.kept import KeptMasks
 Projection = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 # Logits held at once, and how many of them go through the softmax together: on a CPU, what the cache holds.
-_CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
+_CHUNK_LOGITS = {"cpu": 2**27, "cuda": 2**28}
 _SOFTMAX_LOGITS = {"cpu": 2**19, "cuda": 2**28}
 _FUSED_ON = ("cuda",)
 

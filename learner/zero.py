@@ -144,6 +144,8 @@ class ZeroEngine:
         self._engine = deepspeed.initialize(
             model=module, optimizer=self._adam, config=_settings(config), dist_init_required=False
         )[0]
+        if dist.get_world_size() == 1 and self._stage == 1 and config.model.dtype == "bfloat16":
+            self._engine.enable_backward_allreduce = False  # it would copy the whole gradient twice, to add nothing
 
     def __call__(self, *inputs: Any) -> Any:
         return self._engine(*inputs)

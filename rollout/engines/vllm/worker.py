@@ -21,7 +21,9 @@ from groupwise.weight_sync.protocol import BroadcastError, WeightMismatchError
 
 logger = logging.getLogger(__name__)
 
-vllm_compat.keep_cpu_experts_under_lora()  # vLLM imports this module as a worker starts
+# vLLM imports this module as a worker starts.
+vllm_compat.keep_cpu_experts_under_lora()
+vllm_compat.allow_cpu_norm_kernel()
 
 Failure = tuple[str, str] | None
 
