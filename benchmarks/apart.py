@@ -134,6 +134,12 @@ class LearnerSide(Side):
         whole = seconds(lambda: metrics.update(self._learner.step(batch)))
         return metrics | {"seconds": whole}
 
+    def profile(self, work: Work) -> dict[str, tuple[float, float]]:
+        """The seconds and the FLOP of each of torch's operators in a step."""
+        with torch.profiler.profile(with_flops=True) as profiler:
+            self.step(work)
+        return {each.key: (each.self_cpu_time_total / 1e6, each.flops) for each in profiler.key_averages()}
+
     def first_moments(self) -> NDArray[np.float32]:
         """Up to 4,096 evenly spaced values of each tensor's."""
         engine, trained = self._learner.engine, self._learner.model.parameters()

@@ -35,10 +35,15 @@ def utilisation(setup: Setup, work: Work, rounds: int) -> None:
     rate = partial(matrix_rate, "cpu", 2048, setup().model.dtype)
     with Apart(LearnerSide, setup()) as learner:
         steps, rates = zip(*[(learner("step", work), rate()) for _ in range(rounds + 1)], strict=True)
+        operators = learner("profile", work)
     print(f"Useful GFLOP/s for {work}, where a matrix product reaches {max(rates) / 1e9:.0f}")
     for part, key in _PARTS.items():
         useful = [work.flops / step[key] / 1e9 for step in steps[1:]]
         print(f"  {part:21} {spread(useful)}: {statistics.median(useful) * 1e9 / max(rates):.0%}")
+    total, (seconds, flops) = sum(own for own, _ in operators.values()), operators["aten::mm"]
+    longest = sorted(operators.items(), key=lambda each: each[1], reverse=True)[:12]
+    print("  " + ", ".join(f"{name.removeprefix('aten::')} {own / total:.0%}" for name, (own, _) in longest))
+    print(f"  In that profile, mm does {flops / work.flops:.2f}× the useful FLOP, at {flops / seconds / 1e9:.0f} G/s")
 
 
 def scaling(setup: Setup, shape: str, rounds: int) -> None:
@@ -61,12 +66,16 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="SmolLM2-135M")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=["padded", "utilisation", "scaling"])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         setup = partial(configure, write_model(Path(scratch), arguments.shape), "cpu", model={"dtype": arguments.dtype})
-        against_padded(setup, Work(arguments.shape, 2, 512, 64), arguments.rounds)
-        utilisation(setup, Work(arguments.shape, 8, 96, 48), arguments.rounds)
-        scaling(setup, arguments.shape, arguments.rounds)
+        if arguments.only in (None, "padded"):
+            against_padded(setup, Work(arguments.shape, 2, 512, 64), arguments.rounds)
+        if arguments.only in (None, "utilisation"):
+            utilisation(setup, Work(arguments.shape, 8, 96, 48), arguments.rounds)
+        if arguments.only in (None, "scaling"):
+            scaling(setup, arguments.shape, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Attention and RMS norm for a learner in bfloat16 on a CPU, where torch's own take a quarter of its time."""
+"""Attention and RMS norm for a learner in bfloat16 on a CPU, where torch's own are slow."""
 
 import contextlib
 from collections.abc import Callable, Iterator

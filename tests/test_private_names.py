@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 
 def test_ray_still_has_and_uses_each():
     from ray._private import services
+    from ray._private.node import Node
     from ray._private.state import state
 
     ray_compat.forget_token()
@@ -23,6 +24,8 @@ def test_ray_still_has_and_uses_each():
     assert callable(ray_compat.nvml().nvmlSystemGetCudaDriverVersion)
     with ray_compat.on_loopback_through(print):
         assert services.ConsolePopen is print
+    with ray_compat.without_monitors():
+        assert "self.start_api_server(" in inspect.getsource(Node.start_head_processes)
     assert "ConsolePopen(" in inspect.getsource(services.start_ray_process)
 
 
@@ -70,6 +73,24 @@ def test_vllm_still_has_each():
     used = ("collective_rpc", "pause_generation", "resume_generation", "sleep", "wake_up", "errored", "dead_error")
     assert [name for name in used if not hasattr(vllm_compat.AsyncLLM, name)] == []
     assert callable(UnquantizedEmbeddingMethod.process_weights_after_loading)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(devices.lacks_vllm(), reason="this GPU machine has no vLLM for its CPU")
+def test_vllm_takes_its_cpu_norm_kernel_for_whole_rows_alone_and_it_is_right():
+    from vllm.ir import ops
+
+    from groupwise.rollout.engines.vllm import vllm_compat
+
+    vllm_compat.allow_cpu_norm_kernel()
+    states, residual, [weight, *_] = torch.randn(3, 5, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    with ops.fused_add_rms_norm.set_priority(["vllm_c", "native"]):
+        assert ops.fused_add_rms_norm.dispatch(states, residual, weight, 1e-6).provider == "vllm_c"
+        assert ops.fused_add_rms_norm.dispatch(states[::2], residual[::2], weight, 1e-6).provider == "native"
+        normed, total = ops.fused_add_rms_norm(states, residual, weight, 1e-6)
+    assert total.equal(states + residual)
+    expected = torch.nn.functional.rms_norm(total.float(), [64], weight.float(), 1e-6)
+    torch.testing.assert_close(normed.float(), expected, rtol=0.02, atol=0.02)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import shutil
 import signal
 import subprocess
@@ -21,6 +22,7 @@ from benchmarks.harness import GROUPWISE, Trainer, audit, set_gate, write_task
 from groupwise import InputError
 from groupwise.rundir.directory import Command, RunDirectory
 from groupwise.services.cli.export import export_checkpoint
+from tests.support import devices
 from tests.support.hosts import WEED
 from tests.support.needs import require
 
@@ -155,6 +157,29 @@ def test_samplers_come_and_go_and_none_samples_without_the_current_weights(tmp_p
     assert trainer.run.checkpoint().step == len(trainer.run.metrics())
     assert (events("command")[0]["id"], events("command")[0]["accepted"]) == (command, True)
     assert trainer.run.status().ledger["resampled"] == resampled, "the sampler drained first"
+    assert max(row["sampling/sampling_logp_difference/max"] for row in trainer.run.metrics()) < 1e-4
+
+
+@pytest.mark.skipif(devices.lacks_vllm(), reason="this GPU machine has no vLLM for its CPU")
+def test_vllm_engine_is_forked_from_its_actor_ends_with_it_and_is_replaced(tmp_path, models):
+    def address_of_torch(process):
+        return next(each.addr for each in process.memory_maps(grouped=False) if "libtorch" in each.path)
+
+    config = write_task(tmp_path, models(), rollout={"engine": "vllm"}, train={"steps": 6, "max_staleness": 0})
+    set_gate(tmp_path, 2)
+    with Trainer(config) as trainer:
+        trainer.reach(2)
+        actor = psutil.Process(trainer.workers("rollout")[0]["pid"])
+        log = (trainer.run.logs_dir / "rollout-0.log").read_text()
+        engine = psutil.Process(int(re.search(r"EngineCore pid=(\d+)", log)[1]))
+        assert address_of_torch(engine) == address_of_torch(actor), "a new process would have it elsewhere"
+        trainer.look(now=True)
+        actor.kill()
+        trainer.until(lambda: engine not in trainer.survivors(), "the engine's end", timeout=10)
+        set_gate(tmp_path, None)
+        assert (trainer.wait(), trainer.survivors()) == (0, []), trainer.output
+    audit(trainer.run, 6, 0)
+    assert trainer.run.status().restarts == 1
     assert max(row["sampling/sampling_logp_difference/max"] for row in trainer.run.metrics()) < 1e-4
 
 
