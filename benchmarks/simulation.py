@@ -28,6 +28,7 @@ MEDIAN_TOKENS, SIGMA, CAP = 250, 0.8, 4096  # completions' lengths are log-norma
 SAMPLING = 0.0006  # seconds for a completion's next token, however many run at once
 LEARNING = 0.000012  # seconds per token
 TRANSFER = 0.02  # seconds
+ROUNDS = 3
 HELD_OUT = 256  # prompts
 
 
@@ -111,10 +112,13 @@ def main() -> None:
             synchronous = synchronous or times
             gain = ratio([statistics.fmean(synchronous)], [statistics.fmean(times)])
             print(f"max_staleness {staleness}: {spread(times)} s a step, {gain} in all, learner busy {busy:.0%}")
-        for blocking in (True, False) if only in (None, "evaluation") else ():
+        shares: dict[bool, list[float]] = {}
+        for blocking in (True, False) * ROUNDS if only in (None, "evaluation") else ():
             evaluation = {"every": 10, "temperature": 1.0, "blocking": blocking}
             _, busy = run(folder, SleepingLearner, 4, evaluation, steps=47, prompts_per_step=32, max_staleness=2)
-            print(f"An evaluation every 10 steps, with eval.blocking {blocking}: learner busy {busy:.0%}")
+            shares.setdefault(blocking, []).append(100 * busy)
+        for blocking, percent in shares.items():
+            print(f"An evaluation every 10 steps, with eval.blocking {blocking}: learner busy {spread(percent)}%")
         if only in (None, "control"):
             times, _ = run(folder, InstantLearner, 32, steps=25, prompts_per_step=256, max_staleness=4)
             print(f"32 samplers and a learner that takes no time: {256 / statistics.fmean(times):.0f} groups a second")

@@ -13,6 +13,9 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # this puts them with the oldest at once, and not after two searches
+            gc.freeze()
+            gc.unfreeze()
         if was_running:
             gc.enable()
 

@@ -105,6 +105,8 @@ class LearnerActor(Actor):
 
             gc.freeze()  # DeepSpeed runs a full collection a dozen times as it starts
         self._learner = Learner(config, horizon, checkpoint)
+        if checkpoint is None:
+            self._learner.warm_up()
         self._sender = Sender(self._learner, self._rank, self._host)
         if config.device == "cuda":  # DeepSpeed flattens the weights on the GPU only if it finds room there
             torch.cuda.reset_peak_memory_stats()

@@ -155,6 +155,11 @@ class Learner:
             config, self.paths, self.device, checkpoint if self.state.reference_step else None
         )
 
+    def warm_up(self) -> None:
+        """Has a new run's optimizer take its memory now, while the samplers start, and not in the first step."""
+        self._idle_update()
+        self.engine.updates = 0
+
     def _idle_update(self) -> None:
         """Changes no weight, and makes AdamW create the state that a checkpoint is then loaded into."""
         outputs = self.engine(lay_out([filler()], self.device, shared=self.paths.shared))

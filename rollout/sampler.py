@@ -78,10 +78,10 @@ def _episode_resources(config: Config) -> EpisodeResources:
 
 class Sampler:
     def __init__(self, config: PlannedConfig, engine: Engine | None = None) -> None:
+        self.engine = engine or create_engine(config)  # first, or a forked engine would hold the episodes' pipes open
         from groupwise.models import context_length
 
         self._config = config
-        self.engine = engine or create_engine(config)  # first, or a forked engine would hold the episodes' pipes open
         self._resources = _episode_resources(config) if config.has_episodes else None
         self._context_length = context_length(config.model) if config.has_episodes else None
         # vLLM takes a turn into its running batch at any time.

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from groupwise import InputError, RunError
+from groupwise.learner.learner import Learner
 from tests.support import devices, reference
 from tests.support.ranks import probe_config, read_all, train
 from tests.support.tiny import make_batch, make_config
@@ -187,3 +188,18 @@ def test_damaged_checkpoint_is_named(models, tmp_path):
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(InputError, match=r"exp_avg-00000\.safetensors is damaged"):
         train(config, [], checkpoint=tmp_path)
+
+
+@pytest.mark.parametrize(("stage", "dtype"), EVERY_OPTIMIZER)
+def test_warming_up_changes_nothing_that_is_learned(models, stage, dtype):
+    config = make_config(
+        models(), model={"dtype": dtype}, learner={"zero_stage": stage}, optimizer={"lr": 1e-2, "weight_decay": 0.1}
+    )
+    cold, warm = Learner(config, horizon=2), Learner(config, horizon=2)
+    warm.warm_up()
+    assert warm.engine.updates == 0
+    assert not any(torch.as_tensor(each).any() for each in read_all(warm, "exp_avg_sq").values())
+    for learner in (cold, warm, cold, warm):
+        learner.step(make_batch(config))
+    for state in ("weights", "exp_avg", "exp_avg_sq"):
+        torch.testing.assert_close(read_all(warm, state), read_all(cold, state), rtol=0, atol=0)

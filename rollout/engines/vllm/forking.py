@@ -5,11 +5,13 @@ from concurrent.futures import Future
 from multiprocessing import connection, context
 
 from groupwise.actor import die_with_parent
+from groupwise.imports import stop_searching_loaded
 
 
 class _EngineProcess(context.ForkProcess):
     def start(self) -> None:
         """Forks from a new thread, which stays: OpenMP hangs in the child of a thread that has used it."""
+        stop_searching_loaded()  # or the child's first search would copy every page
         started: Future[None] = Future()
 
         def fork_and_stay() -> None:
