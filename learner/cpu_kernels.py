@@ -15,7 +15,7 @@ Norm = Callable[[Tensor, Tensor], Tensor]
 @contextlib.contextmanager
 def _bfloat16_products() -> Iterator[None]:
     """Meanwhile a product of float32 matrices rounds its factors and not its result, as a GPU's flash kernel does."""
-    settings: Any = torch.backends.mkldnn.matmul
+    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]  # made at run time
     before, settings.fp32_precision = settings.fp32_precision, "bf16"
     try:
         yield
