@@ -82,7 +82,8 @@ def _judge(reading: int, writing: int, receive: Callable[[], bytes], prelude: st
         peer.request("load", prelude, code)
         return "passed" if (passes_script if "script" in test else passes_call)(peer, test) else "failed"
     except BaseException as error:
-        no_memory = isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        exhausted = (errno.ENOMEM, errno.ENOSPC)  # its files count as memory, and may fill up before the warden looks
+        no_memory = isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in exhausted)
         return "memory" if no_memory else "failed"
 
 

@@ -172,7 +172,8 @@ def _run(job: dict[str, Any], test: dict[str, Any], deadline: float) -> str:
         for file in (output, errors):
             file.seek(0)
         if over or process.returncode:
-            no_memory = errors.read().rstrip().endswith((b"MemoryError", b"Cannot allocate memory"))
+            exhausted = (b"MemoryError", b"Cannot allocate memory", b"No space left on device")
+            no_memory = errors.read().rstrip().endswith(exhausted)
             return over or ("memory" if no_memory else "failed")
         if is_program:
             right = _same_output(output.read().decode(errors="replace"), test["output"], test["by_words"])

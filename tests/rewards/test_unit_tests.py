@@ -120,6 +120,7 @@ ONE = [
     ("os.fork(); os.fork(); held = b'x' * (30 * 2**20); time.sleep(99)", "memory"),
     ("held = bytearray(300 * 2**20)", "memory"),
     ("import mmap; mmap.mmap(-1, 2**20)", "memory"),
+    ("os.write(os.open('/dev/full', os.O_WRONLY), b'x')", "memory"),  # as when its folder is full
     ("while True: print('x' * 1000)", "output"),
     ("while True: print('x' * 1000, file=sys.stderr)", "output"),
     ("open('big', 'wb').write(bytes(2**21))", "failed"),
