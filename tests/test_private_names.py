@@ -75,24 +75,6 @@ def test_vllm_still_has_each():
     assert callable(UnquantizedEmbeddingMethod.process_weights_after_loading)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(devices.lacks_vllm(), reason="this GPU machine has no vLLM for its CPU")
-def test_vllm_takes_its_cpu_norm_kernel_for_whole_rows_alone_and_it_is_right():
-    from vllm.ir import ops
-
-    from groupwise.rollout.engines.vllm import vllm_compat
-
-    vllm_compat.allow_cpu_norm_kernel()
-    states, residual, [weight, *_] = torch.randn(3, 5, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
-    with ops.fused_add_rms_norm.set_priority(["vllm_c", "native"]):
-        assert ops.fused_add_rms_norm.dispatch(states, residual, weight, 1e-6).provider == "vllm_c"
-        assert ops.fused_add_rms_norm.dispatch(states[::2], residual[::2], weight, 1e-6).provider == "native"
-        normed, total = ops.fused_add_rms_norm(states, residual, weight, 1e-6)
-    assert total.equal(states + residual)
-    expected = torch.nn.functional.rms_norm(total.float(), [64], weight.float(), 1e-6)
-    torch.testing.assert_close(normed.float(), expected, rtol=0.02, atol=0.02)
-
-
 @pytest.mark.parametrize(
     ("module", "pattern"),
     [

@@ -74,8 +74,6 @@ def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
         tunable |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "block_size": 32}
         # A seeded request whose prompt is split over two iterations ends the engine: it rewinds a CUDA generator.
         tunable |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(longest, 4096)}
-        if config.model.dtype == "bfloat16":
-            tunable["ir_op_priority"] = {"fused_add_rms_norm": ["vllm_c", "native"]}
         _check_cpu_build(config, architecture)
         if _is_hybrid(architecture):
             tunable["enable_prefix_caching"] = False  # for a recurrent state it needs that splitting

@@ -57,20 +57,6 @@ def keep_cpu_experts_under_lora() -> None:
         FusedMoEConfig.is_lora_enabled = property(lambda _: False, lambda _, __: None)
 
 
-def allow_cpu_norm_kernel() -> None:
-    """vLLM has a CPU kernel for a norm with its residual, which it leaves out because it expects to compile one."""
-    from vllm.ir import ops
-    from vllm.kernels import vllm_c  # noqa: F401  # registers it
-
-    def suits(x: Any, residual: Any, weight: Any, _epsilon: float, variance_size: int | None = None) -> bool:
-        plain = (each is not None and each.dtype == x.dtype and each.is_contiguous() for each in (x, residual, weight))
-        return variance_size is None and x.ndim == 2 and x.shape[1] % 32 == 0 and all(plain)
-
-    if current_platform.is_cpu() and hasattr(torch.ops._C, "fused_add_rms_norm"):
-        kernel = ops.fused_add_rms_norm.impls["vllm_c"]
-        kernel.supported, kernel._supports_args = True, suits
-
-
 def model_of(worker: Any) -> Any:
     return worker.model_runner.get_model()
 

@@ -23,7 +23,6 @@ logger = logging.getLogger(__name__)
 
 # vLLM imports this module as a worker starts.
 vllm_compat.keep_cpu_experts_under_lora()
-vllm_compat.allow_cpu_norm_kernel()
 
 Failure = tuple[str, str] | None
 
