@@ -192,6 +192,7 @@ class LoggingConfig(Section):
     wandb_entity: str | None = None
     wandb_group: str | None = None
     wandb_tags: tuple[str, ...] = ()
+    profile_steps: tuple[PositiveInt, ...] = ()
 
 
 class TimeoutsConfig(Section):

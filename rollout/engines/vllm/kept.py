@@ -10,8 +10,8 @@ from groupwise.records import TokenIds
 _TIES = 16  # top-k keeps all that are level with the last, which in bfloat16 is common
 
 
-def logprobs_needed(config: Config, vocabulary: int) -> int:
-    return min(config.top_k_in_vllm + _TIES, vocabulary)
+def engine_arguments(config: Config, vocabulary: int) -> dict[str, Any]:
+    return {"max_logprobs": min(config.top_k_in_vllm + _TIES, vocabulary)} if config.renormalises else {}
 
 
 def read_kept(flat: Any) -> tuple[list[float], list[TokenIds]]:

@@ -1,0 +1,84 @@
+"""The arguments with which vLLM's engine starts."""
+
+from typing import Any
+
+from vllm import AsyncEngineArgs
+
+from groupwise.config.planned import PlannedConfig
+from groupwise.data.images import MAX_IMAGES
+from groupwise.errors import InputError
+from groupwise.models import context_length, load_architecture
+from groupwise.rollout.engines.vllm import adapter, kept
+from groupwise.vision import family_of
+
+
+def _is_hybrid(architecture: Any) -> bool:
+    return "linear_attention" in (getattr(architecture.get_text_config(), "layer_types", None) or ())
+
+
+def _check_cpu_build(config: PlannedConfig, architecture: Any) -> None:
+    """Refuses what vLLM's CPU kernels fail on, or compute differently from the model."""
+    instead = "set rollout.engine to transformers"
+    if _is_hybrid(architecture) and config.model.dtype != "bfloat16":
+        raise InputError(f"model.dtype: on a CPU, vLLM runs linear attention in bfloat16 only; set that, or {instead}")
+    text = architecture.get_text_config()
+    if (sizes := {getattr(text, f"linear_{part}_head_dim", 128) for part in ("key", "value")}) != {128}:
+        raise InputError(
+            f"on a CPU, vLLM needs linear attention heads of size 128, and these have {min(sizes)}; {instead}"
+        )
+    if config.data.image_column and (family := family_of(architecture)) and family.two_way:
+        raise InputError(f"in this model a picture's tokens see each other, which vLLM cannot do on a CPU; {instead}")
+    if config.replays_routes:
+        raise InputError(f"learner.router_replay: on a CPU, vLLM does not record routes; set it to false, or {instead}")
+    rotary = getattr(architecture, "rope_parameters", None) or {}
+    if hasattr(architecture, "kv_lora_rank") and rotary.get("rope_type") == "default":
+        raise InputError(f"on a CPU, vLLM gets latent attention wrong unless its positions are scaled; {instead}")
+
+
+def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
+    longest = config.data.max_prompt_tokens + config.longest_completion
+    architecture = load_architecture(config.model)
+    tunable: dict[str, Any] = {
+        "max_model_len": min(longest, context_length(config.model) or longest),
+        "max_num_seqs": config.rollout.max_sequences,
+        "enable_prefix_caching": True,
+        "disable_log_stats": True,
+    }
+    if config.device == "cpu":
+        # The default block of 128 tokens is longer than many prompts, which then are never shared.
+        tunable |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "block_size": 32}
+        # A seeded request whose prompt is split over two iterations ends the engine: it rewinds a CUDA generator.
+        tunable |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(longest, 4096)}
+        _check_cpu_build(config, architecture)
+        if _is_hybrid(architecture):
+            tunable["enable_prefix_caching"] = False  # for a recurrent state it needs that splitting
+    if config.data.image_column:
+        tunable |= {"limit_mm_per_prompt": {"image": MAX_IMAGES, "video": 0}, "mm_processor_cache_gb": 0}
+        tunable |= {"skip_mm_profiling": config.device == "cpu"}
+    fixed: dict[str, Any] = {
+        "model": config.model.name,
+        "revision": config.model.revision,
+        "trust_remote_code": config.model.trust_remote_code,
+        "dtype": config.model.dtype,
+        "tensor_parallel_size": config.rollout.tensor_parallel,
+        "distributed_executor_backend": "mp" if config.rollout.tensor_parallel != 1 else "uni",
+        "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
+        "generation_config": "vllm",
+        "enable_sleep_mode": config.rollout.colocate and config.device == "cuda",
+        "worker_extension_cls": "groupwise.rollout.engines.vllm.worker.WeightReceiver",
+    }
+    if config.data.image_column:
+        fixed["mm_device_do_normalize"] = False  # or Qwen's tower normalises our pixels a second time
+    elif architecture.get_text_config() is not architecture:
+        fixed["language_model_only"] = True
+    fixed |= kept.engine_arguments(config, architecture.get_text_config().vocab_size)
+    if config.replays_routes:
+        fixed |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}
+    fixed |= adapter.engine_arguments(config)
+    for key in config.rollout.vllm_args:
+        if key in fixed or key not in AsyncEngineArgs.__dataclass_fields__:
+            reason = "is set by groupwise" if key in fixed else "is not an argument of vLLM's engine"
+            raise InputError(f"rollout.vllm_args.{key} {reason}; remove it")
+    if config.model.float32_head:
+        fixed["hf_overrides"] = config.rollout.vllm_args.get("hf_overrides", {}) | {"head_dtype": "float32"}
+    return tunable | config.rollout.vllm_args | fixed
