@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from groupwise import lora, vision
 from groupwise.config.schema import Config
 from groupwise.learner import attention
+from groupwise.learner.fusion import fuse_as_expected
 from groupwise.learner.inputs import Piece
 from groupwise.learner.meta_device import LiveBytes, as_on_a_gpu
 from groupwise.learner.packing import lay_out
@@ -84,6 +85,8 @@ class ActivationMeter:
         if config.lora.rank:
             lora.add(model, config)
         recompute_layers(model)
+        if config.device == "cuda":
+            fuse_as_expected(model, config)
         if vision.tower(model):  # a tower needs its pictures' sizes as values
             model.base_model.get_image_features = lambda **_: SimpleNamespace(
                 pooler_output=torch.empty(1, 1, 1, dtype=model.dtype, device=_META)

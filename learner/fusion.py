@@ -7,25 +7,24 @@ that layer's own output and gradients, on the device.
 import copy
 import functools
 import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from groupwise.config.planned import PlannedConfig
-from groupwise.learner import cpu_kernels
-from groupwise.learner.deepspeed_compat import full_shape
-from groupwise.learner.kernels import fused, gated, rms_norm
+from groupwise.config.schema import Config
+from groupwise.learner import compiling, cpu_kernels
+from groupwise.learner.compiling import compiles_on
+from groupwise.learner.kernels import fused, gated, rms_norm, rotary
 from groupwise.routing import expert_blocks
 from groupwise.transformers_compat import forward_with_rotary, rotary_function
 
 logger = logging.getLogger(__name__)
 
-_FUSED_ON = ("cuda",)
 _TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2e-2}  # relative to a tensor's norm
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _ACTIVATIONS: tuple[Callable[..., Tensor], ...] = (
@@ -56,12 +55,12 @@ def _norms(module: Any) -> Iterator[_Candidate]:
 
     def candidate(offset: float) -> _Candidate:
         def ours(states: Tensor, weight: Tensor) -> Tensor:
-            if states.device.type not in _FUSED_ON:
+            if states.is_cpu and not compiles_on("cpu"):
                 return cpu_kernels.rms_norm(states, weight, own, _epsilon(module) or 0.0, offset)
             rows = states.reshape(-1, states.shape[-1])
-            return fused(rms_norm, (rows, weight), (_epsilon(module), offset))[0].view(states.shape)
+            return fused(rms_norm, (rows,), (weight,), (_epsilon(module), offset))[0].view(states.shape)
 
-        width = full_shape(module.weight)[0]
+        width = len(module.weight)
         return _Candidate(own, ours, [(1, 7, width), (width,)], lambda each: lambda states: ours(states, each.weight))
 
     return map(candidate, (0.0, 1.0))  # some families store the weight less 1
@@ -80,12 +79,12 @@ def _gated_mlps(module: Any) -> Iterator[_Candidate]:
 
     def candidate(activation: Function) -> _Candidate:
         def ours(gate: Tensor, up: Tensor) -> Tensor:
-            return fused(gated, (gate, up), (activation,))[0]
+            return fused(gated, (gate.flatten(0, -2), up.flatten(0, -2)), constants=(activation,))[0].view(gate.shape)
 
         def forward(mlp: Any) -> Function:
             return lambda states: mlp.down_proj(ours(mlp.gate_proj(states), mlp.up_proj(states)))
 
-        return _Candidate(own, ours, [(1, 7, 96)] * 2, forward)
+        return _Candidate(own, ours, [(1, 7, getattr(module.gate_proj, "out_features", 96))] * 2, forward)
 
     return map(candidate, _ACTIVATIONS)
 
@@ -95,10 +94,20 @@ def _rotaries(module: Any) -> Iterator[_Candidate]:
     assert own is not None
 
     def ours(*args: Any, **options: Any) -> Any:
-        return fused(own, args[:2], args[2:]) if len(args) == 4 and not options else own(*args, **options)
+        if len(args) != 4 or options or [each.ndim for each in args] != [4, 4, 3, 3]:
+            return own(*args, **options)
+        batch, _, tokens, _ = args[0].shape
+        states = (each.transpose(1, 2).flatten(0, 1) for each in args[:2])
+        angles = (each.expand(batch, tokens, -1).flatten(0, 1) for each in args[2:])
+        turned = fused(rotary, (*states, *angles), constants=(own,))
+        return tuple(each.unflatten(0, (batch, tokens)).transpose(1, 2) for each in turned)
 
-    for width in (32, 16):  # some families keep each angle once
-        shapes = [(1, 4, 7, 32), (1, 2, 7, 32), (1, 7, width), (1, 7, width)]
+    # With the layer's own sizes, where it shows them, the kernel that is checked is the one that will run.
+    size, settings = getattr(module, "head_dim", 32), getattr(module, "config", None)
+    heads = getattr(settings, "num_attention_heads", 4)
+    key_heads = heads // getattr(module, "num_key_value_groups", 1)
+    for width in (size, size // 2):  # some families keep each angle once
+        shapes = [(2, heads, 7, size), (2, key_heads, 7, size), (1, 7, width), (1, 7, width)]
         yield _Candidate(own, ours, shapes, functools.partial(forward_with_rotary, function=ours), constants=2)
 
 
@@ -106,11 +115,15 @@ def _kind(module: Any) -> tuple[Callable[[Any], Iterator[_Candidate]], tuple[Any
     """Its candidates, and what it has in common with the layers that compute alike."""
     weight = getattr(module, "weight", None)
     if type(module).__name__.endswith("RMSNorm") and isinstance(weight, nn.Parameter) and _epsilon(module):
-        return _norms, (type(module), _epsilon(module), full_shape(weight))
+        return _norms, (type(module), _epsilon(module), weight.shape)
     if {name for name, _ in module.named_children()} == {*_PROJECTIONS, "act_fn"}:
         settings = (value for value in vars(module).values() if isinstance(value, float))
         return _gated_mlps, (type(module), type(module.act_fn), *settings)
     return (_rotaries, (type(module),)) if rotary_function(module) else None
+
+
+def _is_close(ours: Tensor, own: Tensor) -> bool:
+    return bool((ours - own).float().norm() <= _TOLERANCE[own.dtype] * own.float().norm())
 
 
 def _agrees(candidate: _Candidate, device: torch.device, dtype: torch.dtype) -> bool:
@@ -120,12 +133,14 @@ def _agrees(candidate: _Candidate, device: torch.device, dtype: torch.dtype) -> 
 
     def results(function: Function) -> list[Tensor]:
         outputs = [found] if isinstance(found := function(*inputs), Tensor) else list(found)
-        slopes = [torch.arange(each.numel(), device=device).cos().view(each.shape).to(each.dtype) for each in outputs]
-        return [*outputs, *torch.autograd.grad(outputs, variables, slopes)]
+        grad_outputs = [
+            torch.arange(each.numel(), device=device).cos().view(each.shape).to(each.dtype) for each in outputs
+        ]
+        return [*outputs, *torch.autograd.grad(outputs, variables, grad_outputs)]
 
     try:
         return all(
-            ours.dtype == own.dtype and (ours - own).float().norm() <= _TOLERANCE[dtype] * own.float().norm()
+            ours.dtype == own.dtype and _is_close(ours, own)
             for own, ours in zip(results(candidate.own), results(candidate.ours), strict=True)
         )
     except Exception:  # whatever an unusual layer or the compiler raises, the layer's own code is the answer
@@ -133,12 +148,11 @@ def _agrees(candidate: _Candidate, device: torch.device, dtype: torch.dtype) -> 
         return False
 
 
-def fuse(model: Any, config: PlannedConfig, device: torch.device) -> tuple[str, ...]:
-    """Returns notices."""
-    dtype, compiles = getattr(torch, config.model.dtype), device.type in _FUSED_ON
-    possible = os.getenv("TORCHDYNAMO_DISABLE") != "1" if compiles else dtype == torch.bfloat16
-    if config.learner.kernels == "plain" or not possible:
-        return ()
+def _replace(model: Any, config: Config, passes: Callable[[_Candidate], bool]) -> list[str]:
+    """Gives each layer the first of its candidates that passes. Returns the kinds of layer that have none."""
+    compiles = compiles_on(config.device)
+    if config.learner.kernels == "plain" or not (compiles or (config.device, config.model.dtype) == ("cpu", "bfloat16")):
+        return []
     # Router replay watches every call in a block of experts, which a compiled kernel would have to trace.
     with_experts = {each for block in expert_blocks(model).values() for each in block.modules()}
     chosen: dict[tuple[Any, ...], _Candidate | None] = {}
@@ -146,8 +160,19 @@ def fuse(model: Any, config: PlannedConfig, device: torch.device) -> tuple[str, 
         if module not in with_experts and (kind := _kind(module)) and (compiles or kind[0] is _norms):
             candidates, key = kind
             if key not in chosen:
-                chosen[key] = next((each for each in candidates(module) if _agrees(each, device, dtype)), None)
+                chosen[key] = next(filter(passes, candidates(module)), None)
             if candidate := chosen[key]:
                 module.forward = candidate.forward(module)
-    left = sorted({key[0].__name__ for key, candidate in chosen.items() if compiles and not candidate})
+    return sorted({key[0].__name__ for key, candidate in chosen.items() if compiles and not candidate})
+
+
+def fuse(model: Any, config: Config, device: torch.device) -> tuple[str, ...]:
+    """Call before the model is sharded. Returns notices."""
+    left = _replace(model, config, lambda each: _agrees(each, device, getattr(torch, config.model.dtype)))
     return (f"No fused kernel passed the self-check for {', '.join(left)}; the model's own code runs.",) if left else ()
+
+
+def fuse_as_expected(model: Any, config: Config) -> None:
+    """For a plan: replaces the layers whose kernels are right on the CPU, without compiling them."""
+    with mock.patch.object(compiling, "run_compiled", lambda function, rows, others: function(*rows, *others)):
+        _replace(model, config, lambda each: _agrees(each, torch.device("cpu"), torch.float32))

@@ -1,14 +1,14 @@
 """Log-probs and entropies from hidden states, without ever holding a micro-batch's logits."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from groupwise.float32_head import Float32Head, float32_logits
+from groupwise.learner import compiling
 from groupwise.learner.kept import KeptMasks
 
 Projection = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -16,7 +16,6 @@ Projection = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 # Logits held at once, and how many of them go through the softmax together: on a CPU, what the cache holds.
 _CHUNK_LOGITS = {"cpu": 2**27, "cuda": 2**28}
 _SOFTMAX_LOGITS = {"cpu": 2**19, "cuda": 2**28}
-_FUSED_ON = ("cuda",)
 
 
 class Statistics(NamedTuple):
@@ -28,12 +27,8 @@ class Statistics(NamedTuple):
 def plain_statistics(logits: Tensor, targets: Tensor, kept: KeptMasks | None) -> Statistics:
     logprobs = logits.log_softmax(-1)
     chosen, entropy = logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
-    log_kept = _log_kept(logprobs, kept.of(logits) if kept else None)
+    log_kept = logprobs.where(kept.of(logits), -torch.inf).logsumexp(-1) if kept else torch.zeros_like(chosen)
     return Statistics(chosen - log_kept, entropy, log_kept.detach())
-
-
-def _log_kept(logprobs: Tensor, mask: Tensor | None) -> Tensor:
-    return logprobs.new_zeros(len(logprobs)) if mask is None else logprobs.where(mask, -torch.inf).logsumexp(-1)
 
 
 @dataclass(frozen=True)
@@ -71,17 +66,29 @@ def _chunks(hidden: Tensor, weight: Tensor, logits: dict[str, int]) -> list[slic
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
 
 
-def _statistics(
-    raw: Tensor, targets: Tensor, mask: Tensor | None, transform: LogitTransform
-) -> tuple[Tensor, Tensor, Tensor]:
-    logprobs = transform.apply(raw).log_softmax(-1)
-    log_kept = _log_kept(logprobs, mask)
-    return logprobs.gather(1, targets[:, None])[:, 0] - log_kept, -logprobs.exp().mul_(logprobs).sum(-1), log_kept
+def _statistics(raw: Tensor, targets: Tensor, mask: Tensor | None, transform: LogitTransform) -> tuple[Tensor, ...]:
+    """Those of `Statistics`, and then the softmax's largest logit and its denominator, both over any kept set.
+
+    As it is written, a compiled kernel reads the logits twice and stores none. With `log_softmax` it does neither.
+    """
+    logits = transform.apply(raw)
+    top = logits.amax(-1)
+    shifted = logits - top[:, None]
+    total = (weights := shifted.exp()).sum(-1)
+    entropy, log_kept = total.log() - weights.mul_(shifted).sum(-1) / total, torch.zeros_like(total)
+    if mask is not None:
+        whole_top, whole_total, top = top, total, (logits := logits.where(mask, -torch.inf)).amax(-1)
+        total = logits.sub_(top[:, None]).exp_().sum(-1)
+        log_kept = top - whole_top + (total / whole_total).log()
+    chosen = transform.apply(raw.gather(1, targets[:, None]))[:, 0] - top - total.log()
+    return chosen, entropy, log_kept, top, total
 
 
 def _gradient(
     raw: Tensor,
     targets: Tensor,
+    top: Tensor,
+    total: Tensor,
     pull: Tensor,
     entropy: Tensor,
     entropy_pull: Tensor | None,
@@ -90,7 +97,8 @@ def _gradient(
 ) -> Tensor:
     """By the raw logits: d logp_t / d z = onehot(t) - p, with p over any kept set, and d H / d z = -p (log p + H)."""
     logits = transform.apply(raw)
-    grad = (logits if mask is None else logits.where(mask, -torch.inf)).softmax(-1).mul_(-pull[:, None])
+    shifted = (logits if mask is None else logits.where(mask, -torch.inf)) - top[:, None]
+    grad = shifted.exp_().mul_((-pull / total)[:, None])
     if entropy_pull is not None:
         logprobs = logits.log_softmax(-1)
         grad -= logprobs.exp().mul_(entropy_pull[:, None]).mul_(logprobs.add_(entropy[:, None]))
@@ -102,11 +110,12 @@ def _gradient(
     return (grad.mul_(slope) if isinstance(slope, Tensor) or slope != 1 else grad).to(raw.dtype)
 
 
-@functools.cache
-def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One kernel, so that float32 logits never reach memory. Where it cannot be built, the function runs as it is."""
-    compiled = torch.compile(function, dynamic=True)
-    return cast(Callable[..., Any], torch._dynamo.config.patch(suppress_errors=True)(compiled))
+def _run(function: Callable[..., Any], rows: tuple[Tensor | None, ...], transform: LogitTransform) -> Any:
+    """On a GPU as one kernel, so that float32 logits never reach memory. Where that cannot be built, as it is."""
+    if not compiling.compiles_on("cpu" if rows[0] is not None and rows[0].is_cpu else "cuda"):
+        return function(*rows, transform)
+    with torch._dynamo.config.patch(suppress_errors=True):
+        return compiling.run_compiled(function, rows, (transform,))
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
@@ -123,15 +132,16 @@ class _ChunkedLogprobs(torch.autograd.Function):
         transform: LogitTransform,
         project: Projection,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        chosen, entropy, log_kept = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
-        statistics = _fused(_statistics) if hidden.device.type in _FUSED_ON else _statistics
+        per_token = [hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(5)]
         for chunk in reversed(_chunks(hidden, weight, _CHUNK_LOGITS)):
             raw = project(hidden[chunk], weight, bias)
             for rows in _chunks(raw, weight, _SOFTMAX_LOGITS):
                 mask = kept.of(raw[rows], chunk.start + rows.start) if kept else None
-                found = statistics(raw[rows], targets[chunk][rows], mask, transform)
-                chosen[chunk][rows], entropy[chunk][rows], log_kept[chunk][rows] = found
-        ctx.save_for_backward(hidden, weight, bias, targets, entropy)
+                found = _run(_statistics, (raw[rows], targets[chunk][rows], mask), transform)
+                for whole, part in zip(per_token, found, strict=True):
+                    whole[chunk][rows] = part
+        chosen, entropy, log_kept, top, total = per_token
+        ctx.save_for_backward(hidden, weight, bias, targets, top, total, entropy)
         ctx.kept, ctx.transform, ctx.project, ctx.first_chunk = kept, transform, project, [raw]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(log_kept)
@@ -139,21 +149,22 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, entropy = ctx.saved_tensors
+        hidden, weight, bias, targets, top, total, entropy = ctx.saved_tensors
         pull, entropy_pull = torch.zeros_like(entropy) if grads[0] is None else grads[0], grads[1]
-        gradient: Any = _fused(_gradient) if hidden.device.type in _FUSED_ON else _gradient
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for chunk in _chunks(hidden, weight, _CHUNK_LOGITS):
             # The logits, until their gradient replaces them.
             grad = ctx.first_chunk.pop() if ctx.first_chunk else ctx.project(hidden[chunk], weight, bias)
-            for rows in _chunks(grad, weight, _SOFTMAX_LOGITS):
-                per_row = (
-                    each if each is None else each[chunk][rows] for each in (targets, pull, entropy, entropy_pull)
-                )
+            for rows in (parts := _chunks(grad, weight, _SOFTMAX_LOGITS)):
+                per_token = (targets, top, total, pull, entropy, entropy_pull)
+                per_row = (each if each is None else each[chunk][rows] for each in per_token)
                 mask = ctx.kept.of(grad[rows], chunk.start + rows.start) if ctx.kept else None
-                grad[rows] = gradient(grad[rows], *per_row, mask, ctx.transform)
+                if len(parts) == 1:  # as on a GPU, where copying it back would take as long as the kernel
+                    grad = _run(_gradient, (grad, *per_row, mask), ctx.transform)
+                else:
+                    grad[rows] = _run(_gradient, (grad[rows], *per_row, mask), ctx.transform)
             grad = grad.to(weight.dtype)
             hidden_grad[chunk] = grad @ weight
             if weight_grad is not None:

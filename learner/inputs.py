@@ -87,7 +87,13 @@ class Inputs:
         return own
 
     def _extend(
-        self, before: Numbers, ids: TokenIds, visuals: Visuals, routes: Routes | None, alike: Placed
+        self,
+        before: Numbers,
+        ids: TokenIds,
+        visuals: Visuals,
+        routes: Routes | None,
+        alike: Placed,
+        prompt: Numbers | None = None,
     ) -> Numbers:
         """Where these tokens are, which follow `before`. They may share a start with one of `alike`, and join them."""
         alike = alike if routes is None else []  # the same tokens may have taken other routes
@@ -96,7 +102,9 @@ class Inputs:
         if len(known) < max(_LEAST_TOKENS, _LEAST_SHARE * len(ids)):
             known = _NOTHING
         prefix = np.concatenate([before, known])
-        self.segments.append(Segment(prefix, own := self._place(ids[len(known) :], len(prefix), visuals, routes)))
+        own = self._place(ids[len(known) :], len(prefix), visuals, routes)
+        follows_prompt = prompt is not None and np.array_equal(before[: len(prompt)], prompt)
+        self.segments.append(Segment(prefix, own, prompt if follows_prompt else None))
         alike.append((ids, places := np.concatenate([known, indices(own)])))
         return places
 
@@ -113,7 +121,7 @@ class Inputs:
                 stretch = slice(own.start - start, own.stop - start)
                 ids, routes = completion.token_ids[stretch], _part_of(completion.routes, stretch)
                 alike = [] if completion.forks else straight
-                places[own.start : own.stop] = self._extend(places[before], ids, visuals, routes, alike)
+                places[own.start : own.stop] = self._extend(places[before], ids, visuals, routes, alike, prompt)
             self.sequences.append(places)
 
     def trim(self) -> None:

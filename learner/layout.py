@@ -21,6 +21,7 @@ class Segment:
 
     prefix: range | NDArray[np.int64]
     own: range
+    prompt: NDArray[np.int64] | None = None  # if the prefix starts with all of it; one object for all its completions
 
     @property
     def keys(self) -> NDArray[np.int64]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -11,31 +11,52 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from groupwise.learner import compiling
+from groupwise.learner.workspaces import workspace_bytes
+
 _aten = torch.ops.aten
 _FLASH_HEAD_SIZE = 256
+_BLOCK = 512  # bytes; the allocator rounds every size up to a multiple
+_REDUCTION_BYTES = 2**23  # for the partial sums of a compiled kernel
 
 
 class LiveBytes(TorchDispatchMode):
-    """Counts the storages that operators make while it is entered, for as long as they last."""
+    """Counts the storages that operators make while it is entered, for as long as they last, and kernels' own buffers."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.now = self.peak = 0
         self._results: dict[Any, Any] = {}
+        self._in_kernel = False
 
     def _release(self, size: int) -> None:
         self.now -= size
 
+    def _count(self, result: Any, workspace: int = 0) -> None:
+        for storage in (each.untyped_storage() for each in tree_leaves(result) if getattr(each, "is_meta", False)):
+            size = -(-storage.nbytes() // _BLOCK) * _BLOCK
+            self.now += size
+            weakref.finalize(storage, self._release, size)
+        self.peak = max(self.peak, self.now + workspace)
+
+    def run_compiled(self, function: Callable[..., Any], rows: Sequence[Tensor | None], others: Sequence[Any]) -> Any:
+        """A compiled kernel keeps what lies between its inputs and its results in registers."""
+        rows = [each if each is None else each.contiguous() for each in rows]
+        self._in_kernel = True
+        try:
+            result = tree_map_only(Tensor, lambda each: each.new_empty(each.shape), function(*rows, *others))
+        finally:
+            self._in_kernel = False
+        self._count(result, _REDUCTION_BYTES)
+        return result
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _aten._local_scalar_dense.default and args[0].is_meta:
             return True  # models ask whether nothing is padded and nothing packed
-        if func.is_view or func._schema.is_mutable or func is _aten._unsafe_view.default:
-            return func(*args, **kwargs or {})
-        result = self._run(func, args, kwargs or {})
-        for storage in (each.untyped_storage() for each in tree_leaves(result) if getattr(each, "is_meta", False)):
-            self.now += storage.nbytes()
-            weakref.finalize(storage, self._release, storage.nbytes())
-        self.peak = max(self.peak, self.now)
+        in_place = func.is_view or func._schema.is_mutable or func is _aten._unsafe_view.default
+        result = func(*args, **kwargs or {}) if in_place else self._run(func, args, kwargs or {})
+        if not self._in_kernel:
+            self._count(() if in_place else result, workspace_bytes(func, args))
         return result
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -78,5 +99,6 @@ def as_on_a_gpu() -> Iterator[LiveBytes]:
             "groupwise.learner.attention_blocks.causal_lower_right", return_value=None
         ),  # the kernels need no mask
         LiveBytes() as live,
+        mock.patch.object(compiling, "run_compiled", live.run_compiled),
     ):
         yield live

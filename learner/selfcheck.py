@@ -40,8 +40,9 @@ class Paths:
 
 
 def _probe(vocabulary: int) -> Piece:
+    """Its prompt is long enough to have a flash call of its own."""
     generator = np.random.default_rng(0)
-    prompt, *completions = (generator.integers(vocabulary, size=size, dtype=np.int32) for size in (7, 9, 5, 3))
+    prompt, *completions = (generator.integers(vocabulary, size=size, dtype=np.int32) for size in (8, 9, 5, 3))
     records = [Completion.written(ids) for ids in completions]
     return Piece(prompt, tuple(records), (0.0,) * len(records))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.support import devices, emulation, published, ranks, tiny
+from tests.support import devices, emulation, published, ranks, stand_in, tiny
 from tests.support.needs import SHARED, require
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
@@ -25,9 +25,10 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    meaning = "where the tests marked `device` run; `emulated` is tests/support/emulation, and no GPU"
-    parser.addoption("--device", choices=["cpu", "cuda", "emulated"], default="cpu", help=meaning)
-    parser.addoption("--one-case-each", action="store_true", help="of a parametrised test, run only the last case")
+    meaning = "`emulated` and `stand-in` are in tests/support, and are no GPUs"
+    parser.addoption("--device", choices=["cpu", "cuda", "emulated", "stand-in"], default="cpu", help=meaning)
+    meaning = "of a parametrised test that also runs on the CPU, run only the last case"
+    parser.addoption("--one-case-each", action="store_true", help=meaning)
 
 
 def pytest_configure(config):
@@ -36,20 +37,23 @@ def pytest_configure(config):
     if config.option.device == "emulated":
         os.environ.update(emulation.environment())
         emulation.install()
+    if config.option.device == "stand-in" and stand_in.CARDS not in os.environ:
+        raise pytest.UsageError("--device=stand-in: start pytest through `python -m tests.support.stand_in`")
 
 
 def pytest_collection_modifyitems(config, items):
     """`only_on` names the devices on which a test means something. Elsewhere it is left out."""
 
-    def applies(item):
-        if config.option.device != "cpu" and not item.get_closest_marker("device"):
-            return False
-        return all(config.option.device in marker.args for marker in item.iter_markers("only_on"))
+    def runs_on(device, item):
+        limits = [marker.args for marker in item.iter_markers("only_on")]
+        # Stand-in cards have no values, so a test has to name them.
+        by_default = device == "cpu" or (device != "stand-in" and item.get_closest_marker("device"))
+        return all(device in each for each in limits) if limits else by_default
 
-    kept = list(filter(applies, items))
+    kept = [item for item in items if runs_on(config.option.device, item)]
     if config.option.one_case_each:
         last_cases = {(item.path, item.originalname): item for item in kept}
-        kept = [item for item in kept if last_cases[item.path, item.originalname] is item]
+        kept = [item for item in kept if last_cases[item.path, item.originalname] is item or not runs_on("cpu", item)]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     # The files that take minutes go first, so that the workers finish together.
     items[:] = sorted(kept, key=lambda item: LONGEST.index(item.path.stem) if item.path.stem in LONGEST else 99)

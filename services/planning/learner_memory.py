@@ -9,6 +9,7 @@ from groupwise.services.planning.hardware import GIB
 from groupwise.services.planning.model_profile import ModelProfile
 
 RUNTIME = 3 * GIB // 2  # CUDA's context and NCCL's buffers, which are no tensors; assumed, and not measured
+_BLAS_WORKSPACES = 2 * 33 * 2**20  # torch allocates them for the threads of the forward and the backward pass
 _BYTES_PER_TOKEN = 64  # of the ids, positions and log-probs of a whole step, which are on the GPU throughout
 _ALL_REDUCE_BUCKET = 5 * 10**8  # DeepSpeed's, at stage 0
 
@@ -25,7 +26,7 @@ class LearnerMemory:
         return self.tensors + self.runtime
 
     def holds(self, peak_bytes: float) -> bool:
-        """Whether a real peak is as planned. torch counts the kernels' workspaces, part of the runtime, as tensors."""
+        """Whether a real peak is as planned. cuDNN's workspaces are part of the runtime, and count as tensors."""
         return peak_bytes <= self.tensors + self.runtime / 3
 
 
@@ -64,6 +65,7 @@ class _Rank:
             + copies
             + optimizer
             + bucket
+            + (_BLAS_WORKSPACES if self._config.device == "cuda" else 0)
             + (self._gradients() if self._keeps_gradients else 0)
         )
 

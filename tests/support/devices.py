@@ -7,7 +7,7 @@ VARIABLE = "GROUPWISE_TEST_DEVICE"
 
 
 def chosen():
-    """`cpu`, `cuda` or `emulated`."""
+    """`cpu`, `cuda`, `emulated` or `stand-in`."""
     return os.environ.get(VARIABLE, "cpu")
 
 

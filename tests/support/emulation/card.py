@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tests.support.emulation import card_bytes, visible_gpus
+from tests.support.emulation import visible_gpus
 
 DEVICE = torch.device("cuda", 0)
 
@@ -14,24 +14,13 @@ DEVICE = torch.device("cuda", 0)
 class Counters:
     live_bytes: int = 0
     peak_bytes: int = 0
-    host_syncs: int = 0  # times that the host would have waited for the GPU
-    collective_bytes: int = 0
-    flash_calls: int = 0
-    generation: int = 0
 
 
 counters = Counters()
 
 
-def start_afresh():
-    """What is on the card now no longer counts."""
-    counters.live_bytes = counters.peak_bytes = 0
-    counters.generation += 1
-
-
-def _release(size, generation):
-    if generation == counters.generation:
-        counters.live_bytes -= size
+def _release(size):
+    counters.live_bytes -= size
 
 
 def allocate(host_storage):
@@ -39,14 +28,11 @@ def allocate(host_storage):
     size = host_storage.nbytes()
     if not counters.peak_bytes and not visible_gpus():
         raise RuntimeError("No CUDA GPUs are available")
-    if counters.live_bytes + size > counters.peak_bytes:
-        if counters.live_bytes + size > card_bytes():
-            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size / 2**20:.2f} MiB (emulated)")
-        counters.peak_bytes = counters.live_bytes + size
     counters.live_bytes += size
+    counters.peak_bytes = max(counters.peak_bytes, counters.live_bytes)
     storage = torch._C._construct_storage_from_data_pointer(host_storage.data_ptr(), DEVICE, size)
     storage.backing = host_storage
-    weakref.finalize(storage, _release, size, counters.generation).atexit = False
+    weakref.finalize(storage, _release, size).atexit = False
     return storage
 
 

@@ -5,13 +5,11 @@ import functools
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.emulation import card, hollow, kernels
-from tests.support.emulation.card import counters
+from tests.support.emulation import card, kernels
 
 _CPU = torch.device("cpu")
 _COPIES = {"copy_", "_to_copy", "_foreach_copy_"}
 _TAKE_HOST_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
-_READ_BACK = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2"}
 
 
 def _each(function, value):
@@ -40,7 +38,6 @@ def _traits(operator):
 
 def _check_devices(operator, name, tensors):
     if operator.namespace == "c10d":
-        counters.collective_bytes += max(each.nbytes for each in tensors)
         if not all(each.is_cuda for each in tensors):
             raise RuntimeError(
                 f"No backend type associated with device type cpu: NCCL was given {operator} on the host"
@@ -49,13 +46,6 @@ def _check_devices(operator, name, tensors):
         checked = [tensors[0], *tensors[-1:] * ("put" in name)] if name in _TAKE_HOST_INDICES else tensors
         if (not tensors[0].is_cuda and name in _TAKE_HOST_INDICES) or any(t.is_cpu and t.dim() for t in checked):
             raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu in {operator}")
-
-
-def _waits(name, args, kwargs, tensors, to_card):
-    if name in _COPIES:
-        crosses = any(each.is_cuda != to_card for each in tensors)
-        return crosses and not (kwargs.get("non_blocking") or args[-1] is True)
-    return name in _READ_BACK or (name == "index" and any(each.dtype == torch.bool for each in tensors[1:]))
 
 
 class EmulatedGpu(TorchDispatchMode):
@@ -81,8 +71,7 @@ class EmulatedGpu(TorchDispatchMode):
         if (operator.namespace == "c10d" and name != "barrier") or from_card:
             _check_devices(operator, name, tensors)
         if not (from_card or to_card):
-            return hollow.run(operator, args, kwargs) if hollow.enabled else operator(*args, **kwargs)
-        counters.host_syncs += _waits(name, args, kwargs, tensors, tensors[0].is_cuda if name == "copy_" else to_card)
+            return operator(*args, **kwargs)
         if target is not None and to_card:
             kwargs = kwargs | {"device": _CPU}
         return _on_host(operator, name, args, kwargs, to_card)
@@ -117,6 +106,4 @@ def _on_host(operator, name, args, kwargs, to_card):
         return original
 
     args, kwargs = _each(lower, args), {key: _each(lower, value) for key, value in kwargs.items()}
-    kernel = kernels.STAND_INS.get(name)
-    result = hollow.run(operator, args, kwargs, kernel) if hollow.enabled else (kernel or operator)(*args, **kwargs)
-    return _each(lift, result)
+    return _each(lift, kernels.ON_THE_CPU.get(name, operator)(*args, **kwargs))

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.support.emulation import card_bytes, visible_gpus
+from tests.support.emulation import CARD_BYTES, visible_gpus
 from tests.support.emulation.card import counters
 from tests.support.emulation.dispatch import EmulatedGpu
 
@@ -26,10 +26,7 @@ class _Finished:
     def query(self):
         return True
 
-    def synchronize(self):
-        counters.host_syncs += 1
-
-    record = wait = wait_stream = wait_event = record_event = __init__
+    synchronize = record = wait = wait_stream = wait_event = record_event = __init__
 
 
 def _reset_peak(*_):
@@ -43,14 +40,14 @@ def _patch_torch_cuda():
         "is_available": lambda: bool(visible_gpus()),
         "device_count": lambda: len(visible_gpus()),
         "current_device": lambda: 0,
-        "get_device_properties": lambda: SimpleNamespace(total_memory=card_bytes(), **properties),
+        "get_device_properties": lambda: SimpleNamespace(total_memory=CARD_BYTES, **properties),
         "is_bf16_supported": lambda: True,
         "is_current_stream_capturing": lambda: False,
         "current_stream": lambda: stream,
         "default_stream": lambda: stream,
         "synchronize": stream.synchronize,
         "memory_stats": dict,
-        "mem_get_info": lambda: (card_bytes() - counters.live_bytes, card_bytes()),
+        "mem_get_info": lambda: (CARD_BYTES - counters.live_bytes, CARD_BYTES),
         "reset_peak_memory_stats": _reset_peak,
         "get_rng_state": torch.get_rng_state,
         **dict.fromkeys(("memory_allocated", "memory_reserved"), lambda: counters.live_bytes),

@@ -1,12 +1,10 @@
-"""CPU stand-ins for the kernels that only CUDA has. They save for the backward pass what the real ones do."""
+"""CPU versions of the kernels that only CUDA has. They save for the backward pass what the real ones do."""
 
 import itertools
 
 import torch
 from torch.nn import functional
 from torch.nn.attention.bias import CausalBias
-
-from tests.support.emulation.card import counters
 
 aten = torch.ops.aten
 
@@ -34,35 +32,40 @@ def _attend(query, key, value, upstream=None, *, scale=None, **mask):
     return [each.to(query.dtype) for each in (by_scores @ keys, *shared)]
 
 
-def _ragged(query, key, value, query_starts, key_starts, scale, window_size, upstream=None):
-    if query.dtype not in (torch.bfloat16, torch.float16) or {query_starts.dtype, key_starts.dtype} != {torch.int32}:
-        raise RuntimeError("FlashAttention only support fp16 and bf16 data type, with int32 offsets")
+def _ragged(query, key, value, query_starts, key_starts, most_queries, most_keys, dropout_p, is_causal, **options):
+    """For each sequence: where its queries are, its inputs as [heads, tokens, d] in float32, and their scores."""
+    assert (query_starts.dtype, query_starts[-1], key_starts[-1]) == (torch.int32, len(query), len(key))
+    assert (most_queries >= query_starts.diff().max(), most_keys >= key_starts.diff().max()) == (True, True)
+    assert (query_starts.diff().min() > 0, key_starts.diff().min() > 0, dropout_p) == (True, True, 0)
     if query.shape[-1] != value.shape[-1] or query.shape[-1] > 256 or query.shape[-1] % 8:
         raise RuntimeError("FlashAttention needs one head size, a multiple of 8 up to 256")
-    assert window_size[1] == 0, "only causal attention is emulated"
-    counters.flash_calls += 1
+    mask = {"causal": is_causal or options["window_size_right"] == 0, "window": options["window_size_left"]}
+    for own, seen in zip(*(itertools.pairwise(each.tolist()) for each in (query_starts, key_starts)), strict=True):
+        keys, values = (each[slice(*seen)].float().transpose(0, 1) for each in (key, value))
+        keys, values = (each.repeat_interleave(query.shape[1] // key.shape[1], 0) for each in (keys, values))
+        queries = query[slice(*own)].float().transpose(0, 1)
+        yield slice(*own), queries, keys, values, _scores(queries, keys, options["scale"], **mask)
+
+
+def ragged_flash(query, key, value, *extents, **options):
+    """`aten._flash_attention_forward`, for sequences of many lengths."""
+    parts = [(scores, values) for *_, values, scores in _ragged(query, key, value, *extents[:6], **options)]
+    output = torch.cat([(scores.softmax(-1) @ values).transpose(0, 1) for scores, values in parts]).to(query.dtype)
+    sums = torch.cat([scores.logsumexp(-1) for scores, _ in parts], 1)
+    return output, sums, *(torch.zeros(size, dtype=torch.uint64) for size in (2, ())), torch.empty(0)
+
+
+def ragged_flash_backward(upstream, query, key, value, output, sums, *extents, **options):
+    """Like the real kernel, it takes the softmax's normaliser and its output as given."""
+    assert sums.is_contiguous()
     parts = []
-    for own, seen in zip(*(itertools.pairwise(each.tolist()) for each in (query_starts, key_starts)), strict=True):
-        inputs = [query[slice(*own)], key[slice(*seen)], value[slice(*seen)]]
-        inputs += [] if upstream is None else [upstream[slice(*own)]]
-        parts.append(_attend(*(t.transpose(0, 1) for t in inputs), scale=scale, causal=True, window=window_size[0]))
-    return [torch.cat([part.transpose(0, 1) for part in each]) for each in zip(*parts, strict=True)]
-
-
-def _varlen(query, key, value, query_starts, key_starts, _max_q, _max_k, _causal, scale, window_size, *_):
-    [output] = _ragged(query, key, value, query_starts, key_starts, scale, window_size)
-    sums = []
-    for own, seen in zip(*(itertools.pairwise(each.tolist()) for each in (query_starts, key_starts)), strict=True):
-        queries, keys = query[slice(*own)].float(), key[slice(*seen)].float()
-        keys = keys.repeat_interleave(query.shape[1] // key.shape[1], 1)
-        scores = _scores(queries.transpose(0, 1), keys.transpose(0, 1), scale, causal=True, window=window_size[0])
-        sums.append(scores.logsumexp(-1))
-    return output, torch.cat(sums, 1), torch.zeros(2, dtype=torch.uint64)
-
-
-def _varlen_backward(upstream, query, key, value, _output, _sums, query_starts, key_starts, *rest):
-    *_, scale, window_size = rest
-    return tuple(_ragged(query, key, value, query_starts, key_starts, scale, window_size, upstream))
+    for own, queries, keys, values, scores in _ragged(query, key, value, *extents[:6], **options):
+        pull, given = (each[own].float().transpose(0, 1) for each in (upstream, output))
+        weights = (scores - sums[:, own, None]).exp()
+        by_scores = weights * (pull @ values.mT - (pull * given).sum(-1, keepdim=True)) * options["scale"]
+        shared = (each.unflatten(0, (key.shape[1], -1)).sum(1) for each in (by_scores.mT @ queries, weights.mT @ pull))
+        parts.append([each.transpose(0, 1) for each in (by_scores @ keys, *shared)])
+    return tuple(torch.cat(each).to(query.dtype) for each in zip(*parts, strict=True))
 
 
 def _flash(query, key, value, _dropout=0.0, is_causal=False, _debug=False, *, scale=None):
@@ -107,10 +110,10 @@ def _in_float32(operator):
     return kernel
 
 
-STAND_INS = {
+ON_THE_CPU = {
     **{name: _in_float32(getattr(aten, name)) for name in ("mm", "bmm", "addmm")},
-    "_varlen_attn": _varlen,
-    "_varlen_attn_backward": _varlen_backward,
+    "_flash_attention_forward": ragged_flash,
+    "_flash_attention_backward": ragged_flash_backward,
     "_scaled_dot_product_flash_attention": _flash,
     "_scaled_dot_product_flash_attention_backward": _flash_backward,
     "_scaled_dot_product_efficient_attention": _efficient,

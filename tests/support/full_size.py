@@ -1,0 +1,143 @@
+"""Real DeepSpeed steps of a full-size model, as one rank of many, on a stand-in card with torch's own allocator."""
+
+import gc
+import multiprocessing
+import os
+import tempfile
+from collections import deque
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from groupwise.actor import send_output_to
+from groupwise.services.cluster.actor_env import actor_environment
+from tests.support import stand_in
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """Allocated bytes."""
+
+    state: int
+    step: int
+    between_steps: int  # sending the weights, and a checkpoint
+
+    @property
+    def highest(self):
+        return max(self.step, self.between_steps)
+
+
+def ordinary_steps(config, prompt):
+    """Shapes that the plan has not chosen: whole groups with the longest, with short and with random lengths."""
+    from groupwise.learner.worst_case import GroupShape
+
+    size, longest, generator = config.sampling.group_size, config.sampling.max_new_tokens, np.random.default_rng(0)
+
+    def step(prompts, completions):
+        """With enough groups for each rank to fill a micro-batch."""
+        groups, tokens = [], 0
+        while tokens < config.learner.micro_batch_tokens * config.learner.workers:
+            lengths = generator.integers(*completions, size, endpoint=True).tolist()
+            groups.append(GroupShape(int(generator.integers(*prompts, endpoint=True)), tuple(lengths)))
+            tokens += groups[-1].prompt + sum(lengths)
+        return tuple(groups[: config.train.prompts_per_step])
+
+    whole, any_length = (prompt, prompt), (1, prompt)
+    return [step(whole, (longest, longest)), step(whole, (2, min(16, longest))), step(any_length, (1, longest))]
+
+
+def _without_weights(settings, *, weights=True, images=True):
+    """Its tensors are address space that nothing touches."""
+    from groupwise.models import load_model
+
+    model = load_model(settings, weights=False, images=images).to_empty(device="cpu")
+    model.tie_weights()
+    return model
+
+
+def _expected_paths(model, config, _device):
+    """Under ZeRO-3 the self-check would run the whole model on the CPU."""
+    from groupwise.learner.activations import expected_paths
+
+    return expected_paths(model, config)
+
+
+def _start(config):
+    global _learner
+    send_output_to(Path(config.model.name, "log"))
+    import torch.distributed as dist
+
+    from groupwise.learner.process_group import join_ranks
+
+    join_ranks("cuda", dist.HashStore(), 0, config.learner.workers)
+    from groupwise.learner import learner, reference, selfcheck, tensor_files
+
+    gc.freeze()
+    mock.patch.object(tensor_files, "write_file").start()
+    if config.learner.zero_stage == 3:
+        mock.patch.object(selfcheck, "choose_paths", _expected_paths).start()
+    for module in (learner, reference):
+        mock.patch.object(module, "load_model", _without_weights).start()
+    _learner = learner.Learner(config, horizon=10)
+    _learner.warm_up()
+    return _learner.notices
+
+
+def _peaks(config, steps, limit):
+    import torch
+
+    from groupwise.learner.worst_case import made_up_groups
+
+    def peak_of(work, *args):
+        torch.cuda.reset_peak_memory_stats()
+        work(*args)
+        return torch.cuda.max_memory_allocated()
+
+    _learner.config = config
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(min(limit / torch.cuda.mem_get_info()[1], 1.0))
+    state = torch.cuda.memory_allocated()
+    step = max(peak_of(_learner.step, made_up_groups(each, kept=config.renormalises)) for each in steps)
+    with tempfile.TemporaryDirectory() as folder:
+        saving = peak_of(_learner.save, Path(folder))
+    return Peaks(state, step, max(saving, peak_of(lambda: deque(_learner.weights(), maxlen=0))))
+
+
+class FullSizeLearner:
+    """Rank 0, in a process of its own with an actor's environment. The other ranks are not there."""
+
+    def __init__(self, config, card_gib=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        variables = stand_in.environment(self._folder.name, gib=card_gib) | actor_environment(config, "learner", 1)
+        with mock.patch.dict(os.environ, variables | {stand_in.ALONE: "1"}):
+            self._started = self._process.submit(_start, config)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._process.shutdown()
+        self._folder.cleanup()
+
+    def peaks(self, config, steps, limit=2**60):
+        """`config` may differ from the first in lengths and batch sizes. The allocator may reserve `limit` bytes."""
+        assert self._started.result() == ()
+        return self._process.submit(_peaks, config, steps, limit).result()
+
+    def compare(self, config, profile):
+        """The plan's estimate, and the peaks on its own fullest micro-batches and on ordinary ones.
+
+        The allocator is held to the room that a plan leaves, so fragmentation beyond that raises.
+        """
+        from groupwise.services.planning.learner_memory import learner_memory
+
+        assert profile.unmeasurable is None, profile.unmeasurable
+        planned = learner_memory(config, profile)
+        groups = config.train.prompts_per_step
+        fullest = [(each * config.learner.workers)[:groups] for each in profile.fullest_batches(config)]
+        steps = fullest + ordinary_steps(config, profile.longest_prompt(config))
+        return planned, self.peaks(config, steps, planned.tensors / 0.9)

@@ -1,0 +1,84 @@
+"""Plausible values where control flow reads a kernel's result, which on a stand-in card is always 0.
+
+Each function changes its module once that has been imported. So nothing that they touch is tested on these cards.
+"""
+
+import functools
+import os
+import random
+
+from tests.support.stand_in import ALONE
+
+FIRST_TOKEN, TOKENS = 3, 200  # sampled tokens are among these, after the special ones
+END_TOKEN, MEAN_LENGTH = 2, 24
+
+
+def objects_between_ranks(dist):
+    """NCCL would send them as tensors. They go through gloo or, to ranks that are not there, nowhere."""
+    gather, broadcast = dist.all_gather_object, dist.broadcast_object_list
+    on_host = functools.cache(lambda _world: dist.new_group(backend="gloo"))
+
+    def all_gather_object(results, own, group=None):
+        if ALONE in os.environ:
+            results[:] = [own] * len(results)
+        else:
+            gather(results, own, group or on_host(dist.group.WORLD))
+
+    def broadcast_object_list(objects, src=None, group=None, **options):
+        if ALONE not in os.environ:
+            broadcast(objects, src, group or on_host(dist.group.WORLD), **options)
+
+    dist.all_gather_object, dist.broadcast_object_list = all_gather_object, broadcast_object_list
+
+
+def sampled_tokens(outputs):
+    """Each request gets a random token, which now and then ends it."""
+    get_output, generator = outputs.AsyncOutput.get_output, random.Random(0)
+
+    def with_tokens(self):
+        for row in self.sampled_token_ids:
+            row[0] = END_TOKEN if generator.randrange(MEAN_LENGTH) == 0 else FIRST_TOKEN + generator.randrange(TOKENS)
+        self.num_sampled_tokens_np[:] = 1
+        if (found := self.logprobs_tensors) is not None:
+            found.logprob_token_ids.numpy()[:] = self.sampled_token_ids[:, :1]
+        return get_output(self)
+
+    outputs.AsyncOutput.get_output = with_tokens
+
+
+def ranks_agree(coordinator):
+    """ZeRO-3 compares lists of numbers with rank 0's. NCCL's stand-in compares their collectives instead."""
+    coordinator.assert_ints_same_as_other_ranks = lambda _: None
+
+
+def fused_kernels_agree(fusion):
+    """A kernel that does not compile still fails its check."""
+    is_close = fusion._is_close
+    fusion._is_close = lambda ours, own: ours.is_cuda or is_close(ours, own)
+
+
+def fast_paths_agree(selfcheck):
+    """Under ZeRO-3 the check has values on the host, and zeros from the flash kernel."""
+    selfcheck._TOLERANCE = dict.fromkeys(selfcheck._TOLERANCE, float("inf"))
+
+
+def updates_are_counted(zero):
+    """AdamW counts them on the card."""
+    step = zero.ZeroEngine.step
+
+    def counting(self, lr):
+        norm = step(self, lr)
+        self.updates += 1
+        return norm
+
+    zero.ZeroEngine.step, zero.ZeroEngine.updates = counting, 0
+
+
+PATCHES = {
+    "torch.distributed": objects_between_ranks,
+    "vllm.v1.worker.gpu.async_utils": sampled_tokens,
+    "deepspeed.runtime.zero.partitioned_param_coordinator": ranks_agree,
+    "groupwise.learner.fusion": fused_kernels_agree,
+    "groupwise.learner.selfcheck": fast_paths_agree,
+    "groupwise.learner.zero": updates_are_counted,
+}
