@@ -1,4 +1,4 @@
-"""The memory plan against the live bytes of real DeepSpeed steps, on an emulated GPU that computes no values.
+"""The memory plan against torch's allocator, in real DeepSpeed steps on a stand-in card that computes no values.
 
 python -m benchmarks.plan [--layers N] [--only TEXT]
 
@@ -6,15 +6,18 @@ It exits with 1 if an estimate is below the real peak.
 """
 
 import argparse
+import re
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from groupwise.config.planned import PlannedConfig
+from groupwise.services.planning.hardware import GIB
 from groupwise.services.planning.model_profile import ModelProfile
-from tests.support.hollow_step import HollowLearners
+from tests.support import full_size
 from tests.support.published import write_architecture
-from tests.support.tiny import make_config
+from tests.support.tiny import make_config, merged
 
 
 def learner(stage: int, ranks: int, recompute: bool = True, **more: Any) -> dict[str, Any]:
@@ -57,38 +60,54 @@ CASES = [
         ("Qwen3-8B", 32768, f"ZeRO-{stage} on 8, split in two", learner(stage, 8, sequence_parallel=2))
         for stage in (1, 3)
     ),
+    ("Qwen3-8B", 32768, "LoRA, split in two", LORA | learner(1, 2, sequence_parallel=2)),
     ("Gemma-2-2B", 4096, "LoRA", SETTINGS["LoRA"]),
 ]
 
 
-def split_in_two(learners: HollowLearners, scratch: str, layers: int | None) -> None:
-    """With LoRA, so that next to all of a step's memory is activations."""
-    model = write_architecture(Path(scratch, "split"), "Qwen3-8B", **{"num_hidden_layers": layers} if layers else {})
-    sections = LORA | {"device": "cuda", "model": {"dtype": "bfloat16"}, "sampling": {"max_new_tokens": 32768 - 512}}
-    for recompute in (False, True):
-        taken = []
-        for ranks in (1, 2):
-            config = make_config(model, **sections | learner(1, 8, recompute, sequence_parallel=ranks))
-            peaks = learners.peaks(config, ModelProfile(config).fullest_batches(config)[:1])
-            taken.append((peaks["step"] - peaks["state"]) / 2**30)
-        whole, half = taken
-        print(f"Activations, recomputed: {recompute}; {whole:.1f} GiB, split in two {half:.1f}: {half / whole:.2f}")
+CHOSEN = [
+    (model, gpus, prompt, size)
+    for model, gpus in (("Qwen3-8B", "8x80"), ("Qwen3-30B-A3B", "32x80"))
+    for prompt, size in ((256, 8), (256, 64), (2048, 64), (4096, 8), (4096, 32))
+]
+ROOMY_CARD = 2048  # GiB; some of these settings fit no real one
+
+
+def configure(model: str, tokens: int, settings: dict[str, Any]) -> PlannedConfig:
+    lengths = {"sampling": {"max_new_tokens": tokens - 512, "group_size": 8}, "train": {"prompts_per_step": 32}}
+    return make_config(model, **merged({"device": "cuda", "model": {"dtype": "bfloat16"}} | lengths, settings))
+
+
+def compare(label: str, config: PlannedConfig, profile: ModelProfile) -> bool:
+    """Whether the estimate holds."""
+    with full_size.FullSizeLearner(config, ROOMY_CARD) as rank:
+        planned, real = rank.compare(config, profile)
+    plan, peak = planned.tensors / GIB, real.highest / GIB
+    activations = f"of which a step's own {(real.step - real.state) / GIB:5.1f}"
+    print(f"{label:62} plan {plan:6.1f} GiB, {plan / peak - 1:+6.1%}; peak {peak:6.1f}, {activations}", flush=True)
+    return plan >= peak
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, help="cut the models to so many layers, which is quicker")
-    parser.add_argument("--only", default="", help="the cases whose line has this text")
-    arguments, ratios = parser.parse_args(), []
-    with tempfile.TemporaryDirectory() as scratch, HollowLearners() as learners:
-        for model, tokens, name, settings in CASES:
-            if arguments.only in (label := f"{model}, {tokens} tokens, {name}"):
-                planned, real = learners.compare(Path(scratch, model), model, tokens, arguments.layers, **settings)
-                ratios.append(planned / real)
-                print(f"{label:62} plan {planned / 2**30:6.1f} GiB  real {real / 2**30:6.1f}  {ratios[-1] - 1:+.1%}")
-        if arguments.only in "split in two":
-            split_in_two(learners, scratch, arguments.layers)
-    sys.exit(min(ratios) < 1)
+    parser.add_argument("--only", default="", help="the cases whose line matches this regular expression")
+    arguments, held = parser.parse_args(), []
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def folder(name: str) -> str:
+            cut = {"num_hidden_layers": arguments.layers} if arguments.layers else {}
+            return write_architecture(Path(scratch, name), name, **cut)
+
+        for name, gpus, prompt, size in CHOSEN:
+            if re.search(arguments.only, label := f"{name} on {gpus}, prompt {prompt}, group {size}"):
+                plan = full_size.plan(folder(name), gpus, prompt, size, 1024)
+                held.append(compare(label, plan.config, plan.memory.model))
+        for name, tokens, words, settings in CASES:
+            if re.search(arguments.only, label := f"{name}, {tokens} tokens, {words}"):
+                config = configure(folder(name), tokens, settings)
+                held.append(compare(label, config, ModelProfile(config)))
+    sys.exit(not all(held))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,9 @@
-"""What only a GPU run does: the flash kernel, staying on the device, and ZeRO-3's start."""
+"""What only a GPU run does: the flash kernel's gradient, and ZeRO-3's start. `tests/cuda` has the rest."""
 
 import dataclasses
 from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from groupwise.learner import selfcheck, snapshots, zero
@@ -27,43 +26,6 @@ def test_bfloat16_takes_the_flash_kernel_and_gives_the_plain_gradient(models, na
     learner.step(batch)
     expected = reference.loss_and_gradient(reference.load(models(name)).bfloat16().float(), batch, config)[1]
     reference.assert_same_tensors(read_all(learner, "exp_avg"), expected, 0.1 if "moe" in name else 0.03)
-
-
-@pytest.mark.only_on("emulated")
-@pytest.mark.parametrize("kind", ["grpo", "online_dpo"])
-def test_host_never_waits_for_the_gpu_within_a_micro_batch(models, monkeypatch, kind):
-    from tests.support.emulation.card import counters
-
-    settings = BFLOAT16 | {"objective": {"type": kind}, "learner": {"zero_stage": 1, "micro_batch_tokens": 30}}
-    config = probe_config(models(), **settings)
-    learner, waits = Learner(config, horizon=9), []
-    for _ in range(3):  # DeepSpeed's throughput timer would start now
-        learner.step(make_batch(config)[:1])
-    accumulate = learner._accumulate
-
-    def counting(*args):
-        before, sums = counters.host_syncs, accumulate(*args)
-        waits.append(counters.host_syncs - before)
-        return sums
-
-    monkeypatch.setattr(learner, "_accumulate", counting)
-    before = counters.host_syncs
-    learner.step(make_batch(config))
-    assert (len(waits) > 1, set(waits), counters.host_syncs > before) == (True, {0}, True)
-
-
-@pytest.mark.only_on("cuda", "emulated")
-@pytest.mark.parametrize("settings", [{}, {"head": "plain"}], ids=str)
-def test_peak_memory_does_not_grow_with_the_number_of_micro_batches(models, settings):
-    """Gemma 2's soft cap needs masks, whose size is the square of a sequence's."""
-    config = probe_config(models("gemma2"), learner=settings | {"micro_batch_tokens": 1})
-    learner, peaks = Learner(config, horizon=9), []
-    for groups in (1, 1, 4):
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        learner.step(make_batch(config, [(100, (200, 200), (0.0, 1.0))] * groups))
-        peaks.append(torch.cuda.max_memory_allocated() - before)
-    assert peaks[2] < 1.03 * peaks[1]
 
 
 def test_deepspeeds_own_groups_wait_as_long_as_ours():

@@ -12,9 +12,11 @@ from unittest import mock
 
 import numpy as np
 
+from groupwise import Config
 from groupwise.actor import send_output_to
 from groupwise.services.cluster.actor_env import actor_environment
 from tests.support import stand_in
+from tests.support.tiny import merged
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,27 @@ class Peaks:
     @property
     def highest(self):
         return max(self.step, self.between_steps)
+
+
+def plan(model, gpus, prompt, group_size, completion, **sections):
+    """What `check --gpus` chooses for steps of 128 prompts."""
+    from groupwise.services.cli.check import described_hardware
+    from groupwise.services.planning.planner import make_plan
+
+    settings = {
+        "device": "cuda",
+        "model": {"name": model},
+        "data": {"max_prompt_tokens": prompt},
+        "rewards": ["made_up:score"],
+        "sampling": {"group_size": group_size, "max_new_tokens": completion},
+        "train": {"prompts_per_step": 128},
+    }
+    return make_plan(Config(**merged(settings, sections)), described_hardware(gpus), planning=True)
+
+
+def layout(config):
+    """The settings that a `FullSizeLearner` cannot change."""
+    return config.learner.model_dump(exclude={"micro_batch_tokens"})
 
 
 def ordinary_steps(config, prompt):
@@ -49,7 +72,7 @@ def ordinary_steps(config, prompt):
     return [step(whole, (longest, longest)), step(whole, (2, min(16, longest))), step(any_length, (1, longest))]
 
 
-def _without_weights(settings, *, weights=True, images=True):
+def without_weights(settings, *, weights=True, images=True):
     """Its tensors are address space that nothing touches."""
     from groupwise.models import load_model
 
@@ -80,7 +103,7 @@ def _start(config):
     if config.learner.zero_stage == 3:
         mock.patch.object(selfcheck, "choose_paths", _expected_paths).start()
     for module in (learner, reference):
-        mock.patch.object(module, "load_model", _without_weights).start()
+        mock.patch.object(module, "load_model", without_weights).start()
     _learner = learner.Learner(config, horizon=10)
     _learner.warm_up()
     return _learner.notices

@@ -35,6 +35,6 @@ def environment(folder, cards=1, gib=None):
     }
 
 
-def counted(name):
-    """This process's `host_waits` for a card, or its `kernels_loaded` after they were compiled at run time."""
-    return ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), name).value
+def host_waits():
+    """How often this process has waited for a card."""
+    return ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), "host_waits").value

@@ -35,7 +35,7 @@ typedef struct {
   uint32_t awaited[MAX_COMMUNICATORS];  // how many of each communicator's collectives
   uint64_t capture;                     // the graph that it is part of, or 0
 } Queue;
-extern long host_waits, kernels_loaded;
+extern long host_waits;
 Queue *queue_new(void);
 Queue *queue_of(const void *stream);
 void queue_follow(Queue *queue, const Queue *earlier);

@@ -27,13 +27,8 @@ CUresult cuGetErrorString(CUresult error, const char **text) {
 
 // Kernels
 
-static CUresult load(CUmodule *module) {
-  __atomic_add_fetch(&kernels_loaded, 1, __ATOMIC_RELAXED);
-  ANSWER(module, (CUmodule)malloc(1));
-}
-
-CUresult cuModuleLoad(CUmodule *module, const char *path) { return load(module); }
-CUresult cuModuleLoadData(CUmodule *module, const void *image) { return load(module); }
+CUresult cuModuleLoad(CUmodule *module, const char *path) { ANSWER(module, (CUmodule)malloc(1)); }
+CUresult cuModuleLoadData(CUmodule *module, const void *image) { ANSWER(module, (CUmodule)malloc(1)); }
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *_) { ANSWER(function, (void *)module); }
 CUresult cuOccupancyMaxActiveClusters(int *count, CUfunction _, const CUlaunchConfig *config) { ANSWER(count, 64); }
 

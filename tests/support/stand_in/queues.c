@@ -4,7 +4,7 @@
 
 #include "card.h"
 
-long host_waits, kernels_loaded;
+long host_waits;
 
 static struct {
   uint32_t (*finished)(void *);

@@ -46,6 +46,11 @@ def sampled_tokens(outputs):
     outputs.AsyncOutput.get_output = with_tokens
 
 
+def runtime_is_ours(wrapper):
+    """vLLM takes the first CUDA runtime that it finds in memory, and another library loads the real one by its path."""
+    wrapper.find_loaded_library = lambda _: "libcudart.so.13"
+
+
 def ranks_agree(coordinator):
     """ZeRO-3 compares lists of numbers with rank 0's. NCCL's stand-in compares their collectives instead."""
     coordinator.assert_ints_same_as_other_ranks = lambda _: None
@@ -76,6 +81,7 @@ def updates_are_counted(zero):
 
 PATCHES = {
     "torch.distributed": objects_between_ranks,
+    "vllm.distributed.device_communicators.cuda_wrapper": runtime_is_ours,
     "vllm.v1.worker.gpu.async_utils": sampled_tokens,
     "deepspeed.runtime.zero.partitioned_param_coordinator": ranks_agree,
     "groupwise.learner.fusion": fused_kernels_agree,
