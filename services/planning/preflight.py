@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from groupwise.config.schema import Config
 from groupwise.config.section import suggest
+from groupwise.config.vllm_args import checked_vllm_args
 from groupwise.conversation.tools import load_tools
 from groupwise.data.examples import Examples
 from groupwise.data.prompting import Prompter
@@ -121,6 +122,7 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
     """The task's `config` has been through `resolve_model`."""
     if training and not config.data.train:
         raise InputError("data.train is required: a file, a saved dataset or a hub id")
+    checked_vllm_args(config)
     for reward in config.rewards:
         check_reward(reward)
     load_episode_function(config)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from groupwise.config.planned import PlannedConfig
+from groupwise.config.vllm_args import checked_vllm_args
 from groupwise.services.planning.hardware import GIB
 from groupwise.services.planning.learner_memory import RUNTIME
 from groupwise.services.planning.model_profile import ModelProfile
@@ -58,7 +59,7 @@ def _cache_bytes(config: PlannedConfig, model: ModelProfile, prefill: int) -> in
         per_token = 2 * max(_key_heads(model) // gpus, 1) * head
     else:
         per_token = 0
-    per_token *= 1 if str(config.rollout.vllm_args.get("kv_cache_dtype")).startswith("fp8") else model.width
+    per_token *= model.width
     # A recurrent layer has a float32 state in place of keys and values.
     state = 4 * size("linear_num_value_heads") * size("linear_key_head_dim") * size("linear_value_head_dim")
     state = (state or 4 * size("intermediate_size") * size("state_size")) // gpus
@@ -71,7 +72,7 @@ def _cache_bytes(config: PlannedConfig, model: ModelProfile, prefill: int) -> in
 def sampler_memory(config: PlannedConfig, model: ModelProfile, card: int, taken: float = 0) -> SamplerMemory:
     """`taken` is what other workers hold of the same card."""
     gpus, hidden = config.rollout.tensor_parallel, model.size("hidden_size")
-    arguments = config.rollout.vllm_args if config.rollout.engine == "vllm" else {}
+    arguments = checked_vllm_args(config)
     weights = model.width * model.parameters // gpus
     reference = model.frozen.get("objective.reference_model", model) if config.objective.samples_a_mixture else None
     weights += reference.width * reference.parameters if reference else 0

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from groupwise.config.schema import Config
+from groupwise.config.vllm_args import checked_vllm_args
 from groupwise.records import Completion, Group, Prompt, Request, Rollout, Scores
 
 TEMPERATURE = 0.8
@@ -70,7 +71,7 @@ def probe_config(model: Path, output_dir: Path, like: Config | None) -> Config:
     if like is None:
         return config
     learner = ("workers", "zero_stage", "gradient_checkpointing", "offload_optimizer", "packing", "head", "bucket_mb")
-    machine = {key: value for key, value in like.rollout.vllm_args.items() if key in _FOR_THE_MACHINE}
+    machine = {key: value for key, value in checked_vllm_args(like).items() if key in _FOR_THE_MACHINE}
     rollout = ("engine", "workers", "tensor_parallel", "colocate")
     return config.with_values(
         {

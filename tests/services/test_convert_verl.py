@@ -197,6 +197,8 @@ def test_only_dapos_reward_manager_applies_the_overlong_buffer(launched):
         (f"{CORRECTION}.rollout_is=token {CORRECTION}.rollout_is_threshold=0.5_5.0", "an upper cap only"),
         (f"{ROLLOUT}.multi_turn.enable=True", "multi_turn.enable: verl's tools"),
         (f"+{MODEL}.override_config.rope_theta=5", "change its config.json"),
+        (f"+{MODEL}.override_config.rope_scaling.factor=4", "rope_scaling.factor: for YaRN, set model.yarn_factor"),
+        (f"+{ROLLOUT}.engine_kwargs.vllm.hf_overrides.rope_theta=5", "rope_theta: it changes the sampler's model"),
         ("reward_model.enable=True", "reward models are not converted"),
         ("reward_model.reward_manager=batch", "'batch' has no counterpart"),
         (f"{ACTOR}.optim.lrr=1", f"did you mean '{ACTOR}.optim.lr'"),

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from vllm import AsyncEngineArgs
-
 from groupwise.config.planned import PlannedConfig
+from groupwise.config.vllm_args import checked_vllm_args
 from groupwise.data.images import MAX_IMAGES
 from groupwise.errors import InputError
 from groupwise.models import context_length, load_architecture
@@ -36,6 +35,7 @@ def _check_cpu_build(config: PlannedConfig, architecture: Any) -> None:
 
 
 def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
+    given = checked_vllm_args(config)
     longest = config.data.max_prompt_tokens + config.longest_completion
     architecture = load_architecture(config.model)
     tunable: dict[str, Any] = {
@@ -75,10 +75,6 @@ def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
     if config.replays_routes:
         fixed |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}
     fixed |= adapter.engine_arguments(config)
-    for key in config.rollout.vllm_args:
-        if key in fixed or key not in AsyncEngineArgs.__dataclass_fields__:
-            reason = "is set by groupwise" if key in fixed else "is not an argument of vLLM's engine"
-            raise InputError(f"rollout.vllm_args.{key} {reason}; remove it")
     if config.model.float32_head:
-        fixed["hf_overrides"] = config.rollout.vllm_args.get("hf_overrides", {}) | {"head_dtype": "float32"}
-    return tunable | config.rollout.vllm_args | fixed
+        fixed["hf_overrides"] = {"head_dtype": "float32"}
+    return tunable | given | fixed

@@ -137,6 +137,7 @@ REFUSED: dict[str, Refusal] = {
         ("eager", "sdpa", "flash_attention_2", "flash_attention_3"),
         "the learner chooses its own attention kernel",
     ),
+    "model.override_config.rope_scaling*": (_OFF, "for YaRN, set model.yarn_factor in the converted config"),
     "model.override_config*": (_OFF, "the model's config cannot be overridden; change its config.json"),
     "model.exclude_modules": (_OFF, "list the layers to adapt in target_modules instead"),
     "model.lora.rank": (_OFF, "Megatron's adapters are on fused layers; use lora_rank and lora_alpha"),
@@ -164,6 +165,10 @@ REFUSED: dict[str, Refusal] = {
         "verl's agent loop ignores it; set sampling.repetition_penalty if you want it",
     ),
     "rollout.quantization": (_OFF, "the sampler runs in the model's dtype"),
+    "rollout.engine_kwargs.*hf_overrides*": (
+        _OFF,
+        "it changes the sampler's model alone; for YaRN, set model.yarn_factor in the converted config",
+    ),
     "rollout.enable_rollout_routing_replay": (_OFF, "routing replay is not supported"),
     "actor.*router_replay.mode": (("disabled",), "routing replay is not supported"),
     "actor.*qat.enable": (_OFF, "quantised training is not supported"),
