@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from groupwise.config.schema import Config, LoraConfig
 from groupwise.errors import InputError
+from groupwise.hub_cache import is_known_absent
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,6 +40,8 @@ def folder_of(name: str) -> Path:
     found: list[str] = []
     try:
         for file in _HUB_FILES:
+            if found and is_known_absent(repository, file, revision):
+                continue
             with contextlib.suppress(errors.EntryNotFoundError) if found else contextlib.nullcontext():
                 found.append(hf_hub_download(repository, file, revision=revision or None))
     except (OSError, ValueError) as error:

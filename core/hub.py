@@ -6,7 +6,7 @@ from pathlib import Path
 from groupwise.adapter_folder import SETTINGS
 from groupwise.config.schema import ModelConfig
 from groupwise.errors import InputError
-from groupwise.transformers_compat import cached_file
+from groupwise.hub_cache import cached_path, fetch_file, is_known_absent
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -43,7 +43,7 @@ def is_adapter(model: ModelConfig) -> bool:
 
     def has(file: str) -> bool:
         try:
-            cached_file(model.name, file, model.revision)
+            fetch_file(model.name, file, model.revision)
         except (OSError, ValueError):
             return False
         return True
@@ -54,7 +54,7 @@ def is_adapter(model: ModelConfig) -> bool:
 def commit_of(model: ModelConfig, file: str = "config.json") -> str:
     """What its revision stands for now. A branch may move while a run lasts."""
     try:
-        return Path(cached_file(model.name, file, model.revision)).parent.name
+        return fetch_file(model.name, file, model.revision).parent.name
     except (OSError, ValueError) as error:
         raise cannot_load(model, error) from error
 
@@ -64,7 +64,8 @@ def download_weights(model: ModelConfig) -> None:
     from huggingface_hub import errors, hf_hub_download
 
     unreachable: Exception | None = None
-    for name in WEIGHT_FILES:
+    cached = [name for name in WEIGHT_FILES if cached_path(model.name, name, model.revision)]
+    for name in cached or [name for name in WEIGHT_FILES if not is_known_absent(model.name, name, model.revision)]:
         try:
             found = Path(hf_hub_download(model.name, name, revision=model.revision))
         except errors.LocalEntryNotFoundError as error:  # offline, the cache may still have the next

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from groupwise.config.schema import ModelConfig
 from groupwise.hub import WEIGHT_FILES, cannot_load, is_on_hub
-from groupwise.transformers_compat import cached_file
+from groupwise.hub_cache import fetch_file
 
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool}
 _DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
@@ -25,7 +26,7 @@ def local_file(model: ModelConfig, name: str, *, fetch: bool = False) -> Path | 
 
     if fetch:
         with contextlib.suppress(OSError):
-            cached_file(model.name, name, model.revision)
+            fetch_file(model.name, name, model.revision)
     found = try_to_load_from_cache(model.name, name, revision=model.revision) if is_on_hub(model) else None
     path = Path(found) if isinstance(found, str) else Path(model.name, name)
     return path if path.is_file() else None

@@ -1,8 +1,9 @@
 """Loading a model and its tokenizer, the same way for the learner, the engines and the driver."""
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,28 +16,76 @@ from groupwise import adapter_folder, float32_head
 from groupwise.config.schema import Config, ModelConfig
 from groupwise.config.section import is_template_file
 from groupwise.errors import InputError
-from groupwise.hub import cannot_load, commit_of, is_on_hub
-from groupwise.model_files import local_file, stored_tensors, weight_files
+from groupwise.hub import cannot_load, commit_of, download_weights, is_on_hub
+from groupwise.hub_cache import cached_path, fetch_file, load_from_cache
+from groupwise.model_files import PROCESSOR_FILES, local_file, stored_tensors, weight_files
 from groupwise.vision import accept_decoder_inputs, family_of, tower
 
 # `check_loading` reads the report. Later versions of transformers would swap layers for kernels from the hub, chosen
 # for inference.
 _LOADING = {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False}
+# What transformers' loaders look for, beside the weights.
+_CONFIG, _GENERATION = "config.json", "generation_config.json"
+_TOKENIZER_FILES = (
+    *("tokenizer_config.json", "tokenizer.json", "added_tokens.json", "special_tokens_map.json"),
+    "chat_template.jinja",
+)
+_VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")  # without a tokenizer.json
 
 
 def _origin(model: ModelConfig) -> dict[str, Any]:
     return {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
 
 
-def _load(loader: Any, model: ModelConfig, **kwargs: Any) -> Any:
+def _from_pretrained(loader: Any, model: ModelConfig, files: Sequence[str], **kwargs: Any) -> Any:
+    def load(source: str) -> Any:
+        return loader.from_pretrained(source, **_origin(model), **kwargs)
+
+    return load_from_cache(load, model.name, model.revision, files)
+
+
+def _load(loader: Any, model: ModelConfig, files: Sequence[str], **kwargs: Any) -> Any:
     try:
-        return loader.from_pretrained(model.name, **_origin(model), **kwargs)
+        return _from_pretrained(loader, model, files, **kwargs)
     except (OSError, ValueError, SafetensorError) as error:
         raise cannot_load(model, error) from error
 
 
+def _tokenizer_files(model: ModelConfig) -> tuple[str, ...]:
+    has_one_file = cached_path(model.name, "tokenizer.json", model.revision)
+    return (_CONFIG, *_TOKENIZER_FILES, *(() if has_one_file else _VOCABULARY_FILES))
+
+
+def _download_weights(model: ModelConfig) -> None:
+    try:
+        if is_on_hub(model):
+            download_weights(model)
+    except (OSError, ValueError) as error:
+        raise cannot_load(model, error) from error
+
+
+def _stored_architecture(model: ModelConfig) -> Any:
+    architecture = _load(AutoConfig, model, [_CONFIG])
+    architecture.name_or_path = model.name
+    return architecture
+
+
 def load_architecture(model: ModelConfig) -> Any:
-    return _load(AutoConfig, model)
+    return _stored_architecture(model)
+
+
+def model_folder(model: ModelConfig) -> Path:
+    """A folder with all that another library needs to load the model. What the cache lacks of it is downloaded."""
+    if not is_on_hub(model):
+        return Path(model.name)
+    _download_weights(model)
+    architecture = load_architecture(model)
+    load_tokenizer(model.model_copy(update={"adapter": None}))
+    for name in (_GENERATION, *(PROCESSOR_FILES if architecture.get_text_config() is not architecture else ())):
+        local_file(model, name, fetch=True)
+    if model.trust_remote_code:
+        _from_config(model)  # which downloads the code
+    return fetch_file(model.name, _CONFIG, model.revision).parent
 
 
 def context_length(model: ModelConfig) -> int | None:
@@ -56,7 +105,8 @@ def _model_class(model: ModelConfig) -> Any:
 
 def load_processor(model: ModelConfig) -> Any:
     try:
-        processor = _load(transformers.AutoProcessor, model, **model.processor_kwargs)
+        files = (*_tokenizer_files(model), *PROCESSOR_FILES, "chat_template.json")
+        processor = _load(transformers.AutoProcessor, model, files, **model.processor_kwargs)
     except ImportError as error:
         raise InputError(f"{model.name} needs groupwise's vision extra: {str(error).strip()[:200]}") from None
     for key in model.processor_kwargs:
@@ -69,8 +119,12 @@ def load_tokenizer(model: ModelConfig) -> Any:
     """An adapter that has a tokenizer was trained with that one."""
     own = adapter_folder.folder_of(model.adapter) if model.adapter else None
     source = model.model_copy(update={"name": str(own)}) if own and (own / "tokenizer.json").is_file() else model
+    architecture = None
+    if is_on_hub(source):  # for some models transformers picks the class by the hub id, which a folder does not tell
+        with contextlib.suppress(InputError):
+            architecture = _stored_architecture(source)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source.name, **_origin(source))
+        tokenizer = _from_pretrained(AutoTokenizer, source, _tokenizer_files(source), config=architecture)
     except (OSError, ValueError, TypeError, AttributeError) as error:
         if is_on_hub(source) or any(Path(source.name).glob("tokenizer*")):
             raise cannot_load(source, error) from error
@@ -127,10 +181,12 @@ def load_model(model: ModelConfig, *, weights: bool = True, images: bool = True)
     """
     if weights:
         options = _options(model, load_architecture(model)) | _LOADING
-        loaded, report = _load(_model_class(model), model, **options)
+        _download_weights(model)
+        loaded, report = _load(_model_class(model), model, [_CONFIG, _GENERATION], **options)
         check_loading(model, report)
     else:
         loaded = _from_config(model)
+    loaded.name_or_path = loaded.config.name_or_path = model.name  # an adapter names its base by this
     for module in tower(loaded):
         module.requires_grad_(images and not model.freeze_vision)
     accept_decoder_inputs(loaded)
@@ -153,9 +209,14 @@ def _from_config(model: ModelConfig) -> Any:
     from accelerate import init_empty_weights
 
     architecture = load_architecture(model)
-    with init_empty_weights(include_buffers=False):
-        options = _options(model, architecture) | {"trust_remote_code": model.trust_remote_code}
-        hollow = _model_class(model).from_config(architecture, **options)
+    kind, options = _model_class(model), _options(model, architecture) | {"trust_remote_code": model.trust_remote_code}
+
+    def build(source: str) -> Any:
+        architecture.name_or_path = source  # where transformers looks for a model's own code
+        with init_empty_weights(include_buffers=False):
+            return kind.from_config(architecture, **options)
+
+    hollow = load_from_cache(build, model.name, model.revision, [_CONFIG])
     hollow.tie_weights()
     return hollow
 
@@ -186,7 +247,8 @@ def load_skeleton(model: ModelConfig) -> Any:
 def end_token_ids(model: ModelConfig, tokenizer: Any) -> frozenset[int]:
     """Every id that the checkpoint calls an end of text; nothing else is taken from its generation config."""
     try:
-        declared = GenerationConfig.from_pretrained(model.name, revision=model.revision).eos_token_id
+        folder = fetch_file(model.name, _GENERATION, model.revision).parent
+        declared = GenerationConfig.from_pretrained(folder).eos_token_id
     except OSError:  # the file is optional
         declared = getattr(load_architecture(model).get_text_config(), "eos_token_id", None)
     ids = declared if isinstance(declared, list) else [declared]

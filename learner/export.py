@@ -14,11 +14,10 @@ from groupwise import lora
 from groupwise.config.schema import Config, ModelConfig
 from groupwise.errors import RunError
 from groupwise.learner import snapshots
-from groupwise.model_files import local_file, read_tensors, stored_tensors
+from groupwise.model_files import PROCESSOR_FILES, local_file, read_tensors, stored_tensors
 from groupwise.models import load_architecture, load_model, load_processor, load_tokenizer, trial_load
 from groupwise.transformers_compat import as_in_checkpoint
 
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _INDEX, _ONE_FILE = "model.safetensors.index.json", "model.safetensors"
 _NEGLIGIBLE = 0.01  # of the adapter's change
 
@@ -45,7 +44,7 @@ def export(config: Config, checkpoint: Path, target: Path, *, merged: bool = Tru
     if config.data.image_column:
         load_processor(config.model).save_pretrained(target)
     else:
-        for source in filter(None, (local_file(config.model, name, fetch=True) for name in _PROCESSOR_FILES)):
+        for source in filter(None, (local_file(config.model, name, fetch=True) for name in PROCESSOR_FILES)):
             shutil.copyfile(source, target / source.name)
     load_tokenizer(config.model).save_pretrained(target)
     return notices

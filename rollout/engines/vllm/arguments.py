@@ -1,12 +1,17 @@
 """The arguments with which vLLM's engine starts."""
 
+import functools
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from groupwise.config.planned import PlannedConfig
+from groupwise.config.schema import ModelConfig
 from groupwise.config.vllm_args import checked_vllm_args
 from groupwise.data.images import MAX_IMAGES
 from groupwise.errors import InputError
-from groupwise.models import context_length, load_architecture
+from groupwise.hub import is_on_hub
+from groupwise.models import context_length, load_architecture, load_tokenizer, model_folder
 from groupwise.rollout.engines.vllm import adapter, kept
 from groupwise.vision import family_of
 
@@ -34,6 +39,23 @@ def _check_cpu_build(config: PlannedConfig, architecture: Any) -> None:
         raise InputError(f"on a CPU, vLLM gets latent attention wrong unless its positions are scaled; {instead}")
 
 
+@functools.cache
+def _scratch(_model: str) -> tempfile.TemporaryDirectory[str]:
+    """It lasts as long as this process."""
+    return tempfile.TemporaryDirectory(prefix="groupwise-tokenizer-")
+
+
+def _tokenizer_folder(model: ModelConfig, folder: Path) -> str:
+    """vLLM finds stop strings with it. transformers corrects some models' tokenizers only when it has their hub id."""
+    if not is_on_hub(model):
+        return str(folder)
+    right = load_tokenizer(model.model_copy(update={"adapter": None}))
+    if type(right) is type(load_tokenizer(model.model_copy(update={"adapter": None, "name": str(folder)}))):
+        return str(folder)
+    right.save_pretrained(saved := _scratch(model.name).name)
+    return saved
+
+
 def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
     given = checked_vllm_args(config)
     longest = config.data.max_prompt_tokens + config.longest_completion
@@ -55,9 +77,10 @@ def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
     if config.data.image_column:
         tunable |= {"limit_mm_per_prompt": {"image": MAX_IMAGES, "video": 0}, "mm_processor_cache_gb": 0}
         tunable |= {"skip_mm_profiling": config.device == "cpu"}
+    folder = model_folder(config.model)  # given a hub id, vLLM asks the hub even about a commit that is cached
     fixed: dict[str, Any] = {
-        "model": config.model.name,
-        "revision": config.model.revision,
+        "model": str(folder),
+        "tokenizer": _tokenizer_folder(config.model, folder),
         "trust_remote_code": config.model.trust_remote_code,
         "dtype": config.model.dtype,
         "tensor_parallel_size": config.rollout.tensor_parallel,
