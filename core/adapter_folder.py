@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from groupwise import yarn
 from groupwise.config.schema import Config, LoraConfig
 from groupwise.errors import InputError
 from groupwise.hub_cache import is_known_absent
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+OVERRIDES = "config_overrides.json"  # of the base model, for which PEFT's settings have no place
 PREFIX = "base_model.model."  # of each name in the weights' file
 # Any other setting that is in use may change the model in a way that a plain adapter's two matrices cannot.
 _UNDERSTOOD = (
@@ -27,7 +29,7 @@ _PLAIN: dict[str, list[object]] = {
     "bias": ["none"],
     "init_lora_weights": [True, "gaussian", "orthogonal", "eva"],
 }
-_HUB_FILES = (SETTINGS, WEIGHTS, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_HUB_FILES = (SETTINGS, WEIGHTS, OVERRIDES, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 def folder_of(name: str) -> Path:
@@ -95,6 +97,19 @@ def with_base_model(config: Config, adapter: str) -> Config:
     base = str(Path(base).absolute()) if Path(base).is_dir() else base
     revision = settings.get("revision") or "main"
     return config.with_values({"model.name": base, "model.revision": revision, "model.adapter": adapter})
+
+
+def with_its_context(config: Config) -> Config:
+    """`model.yarn_factor` becomes the one that `model.adapter` was trained with, if it had one."""
+    assert config.model.adapter
+    if not (path := folder_of(config.model.adapter) / OVERRIDES).is_file():
+        return config
+    try:
+        factor = yarn.factor_in(json.loads(path.read_bytes()))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"cannot read {OVERRIDES} of the adapter {config.model.adapter}: {error!r}") from None
+    # A factor that the config gives is a deliberate change, as in a second stage with a longer context.
+    return config.with_values({"model.yarn_factor": config.model.yarn_factor or factor})
 
 
 def with_its_shape(config: Config) -> Config:

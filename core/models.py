@@ -12,7 +12,7 @@ import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from groupwise import adapter_folder, float32_head
+from groupwise import adapter_folder, float32_head, yarn
 from groupwise.config.schema import Config, ModelConfig
 from groupwise.config.section import is_template_file
 from groupwise.errors import InputError
@@ -70,8 +70,16 @@ def _stored_architecture(model: ModelConfig) -> Any:
     return architecture
 
 
+def config_overrides(model: ModelConfig) -> dict[str, Any]:
+    """How the model that runs differs from its config.json, in the form of vLLM's `hf_overrides`."""
+    return yarn.config_overrides(model, _stored_architecture(model))
+
+
 def load_architecture(model: ModelConfig) -> Any:
-    return _stored_architecture(model)
+    """With `config_overrides` applied."""
+    architecture = _stored_architecture(model)
+    yarn.apply(architecture, yarn.config_overrides(model, architecture))
+    return architecture
 
 
 def model_folder(model: ModelConfig) -> Path:
@@ -94,7 +102,7 @@ def context_length(model: ModelConfig) -> int | None:
 
 def sees_images(model: ModelConfig) -> bool:
     try:
-        return family_of(load_architecture(model)) is not None
+        return family_of(_stored_architecture(model)) is not None
     except InputError:  # a tokenizer alone is enough for some commands
         return False
 
@@ -180,7 +188,8 @@ def load_model(model: ModelConfig, *, weights: bool = True, images: bool = True)
     Without `weights`, its parameters are on the meta device. Without `images`, a vision tower does not train.
     """
     if weights:
-        options = _options(model, load_architecture(model)) | _LOADING
+        architecture = load_architecture(model)
+        options = _options(model, architecture) | _LOADING | ({"config": architecture} if model.yarn_factor else {})
         _download_weights(model)
         loaded, report = _load(_model_class(model), model, [_CONFIG, _GENERATION], **options)
         check_loading(model, report)

@@ -11,11 +11,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from groupwise import lora
+from groupwise.adapter_folder import OVERRIDES
 from groupwise.config.schema import Config, ModelConfig
 from groupwise.errors import RunError
 from groupwise.learner import snapshots
 from groupwise.model_files import PROCESSOR_FILES, local_file, read_tensors, stored_tensors
-from groupwise.models import load_architecture, load_model, load_processor, load_tokenizer, trial_load
+from groupwise.models import config_overrides, load_architecture, load_model, load_processor, load_tokenizer, trial_load
 from groupwise.transformers_compat import as_in_checkpoint
 
 _INDEX, _ONE_FILE = "model.safetensors.index.json", "model.safetensors"
@@ -32,8 +33,8 @@ def export(config: Config, checkpoint: Path, target: Path, *, merged: bool = Tru
     snapshots.load_weights(model, snapshots.trained(model), checkpoint, "weights")
     try:
         if wrapper and not merged:
-            notices = []
             wrapper.save_pretrained(target, save_embedding_layers=False)
+            notices = _save_overrides(config.model, target)
         else:
             notices = _merge(wrapper) if wrapper else []
             _save(model, config.model, target)
@@ -48,6 +49,17 @@ def export(config: Config, checkpoint: Path, target: Path, *, merged: bool = Tru
             shutil.copyfile(source, target / source.name)
     load_tokenizer(config.model).save_pretrained(target)
     return notices
+
+
+def _save_overrides(base: ModelConfig, target: Path) -> list[str]:
+    """Beside an adapter. A config.json there would make transformers take the folder for a whole model."""
+    if not (overrides := config_overrides(base)):
+        return []
+    (target / OVERRIDES).write_text(json.dumps(overrides, indent=2))
+    return [
+        f"The adapter was trained with model.yarn_factor {base.yarn_factor:g}. groupwise reads that from {OVERRIDES}; "
+        "PEFT and vLLM do not, so apply that file's values to the base model's config (vLLM: --hf-overrides)."
+    ]
 
 
 @torch.no_grad()

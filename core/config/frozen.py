@@ -2,11 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from groupwise.config.section import Section
+
+YarnFactor = Annotated[float, Field(gt=1, le=1024)]
 
 
 class FrozenModel(Section):
@@ -15,6 +17,7 @@ class FrozenModel(Section):
     name: str | None = Field(default=None, min_length=1)
     adapter: str | None = None
     revision: str = "main"
+    yarn_factor: YarnFactor | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -28,8 +31,8 @@ class FrozenModel(Section):
 
     @model_validator(mode="after")
     def _needs_name(self) -> Self:
-        if not self.name and (self.adapter or self.revision != "main"):
-            raise ValueError("adapter and revision belong to a model; give its name")
+        if not self.name and (self.adapter or self.revision != "main" or self.yarn_factor):
+            raise ValueError("yarn_factor, adapter and revision belong to a model; give its name")
         return self
 
 
@@ -55,8 +58,8 @@ class TeacherConfig(FrozenModel):
             raise ValueError("weight has no effect without a teacher; give name, url or hint_column")
         if self.url and not self.name:
             raise ValueError("give the name under which the server has the model")
-        if self.url and (self.adapter or self.revision != "main"):
-            raise ValueError("adapter and revision are the server's own matter; remove them")
+        if self.url and (self.adapter or self.revision != "main" or self.yarn_factor):
+            raise ValueError("yarn_factor, adapter and revision are the server's own matter; remove them")
         if self.token_env and not self.url:
             raise ValueError("token_env is for a server; give its url")
         if "{hint}" not in self.hint_template:

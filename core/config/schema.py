@@ -18,7 +18,7 @@ from pydantic import (
 from groupwise.config.combinations import check_combinations
 from groupwise.config.curriculum import CurriculumConfig
 from groupwise.config.episode import EPISODE_REWARD, EpisodeConfig
-from groupwise.config.frozen import FrozenModel, TeacherConfig
+from groupwise.config.frozen import FrozenModel, TeacherConfig, YarnFactor
 from groupwise.config.functions import Callback, Function
 from groupwise.config.objective import Objective
 from groupwise.config.section import Section
@@ -36,6 +36,7 @@ class ModelConfig(Section):
     adapter: str | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     float32_head: bool = False
+    yarn_factor: YarnFactor | None = None
     revision: str = "main"
     trust_remote_code: bool = False
     chat_template: str | None = None

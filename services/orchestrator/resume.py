@@ -77,6 +77,7 @@ def flatten(config: Config) -> dict[str, Any]:
     flat["teacher.is_served"] = bool(flat["teacher.url"])  # its address may change, but not where it runs
     if "teacher" in config.frozen_models:  # the run's identity says which model it is, wherever it lies
         flat |= {"teacher.name": "a model", "teacher.adapter": None, "teacher.revision": "main"}
+    flat["objective.reference_model.yarn_factor"] = (flat["objective.reference_model"] or {}).get("yarn_factor")
     flat["objective.reference_model"] = flat["objective.reference_model"] and "a model"
     del flat["callbacks"]  # they only watch
     for index, reward in enumerate(flat.pop("rewards")):

@@ -28,7 +28,8 @@ def resolve_model(config: Config) -> Config:
     elif adapter := config.model.adapter:
         name, _, revision = (adapter, "", "") if Path(adapter).is_absolute() else adapter.partition("@")
         config = config.with_values({"model.adapter": _pinned(ModelConfig(name=name, revision=revision or "main"))})
-    config = adapter_folder.with_its_shape(config) if config.model.adapter else config
+    if config.model.adapter:
+        config = adapter_folder.with_its_context(adapter_folder.with_its_shape(config))
     return config.with_values({"model.revision": commit_of(config.model)}) if is_on_hub(config.model) else config
 
 

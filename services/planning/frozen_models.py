@@ -18,7 +18,9 @@ def _naming(setting: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{setting}: {str(error).removeprefix('model.name: ')}") from None
+        message = str(error).removeprefix("model.name: ")
+        is_its_key = message.startswith("model.yarn_factor: ")
+        raise InputError(setting + (message.removeprefix("model") if is_its_key else f": {message}")) from None
 
 
 def resolve_frozen_models(config: Config, tokenizer: Any, longest: int, *, weights: bool) -> Config:
@@ -54,7 +56,7 @@ def _compare(frozen: Config, tokenizer: Any, outputs: int, longest: int) -> None
     if (context := context_length(frozen.model)) and context < longest:
         raise InputError(
             f"{name} has a context of {context:,} tokens, and a sequence here may have {longest:,}; lower "
-            "data.max_prompt_tokens or sampling.max_new_tokens"
+            "data.max_prompt_tokens or sampling.max_new_tokens, or give it a yarn_factor"
         )
 
 

@@ -11,7 +11,7 @@ from groupwise.config.vllm_args import checked_vllm_args
 from groupwise.data.images import MAX_IMAGES
 from groupwise.errors import InputError
 from groupwise.hub import is_on_hub
-from groupwise.models import context_length, load_architecture, load_tokenizer, model_folder
+from groupwise.models import config_overrides, context_length, load_architecture, load_tokenizer, model_folder
 from groupwise.rollout.engines.vllm import adapter, kept
 from groupwise.vision import family_of
 
@@ -98,6 +98,6 @@ def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
     if config.replays_routes:
         fixed |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}
     fixed |= adapter.engine_arguments(config)
-    if config.model.float32_head:
-        fixed["hf_overrides"] = {"head_dtype": "float32"}
+    head = {"head_dtype": "float32"} if config.model.float32_head else {}
+    fixed["hf_overrides"] = config_overrides(config.model) | head
     return tunable | given | fixed
