@@ -107,3 +107,23 @@ def test_installed_vllm_has_every_allowed_argument():
     owners["compilation_config."] = CompilationConfig
     known = {prefix + field.name for prefix, owner in owners.items() for field in dataclasses.fields(owner)}
     assert {*ANY_VALUE, *SOME_VALUES} - known == set()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(devices.lacks_vllm(), reason="this GPU machine has no vLLM for its CPU")
+def test_engine_gets_the_allowed_arguments_and_refuses_what_would_make_it_another_model(models):
+    from groupwise.rollout.engines.vllm.arguments import engine_arguments
+
+    def arguments(name, **given):
+        settings = {"float32_head": True, "yarn_factor": 2}
+        return engine_arguments(
+            make_config(models(name), model=settings, rollout={"engine": "vllm", "vllm_args": given})
+        )
+
+    made = arguments("llama", max_num_seqs=3)
+    assert made["max_num_seqs"] == 3
+    assert made["hf_overrides"].keys() == {"head_dtype", "rope_parameters", "max_position_embeddings"}
+    with pytest.raises(InputError, match="quantization is refused"):
+        arguments("llama", quantization="fp8")
+    with pytest.raises(InputError, match="vLLM ignores the sliding window"):
+        arguments("qwen2_moe")

@@ -60,6 +60,10 @@ def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
     given = checked_vllm_args(config)
     longest = config.data.max_prompt_tokens + config.longest_completion
     architecture = load_architecture(config.model)
+    if architecture.model_type == "qwen2_moe" and "sliding_attention" in architecture.layer_types:
+        raise InputError(
+            f"vLLM ignores the sliding window of {config.model.name} (qwen2_moe); set rollout.engine to transformers"
+        )
     tunable: dict[str, Any] = {
         "max_model_len": min(longest, context_length(config.model) or longest),
         "max_num_seqs": config.rollout.max_sequences,
