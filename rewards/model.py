@@ -9,8 +9,11 @@ from pydantic import Field, PositiveInt
 from groupwise.config.section import Section, suggest
 from groupwise.conversation.messages import message_text
 from groupwise.errors import InputError
+from groupwise.hub_cache import load_from_cache
 from groupwise.records import Prompt
 from groupwise.rewards.inputs import RewardResult
+
+_TOKENIZER_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
 
 
 class RewardModelArgs(Section):
@@ -34,13 +37,17 @@ class RewardModel:
 
         origin: dict[str, Any] = {"revision": args.revision, "trust_remote_code": args.trust_remote_code}
         dtype = torch.bfloat16 if device == "cuda" else torch.float32
+
+        def load(loader: Any, files: tuple[str, ...], **options: Any) -> Any:
+            return load_from_cache(
+                lambda source: loader.from_pretrained(source, **options, **origin), args.model, args.revision, files
+            )
+
         try:
             # An overlong text loses its beginning: the end of the completion is what must be judged.
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                args.model, truncation_side="left", padding_side="right", **origin
-            )
-            self._model, report = AutoModelForSequenceClassification.from_pretrained(
-                args.model, dtype=dtype, output_loading_info=True, **origin
+            self._tokenizer: Any = load(AutoTokenizer, _TOKENIZER_FILES, truncation_side="left", padding_side="right")
+            self._model, report = load(
+                AutoModelForSequenceClassification, ("config.json",), dtype=dtype, output_loading_info=True
             )
         except (OSError, ValueError) as error:
             raise InputError(f"reward_model: cannot load {args.model}: {str(error).strip()[:400]}") from None

@@ -134,3 +134,14 @@ def test_preflight_of_a_hub_adapter_on_a_hub_model_and_a_teacher(hub, models, tm
         return resolved.model.name, resolved.model.revision, resolved.model.adapter
 
     assert twice(hub, start) == (NAME, COMMIT, f"owner/adapter@{COMMIT}")
+
+
+def test_reward_model(hub, models, tmp_path):
+    from transformers import AutoModelForSequenceClassification
+
+    from groupwise.rewards.model import RewardModel, RewardModelArgs
+
+    hub.repositories[NAME] = folder = shutil.copytree(models(), tmp_path / "model")
+    AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1).save_pretrained(folder)
+    args = RewardModelArgs(model=NAME, revision=COMMIT)
+    assert twice(hub, lambda: RewardModel(args, "cpu")._tokenizer.chat_template) == CHAT_TEMPLATE
