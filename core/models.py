@@ -182,11 +182,17 @@ def _options(model: ModelConfig, architecture: Any) -> dict[str, Any]:
     return options
 
 
+def avoid_cudnn_attention() -> None:
+    """For this process. cuDNN builds a plan for each new shape, and here nearly every pass has one."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def load_model(model: ModelConfig, *, weights: bool = True, images: bool = True) -> Any:
     """The model on the CPU, in evaluation mode: dropout would make the learner disagree with the sampler.
 
     Without `weights`, its parameters are on the meta device. Without `images`, a vision tower does not train.
     """
+    avoid_cudnn_attention()
     if weights:
         architecture = load_architecture(model)
         options = _options(model, architecture) | _LOADING | ({"config": architecture} if model.yarn_factor else {})

@@ -35,6 +35,9 @@ class RewardModel:
         import torch
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+        from groupwise.models import avoid_cudnn_attention
+
+        avoid_cudnn_attention()
         origin: dict[str, Any] = {"revision": args.revision, "trust_remote_code": args.trust_remote_code}
         dtype = torch.bfloat16 if device == "cuda" else torch.float32
 

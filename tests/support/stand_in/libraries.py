@@ -1,5 +1,6 @@
 """Compiles the stand-ins for NVIDIA's libraries, against the headers of the installed wheels."""
 
+import fcntl
 import hashlib
 import re
 import subprocess
@@ -57,8 +58,10 @@ def build():
     site = Path(find_spec("torch").origin).parents[1]
     digest = hashlib.sha256(b"".join(each.read_bytes() for each in [*sorted(HERE.glob("*.[ch]")), Path(__file__)]))
     folder = HERE.parents[2] / "build" / f"stand-in-{digest.hexdigest()[:12]}"
-    if not folder.exists():
-        folder.parent.mkdir(exist_ok=True)
-        _compile(scratch := Path(tempfile.mkdtemp(dir=folder.parent)), site)
-        scratch.rename(folder)
+    folder.parent.mkdir(exist_ok=True)
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            _compile(scratch := Path(tempfile.mkdtemp(dir=folder.parent)), site)
+            scratch.rename(folder)
     return folder

@@ -40,7 +40,9 @@ def sampled_tokens(outputs):
             row[0] = END_TOKEN if generator.randrange(MEAN_LENGTH) == 0 else FIRST_TOKEN + generator.randrange(TOKENS)
         self.num_sampled_tokens_np[:] = 1
         if (found := self.logprobs_tensors) is not None:
-            found.logprob_token_ids.numpy()[:] = self.sampled_token_ids[:, :1]
+            ids = found.logprob_token_ids.numpy()  # the sampled token, and then the likeliest, all of which are kept
+            ids[:] = range(-1, ids.shape[1] - 1)
+            ids[:, 0] = self.sampled_token_ids[:, 0]
         return get_output(self)
 
     outputs.AsyncOutput.get_output = with_tokens
