@@ -19,8 +19,8 @@ PRIVATE_RAY_ENV = LOOPBACK_ENV | {
     "RAY_enable_worker_prestart": "false",
     "RAY_prestart_worker_first_driver": "false",
 }
-# The same for learners and samplers: two sides of a NCCL group that disagree can hang.
-_NCCL_ENV = {"NCCL_CUMEM_ENABLE": "0"}
+# Two sides of a NCCL group that disagree on these can hang, so the driver's value goes to every actor.
+_SAME_EVERYWHERE = ("NCCL_CUMEM_ENABLE",)
 # Keeps freed memory in the process, in huge pages: on a CPU, faulting it in again is a third of a step.
 CPU_ALLOCATOR_ENV = {
     "MALLOC_MMAP_MAX_": "0",
@@ -32,7 +32,7 @@ CPU_ALLOCATOR_ENV = {
 
 
 def actor_environment(config: PlannedConfig, role: str, cpus: int) -> dict[str, str]:
-    """What the user's own environment sets wins, except for the NCCL settings."""
+    """What the user's own environment sets wins."""
     env = {"OMP_NUM_THREADS": str(min(cpus, 4)), "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
     if config.device == "cpu":
         peers = {"learner": config.learner.workers, "rollout": config.rollout.workers}.get(role, 1)
@@ -44,7 +44,7 @@ def actor_environment(config: PlannedConfig, role: str, cpus: int) -> dict[str, 
     elif role == "learner" and "PYTORCH_ALLOC_CONF" not in os.environ:  # vLLM's sleep mode cannot have it
         env["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # or sequences of every length fragment the card
     chosen = _users_environment()
-    return {key: chosen.get(key, value) for key, value in env.items()} | _NCCL_ENV
+    return env | {key: chosen[key] for key in (*env, *_SAME_EVERYWHERE) if key in chosen}
 
 
 def _users_environment() -> dict[str, str]:
