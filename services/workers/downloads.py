@@ -3,25 +3,26 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from groupwise.actor import Actor
-from groupwise.config.schema import ModelConfig
+from groupwise.config.frozen import FrozenModel
+from groupwise.config.schema import Config, ModelConfig
 from groupwise.hub import is_on_hub
 from groupwise.services.workers.handle import WorkerHandle
 
 
-class Downloads:
-    def __init__(self, models: Iterable[ModelConfig]) -> None:
-        self._models = list(filter(is_on_hub, models))  # a folder needs none
+class _ModelDownload:
+    """One model's download, shared by all the roles that load the model."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        self._model = model
         self._done: set[str] = set()  # nodes
         self._first = asyncio.Lock()
         self._on_node: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def before_start(self, worker: WorkerHandle[Actor]) -> None:
+    async def ensure(self, worker: WorkerHandle[Actor], node: str) -> None:
         """The first worker goes alone, as all nodes may share its cache. Then one on each node looks in its own."""
-        if not self._models:
-            return
-        node = (await worker.wait(worker.send(Actor.heartbeat), "its start", "startup")).node
         async with self._first:
             if not self._done:
                 await self._download(worker, node)
@@ -30,6 +31,35 @@ class Downloads:
                 await self._download(worker, node)
 
     async def _download(self, worker: WorkerHandle[Actor], node: str) -> None:
-        for model in self._models:
-            await worker.wait(worker.send(Actor.download, model), "the model's download", "startup")
+        await worker.wait(worker.send(Actor.download, self._model), "the model's download", "startup")
         self._done.add(node)
+
+
+@dataclass(frozen=True)
+class Downloads:
+    """The hub models that the workers of one role load."""
+
+    models: tuple[_ModelDownload, ...]
+
+    async def before_start(self, worker: WorkerHandle[Actor]) -> None:
+        if not self.models:
+            return
+        node = (await worker.wait(worker.send(Actor.heartbeat), "its start", "startup")).node
+        for model in self.models:
+            await model.ensure(worker, node)
+
+
+def downloads_by_role(config: Config) -> dict[str, Downloads]:
+    """For `learner` and `rollout`. A reward model has one worker, which downloads the model as it loads it."""
+    shared: dict[tuple[str, str], _ModelDownload] = {}
+
+    def policy_and(frozen: Iterable[FrozenModel]) -> Downloads:
+        models = [config.model, *(config.for_frozen(each).model for each in frozen)]
+        on_hub = filter(is_on_hub, models)  # a folder needs no download
+        return Downloads(tuple(shared.setdefault((each.name, each.revision), _ModelDownload(each)) for each in on_hub))
+
+    reference = config.objective.reference_model
+    return {
+        "learner": policy_and(config.frozen_models.values()),
+        "rollout": policy_and([reference] if reference and config.objective.samples_a_mixture else []),
+    }

@@ -10,7 +10,7 @@ from groupwise.services.planning.resources import gpus_each
 from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.waiting import Changes
 from groupwise.services.workers.colocation import Colocation
-from groupwise.services.workers.downloads import Downloads
+from groupwise.services.workers.downloads import downloads_by_role
 from groupwise.services.workers.learner_group import LearnerGroup
 from groupwise.services.workers.placement import Placement
 from groupwise.services.workers.pools import Pools, create_pools
@@ -31,12 +31,16 @@ class RunWorkers:
         self.changes = Changes()
         self.placement = Placement(config, cluster, hardware, run_logger, self.changes)
         self.restarts = Restarts(config.recovery, run_logger, step)
-        self._downloads = Downloads(
-            [config.model, *(config.for_frozen(each).model for each in config.frozen_models.values())]
-        )
+        self._downloads = downloads_by_role(config)
         self._colocation = Colocation(lambda: self.pools.samplers.ready(), colocated=config.rollout.colocate)
         self.pools: Pools = create_pools(
-            config, self.placement, self.restarts, run_logger, self.changes, self._downloads, self._colocation
+            config,
+            self.placement,
+            self.restarts,
+            run_logger,
+            self.changes,
+            self._downloads["rollout"],
+            self._colocation,
         )
         self.producers = Producers(config, self.pools, cluster, self.changes)
 
@@ -48,4 +52,4 @@ class RunWorkers:
         return self.placement.reserve("learner", self._config.learner.workers, gpus_each(self._config, "learner"))
 
     def new_learners(self, reservation: Reservation) -> LearnerGroup:
-        return LearnerGroup(self._config, self.placement, reservation, self._downloads, self._colocation)
+        return LearnerGroup(self._config, self.placement, reservation, self._downloads["learner"], self._colocation)

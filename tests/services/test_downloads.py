@@ -1,6 +1,7 @@
 """A hub model is fetched at one commit, and once for each cache. The hub is a stand-in on loopback."""
 
 import asyncio
+import dataclasses
 import json
 import threading
 from hashlib import sha1
@@ -11,9 +12,11 @@ import pytest
 from huggingface_hub import constants
 
 from groupwise import InputError
+from groupwise.actor import Actor
 from groupwise.hub import download_weights
 from groupwise.services.planning.examination import resolve_model
-from groupwise.services.workers.downloads import Downloads
+from groupwise.services.workers import downloads
+from groupwise.services.workers.downloads import downloads_by_role
 from tests.support.tiny import make_config
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -95,9 +98,39 @@ def test_one_worker_downloads_alone_and_then_one_on_each_other_node():
             return self
 
     async def start(name):
-        downloads = Downloads([make_config(name).model])
-        await asyncio.gather(*(downloads.before_start(Worker(node)) for node in "aabbcc"))
+        roles = downloads_by_role(make_config(name)).values()
+        await asyncio.gather(*(role.before_start(Worker(node)) for node in "abc" for role in roles))
 
     asyncio.run(start("."))
     asyncio.run(start("owner/model"))
     assert log == ["+a", "-a", "+b", "+c", "-b", "-c"]
+
+
+@pytest.mark.parametrize(
+    ("objective", "learner", "sampler"),
+    [
+        ({"kl_coef": 0.1}, ["policy", "teacher", "reference"], ["policy"]),
+        ({"type": "nash_md"}, ["policy", "reference"], ["policy", "reference"]),
+    ],
+    ids=["grpo", "nash_md"],
+)
+def test_each_role_downloads_the_models_that_it_loads(scenario, models, monkeypatch, objective, learner, sampler):
+    folders = {"policy": models(), "teacher": models("llama", 1), "reference": models("llama", 2)}
+    fetched, real_heartbeat = {}, Actor.heartbeat
+
+    async def heartbeat(actor):
+        """Each role has a node of its own."""
+        return dataclasses.replace(await real_heartbeat(actor), node=type(actor).__name__)
+
+    async def download(actor, model):
+        fetched.setdefault(type(actor).__name__, []).append(model.name)
+
+    monkeypatch.setattr(Actor, "heartbeat", heartbeat)
+    monkeypatch.setattr(Actor, "download", download)
+    monkeypatch.setattr(downloads, "is_on_hub", lambda model: True)
+    teacher = {"teacher": {"name": folders["teacher"]}} if "teacher" in learner else {}
+    scenario.train(objective=objective | {"reference_model": folders["reference"]}, train={"steps": 1}, **teacher)
+    assert fetched == {
+        "FakeLearnerActor": [folders[name] for name in learner],
+        "FakeRolloutActor": [folders[name] for name in sampler],
+    }
