@@ -8,6 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from groupwise.packed_ids import IdPacker, PackedIds
+
 TokenIds = NDArray[np.int32]
 Routes = NDArray[np.int16]  # [tokens, layers, top-k] the experts that each token went to, as an input
 Messages = list[dict[str, Any]]
@@ -89,22 +91,42 @@ class Transcript:
     environment: bytes | None = None  # pickled, for the rewards
 
 
-@dataclass(frozen=True)
 class KeptSets:
-    """For each sampled token, the tokens that top-p and top-k left the sampler to choose from."""
+    """For each sampled token, the tokens that top-p and top-k left the sampler to choose from. They are held packed."""
 
-    sizes: NDArray[np.int32]
-    ids: TokenIds  # one set after another
+    _parts: tuple[PackedIds, ...]
+
+    def __init__(self, sizes: NDArray[np.int32], ids: TokenIds) -> None:
+        """`ids` has one set after another."""
+        packer = IdPacker()
+        for size, end in zip(sizes, np.cumsum(sizes), strict=True):
+            packer.add(ids[end - size : end])
+        self._parts = (packer.finish(),)
 
     @classmethod
     def of(cls, sets: Sequence[TokenIds]) -> "KeptSets":
-        return cls(np.array([len(each) for each in sets], np.int32), np.concatenate(sets).astype(np.int32))
+        return cls(np.array([len(ids) for ids in sets], np.int32), np.concatenate(sets))
+
+    @classmethod
+    def packed(cls, parts: Iterable[PackedIds]) -> "KeptSets":
+        sets = cls.__new__(cls)
+        sets._parts = tuple(parts)
+        return sets
 
     @classmethod
     def joined(cls, parts: Iterable["KeptSets | None"]) -> "KeptSets | None":
-        if not (present := [each for each in parts if each]):
-            return None
-        return cls(np.concatenate([each.sizes for each in present]), np.concatenate([each.ids for each in present]))
+        """Copies no set."""
+        present = [packed for sets in parts if sets for packed in sets._parts]
+        return cls.packed(present) if present else None
+
+    @property
+    def sizes(self) -> NDArray[np.int32]:
+        return np.concatenate([part.sizes for part in self._parts])
+
+    @property
+    def ids(self) -> TokenIds:
+        """One set after another, each ascending. Every read unpacks them all."""
+        return np.concatenate([part.unpack() for part in self._parts])
 
 
 @dataclass(frozen=True)

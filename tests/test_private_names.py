@@ -65,6 +65,7 @@ def test_deepspeed_still_has_and_uses_each():
 @pytest.mark.skipif(devices.lacks_vllm(), reason="this GPU machine has no vLLM for its CPU")
 def test_vllm_still_has_each():
     from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+    from vllm.v1.engine.logprobs import LogprobsProcessor
 
     from groupwise.rollout.engines.vllm import vllm_compat
 
@@ -73,6 +74,7 @@ def test_vllm_still_has_each():
     used = ("collective_rpc", "pause_generation", "resume_generation", "sleep", "wake_up", "errored", "dead_error")
     assert [name for name in used if not hasattr(vllm_compat.AsyncLLM, name)] == []
     assert callable(UnquantizedEmbeddingMethod.process_weights_after_loading)
+    assert "self._update_sample_logprobs(" in inspect.getsource(LogprobsProcessor.update_from_output)
 
 
 @pytest.mark.parametrize(

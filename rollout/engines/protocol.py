@@ -97,12 +97,11 @@ class Decoder:
         token_ids: Sequence[int],
         logprobs: Sequence[float],
         stop: tuple[str, ...] = (),
-        kept: Sequence[TokenIds] = (),
+        kept: KeptSets | None = None,
     ) -> Completion:
         values = np.asarray(logprobs, np.float32)
         if not token_ids or len(values) != len(token_ids) or not np.isfinite(values).all():
             raise SamplingError("the engine returned a completion whose log-probs are missing or not finite")
         reason: FinishReason = "stop" if self.ends(token_ids, stop) else "length"
         mask = np.ones(len(token_ids), np.bool_)
-        sets = KeptSets.of(kept) if kept else None
-        return Completion(np.asarray(token_ids, np.int32), values, mask, reason, self._text(token_ids), kept=sets)
+        return Completion(np.asarray(token_ids, np.int32), values, mask, reason, self._text(token_ids), kept=kept)

@@ -20,9 +20,10 @@ from groupwise.rollout.engines.protocol import Decoder, SamplingError
 from groupwise.rollout.sampler import Sampler
 from groupwise.weight_sync.protocol import BroadcastError, WeightMismatchError
 from tests.support import devices, reference
+from tests.support.held import held_per_token
 from tests.support.ranks import probe_config, train
 from tests.support.sync import PROMPTS, Pair
-from tests.support.tiny import EOS, make_config, make_group, make_model, make_prompt, make_tokenizer
+from tests.support.tiny import EOS, VOCABULARY, make_config, make_group, make_model, make_prompt, make_tokenizer
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 
@@ -352,14 +353,36 @@ def test_expert_weights_arrive_in_mid_completion_and_top_k_acts(tmp_path, engine
 
 
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=devices.vllm_marks())])
-def test_with_top_p_the_learner_renormalises_over_the_nucleus_and_agrees_with_the_sampler(models, engine):
-    config = engine_config(models(), engine, top_p=0.9, temperature=0.3)
-    pair, model = Pair(config, create_engine(config)), reference.load(models())
+def test_with_top_p_the_learner_agrees_over_the_nucleus_and_vllm_holds_under_1_kib_a_token(models, tmp_path, engine):
+    def shape_the_head(model):
+        """The nucleus has only the tokenizer's ids. The likeliest 512 lie all over the vocabulary, and none stops."""
+        model.lm_head.weight[:VOCABULARY] *= 2
+        model.lm_head.weight[VOCABULARY:] *= 0.01
+        model.lm_head.weight[[*STOP_IDS, make_tokenizer().convert_tokens_to_ids("q")]] = 0
+
+    folder = make_model(tmp_path, vocab_size=151_936, edit=shape_the_head) if engine == "vllm" else models()
+    config = engine_config(folder, engine, top_p=0.9, temperature=0.3)
+    pair, model = Pair(config, create_engine(config)), reference.load(folder)
+
+    async def check_the_largest_sets():
+        request = Request(make_prompt(PROMPTS[2]), (1, 2), 0.3, max_new_tokens=160, top_p=1.0)
+        held = await held_per_token(pair.sampler, request)
+        for completion in held.rollout.completions:
+            assert (len(completion.kept.sizes), completion.kept.sizes.min()) == (160, 512)
+            assert (completion.kept.ids > 150_000).sum() > 160
+        assert 600 < held.running < 1024
+        assert 600 < held.after < 1024
+        assert pair.gaps([held.rollout]).max() < 1e-4
 
     async def scenario():
         await pair.connect()
-        first = await pair.sample()
+        # Greedy requests without kept sets share their batches.
+        greedy = pair.sampler.generate([Request(make_prompt(PROMPTS[2]), (1,), 0.0, is_evaluation=True)])
+        *first, evaluation = await asyncio.gather(*pair.start(), *greedy)
+        assert evaluation.completions[0].kept is None
         assert pair.gaps(first).max() < 1e-4
+        if engine == "vllm":
+            await check_the_largest_sets()
         assert pair.train(first)["sampling/sampling_logp_difference/max"] < 1e-4
         await pair.publish()
         assert pair.gaps(await play(pair, rewriting, prompts=PROMPTS[:1])).max() < 1e-4
@@ -373,7 +396,8 @@ def test_with_top_p_the_learner_renormalises_over_the_nucleus_and_agrees_with_th
     for row, kept in zip(
         logits.softmax(-1), np.split(completion.kept.ids, completion.kept.sizes.cumsum()), strict=False
     ):
-        probabilities, ids = row.sort(descending=True)
+        probabilities, ids = row.topk(min(config.top_k_in_vllm, len(row)))
+        probabilities = probabilities / probabilities.sum()
         assert set(kept) == set(ids[: int((probabilities.cumsum(0) < 0.9).sum()) + 1].tolist())
 
 

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 
 from groupwise.config.schema import SamplingConfig
-from groupwise.records import TokenIds
+from groupwise.packed_ids import IdPacker
 from groupwise.rollout.engines.protocol import Query
 from groupwise.rollout.engines.transformers.mixture import Mixture
 
@@ -21,7 +21,7 @@ class Sampled:
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    kept: list[TokenIds] = field(default_factory=list)
+    kept: IdPacker = field(default_factory=IdPacker)
 
 
 def _shaping(sampling: SamplingConfig, query: Query) -> Any:
@@ -86,7 +86,7 @@ class Batch:
 
     def _note_kept(self, live: list[int], logprobs: Tensor) -> None:
         places, ids = logprobs.isfinite().nonzero().int().cpu().numpy().T
-        sets = np.split(ids.copy(), np.searchsorted(places, np.arange(1, len(live))))
+        sets = np.split(ids, np.searchsorted(places, np.arange(1, len(live))))
         for row, kept in zip(live, sets, strict=True):
-            if self._queries[row].wants_kept:
-                self._rows[row].kept.append(kept)
+            if self._queries[row].wants_kept and len(kept):  # a row of NaNs has none, and `Decoder` refuses it
+                self._rows[row].kept.add(kept)

@@ -17,6 +17,7 @@ from groupwise import lora
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import RunError
 from groupwise.models import load_model
+from groupwise.records import KeptSets
 from groupwise.rollout.engines.protocol import Decoder, Query, Reply, SamplingError
 from groupwise.rollout.engines.transformers.batch import Batch, Sampled
 from groupwise.rollout.engines.transformers.decoding import share_key_heads
@@ -132,7 +133,8 @@ class TransformersEngine:
                 self._prefiller.keep(inputs, row, query, tokens)
             with suppress(InvalidStateError):  # cancelled
                 try:
-                    completion = self._decoder.completion(tokens, sampled.logprobs, query.stop, sampled.kept)
+                    kept = KeptSets.packed([sampled.kept.finish()]) if query.wants_kept else None
+                    completion = self._decoder.completion(tokens, sampled.logprobs, query.stop, kept)
                     job.result.set_result(Reply(completion, version, routes.of(row)))
                 except SamplingError as error:
                     job.result.set_exception(error)

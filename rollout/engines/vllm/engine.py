@@ -19,7 +19,7 @@ from groupwise.rollout.engines.vllm import adapter
 from groupwise.rollout.engines.vllm.arguments import engine_arguments
 from groupwise.rollout.engines.vllm.forking import ForkContext
 from groupwise.rollout.engines.vllm.images import with_pictures
-from groupwise.rollout.engines.vllm.kept import read_kept
+from groupwise.rollout.engines.vllm.kept import LogprobReader
 from groupwise.rollout.engines.vllm.vllm_compat import (
     AsyncLLM,
     RequestOutputKind,
@@ -29,6 +29,7 @@ from groupwise.rollout.engines.vllm.vllm_compat import (
     current_platform,
     inspecting_models_here,
     is_in_ray_actor,
+    read_logprobs_with,
     starting_engine_through,
     tokens_input,
 )
@@ -83,6 +84,7 @@ class VllmEngine:
                 usage_context=UsageContext.LLM_CLASS,  # it prefills 8,192 tokens or more at once, not 2,048
                 stat_loggers=[_StepCounter],
             )
+        read_logprobs_with(self._llm, LogprobReader)
         self._request_ids = itertools.count()
         self._updates = 0
         self.version = 0
@@ -115,7 +117,6 @@ class VllmEngine:
             skip_special_tokens=False,
             spaces_between_special_tokens=False,
             logprobs=self._llm.model_config.max_logprobs if query.wants_kept else 0,
-            flat_logprobs=query.wants_kept,
             routed_experts_prompt_start=(first_routed := max(query.known - 1, 0)),
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
@@ -143,12 +144,8 @@ class VllmEngine:
         output = result.outputs[0]
         if output.finish_reason not in ("stop", "length"):
             raise SamplingError(f"vLLM ended the request early: {output.finish_reason}")
-        if query.wants_kept:
-            logprobs, kept = read_kept(output.logprobs)
-        else:
-            steps = zip(output.token_ids, output.logprobs or (), strict=False)
-            logprobs, kept = [step[token].logprob for token, step in steps], []
-        completion = self._decoder.completion(list(output.token_ids), logprobs, query.stop, kept)
+        reader: LogprobReader = output.logprobs
+        completion = self._decoder.completion(list(output.token_ids), reader.logprobs, query.stop, reader.kept_sets())
         inputs = len(ids) + len(output.token_ids) - 1 - first_routed
         return Reply(completion, version, read_routes(output.routed_experts, inputs) if query.wants_routes else None)
 

@@ -1,11 +1,19 @@
-"""The sets that top-p and top-k kept, read from vLLM's top log-probs: a token that was cut has none."""
+"""A request's log-probs and kept sets, read from vLLM's top log-probs: a token that top-p or top-k cut has none.
 
+vLLM's `return_sampling_mask` is not used. It needs Model Runner V2, which the CPU build does not run, and it makes
+the engine refuse every request that is greedy or has no top-k.
+"""
+
+import math
+from array import array
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from groupwise.config.schema import Config
-from groupwise.records import TokenIds
+from groupwise.packed_ids import IdPacker
+from groupwise.records import KeptSets
 
 _TIES = 16  # top-k keeps all that are level with the last, which in bfloat16 is common
 
@@ -14,12 +22,31 @@ def engine_arguments(config: Config, vocabulary: int) -> dict[str, Any]:
     return {"max_logprobs": min(config.top_k_in_vllm + _TIES, vocabulary)} if config.renormalises else {}
 
 
-def read_kept(flat: Any) -> tuple[list[float], list[TokenIds]]:
-    """From `FlatLogprobs`, whose every position has the sampled token and then the likeliest ones."""
-    values = np.array(flat.logprobs).reshape(len(flat), -1)
-    ids = np.array(flat.token_ids, np.int32).reshape(values.shape)
-    is_kept = np.isfinite(values)
-    is_kept[:, 1:] &= ids[:, 1:] != ids[:, :1]
-    # The sum is 1, unless there were more ties than were asked for. Then this side renormalises too.
-    logprobs = values[:, 0] - np.log(np.exp(values).sum(1, where=is_kept))
-    return logprobs.tolist(), [row[kept] for row, kept in zip(ids, is_kept, strict=True)]
+class LogprobReader:
+    """Keeps what training needs of one request's log-probs, as each token arrives."""
+
+    def __init__(self, top: int) -> None:
+        """`top` is how many of the likeliest tokens the request asked for. With 0 there are no kept sets."""
+        self._top = top
+        self._packer = IdPacker()
+        self.logprobs = array("f")
+
+    def read(self, ids: NDArray[np.integer[Any]], logprobs: NDArray[np.float32]) -> None:
+        """One token's row: the sampled token, then the likeliest, as many as any request in the batch asked for.
+
+        An error here would end the engine, so a log-prob that is not finite is left for `Decoder` to refuse.
+        """
+        logprob = float(logprobs[0])
+        if self._top:
+            ids, logprobs = ids[: 1 + self._top], logprobs[: 1 + self._top]
+            is_kept = np.isfinite(logprobs)
+            may_have_more = is_kept[-1]
+            is_kept &= ids != ids[0]
+            is_kept[0] = True
+            self._packer.add(ids[is_kept])
+            if may_have_more and math.isfinite(logprob):  # the learner will renormalise over the ties that were seen
+                logprob -= np.logaddexp.reduce(logprobs[is_kept], dtype=np.float64)
+        self.logprobs.append(logprob)
+
+    def kept_sets(self) -> KeptSets | None:
+        return KeptSets.packed([self._packer.finish()]) if self._top else None

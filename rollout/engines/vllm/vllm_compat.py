@@ -49,6 +49,29 @@ def starting_engine_through(context: Any) -> contextlib.AbstractContextManager[A
     return mock.patch("vllm.v1.engine.utils.get_mp_context", return_value=context)
 
 
+def read_logprobs_with(llm: Any, new_reader: Callable[[int], Any]) -> None:
+    """Gives each of this engine's requests a reader, made from its `logprobs` parameter, as its output's `logprobs`.
+
+    The reader's `read` gets each token's ids and log-probs as arrays. vLLM would keep every one as Python objects
+    until the request ends, even when it streams, and would decode every id if there are stop strings.
+    """
+    outputs = llm.output_processor
+    add = outputs.add_request
+
+    def add_request(request: Any, *args: Any, **kwargs: Any) -> None:
+        add(request, *args, **kwargs)
+        processor = outputs.request_states[request.request_id].logprobs_processor
+        processor.logprobs = reader = new_reader(processor.num_logprobs)
+
+        def update(new: Any) -> None:
+            for ids, logprobs in zip(new.logprob_token_ids, new.logprobs, strict=True):
+                reader.read(ids, logprobs)
+
+        processor._update_sample_logprobs = update
+
+    outputs.add_request = add_request
+
+
 def keep_cpu_experts_under_lora() -> None:
     """Call before a model is built. With any adapter vLLM takes Triton's experts, though ours never adapt them."""
     from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
