@@ -9,6 +9,8 @@ from groupwise.records import KeptSets
 
 
 class KeptMasks:
+    """A micro-batch's kept sets, unpacked for one pass."""
+
     def __init__(self, sets: KeptSets) -> None:
         self._sizes, self._ids = sets.sizes, sets.ids
         self._starts = np.concatenate([[0], np.cumsum(self._sizes, dtype=np.int64)])

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from groupwise.errors import RunError
 from groupwise.learner.inputs import Inputs, Piece
-from groupwise.learner.kept import KeptMasks
 from groupwise.learner.layout import Layout, send
 from groupwise.learner.sequence_parallel import RowSplit
 from groupwise.records import UNKNOWN_EXPERT, KeptSets, Picture, Routes, TokenIds
@@ -36,7 +35,7 @@ class MicroBatch:
     owners: Tensor  # [T] which completion the token is in
     advantages: Tensor  # [S]
     pieces: tuple[Piece, ...]
-    kept: KeptMasks | None  # with top-p or top-k
+    kept: KeptSets | None  # with top-p or top-k
     own_tokens: Tensor | None  # if some tokens are a mixture's, the indices of the others
     routes: Routes | None  # of each input. They are large, so they stay on the host until its pass
     places: Tensor | None = None  # in a split row, which of the T loss tokens this rank predicts
@@ -81,7 +80,7 @@ def lay_out(
         owners=joined([owners], torch.long),
         advantages=joined([np.array(piece.advantages) for piece in pieces], torch.float32),
         pieces=tuple(pieces),
-        kept=KeptMasks(kept) if kept else None,
+        kept=kept,
         own_tokens=joined([np.flatnonzero(owners % 2 == 0)], torch.long) if has_mixture else None,
         routes=inputs.routes,
     )
@@ -107,6 +106,6 @@ def _own_stretch(
         position_ids=split.own(batch.position_ids),
         predictors=send(np.append(predictors[is_own] - stretch.start, 0), device),
         targets=send(np.append(targets[is_own], 0).astype(np.int64), device),
-        kept=KeptMasks(kept) if kept else None,
+        kept=kept,
         places=send(np.flatnonzero(is_own), device),
     )

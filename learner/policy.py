@@ -11,6 +11,7 @@ from groupwise import vision
 from groupwise.learner import attention, recurrent
 from groupwise.learner.critic import ValueHead
 from groupwise.learner.head import ChunkedHead, LogitTransform, plain_statistics
+from groupwise.learner.kept import KeptMasks
 from groupwise.learner.layout import send
 from groupwise.learner.packing import MicroBatch
 from groupwise.learner.router_replay import RouterReplay
@@ -79,15 +80,16 @@ class Policy(nn.Module):
         if self._replay:
             self._replay.use(batch.routes, batch.input_ids.device)
 
+        kept = KeptMasks(batch.kept) if batch.kept else None
         if self.head is not None:
             output = self.model.base_model(**inputs)
             hidden = output.last_hidden_state.flatten(0, 1).index_select(0, batch.predictors)
-            logprobs, entropy, log_kept = self.head(hidden, batch.targets, batch.kept)
+            logprobs, entropy, log_kept = self.head(hidden, batch.targets, kept)
         else:
             output = self.model(**inputs, output_hidden_states=self.value_head is not None)
             hidden = self.value_head and output.hidden_states[-1].flatten(0, 1).index_select(0, batch.predictors)
             logits = output.logits.flatten(0, 1).index_select(0, batch.predictors).float()
-            logprobs, entropy, log_kept = plain_statistics(logits / self._temperature, batch.targets, batch.kept)
+            logprobs, entropy, log_kept = plain_statistics(logits / self._temperature, batch.targets, kept)
 
         top_k = experts_per_token(self.model) if self._balance else None
         balance = load_balance(output.router_logits, top_k, batch) if top_k else None

@@ -242,7 +242,7 @@ def test_bfloat16_at_stage_0_runs_as_stage_1_with_a_notice(plan):
 def test_only_learners_get_expandable_segments_and_no_actor_loses_nccls_watchdog():
     learner, sampler = (actor_environment(make_config(device="cuda"), role, 8) for role in ("learner", "rollout"))
     assert dict(learner.items() - sampler.items()) == {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-    assert [name for name in sampler if "NCCL" in name] == ["NCCL_CUMEM_ENABLE"]
+    assert [name for name in sampler if "NCCL" in name] == []
 
 
 @pytest.mark.parametrize(("job", "threads"), [(None, "1"), ({}, "4"), ({"env_vars": {"OMP_NUM_THREADS": "1"}}, "1")])
