@@ -55,6 +55,8 @@ class RolloutActor(Actor):
     async def start(self) -> None:
         with with_root_cause(self._log):
             self._sampler = await asyncio.to_thread(self._create_sampler)
+            if (self._config.device, self._config.rollout.engine) == ("cuda", "vllm"):
+                await self._sampler.warm_up()
             if self._config.rollout.colocate:
                 await self._sampler.engine.sleep()
         stop_searching_loaded()

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
+
 from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
 from groupwise.conversation.dialogue import Dialogue
@@ -93,6 +95,14 @@ class Sampler:
             self._imager = Imager(config)
         self._imaging = ThreadPoolExecutor(1)
         self._groups = self._turns = self._ticks = 0
+
+    async def warm_up(self) -> None:
+        """Has the engine compile now. Its kernels differ for greedy and sampled turns, and for one turn and many."""
+        config = self._config
+        greedy = Query(np.zeros(1, np.int32), seed=0, temperature=0.0, max_tokens=min(config.longest_completion, 8))
+        sampled = replace(greedy, temperature=config.sampling.temperature, wants_kept=config.renormalises)
+        for queries in ([greedy], [greedy] * 4, [sampled], [sampled] * 4, [greedy, sampled] * 2):
+            await asyncio.gather(*self.engine.generate(queries))
 
     def progress(self) -> int:
         """Also rises while every episode is in the user's code, which has time limits of its own."""

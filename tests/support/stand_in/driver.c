@@ -1,6 +1,7 @@
 // CUDA's driver API, as Triton, torch's expandable segments and vLLM's sleep mode use it.
 #include <cuda.h>
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -76,6 +77,18 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   memory_give_back(pages->card, pages->bytes);
   free(pages);
   return CUDA_SUCCESS;
+}
+
+// Another process's pages are counted there.
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *file,
+                                        CUmemAllocationHandleType _) {
+  ANSWER(handle, (uintptr_t)calloc(1, sizeof(Pages)));
+}
+
+CUresult cuMemExportToShareableHandle(void *file, CUmemGenericAllocationHandle handle, CUmemAllocationHandleType kind,
+                                      unsigned long long _) {
+  if (kind != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) return CUDA_ERROR_NOT_SUPPORTED;
+  ANSWER((int *)file, open("/dev/null", O_RDONLY));
 }
 
 // Triton asks this of each argument, and so refuses a tensor in the host's own memory.
