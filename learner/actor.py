@@ -132,10 +132,13 @@ class LearnerActor(Actor):
         return metrics
 
     def _step(self, groups: dict[int, Group], steps_saved: float) -> Metrics:
-        """With this rank's peak memory: on a GPU its tensors since the last step, on a CPU its process so far."""
+        """The peak memory is this rank's: on a GPU its tensors since the last step, on a CPU its process so far."""
         import torch
 
+        from groupwise.learner.throughput import throughput
+
         metrics = self._learner.train(self._share, groups, steps_saved)
+        metrics |= throughput(self._learner.work_by_rank(), self._config.learner.sequence_parallel)
         if self._config.device == "cpu":
             return metrics | {PEAK_MEMORY: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
         metrics[PEAK_MEMORY] = torch.cuda.max_memory_allocated() / 2**30

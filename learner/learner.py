@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,12 +10,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.profiler import record_function
 
 from groupwise import lora
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import InputError, RunError
 from groupwise.learner import critic, snapshots, zero
 from groupwise.learner.deepspeed_compat import full_shape
+from groupwise.learner.flops import ModelFlops
 from groupwise.learner.fusion import fuse
 from groupwise.learner.inputs import Piece, filler
 from groupwise.learner.objectives import Sums, Totals, micro_batch_loss, tally_of
@@ -31,6 +32,7 @@ from groupwise.learner.shares import MiniBatchShare, Share, divide
 from groupwise.learner.teacher import create_teacher
 from groupwise.learner.tensor_files import BackgroundWriter
 from groupwise.learner.terms import Tokens
+from groupwise.learner.throughput import RankWork, StepMeter
 from groupwise.models import load_model
 from groupwise.outline import Outline
 from groupwise.records import Group, Metrics
@@ -119,6 +121,7 @@ class Learner:
             replay=replay,
         )
         self.trained = policy.trained()
+        self._meter = StepMeter(ModelFlops.of(self.model), self.device, config.model.dtype)
         if checkpoint and zero.loads_weights(config):
             snapshots.load_weights(self.model, self.trained, checkpoint, "weights")
         self.engine = zero.ZeroEngine(policy, config, self.device, policy.value_head)
@@ -179,11 +182,11 @@ class Learner:
         `steps_saved` is by how many steps the run has become shorter than its schedule.
         """
         objective, state = self.config.objective, self.state
-        minibatches = [self._prepare(each, groups) for each in share.minibatches]
-        timings = Tally()
-        started = time.perf_counter()
-        assessment = self._score_before_updates(minibatches)
-        timings.add("time/old_and_reference", time.perf_counter() - started)
+        self._meter.reset()
+        with self._meter.phase("layout"):
+            minibatches = [self._prepare(each, groups) for each in share.minibatches]
+        with self._meter.phase("old_and_reference"):
+            assessment = self._score_before_updates(minibatches)
 
         updates = Tally()
         rates = [
@@ -196,16 +199,14 @@ class Learner:
             for index in range(objective.updates_per_batch)
         ]
         updates.observe("learning_rate", rates)
-        for name in ("time/forward_backward", "time/optimizer"):
-            timings.add(name, 0.0)
         for index, rate in enumerate(rates if minibatches else ()):
-            for name, value in self._update(minibatches[index % len(minibatches)], rate, timings).items():
+            for name, value in self._update(minibatches[index % len(minibatches)], rate).items():
                 if name.endswith("/max") and value is not None:
                     updates.peak(name, value)
                 else:
                     updates.observe(name, [value])
 
-        metrics: Metrics = dict.fromkeys(self._metric_names()) | assessment | updates.values() | timings.values()
+        metrics: Metrics = dict.fromkeys(self._metric_names()) | assessment | updates.values() | self._meter.timings()
         if not self.config.has_sampler_parity:
             metrics |= dict.fromkeys(_GAP_METRICS)
         metrics["frac_groups_skipped"] = share.frac_groups_skipped
@@ -219,6 +220,12 @@ class Learner:
                 zero.copy_weights(self.model, self.reference.model)
                 state.reference_step = state.step
         return metrics
+
+    def work_by_rank(self) -> list[RankWork]:
+        """Of the last step. Every rank must call this."""
+        ranks: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(ranks, self._meter.work())
+        return ranks
 
     def _metric_names(self) -> list[str]:
         """Those that a step reports even when it observed nothing."""
@@ -264,7 +271,8 @@ class Learner:
     def _accumulate(self, each: _Pass, totals: Totals) -> Sums:
         """A forward and a backward pass. Nothing of their graph outlives this call, to lie beside the next one's."""
         batch = each.batch
-        logprobs, entropy, balance, values, _ = outputs = self.engine(batch)
+        with record_function("forward"):
+            logprobs, entropy, balance, values, _ = outputs = self.engine(batch)
         if each.old_logprobs is None:
             each.note_start(outputs)
         assert each.old_logprobs is not None
@@ -281,22 +289,24 @@ class Learner:
             teacher_gap=each.teacher_gap,
             teacher_weight=self.config.teacher.weight,
         )
-        loss, sums = micro_batch_loss(
-            tokens, balance, totals, self.config.objective, self.state.kl_coef, batch.own_tokens
-        )
-        self.engine.backward(loss if each.real else 0 * loss)
+        with record_function("loss"):
+            loss, sums = micro_batch_loss(
+                tokens, balance, totals, self.config.objective, self.state.kl_coef, batch.own_tokens
+            )
+        with record_function("backward"):
+            self.engine.backward(loss if each.real else 0 * loss)
+        if each.real:
+            self._meter.count(batch)
         self.progress += 1
         return sums
 
-    def _update(self, minibatch: _MiniBatch, rate: float, timings: Tally) -> Metrics:
+    def _update(self, minibatch: _MiniBatch, rate: float) -> Metrics:
         """One optimizer update. One that is skipped observes nothing."""
-        started = time.perf_counter()
-        measured = [(each, self._accumulate(each, minibatch.totals)) for each in minibatch.passes]
-        local = tally_of([sums for each, sums in measured if each.real])
-        stepping = time.perf_counter()
-        grad_norm = self.engine.step(rate)
-        timings.add("time/forward_backward", stepping - started, 0)
-        timings.add("time/optimizer", time.perf_counter() - stepping, 0)
+        with self._meter.phase("forward_backward"):
+            measured = [(each, self._accumulate(each, minibatch.totals)) for each in minibatch.passes]
+            local = tally_of([sums for each, sums in measured if each.real])
+        with self._meter.phase("optimizer"):
+            grad_norm = self.engine.step(rate)
 
         if grad_norm is None:
             self._count_skip()

@@ -59,7 +59,7 @@ def terminal(monkeypatch):
 
 def untimed(rows):
     """Without what measures the machine."""
-    measured = ("tokens_per_second", "memory/learner_peak_gib")
+    measured = ("tokens_per_second", "learner/tokens_per_second", "learner/mfu", "memory/learner_peak_gib")
     return [{key: value for key, value in row.items() if "time" not in key and key not in measured} for row in rows]
 
 

@@ -110,6 +110,16 @@ def test_samples_agree_with_the_metrics_and_the_base_model(finished, models):
     assert rows[0]["prompt_token_ids"] == make_tokenizer().encode(rows[0]["prompt"], add_special_tokens=False)
 
 
+def test_learners_speed_is_its_tokens_over_the_time_of_its_updates_and_a_cpu_has_no_mfu(finished):
+    for metrics in finished.run.metrics():
+        rows = finished.run.samples(metrics["step"])  # with a budget of 1 token, each is a micro-batch
+        tokens = sum(len(row["prompt_token_ids"]) + len(row["token_ids"]) - 1 for row in rows)
+        seconds = tokens / metrics["learner/tokens_per_second"]
+        assert metrics["time/forward_backward"] + metrics["time/optimizer"] < seconds
+        assert seconds < metrics["time/train"] - metrics["time/old_and_reference"]
+        assert metrics["learner/mfu"] is None
+
+
 def test_no_two_groups_share_their_samples(finished):
     completions = [
         tuple(row["token_ids"])
@@ -164,6 +174,7 @@ def test_metrics_reach_tensorboard_and_wandb(finished):
     assert [each.value for each in board.Scalars("train/kl")] == pytest.approx(
         [row["kl"] for row in finished.run.metrics()], abs=1e-6
     )
+    assert [tag for tag in board.Tags()["scalars"] if "/learner/" in tag] == ["train/learner/tokens_per_second"]
     assert [each.step for each in board.Scalars("eval/reward")] == [0, 15, 30, STEPS]
     [record] = finished.run.path.glob("wandb/offline-run-*/*.wandb")
     assert b"train/policy_loss" in record.read_bytes()

@@ -24,6 +24,7 @@ PUBLISHED = {
     "Qwen2.5-7B": ("qwen2", _sizes(3584, 18944, 28, 28, 4, 152064, context=32768)),
     "Qwen2.5-72B": ("qwen2", _sizes(8192, 29568, 80, 64, 8, 152064, context=32768)),
     "Qwen3-0.6B": ("qwen3", _sizes(1024, 3072, 28, 16, 8, tied=True)),
+    "Qwen3-4B": ("qwen3", _sizes(2560, 9728, 36, 32, 8, tied=True)),
     "Qwen3-8B": ("qwen3", _sizes(4096, 12288, 36, 32, 8)),
     "Qwen3-32B": ("qwen3", _sizes(5120, 25600, 64, 64, 8)),
     "Qwen3-30B-A3B": (

@@ -41,6 +41,8 @@ function charts({ metrics, evals }) {
     { title: "Implied rewards", lines: linesLike(metrics, /^rewards\/(chosen|rejected|margins)$/) },
     { title: "Gradient norm", lines: line(metrics, "grad_norm", "before clipping") },
     { title: "Where a step's seconds go", lines: linesLike(metrics, /^time\/(wait|train|broadcast)$/) },
+    { title: "Tokens a second", lines: named({ tokens_per_second: "completions, whole step", "learner/tokens_per_second": "learner" }) },
+    { title: "Share of the GPUs' peak (MFU)", lines: line(metrics, "learner/mfu", "learner") },
     { title: "A group's seconds", lines: linesLike(metrics, /^time\/(sampling|scoring)$/) },
     { title: "Sampler against learner", lines: named({ "sampling/sampling_logp_difference/mean": "log-prob gap" }) },
     { title: "Staleness", lines: linesLike(metrics, /^staleness\/(mean|max)$/) },
