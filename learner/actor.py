@@ -23,6 +23,7 @@ from groupwise.weight_sync.protocol import Invitation
 
 if TYPE_CHECKING:
     from groupwise.learner.learner import Learner
+    from groupwise.learner.profiler import Profiler
     from groupwise.learner.sender import Sender
     from groupwise.learner.tensor_files import BackgroundWriter
 
@@ -34,6 +35,7 @@ class LearnerActor(Actor):
     _sender: "Sender"
     _writer: "BackgroundWriter"
     _share: Share
+    _profiler: "Profiler"
 
     def __init__(self, log: Path, config: PlannedConfig, rank: int) -> None:
         super().__init__(log)
@@ -145,6 +147,25 @@ class LearnerActor(Actor):
         torch.cuda.reset_peak_memory_stats()
         return metrics
 
+    async def begin_profile(self) -> None:
+        """Records all that torch's thread does from now on."""
+
+        def work() -> None:
+            from groupwise.learner.profiler import Profiler
+
+            self._profiler = Profiler(self._config.device)
+
+        await self._run(work)
+
+    async def save_profile(self, path: Path) -> str | None:
+        """Returns what went wrong, if anything."""
+        self._counts_nothing = True
+        try:
+            return await self._run(self._profiler.save, path)
+        finally:
+            self._counts_nothing = False
+            del self._profiler  # it holds every event
+
     async def invite(self, receivers: int) -> Invitation:
         return await self._run(self._sender.invite, receivers)
 
@@ -152,7 +173,13 @@ class LearnerActor(Actor):
         await self._run(self._sender.connect, invitation)
 
     async def send(self) -> None:
-        await self._run(self._sender.send)
+        def work() -> None:
+            from torch.profiler import record_function
+
+            with record_function("broadcast"):
+                self._sender.send()
+
+        await self._run(work)
 
     async def abort_broadcast(self, reason: str) -> None:
         await asyncio.to_thread(self._sender.abort, reason)

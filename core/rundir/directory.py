@@ -91,6 +91,7 @@ class RunDirectory:
         self.checkpoints_dir = path / "checkpoints"
         self.control_dir = path / "control"
         self.logs_dir = path / "logs"
+        self.profiles_dir = path / "profiles"
         self.tensorboard_dir = path / "tensorboard"
         self.model_dir = path / "model"
         self.best_dir = path / "best"
@@ -179,6 +180,9 @@ class RunDirectory:
             rows = list(files.parse_rows(itertools.islice(file, offset, offset + limit)))
             file.seek(0)
             return rows, sum(1 for _ in file)
+
+    def profile_dir(self, step: int) -> Path:
+        return self.profiles_dir / f"step-{step:06d}"
 
     def checkpoint_dir(self, step: int) -> Path:
         return self.checkpoints_dir / f"step-{step:06d}"

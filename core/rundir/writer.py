@@ -166,7 +166,7 @@ class RunWriter(RunDirectory):
             yield Path(file.name)
 
     def discard_drafts(self) -> None:
-        for folder in (self.path, self.checkpoints_dir):
+        for folder in (self.path, self.checkpoints_dir, self.profiles_dir):
             for draft in folder.glob(".*.draft"):
                 shutil.rmtree(draft, ignore_errors=True)
 

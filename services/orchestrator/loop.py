@@ -53,6 +53,7 @@ class Loop:
 
     async def _steps(self) -> None:
         self.checkpoints.note_late_evaluation()
+        self.reporter.profiles.note_start(self.step)
         async with self.learners.lock:
             await self.weight_sync.publish(self.step)
         self.dispatcher.usage()  # the start-up is not the first step's idle time
@@ -87,6 +88,7 @@ class Loop:
             self.run_logger.event("groups_lost", f"{len(lost)} scored groups were lost, and are sampled again.")
             return
         async with self.learners.lock:
+            await self.reporter.profiles.begin(self.learners, batch.step)
             learned = await self.learners.step(batch.entries.steps_saved)
             trained, failure = time.monotonic(), None
             try:
@@ -99,6 +101,7 @@ class Loop:
         self.step, self.updates_skipped = batch.step, int(metrics["updates_skipped"] or 0)
         self.checkpoints.note_step(metrics)
         self.run_logger.metrics(self.step, metrics)
+        await self.reporter.profiles.finish(self.learners)
         if failure:
             raise failure
         self._consult_doctor()

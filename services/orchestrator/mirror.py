@@ -118,6 +118,7 @@ class Mirror:
             self.uploading = None
         for folder in (directory.model_dir, directory.best_dir):
             self._copy_folder(folder, is_checkpoint=False)
+        self._copy_files(sorted(directory.profiles_dir.glob("step-*/*")))
         self._copy_files([status])  # last, since it may say that the run has finished
         if is_safe and keep:
             steps = {*protected, *remote.steps()[-keep:], *(each.step for each in checkpoints)}

@@ -1,4 +1,4 @@
-"""What a finished step leaves in the run's files: its metrics, and samples of its completions."""
+"""What a finished step leaves in the run's files: its metrics, samples of its completions, and any profile."""
 
 import time
 
@@ -9,6 +9,7 @@ from groupwise.records import PEAK_MEMORY, Metrics
 from groupwise.rundir.groups import sample_rows
 from groupwise.rundir.series import non_finite_marks
 from groupwise.services.orchestrator.dispatcher import StepBatch
+from groupwise.services.orchestrator.profiles import StepProfiles
 from groupwise.services.planning.hardware import GIB
 from groupwise.services.planning.learner_memory import LearnerMemory
 from groupwise.services.reporting.metrics import by_source, mixture_metrics, training_metrics
@@ -22,6 +23,7 @@ class StepReporter:
         self._token_texts = task.prompter.token_texts
         self._config, self._planned, self._run_logger = config, planned, run_logger
         self._reported_gib = 0.0
+        self.profiles = StepProfiles(config.logging.profile_steps, run_logger)
 
     async def prepare(self, batch: StepBatch, times: dict[str, float], learned: Metrics) -> Metrics:
         """Saves the samples, and returns the step's row of metrics."""

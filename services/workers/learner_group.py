@@ -124,6 +124,20 @@ class LearnerGroup:
         self._in_step = False
         return by_rank[0] | {PEAK_MEMORY: max(each.get(PEAK_MEMORY) or 0.0 for each in by_rank)}
 
+    async def begin_profile(self) -> None:
+        await self._all(lambda rank: rank.send(LearnerActor.begin_profile), "the profiler's start")
+
+    async def save_profile(self, folder: Path) -> list[str]:
+        """Each rank writes a trace. Returns what went wrong, with the ranks that it went wrong on."""
+        by_rank = await self._all(
+            lambda rank: rank.send(LearnerActor.save_profile, folder / f"{rank.name}.json.gz"), "a profile"
+        )
+        affected: dict[str, list[str]] = {}
+        for rank, problem in zip(self._ranks, by_rank, strict=True):
+            if problem:
+                affected.setdefault(problem, []).append(rank.name)
+        return [f"{', '.join(names)}: {problem}" for problem, names in affected.items()]
+
     async def invite(self, receivers: int) -> Invitation:
         return await self._first(lambda rank: rank.send(LearnerActor.invite, receivers), "a broadcast group")
 

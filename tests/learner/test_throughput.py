@@ -14,6 +14,7 @@ from groupwise.learner.inputs import Piece
 from groupwise.learner.learner import Learner
 from groupwise.learner.packing import lay_out
 from groupwise.learner.peak_rates import peak_rate
+from groupwise.learner.profiler import Profiler
 from groupwise.learner.throughput import RankWork, StepMeter, throughput
 from tests.support import reference
 from tests.support.published import PUBLISHED
@@ -143,11 +144,16 @@ def test_time_of_the_updates_includes_the_wait_for_the_gpu_and_not_the_reference
     assert meter.work() == RankWork(0, None, 1101, 756e12)
 
 
+def test_profile_of_a_gpu_that_shows_no_kernel_is_kept_and_says_so(tmp_path):
+    assert "no GPU activity" in Profiler("cuda").save(tmp_path / "trace.json.gz")
+    assert (tmp_path / "trace.json.gz").exists()
+
+
 @pytest.mark.parametrize(
     ("card", "teraflops"),
     {
-        **{"H100 80GB HBM3": 989, "H100 NVL": 835, "H100 PCIe": 756, "H200": 989, "H200 NVL": 835, "H20": 148},
-        **{"GH200 480GB": 989, "GB200": 2500, "A100-SXM4-80GB": 312, "A100 80GB PCIe": 312, "A10": 125, "L4": 121},
+        "H100 80GB HBM3": 989, "H100 NVL": 835, "H100 PCIe": 756, "H200": 989, "H200 NVL": 835, "H20": 148,
+        "GH200 480GB": 989, "GB200": 2500, "A100-SXM4-80GB": 312, "A100 80GB PCIe": 312, "A10": 125, "L4": 121,
         **dict.fromkeys(("H100 80GB HBM3 MIG 3g.40gb", "GeForce RTX 4090 Laptop GPU", "A10G", "RTX A1000")),
     }.items(),
 )

@@ -8,6 +8,7 @@ import contextlib
 import json
 import re
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -85,6 +86,42 @@ def test_dead_learner_goes_back_to_the_start_or_the_last_whole_checkpoint(scenar
         for step in range(1, 13)
         for row in scenario.run.samples(step)
     )
+
+
+def test_profile_that_kills_the_learner_is_not_tried_again_and_the_others_are_kept_and_mirrored(scenario):
+    checkpoint = {"every": 2, "remote": str(scenario.folder / "remote")}
+    scenario.train({"die-profiling-4": 9}, train={"steps": 6}, checkpoint=checkpoint, logging={"profile_steps": [3, 4]})
+    audit(scenario.run, 6, max_staleness=1)
+    assert (scenario.folder / "profiles").read_text().split() == ["profile-3", "profile-4", "profile-3"]
+    assert scenario.messages("profile")[1].endswith("goes on.\nThe learners were lost while it was profiled.")
+    assert list(scenario.run.profiles_dir.iterdir()) == [scenario.run.profile_dir(3)]
+
+    scenario.train(train={"steps": 7}, checkpoint=checkpoint, logging={"profile_steps": [3, 5, 7]})
+    [notice] = (message for message in scenario.messages("notice") if message.startswith("logging."))
+    assert notice == "logging.profile_steps: the run is past step 5, which has no profile."
+    for root in (scenario.run.path, scenario.folder / "remote"):
+        assert sorted(path.parent.name for path in root.glob("profiles/*/*")) == ["step-000003", "step-000007"]
+
+
+def refuse(*_):
+    raise RuntimeError("CUPTI refused")
+
+
+@pytest.mark.parametrize(
+    ("method", "fault", "cause"),
+    [
+        ("start", refuse, "the profiler did not start (RuntimeError: CUPTI refused)"),
+        ("export_chrome_trace", lambda _, path: None, "the trace was not written (FileNotFoundError"),
+        ("export_chrome_trace", lambda _, path: Path(path).write_text('{"traceEvents": [{}'), "it is cut short"),
+    ],
+)
+def test_failing_profiler_is_reported_and_training_goes_on(scenario, monkeypatch, method, fault, cause):
+    monkeypatch.setattr(f"torch.profiler.profile.{method}", fault)
+    assert scenario.train(train={"steps": 2}, data={"eval": None}, logging={"profile_steps": [1]}).step == 2
+    [message] = scenario.messages("profile")
+    assert message.startswith("Step 1 could not be profiled, and training goes on.\nlearner-0: ")
+    assert cause in message
+    assert (list(scenario.run.profiles_dir.iterdir()), scenario.run.status().restarts) == ([], 0)
 
 
 def test_colocated_roles_never_hold_the_device_together_even_when_either_is_lost(scenario):

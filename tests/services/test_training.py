@@ -1,10 +1,12 @@
 """`groupwise train` as a user runs it: real Ray, DeepSpeed and engines."""
 
 import contextlib
+import gzip
 import ipaddress
 import json
 import subprocess
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -44,6 +46,13 @@ def run_watching_sockets(trainer):
     return {getattr(ip := ipaddress.ip_address(each), "ipv4_mapped", None) or ip for each in seen}
 
 
+def named_ranges(run, step, rank):
+    """How often each occurs in a rank's profile."""
+    trace = json.loads(gzip.decompress((run.profile_dir(step) / f"learner-{rank}.json.gz").read_bytes()))
+    assert any(event["name"] == "aten::mm" for event in trace["traceEvents"])
+    return Counter(event["name"] for event in trace["traceEvents"] if event.get("cat") == "user_annotation")
+
+
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, models):
     config = write_task(
@@ -54,7 +63,7 @@ def finished(tmp_path_factory, models):
         rollout={"vllm_args": {"hf_token": "hf_secret"}},
         learner={"micro_batch_tokens": 1},  # slow enough for whole groups to be sampled during a step
         eval={"every": 15, "temperature": 0.7, "completions": 4, "also_greedy": True, "best_metric": "reward"},
-        logging={"tensorboard": True, "wandb_project": "test", "wandb_tags": ["our-tag"]}
+        logging={"tensorboard": True, "wandb_project": "test", "wandb_tags": ["our-tag"], "profile_steps": [4]}
         | {"wandb_entity": "our-team", "wandb_group": "our-group"},
     )
     with Trainer(config) as trainer:
@@ -120,6 +129,15 @@ def test_learners_speed_is_its_tokens_over_the_time_of_its_updates_and_a_cpu_has
         assert metrics["learner/mfu"] is None
 
 
+def test_chosen_step_alone_is_profiled_with_its_phases_named(finished):
+    [event] = (event for event in finished.run.events() if event["kind"] == "profile")
+    assert (event["step"], event["profiled_step"], event["path"]) == (4, 4, "profiles/step-000004")
+    assert list(finished.run.profiles_dir.iterdir()) == [finished.run.path / event["path"]]
+    ranges = named_ranges(finished.run, 4, 0)
+    once = ("layout", "old_and_reference", "forward_backward", "optimizer", "broadcast")
+    assert [ranges[name] for name in (*once, "forward", "loss", "backward")] == [1] * 5 + [16] * 3
+
+
 def test_no_two_groups_share_their_samples(finished):
     completions = [
         tuple(row["token_ids"])
@@ -151,6 +169,7 @@ def test_output_is_plain_lines_without_library_chatter(finished):
         " held-out",
         " letters",
         "The best",
+        "The profile of step 4",
         "Finished at",
     )
     findings = "\n".join(event["message"] for event in finished.run.events() if event["kind"] == "finding").splitlines()
@@ -220,6 +239,7 @@ def test_gsm8k_example_trains_with_two_vllm_workers_and_two_ranks(tmp_path, gsm8
             "eval.max_prompts=6",
             "optimizer.lr=0.01",
             "objective.entropy_coef=0.1",
+            "logging.profile_steps=[2]",
         ),
     ]
     with Trainer(config, *overrides) as trainer:
@@ -231,6 +251,8 @@ def test_gsm8k_example_trains_with_two_vllm_workers_and_two_ranks(tmp_path, gsm8
     assert [row["sampling/sampling_logp_difference/max"] < 1e-4 for row in metrics] == [True] * 3
     assert abs(metrics[2]["entropy"] - metrics[0]["entropy"]) > 0.01, "the updates are large"
     assert trainer.run.samples(1)[0]["rewards"].keys() == {"accuracy"}
+    for rank in range(2):
+        assert {"forward", "backward", "optimizer", "broadcast"} <= named_ranges(trainer.run, 2, rank).keys()
 
 
 def test_script_trains_twice_with_its_own_code_and_rows_in_memory_and_keeps_its_output(tmp_path, models):

@@ -147,6 +147,16 @@ class FakeLearnerActor(LearnerActor):
             "schedule_position": self._steps - 1 + steps_saved,
         }
 
+    async def begin_profile(self):
+        trace(self._config, f"profile-{self._steps + 1}", "profiles")
+        await super().begin_profile()
+
+    async def save_profile(self, path):
+        problem = await super().save_profile(path)
+        if strikes(self._config, f"die-profiling-{self._steps}"):
+            raise DiedError
+        return problem
+
     async def invite(self, receivers):
         return Invitation("", 0, 1 + receivers, (TensorSpec("weight", (3, 5), "bfloat16"),), 1, 1)
 

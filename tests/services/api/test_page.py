@@ -169,8 +169,12 @@ def test_charts_follow_a_live_run(page, site):
     page.get_by_role("link", name="growing").click()
     legend = page.locator("figure", has_text="Entropy").locator(".u-value").last
     expect(legend).to_have_text("1.35")
-    files.append_row(site[0] / "growing" / "metrics.jsonl", healthy_rows(11)[-1] | {"entropy": 1.111})
+    utilisation = page.locator("figure", has_text="MFU")
+    expect(utilisation).to_have_count(0)
+    news = {"entropy": 1.111, "learner/mfu": 0.412}
+    files.append_row(site[0] / "growing" / "metrics.jsonl", healthy_rows(11)[-1] | news)
     expect(legend).to_have_text("1.11")
+    expect(utilisation.locator(".u-value").last).to_have_text("0.412")
 
 
 def test_runs_are_compared(page):

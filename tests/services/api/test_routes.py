@@ -362,7 +362,7 @@ def test_command_waits_in_the_run_directory_for_a_busy_trainer(root, client, mon
 
 
 def test_prometheus(root, client):
-    rows = healthy_rows(5)
+    rows = [row | {"learner/tokens_per_second": 900, "learner/mfu": None} for row in healthy_rows(5)]
     write_run(root / 'a "b"', rows)
     samples = [
         each for family in text_string_to_metric_families(client.get("/metrics").text) for each in family.samples
@@ -370,6 +370,9 @@ def test_prometheus(root, client):
     values = {(each.name, each.labels["run"], each.labels.get("name")): each.value for each in samples}
     assert values["groupwise_run_step", 'a "b"', None] == 5
     assert values["groupwise_run_metric", 'a "b"', "reward"] == rows[-1]["reward"]
+    assert {name: value for (*_, name), value in values.items() if "learner/" in (name or "")} == {
+        "learner/tokens_per_second": 900
+    }
 
 
 @pytest.mark.slow
