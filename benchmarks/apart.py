@@ -8,8 +8,9 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import numpy as np
@@ -20,9 +21,12 @@ from benchmarks.work import Work, peak_memory, seconds
 from groupwise import Config
 from groupwise.actor import send_output_to
 from groupwise.learner.process_group import join_ranks
+from groupwise.learner.profiler import Profiler
 from groupwise.services.cluster.actor_env import LOOPBACK_ENV, actor_environment
 from groupwise.weight_sync.channel import Channel
 from groupwise.weight_sync.protocol import Invitation
+
+T = TypeVar("T")
 
 _held: list[Any] = []
 
@@ -34,6 +38,12 @@ def _create(kind: type, config: Config) -> None:
 
 def _call(method: str, *args: Any) -> Any:
     return getattr(_held[0], method)(*args)
+
+
+def alone(function: Callable[..., T], *args: Any) -> T:
+    """Calls it in a process of its own, so that this one takes no memory on a GPU."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
 
 
 class Apart:
@@ -133,6 +143,19 @@ class LearnerSide(Side):
         batch, metrics = work.batch(self._config), {}
         whole = seconds(lambda: metrics.update(self._learner.step(batch)))
         return metrics | {"seconds": whole}
+
+    def throughput(self, peak_rate: float | None = None) -> dict[str, float | None]:
+        """The last step's, as a run logs it. `peak_rate` replaces the card's own."""
+        from groupwise.learner.throughput import throughput
+
+        ranks = [replace(rank, peak_rate=peak_rate or rank.peak_rate) for rank in self._learner.work_by_rank()]
+        return throughput(ranks, self._config.learner.sequence_parallel)
+
+    def trace(self, work: Work, path: Path) -> str | None:
+        """Writes a step's profile as a run does, and returns what went wrong."""
+        profiler = Profiler(self._config.device)
+        self.step(work)
+        return profiler.save(path)
 
     def profile(self, work: Work) -> dict[str, tuple[float, float]]:
         """The seconds and the FLOP of each of torch's operators in a step."""

@@ -1,153 +1,115 @@
-"""Checks and times the real DeepSpeed learner on this machine's GPUs, and compares its memory with the plan.
+"""Checks and times groupwise on this machine's GPUs, with random models. It needs no download.
 
-python -m benchmarks.gpu
+python -m benchmarks.gpu [PART ...]
 
-The model is random, of the largest shape that fits the card, and trains on two ranks if there are two GPUs. It needs no
-download, Ray or vLLM, and exits with 1 if a check fails. `--device cpu --shape tiny` tries the script.
+  0.6B       the learner on prime-rl's published work: Qwen3-0.6B, sequences of 16,384 tokens, recomputed
+  4B         the same with Qwen3-4B and LoRA of rank 16
+  1.5B       the learner's MFU on groups with shared prompts, at Qwen2.5-1.5B
+  run        a whole short `groupwise train`, with vLLM if it is installed
+  gradients  each path's gradient against float32
+  weights    new weights reach an engine
+  layouts    shared prompts against padded rows, and LoRA, on two ranks if there are two GPUs
+
+The first three also time TRL's learner, if it is installed. A part that fails does not stop the others, and makes the
+exit status 1. `--device cpu --shape tiny` tries the script.
 """
 
 import argparse
-import statistics
+import contextlib
 import sys
 import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from multiprocessing import resource_tracker
 from pathlib import Path
-from typing import Any
 
+import psutil
 import torch
 
-from benchmarks.apart import Apart, EngineSide, LearnerSide, connect, learner_ranks, on_gpu, update
-from benchmarks.figures import ratio, spread
-from benchmarks.work import PADDED, SHAPES, Work, configure, matrix_rate, seconds, write_architecture, write_model
-from groupwise import Config
-from groupwise.services.planning.learner_memory import learner_fits, learner_memory
-from groupwise.services.planning.model_profile import ModelProfile
-from tests.support.ranks import GRADIENT_PROBE
-from tests.support.tiny import merged
+from benchmarks.apart import alone
+from benchmarks.gpu_bench import Bench, Card, look_at_card
+from benchmarks.gpu_checks import gradients, weights
+from benchmarks.gpu_run import whole_run
+from benchmarks.gpu_speed import CASES, layouts, speed
+from benchmarks.work import SHAPES
 
-PEAK_FLOPS = 989e12  # of an H100 or H200 SXM, dense bfloat16
-FRUGAL = {"zero_stage": 2, "gradient_checkpointing": True, "offload_optimizer": True, "offload_reference": True}
-VARIANTS: dict[str, dict[str, Any]] = {
-    "fused": {},
-    "ZeRO-3": {"learner": {"zero_stage": 3}},
-    "recomputed and offloaded": {"learner": FRUGAL, "objective": {"kl_coef": 0.04}},  # KL has no gradient at step 1
+Part = Callable[[Bench], bool]
+PARTS: dict[str, Part] = {
+    **{name: partial(speed, name) for name in CASES},
+    "run": whole_run, "gradients": gradients, "weights": weights, "layouts": layouts,
 }
+_LOG_TAIL = 3000  # characters
 
 
-EXACT = {"model": {"dtype": "float32"}, "learner": PADDED | {"zero_stage": 0}}
-BUDGETS = (9216, 4608, 2304, 1024)  # the first holds two whole groups of the timed work
+def attempt(name: str, part: Part, bench: Bench, limit: float) -> bool:
+    """Whether it passed. The processes that it started end with it, or after `limit` seconds, so the GPU is free."""
+    resource_tracker.ensure_running()  # a child process, which has to outlive the part
+    earlier = set(psutil.Process().children(recursive=True))
+
+    def end_processes() -> None:
+        for process in set(psutil.Process().children(recursive=True)) - earlier:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+    def give_up() -> None:
+        print(f"{name} has reached its --limit of {limit:g} s")
+        end_processes()
+
+    print(f"\n== {name}")
+    started, began, timer = time.monotonic(), time.time(), threading.Timer(limit, give_up)
+    timer.start()
+    try:
+        passed = part(bench)
+    except Exception:
+        passed = False
+        for log in (*bench.scratch.glob("*/log"), *bench.scratch.glob("*/run/logs/*.log")):
+            if log.stat().st_mtime >= began:
+                print(f"-- The end of {log.relative_to(bench.scratch)}\n{log.read_text(errors='replace')[-_LOG_TAIL:]}")
+        traceback.print_exc(file=sys.stdout)
+    finally:
+        timer.cancel()
+        end_processes()
+    print(f"{name} {'passed' if passed else 'FAILED'} in {time.monotonic() - started:.0f} s")
+    return passed
 
 
-def fits(config: Config) -> bool:
-    return config.device == "cpu" or learner_fits(config, ModelProfile(config), 0.9 * torch.cuda.mem_get_info()[1])
-
-
-def largest_shape(folder: Path, device: str) -> str:
-    """Whose float32 reference, the largest of the cases, fits the card."""
-    for shape in ("Qwen2-1.5B", "Qwen2-0.5B"):
-        write_architecture(folder, shape)
-        if fits(configure(str(folder), device, **merged(EXACT, Work(shape, 2, 200, 50).limits))):
-            return shape
-    return "SmolLM2-135M"
-
-
-def gradients(model: str, device: str, work: Work, ranks: int) -> bool:
-    """bfloat16 is never exact, so each path may be twice as far from float32 as the plain one is."""
-
-    def gradient(**sections: Any) -> torch.Tensor:
-        with learner_ranks(configure(model, device, **GRADIENT_PROBE, **sections)) as learner:
-            learner("step", work)
-            notices.extend(learner("notices"))
-            return torch.from_numpy(learner("first_moments"))
-
-    notices: list[str] = []
-    exact = gradient(**EXACT)
-    errors = {
-        name: float((gradient(**merged(sections, {"learner": {"workers": ranks}})) - exact).norm() / exact.norm())
-        for name, sections in ({"plain": {"learner": PADDED}} | VARIANTS).items()
-    }
-    print("The gradient's distance from float32:", ", ".join(f"{name} {error:.2%}" for name, error in errors.items()))
-    for notice in notices:
-        print(notice)
-    return not notices and all(error <= 2 * errors["plain"] for error in errors.values())
-
-
-def speed(model: str, device: str, work: Work, ranks: int, budget: int | None, peak: float) -> bool:
-    """Whether every peak of memory is within the plan's estimate."""
-    size = 8192 if device == "cuda" and work.shape != "tiny" else 256
-    print(f"A step of {work} on {ranks} ranks; a matrix product reaches {matrix_rate(device, size):.3g} FLOP/s")
-    times, within = {}, []
-    for name, settings, rank in (("ours", {}, None), ("padded", PADDED, None), ("LoRA", {}, 16)):
-        base = configure(model, device, learner=settings | {"workers": ranks}, lora={"rank": rank}, **work.limits)
-        options = [base.with_values({"learner.micro_batch_tokens": each}) for each in ([budget] if budget else BUDGETS)]
-        config = next(filter(fits, options), options[-1])
-        with learner_ranks(config) as learner:
-            learner("step", work)  # it compiles
-            learner("peak_memory")
-            times[name] = [learner("step", work)["seconds"] for _ in range(5)]
-            real = learner("peak_memory")
-        median, planned = statistics.median(times[name]), learner_memory(config, ModelProfile(config))
-        used = "" if rank else f", {work.flops / median / peak / ranks:.1%} of {peak:.3g} FLOP/s a GPU"
-        within.append(device == "cpu" or planned.holds(real))
-        print(
-            f"  {name:7} {spread(times[name])} s, {work.tokens / median:,.0f} completion tokens/s{used}; micro-batches "
-            f"of {config.learner.micro_batch_tokens}; peak {real / 2**30:.2f} GiB, "
-            f"{'within' if within[-1] else 'ABOVE'} the plan's {planned.tensors / 2**30:.2f}"
-        )
-    print(f"  ours against padded: {ratio(times['padded'], times['ours'])}")
-    return all(within)
-
-
-def weights(model: str, device: str, work: Work) -> bool:
-    """Over NCCL to a second GPU. With only one, a NCCL group of one, and then the handover through the host."""
-    shared = torch.cuda.device_count() < 2
-    config = configure(model, device, optimizer={"lr": 1e-3})
-    if shared:
-        with Apart(LearnerSide, config) as learner:
-            for _ in range(2):  # the second group replaces the first, beside DeepSpeed's own
-                learner("connect", learner("invite", 0))
-                learner("send")
-                learner("step", work)
-        print("A broadcast group of one was made, used and rebuilt.")
-    config = config.with_values({"rollout.colocate": shared})
-    with (
-        Apart(LearnerSide, config, **on_gpu(0)) as learner,
-        Apart(EngineSide, config, **on_gpu(0 if shared else 1)) as engine,
-    ):
-        connect(learner, engine)
-        before = engine("checksum")
-        engine("sleep")
-        learner("step", work)
-        took = seconds(lambda: update(learner, engine))
-        arrived = before != learner("checksum") == engine("checksum")
-    way = "handover" if shared else "NCCL"
-    print(f"New weights {'arrived' if arrived else 'DID NOT arrive'} by {way}: {took:.2f} s")
-    return arrived
+def describe(card: Card) -> str:
+    machine = f"{card.count} × {card.name}, torch {torch.__version__}"
+    if not card.computes:
+        return f"{machine}. It got a matrix product wrong, so it is no real GPU: times and values below mean nothing."
+    targets = "" if card.has_targets else " The targets are for an H100 SXM, and are not shown."
+    return f"{machine}. A matrix product reaches {card.matrix_rate:.3g} FLOP/s.{targets}"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="by default all, in the order above")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--shape", choices=SHAPES, help="by default the largest that fits")
-    parser.add_argument("--budget", type=int, help="learner.micro_batch_tokens; by default the largest that fits")
-    parser.add_argument("--peak", type=float, default=PEAK_FLOPS, help="the GPU's FLOP/s in bfloat16")
+    parser.add_argument("--shape", choices=SHAPES, help="in place of each part's own")
+    parser.add_argument("--budget", type=int, help="learner.micro_batch_tokens of the timed learners")
+    parser.add_argument("--peak", type=float, help="the GPU's FLOP/s in bfloat16, if groupwise does not know the card")
+    parser.add_argument("--limit", type=float, default=540, help="seconds after which a part is given up")
+    parser.add_argument("--output", type=Path, help="a folder for profiles, and for the run's metrics")
     arguments = parser.parse_args()
-    device = arguments.device
-    if device == "cuda" and not torch.cuda.is_available():
+    if unknown := [name for name in arguments.parts if name not in PARTS]:
+        parser.error(f"{unknown[0]} is no part; choose from {', '.join(PARTS)}")
+    if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU")
-    ranks = min(torch.cuda.device_count(), 2) if device == "cuda" else 1
+    if output := arguments.output and arguments.output.resolve():
+        output.mkdir(parents=True, exist_ok=True)
+    sys.stdout.reconfigure(line_buffering=True)
+    size = 256 if arguments.shape == "tiny" else 8192
+    card = look_at_card("cpu", 256) if arguments.device == "cpu" else alone(look_at_card, "cuda", size)
+    print(describe(card))
     with tempfile.TemporaryDirectory() as scratch:
-        shape = arguments.shape or largest_shape(Path(scratch), device)
-        print(f"{torch.cuda.get_device_name() if device == 'cuda' else 'CPU'}, torch {torch.__version__}, {shape}")
-        model, small = write_model(Path(scratch), shape, device), Work(shape, 2, 200, 50)
-        torch.cuda.empty_cache()
-        try:
-            passed = [gradients(model, device, small, ranks), weights(model, device, small)]
-            timed = small if shape == "tiny" else Work(shape, 8, 512, 512)
-            passed.append(speed(model, device, timed, ranks, arguments.budget, arguments.peak))
-        except Exception:
-            print(Path(model, "log").read_text()[-6000:], file=sys.stderr)
-            raise
-    sys.exit(not all(passed))
+        bench = Bench(arguments.device, card, Path(scratch), arguments.shape, arguments.budget, arguments.peak, output)
+        names = dict.fromkeys(arguments.parts or PARTS)
+        failed = [name for name in names if not attempt(name, PARTS[name], bench, arguments.limit)]
+    print(f"\nFailed: {', '.join(failed)}" if failed else "\nEvery part passed.")
+    sys.exit(bool(failed))
 
 
 if __name__ == "__main__":

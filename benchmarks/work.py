@@ -11,25 +11,28 @@ import torch
 
 from groupwise import Config
 from groupwise.records import Group
+from tests.support.published import PUBLISHED
 from tests.support.tiny import make_completion, make_config, make_group, make_tokenizer, merged
 
-SHAPES: dict[str, tuple[str, dict[str, int]]] = {
-    "SmolLM2-135M": ("llama", {"hidden": 576, "mlp": 1536, "layers": 30, "heads": 9, "kv": 3, "vocabulary": 49152}),
-    "Qwen2-0.5B": ("qwen2", {"hidden": 896, "mlp": 4864, "layers": 24, "heads": 14, "kv": 2, "vocabulary": 151936}),
-    "Qwen2-1.5B": ("qwen2", {"hidden": 1536, "mlp": 8960, "layers": 28, "heads": 12, "kv": 2, "vocabulary": 151936}),
-    "tiny": ("qwen2", {"hidden": 64, "mlp": 96, "layers": 2, "heads": 2, "kv": 1, "vocabulary": 264}),
+
+def _llama_like(kind: str, *sizes: int) -> tuple[str, dict[str, Any]]:
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    return kind, dict(zip((*names, "head_dim", "vocab_size"), sizes, strict=True)) | {"tie_word_embeddings": True}
+
+
+SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
+    "SmolLM2-135M": _llama_like("llama", 576, 1536, 30, 9, 3, 64, 49152),
+    **{name: PUBLISHED[name] for name in ("Qwen2.5-0.5B", "Qwen2.5-1.5B", "Qwen3-0.6B", "Qwen3-4B")},
+    "tiny": _llama_like("qwen2", 64, 96, 2, 2, 1, 32, 512),  # like the others, it has ids that the tokenizer lacks
 }
 PADDED = {"packing": "plain", "head": "plain"}
 
 
 def write_architecture(folder: Path, shape: str) -> Any:
-    """With a tied head."""
     from transformers import AutoConfig
 
-    kind, sizes = SHAPES[shape]
-    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-    settings = dict(zip((*names, "vocab_size"), sizes.values(), strict=True))
-    architecture = AutoConfig.for_model(kind, tie_word_embeddings=True, **settings)
+    kind, settings = SHAPES[shape]
+    architecture = AutoConfig.for_model(kind, **settings)
     architecture.save_pretrained(folder)
     return architecture
 
@@ -70,11 +73,12 @@ class Work:
     @property
     def flops(self) -> float:
         """What a forward and a backward pass cannot do without: each prompt once, and the head on completions only."""
-        hidden, mlp, layers, heads, kv, vocabulary = SHAPES[self.shape][1].values()
-        own = self.length - 1
-        weights = layers * hidden * (2 * hidden * (1 + kv / heads) + 3 * mlp)
+        sizes, own = SHAPES[self.shape][1], self.length - 1
+        hidden, layers, vocabulary = sizes["hidden_size"], sizes["num_hidden_layers"], sizes["vocab_size"]
+        queries, keys = (sizes["head_dim"] * sizes[f"num_{kind}_heads"] for kind in ("attention", "key_value"))
+        weights = layers * hidden * (2 * (queries + keys) + 3 * sizes["intermediate_size"])
         pairs = self.prompt**2 / 2 + self.size * own * (self.prompt + own / 2)
-        per_group = weights * (self.prompt + self.size * own) + 2 * layers * hidden * pairs
+        per_group = weights * (self.prompt + self.size * own) + 2 * layers * queries * pairs
         return 6 * (self.groups * per_group + self.tokens * hidden * vocabulary)
 
     @property
@@ -87,7 +91,7 @@ class Work:
         }
 
     def batch(self, config: Config) -> list[Group]:
-        generator, vocabulary = np.random.default_rng(0), SHAPES[self.shape][1]["vocabulary"]
+        generator, vocabulary = np.random.default_rng(0), SHAPES[self.shape][1]["vocab_size"]
         return [
             make_group(
                 config,
