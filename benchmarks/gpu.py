@@ -39,7 +39,10 @@ from benchmarks.work import SHAPES
 Part = Callable[[Bench], bool]
 PARTS: dict[str, Part] = {
     **{name: partial(speed, name) for name in CASES},
-    "run": whole_run, "gradients": gradients, "weights": weights, "layouts": layouts,
+    "run": whole_run,
+    "gradients": gradients,
+    "weights": weights,
+    "layouts": layouts,
 }
 _LOG_TAIL = 3000  # characters
 

@@ -152,8 +152,18 @@ def test_profile_of_a_gpu_that_shows_no_kernel_is_kept_and_says_so(tmp_path):
 @pytest.mark.parametrize(
     ("card", "teraflops"),
     {
-        "H100 80GB HBM3": 989, "H100 NVL": 835, "H100 PCIe": 756, "H200": 989, "H200 NVL": 835, "H20": 148,
-        "GH200 480GB": 989, "GB200": 2500, "A100-SXM4-80GB": 312, "A100 80GB PCIe": 312, "A10": 125, "L4": 121,
+        "H100 80GB HBM3": 989,
+        "H100 NVL": 835,
+        "H100 PCIe": 756,
+        "H200": 989,
+        "H200 NVL": 835,
+        "H20": 148,
+        "GH200 480GB": 989,
+        "GB200": 2500,
+        "A100-SXM4-80GB": 312,
+        "A100 80GB PCIe": 312,
+        "A10": 125,
+        "L4": 121,
         **dict.fromkeys(("H100 80GB HBM3 MIG 3g.40gb", "GeForce RTX 4090 Laptop GPU", "A10G", "RTX A1000")),
     }.items(),
 )
