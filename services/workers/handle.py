@@ -1,9 +1,10 @@
 """The driver's view of one actor. `send` calls it, and `wait` gives the call a deadline."""
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Concatenate, Generic, Literal, ParamSpec, TypeVar
 
 import ray
@@ -63,6 +64,7 @@ class WorkerHandle(Generic[A_co]):
         self._pid: int | None = None
         self._node: str | None = None
         self._progress = 0
+        self._may_be_silent = False
         self._monitor = asyncio.ensure_future(self._watch())
 
     @property
@@ -76,7 +78,8 @@ class WorkerHandle(Generic[A_co]):
         try:
             while True:
                 key: Timeout = "startup" if self.state == "starting" else "heartbeat"
-                heartbeat = await self.wait(self.send(Actor.heartbeat), _HEARTBEAT, key)
+                asked = self.send(Actor.heartbeat)
+                heartbeat = await self.wait(asked, _HEARTBEAT, key, excused=lambda: self._may_be_silent)
                 self._pid, self._node, self._progress = heartbeat.pid, heartbeat.node, heartbeat.progress
                 if heartbeat.waiting_for != self.waiting_for:
                     self.waiting_for = heartbeat.waiting_for
@@ -138,6 +141,15 @@ class WorkerHandle(Generic[A_co]):
             result.add_done_callback(lambda future: future.cancelled() or future.exception())  # marks it as seen
         loss = self.loss.result()
         raise type(loss)(str(loss), raised=loss.raised)
+
+    @contextlib.contextmanager
+    def without_heartbeat(self) -> Iterator[None]:
+        """For a call that holds the actor's global lock for long. The call's own timeout still applies."""
+        self._may_be_silent = True
+        try:
+            yield
+        finally:
+            self._may_be_silent = False
 
     def mark_ready(self) -> None:
         if self.state != "dead":

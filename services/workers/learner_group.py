@@ -1,6 +1,7 @@
 """The learner's ranks as one: they start, work and are lost together."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -129,9 +130,12 @@ class LearnerGroup:
 
     async def save_profile(self, folder: Path) -> list[str]:
         """Each rank writes a trace. Returns what went wrong, with the ranks that it went wrong on."""
-        by_rank = await self._all(
-            lambda rank: rank.send(LearnerActor.save_profile, folder / f"{rank.name}.json.gz"), "a profile"
-        )
+        with contextlib.ExitStack() as stack:
+            for each in self._ranks:
+                stack.enter_context(each.without_heartbeat())
+            by_rank = await self._all(
+                lambda rank: rank.send(LearnerActor.save_profile, folder / f"{rank.name}.json.gz"), "a profile"
+            )
         affected: dict[str, list[str]] = {}
         for rank, problem in zip(self._ranks, by_rank, strict=True):
             if problem:

@@ -103,6 +103,11 @@ def test_profile_that_kills_the_learner_is_not_tried_again_and_the_others_are_ke
         assert sorted(path.parent.name for path in root.glob("profiles/*/*")) == ["step-000003", "step-000007"]
 
 
+def test_learner_that_writes_a_profile_owes_no_heartbeat(scenario):
+    scenario.train({"slow-profile": 1}, train={"steps": 1}, timeouts={"heartbeat": 2}, logging={"profile_steps": [1]})
+    assert (scenario.messages("worker_lost"), scenario.run.profile_dir(1).exists()) == ([], True)
+
+
 def refuse(*_):
     raise RuntimeError("CUPTI refused")
 

@@ -105,6 +105,12 @@ class FakeRolloutActor(RolloutActor):
 
 class FakeLearnerActor(LearnerActor):
     _steps = 0
+    _is_silent = False
+
+    async def heartbeat(self):
+        while self._is_silent:
+            await asyncio.sleep(0.02)
+        return await super().heartbeat()
 
     def _progress(self):
         return self._steps
@@ -152,6 +158,9 @@ class FakeLearnerActor(LearnerActor):
         await super().begin_profile()
 
     async def save_profile(self, path):
+        self._is_silent = strikes(self._config, "slow-profile")  # as when torch holds the global lock
+        await asyncio.sleep(4 * self._is_silent)
+        self._is_silent = False
         problem = await super().save_profile(path)
         if strikes(self._config, f"die-profiling-{self._steps}"):
             raise DiedError
