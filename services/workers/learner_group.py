@@ -81,8 +81,9 @@ class LearnerGroup:
 
     async def start(self, horizon: int, checkpoint: Path | None) -> Sequence[str]:
         """Returns notices for the user."""
+        readers = self._ranks[:1] if self._config.learner.zero_stage == 3 else self._ranks  # as `zero.loads_weights`
         try:
-            await together(map(self._downloads.before_start, self._ranks))
+            await together(map(self._downloads.before_start, readers))
         except WorkerLostError as loss:
             raise LearnerLostError(loss) from None
         rendezvous = await self._first(lambda rank: rank.send(LearnerActor.open_rendezvous), "its start", "startup")
