@@ -221,11 +221,8 @@ class _GpuPlanner:
             self._notices.append(f"The learner barely fits: {message}.")
 
     def _judge_sampler(self, config: PlannedConfig, sampler: SamplerMemory, learner: LearnerMemory) -> None:
-        # Quantised or offloaded weights take less than the plan knows.
-        if (sampler.possible and not sampler.overcommitted) or config.rollout.vllm_args.keys() & {
-            "quantization",
-            "cpu_offload_gb",
-        }:
+        # Offloaded weights take less than the plan knows.
+        if (sampler.possible and not sampler.overcommitted) or "cpu_offload_gb" in config.rollout.vllm_args:
             return
         card, beside = self._sampling.gpu_memory, ""
         remedies = [f"remove rollout.vllm_args.{key}" for key in config.rollout.vllm_args if "memory" in key]
