@@ -28,6 +28,7 @@ from groupwise.services.orchestrator import recovery, resume
 from groupwise.services.orchestrator.control import Signals
 from groupwise.services.orchestrator.mirror import Mirror
 from groupwise.services.planning import preflight
+from groupwise.services.planning.gpu_setup import check_gpu_nodes
 from groupwise.services.planning.planner import describe_memory, make_plan
 from groupwise.services.planning.resources import describe
 from groupwise.services.reporting.callbacks import Callbacks
@@ -129,6 +130,7 @@ class Launch:
         signals = Signals()
         with contextlib.ExitStack() as at_the_end, connect.connect() as cluster:
             hardware = cluster.hardware()
+            check_gpu_nodes(config, hardware)
             display.activity("planning")
             plan = make_plan(config, hardware)
             config = plan.config

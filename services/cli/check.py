@@ -23,6 +23,7 @@ from groupwise.services.cli.problems import reward_problems
 from groupwise.services.cli.score import written_completion
 from groupwise.services.planning import preflight
 from groupwise.services.planning.defaults import resolve_sampler
+from groupwise.services.planning.gpu_setup import check_gpu_nodes
 from groupwise.services.planning.hardware import GIB, Gpu, Hardware, Node
 from groupwise.services.planning.planner import MemoryPlan, Plan, describe_memory, make_plan
 from groupwise.services.planning.resources import describe
@@ -44,7 +45,7 @@ def described_hardware(text: str) -> Hardware:
     if not match:
         raise InputError(f"--gpus {text}: write the number of GPUs and the memory of each in GB, such as 8x80")
     full, rest = divmod(int(match[1]), _GPUS_PER_NODE)
-    return Hardware((Node(64, _GPUS_PER_NODE, full), Node(64, rest, gpu=Gpu(int(match[2]) * GIB))))
+    return Hardware((Node(64, _GPUS_PER_NODE, full), Node(64, rest, min(rest, 1), gpu=Gpu(int(match[2]) * GIB))))
 
 
 async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | None) -> dict[str, Any]:
@@ -54,6 +55,8 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
     Callbacks(config.callbacks)
     task = preflight.prepare(config, weights=sample or hardware is None)
     config, requests = task.config, _first_requests(task)
+    machine = this_machine() if sample or hardware is None else hardware
+    check_gpu_nodes(config, machine, training=hardware is None)
     warnings = task.notices + _data(task, requests[0], say)
     if config.data.image_column:
         warnings += _images(config, task, requests, say)
@@ -70,13 +73,13 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
             warnings += _rewards(await together(score(each, _trial_texts(config, each)) for each in requests), say)
             warnings += await audit(config, requests, score, say)
         if sample:
-            sampling = resolve_sampler(config, this_machine())
+            sampling = resolve_sampler(config, machine)
             async with LocalSampler.open(sampling, scorer) as sampler:
                 groups = await sampler.groups(requests[:_SAMPLED_GROUPS], warnings.append)
             warnings += _samples(config, groups, say)
             warnings += describe_parity(sampling, groups, say) if config.has_episodes else []
     try:
-        plan = _layout(config, hardware, say)
+        plan = _layout(config, hardware or machine, say, planning=hardware is not None)
         memory = plan.sized()
         warnings += plan.notices
         for line in (describe(plan.config), *describe_memory(plan.config, memory)):
@@ -221,9 +224,9 @@ def _samples(config: Config, groups: list[Group], say: Say) -> list[str]:
     return warnings
 
 
-def _layout(config: Config, hardware: Hardware | None, say: Say) -> Plan:
-    if hardware is None:
+def _layout(config: Config, hardware: Hardware, say: Say, *, planning: bool) -> Plan:
+    if not planning:
         say("\nLayout on this machine (for another, give --gpus 8x80)")
-        return make_plan(config, this_machine())
+        return make_plan(config, hardware)
     say(f"\nLayout on {hardware.gpus} × {hardware.gpu_memory // GIB} GB")
     return make_plan(config.with_values({"device": "cuda"}), hardware, planning=True)

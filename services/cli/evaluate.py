@@ -15,6 +15,7 @@ from groupwise.services.cli.problems import reward_problems
 from groupwise.services.orchestrator.evaluation import evaluate
 from groupwise.services.planning import preflight
 from groupwise.services.planning.defaults import resolve_sampler
+from groupwise.services.planning.gpu_setup import check_gpu_nodes
 
 _VERDICTS = ("accuracy", "exact_match", "unit_tests")
 
@@ -56,7 +57,9 @@ async def evaluate_model(config: Config, output: Path | None = None) -> tuple[Me
     # These are for training, and an adapter brings its own shape.
     config = config.with_values({"lora": LoraConfig(), "teacher": TeacherConfig(), "objective": Objective()})
     task = preflight.prepare(config, training=not config.data.eval)
-    config = resolve_sampler(task.config, this_machine())
+    machine = this_machine()
+    check_gpu_nodes(task.config, machine, training=False)
+    config = resolve_sampler(task.config, machine)
     passes: list[list[Group]] = []
     async with LocalScorer.open(config) as scorer, LocalSampler.open(config, scorer) as sampler:
 

@@ -5,6 +5,7 @@ import contextlib
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
 
 from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
@@ -17,23 +18,31 @@ from groupwise.rewards.scorer import Scorer
 from groupwise.rollout.engines.protocol import SamplingError
 from groupwise.rollout.sampler import Sampler
 from groupwise.services.cluster.actor_env import LOOPBACK_ENV
+from groupwise.services.cluster.machine import host_memory, own_gpus
 from groupwise.services.planning.hardware import Gpu, Hardware, Node
 from groupwise.services.waiting import run_with_background, together
 
 
-def this_machine() -> Hardware:
+def _usable_gpus() -> list[Gpu]:
     import torch
 
-    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    gpus = [Gpu(each.total_memory, each.major >= 8) for each in cards]
-    return Hardware((Node(os.cpu_count() or 1, len(gpus), gpu=min(gpus, default=None)),))
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0  # it counts those of too old a driver too
+    return [Gpu(each.total_memory, each.major >= 8) for each in map(torch.cuda.get_device_properties, range(count))]
+
+
+def this_machine() -> Hardware:
+    """GPUs that torch cannot use are not counted. `check_gpu_nodes` says why, so that none is left idle unnoticed."""
+    setup = own_gpus()
+    gpus = [] if setup and setup.driver_problem else _usable_gpus()
+    node = Node(os.cpu_count() or 1, len(gpus), gpu=min(gpus, default=None), memory=host_memory(), setup=setup)
+    return Hardware((replace(node, name="this machine", has_driver=True),))
 
 
 class LocalScorer:
     def __init__(self, config: Config) -> None:
         self._scorer = Scorer(config)
         self._models = {
-            label: RewardModel(args, "cuda" if args.gpus and this_machine().gpus else "cpu")
+            label: RewardModel(args, "cuda" if args.gpus and _usable_gpus() else "cpu")
             for label, args in reward_models(config).items()
         }
 

@@ -3,16 +3,28 @@
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ray
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, TypeAdapter, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    TypeAdapter,
+    ValidationError,
+)
 from ray.util.placement_group import PlacementGroup, placement_group_table
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from groupwise.errors import InputError
 from groupwise.services.cluster import ray_compat
-from groupwise.services.planning.hardware import MAX_NODES, ROLE_RESOURCES, Gpu, Hardware, Node
+from groupwise.services.cluster.machine import host_memory, inspect_gpus, own_gpus, smallest_gpu
+from groupwise.services.planning.hardware import GIB, MAX_NODES, ROLE_RESOURCES, GpuSetup, Hardware, Node
+
+_PROBE_TIMEOUT = 60.0
 
 
 def run_on(node_id: str, function: Any, *args: Any) -> Any:
@@ -25,24 +37,12 @@ class _NodeKind(BaseModel):
 
     count: NonNegativeInt
     resources: dict[str, NonNegativeFloat]
+    memory_gib: PositiveFloat | None = None
 
 
-def smallest_gpu() -> Gpu | None:
-    """Of those that this machine shows to Ray."""
-    pynvml = ray_compat.nvml()
-    pynvml.nvmlInit()
-    handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    gpus = (
-        Gpu(int(pynvml.nvmlDeviceGetMemoryInfo(each).total), pynvml.nvmlDeviceGetCudaComputeCapability(each)[0] >= 8)
-        for each in [each for index, each in enumerate(handles) if str(index) in visible] or handles
-    )
-    return min(gpus, default=None)
-
-
-def node_with(resources: Mapping[str, float], count: int, gpu: Gpu | None = None) -> Node:
+def node_with(resources: Mapping[str, float], count: int, memory: int | None = None) -> Node:
     roles = frozenset(role for role, name in ROLE_RESOURCES.items() if resources.get(name))
-    return Node(resources.get("CPU", 0), int(resources.get("GPU", 0)), count, roles, gpu)
+    return Node(resources.get("CPU", 0), int(resources.get("GPU", 0)), count, roles, memory=memory)
 
 
 def declared(text: str) -> list[Node]:
@@ -53,22 +53,62 @@ def declared(text: str) -> list[Node]:
         first = error.errors()[0]
         raise InputError(
             f"{MAX_NODES}{''.join(f'.{part}' for part in first['loc'])}: {first['msg']}; write JSON such as "
-            '[{"count": 4, "resources": {"CPU": 64, "GPU": 8}}]'
+            '[{"count": 4, "resources": {"CPU": 64, "GPU": 8}, "memory_gib": 800}]'
         ) from None
-    return [node_with(each.resources, each.count) for each in kinds if each.count]
+    return [
+        node_with(each.resources, each.count, int(each.memory_gib * GIB) if each.memory_gib else None)
+        for each in kinds
+        if each.count
+    ]
+
+
+def _look_at(node: Node) -> Node:
+    """Runs on the node, and adds what Ray does not know of it."""
+    node = replace(node, memory=host_memory())
+    if not node.gpus:
+        return node
+    return replace(node, setup=inspect_gpus(), gpu=smallest_gpu())
+
+
+def _present(count: int) -> list[Node]:
+    """A node that does not answer is listed with what Ray knows. Placement asks it again before it gets a worker."""
+    alive = {
+        each["NodeID"]: replace(
+            node_with(each["Resources"], count), name=f"the node {_name(each)}", has_driver=each["NodeID"] == own_id()
+        )
+        for each in ray.nodes()
+        if each["Alive"]
+    }
+    if alive.keys() == {own_id()} and not (own := alive[own_id()]).gpus and not os.environ.get("RAY_ADDRESS"):
+        # Ray is this process's own, so no worker is started to ask. It counts no GPU where the driver is broken.
+        return [replace(own, memory=host_memory(), setup=own_gpus())]
+    probes = {node_id: run_on(node_id, _look_at, node) for node_id, node in alive.items()}
+    ray.wait(list(probes.values()), num_returns=len(probes), timeout=_PROBE_TIMEOUT)
+    for node_id, probe in probes.items():
+        with contextlib.suppress(ray.exceptions.RayError):
+            alive[node_id] = ray.get(probe, timeout=1)
+    return list(alive.values())
+
+
+def with_known_memory(kind: Node, present: Sequence[Node]) -> Node:
+    """A kind of node that was declared without its memory has that of the largest such node that is there."""
+    alike = (each for each in present if (each.cpus, each.gpus, each.roles) == (kind.cpus, kind.gpus, kind.roles))
+    return replace(kind, memory=kind.memory or max((each.memory for each in alike if each.memory), default=None))
 
 
 def hardware() -> Hardware:
     """The most that the cluster can ever have."""
     limits = declared(os.environ.get(MAX_NODES) or "[]")
-    alive = {each["NodeID"]: each["Resources"] for each in ray.nodes() if each["Alive"]}
-    probes = {name: run_on(name, smallest_gpu) for name, resources in alive.items() if resources.get("GPU")}
-    gpus = {}
-    with contextlib.suppress(ray.exceptions.RayError):  # it only guides `auto`
-        gpus = dict(zip(probes, ray.get(list(probes.values()), timeout=60), strict=True))
-    # Nodes that are there are among the declared ones, and then only say what their GPUs are.
-    present = [node_with(resources, 0 if limits else 1, gpus.get(name)) for name, resources in alive.items()]
-    return Hardware((*limits, *present))
+    # Nodes that are there are among the declared ones, and then only say what they are like.
+    present = _present(count=0 if limits else 1)
+    return Hardware((*(with_known_memory(kind, present) for kind in limits), *present))
+
+
+def gpu_setups(node_ids: set[str], timeout: float) -> dict[str, GpuSetup]:
+    """By the nodes' names. Raises `RayError` if a node does not answer."""
+    asked = [each for each in ray.nodes() if each["NodeID"] in node_ids]
+    answers = ray.get([run_on(each["NodeID"], inspect_gpus) for each in asked], timeout=timeout)
+    return {f"{_name(node)} ({node['NodeID'][:6]})": setup for node, setup in zip(asked, answers, strict=True)}
 
 
 def alive_ids() -> set[str]:

@@ -20,12 +20,29 @@ class Gpu:
 
 
 @dataclass(frozen=True)
+class GpuSetup:
+    """A node's cards and what is wrong with its software. Each problem reads on from the node's name, with the fix."""
+
+    cards: tuple[str, ...] = ()
+    driver_problem: str | None = None
+    compiler_problem: str | None = None
+    compiles: bool = True  # whether the node's environment leaves torch.compile on
+    has_fla: bool = False
+
+
+@dataclass(frozen=True)
 class Node:
+    """One node, or `count` that are alike."""
+
     cpus: float
     gpus: int
     count: int = 1
     roles: frozenset[str] = frozenset()
     gpu: Gpu | None = None  # its smallest, if it is known
+    memory: int | None = None  # bytes of host memory, if they are known
+    setup: GpuSetup | None = None  # if it is there to be asked, and has GPUs
+    name: str = "a node"  # for messages
+    has_driver: bool = False  # whether `groupwise train` itself runs on it
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def selftest(config: Config | None, display: Display) -> tuple[list[Check], Path
             scratch = _make_scratch(config)
             report.begin("versions")
             with connect.connect() as cluster:
-                _Selftest(report, display, scratch, cluster).run(config)
+                _Selftest(report, display, scratch, cluster, config).run()
         checks = report.finish()
     except BaseException:
         _remove(scratch)
@@ -72,12 +72,15 @@ def _make_scratch(config: Config | None) -> Path:
 
 
 class _Selftest:
-    def __init__(self, report: Report, display: Display, scratch: Path, cluster: Cluster) -> None:
+    def __init__(
+        self, report: Report, display: Display, scratch: Path, cluster: Cluster, config: Config | None
+    ) -> None:
         self._report, self._display, self._scratch, self._cluster = report, display, scratch, cluster
+        self._config = config
         self._surveyed: set[str] = set()
 
-    def run(self, config: Config | None) -> None:
-        report = self._report
+    def run(self) -> None:
+        report, config = self._report, self._config
         self._survey_nodes()
         if not report.passed("storage"):
             return
@@ -106,7 +109,7 @@ class _Selftest:
         """Again once the workers are placed, if an autoscaler has added nodes for them."""
         if (alive := nodes.alive_ids()) - self._surveyed:
             self._surveyed = alive
-            for check in survey(self._scratch):
+            for check in survey(self._scratch, self._config):
                 self._report.add(check)
 
     def _with_workers(

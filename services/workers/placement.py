@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from ray.exceptions import RayError
@@ -11,9 +12,11 @@ from groupwise.actor import Actor
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import InputError, RunError
 from groupwise.rundir.directory import Role, WorkerStatus
+from groupwise.services.cluster import nodes
 from groupwise.services.cluster.actor_env import actor_environment
 from groupwise.services.cluster.cluster import Cluster, Reservation
 from groupwise.services.cluster.shared_paths import actor_paths
+from groupwise.services.planning.gpu_setup import why_unfit
 from groupwise.services.planning.hardware import ROLE_RESOURCES, Hardware
 from groupwise.services.planning.resources import CPU_SHARE
 from groupwise.services.reporting.run_logger import RunLogger
@@ -33,6 +36,10 @@ class UnsharedPathError(CapacityError, InputError):
     """A node is of no use, since it does not see the run's files."""
 
 
+class UnfitNodeError(CapacityError, InputError):
+    """A node is of no use, since its driver or compiler cannot serve the run."""
+
+
 class Placement:
     """Reserves room for workers and starts their actors."""
 
@@ -44,13 +51,22 @@ class Placement:
         self._run_logger, self._changes = run_logger, changes
         self._workers: dict[str, WorkerHandle[Actor]] = {}
         self._sharing = {cluster.driver_node()}  # the nodes known to see the run's files
+        self._gpu_roles: dict[int, Role] = {}  # by the `id` of each reservation that has GPUs
+        self._fit: set[tuple[str, Role]] = set()  # the nodes whose GPUs are known to serve a role
         self._watchers: set[asyncio.Task[None]] = set()
 
-    def reserve(self, role: Role, workers: int, gpus: float) -> contextlib.AbstractContextManager[Reservation]:
+    @contextlib.contextmanager
+    def reserve(self, role: Role, workers: int, gpus: float) -> Iterator[Reservation]:
         """Held while its workers are replaced, so that no other job takes their GPUs in between."""
         bundle = {"CPU": CPU_SHARE} | ({"GPU": gpus} if gpus else {})
         bundle |= {ROLE_RESOURCES[role]: _MARK} if self._hardware.reserves_for(role) else {}
-        return self._cluster.reserve([dict(bundle) for _ in range(workers)])
+        with self._cluster.reserve([dict(bundle) for _ in range(workers)]) as group:
+            if gpus:
+                self._gpu_roles[id(group)] = role
+            try:
+                yield group
+            finally:
+                self._gpu_roles.pop(id(group), None)
 
     async def await_capacity(self, group: Reservation, what: str) -> None:
         started = time.monotonic()
@@ -76,7 +92,7 @@ class Placement:
             self.awaiting_capacity.discard(what)
 
     async def _placed(self, group: Reservation) -> bool:
-        """Whether the group has nodes. Raises if one of them does not see the run's files."""
+        """Whether the group has nodes. Raises if one of them does not see the run's files, or is unfit."""
         holding = await asyncio.to_thread(self._cluster.nodes_of, group)
         if new := holding - self._sharing:
             with self._run_logger.directory.marker() as marker:
@@ -93,7 +109,22 @@ class Placement:
                     f"the node {node} does not share {what}; put it on storage that every node mounts at that path"
                 )
             self._sharing |= new
-        return bool(holding)
+        return bool(holding) and await self._gpus_serve(holding, self._gpu_roles.get(id(group)))
+
+    async def _gpus_serve(self, node_ids: set[str], role: Role | None) -> bool:
+        """Whether each node has answered. Raises if one is unfit: it may have joined since the run was planned."""
+        if role is None or not (new := {each for each in node_ids if (each, role) not in self._fit}):
+            return True
+        try:
+            setups = await asyncio.to_thread(nodes.gpu_setups, new, self._config.timeouts.startup)
+        except RayError as error:
+            self._run_logger.notice(f"A node could not be asked about its GPUs: {type(error).__name__}.")
+            return False
+        for name, setup in setups.items():
+            if found := why_unfit(setup, self._config, [role]):
+                raise UnfitNodeError(f"the node {name} {found}")
+        self._fit |= {(each, role) for each in new}
+        return True
 
     def start_actor(
         self, role: Role, name: str, kind: type[A], args: tuple[Any, ...], group: Reservation, bundle: int = 0
