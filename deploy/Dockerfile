@@ -3,9 +3,10 @@
 # vLLM and DeepSpeed compile kernels at run time, hence `devel`.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 
-# KubeRay's health probes may call wget. The last two are for RDMA.
+# Triton builds a C module before its first kernel, with gcc and the headers of libc and Python. KubeRay's health
+# probes may call wget. The last two are for RDMA.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends python3-dev python3-venv bubblewrap wget \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev python3-venv bubblewrap wget \
         ibverbs-providers libibverbs1 \
     && rm -rf /var/lib/apt/lists/*
 
@@ -21,6 +22,8 @@ RUN grep '^ray=' constraints.txt > ray.txt && uv pip install --no-config --requi
 RUN VLLM_TARGET_DEVICE=cpu PIP_NO_CACHE_DIR=1 vllm download-kernels
 COPY . .
 RUN uv pip install --no-config --no-deps .
+# The build fails here if `groupwise train` would refuse the image's compiler.
+RUN python -c "import sys, groupwise.services.cluster.compiler as c; sys.exit(c.compiler_problem())"
 
 ENV HOME=/home/ubuntu
 WORKDIR $HOME
