@@ -29,7 +29,9 @@ from groupwise.services.orchestrator.control import Signals
 from groupwise.services.orchestrator.mirror import Mirror
 from groupwise.services.planning import preflight
 from groupwise.services.planning.gpu_setup import check_gpu_nodes
-from groupwise.services.planning.planner import describe_memory, make_plan
+from groupwise.services.planning.hardware import Hardware
+from groupwise.services.planning.host_memory import HostPlan, plan_host_memory
+from groupwise.services.planning.planner import Plan, describe_memory, make_plan
 from groupwise.services.planning.resources import describe
 from groupwise.services.reporting.callbacks import Callbacks
 from groupwise.services.reporting.console import Display, explain_loss
@@ -134,7 +136,8 @@ class Launch:
             display.activity("planning")
             plan = make_plan(config, hardware)
             config = plan.config
-            notices = plan.notices + _make_room(directory, config, start)
+            host = _plan_hosts(plan, hardware)
+            notices = plan.notices + (host.notices if host else []) + _make_room(directory, config, start)
             if remote:
                 notices += recovery.leave_behind(directory, remote, start.checkpoint.step if start.checkpoint else None)
             directory.begin(config, identity | start.names)
@@ -152,6 +155,7 @@ class Launch:
                 directory.report_status_from(supervisor.status)
                 opening = [f"Training {config.model.name} in {directory.path}", describe(config)]
                 opening += describe_memory(config, plan.memory) if plan.memory else []
+                opening += [str(host)] if host else []
                 run_logger.event("start", "\n".join(opening))
                 for notice in self._said:
                     run_logger.event("notice", notice, show=False)
@@ -164,6 +168,13 @@ class Launch:
         if supervisor.state == "finished":
             return RunResult("finished", supervisor.step, directory.path, directory.model_dir, directory.evals())
         return RunResult("stopped", supervisor.step, directory.path, None, directory.evals())
+
+
+def _plan_hosts(plan: Plan, hardware: Hardware) -> HostPlan | None:
+    """A run on a CPU has yet to measure its model for this, which is of no use if no node's memory is known."""
+    if plan.memory is None and not any(node.memory for node in hardware.nodes):
+        return None
+    return plan_host_memory(plan.config, plan.sized(), hardware)
 
 
 @contextlib.contextmanager

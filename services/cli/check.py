@@ -25,6 +25,7 @@ from groupwise.services.planning import preflight
 from groupwise.services.planning.defaults import resolve_sampler
 from groupwise.services.planning.gpu_setup import check_gpu_nodes
 from groupwise.services.planning.hardware import GIB, Gpu, Hardware, Node
+from groupwise.services.planning.host_memory import HostPlan, plan_host_memory
 from groupwise.services.planning.planner import MemoryPlan, Plan, describe_memory, make_plan
 from groupwise.services.planning.resources import describe
 from groupwise.services.reporting.callbacks import Callbacks
@@ -84,15 +85,18 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
         warnings += plan.notices
         for line in (describe(plan.config), *describe_memory(plan.config, memory)):
             say(f"  {line}")
+        host = plan_host_memory(plan.config, memory, hardware or machine)
+        warnings += host.notices
+        say(f"  {host}")
         if not warnings:
             say("\nNo warnings.")
     finally:
         if warnings:
             say("\n".join(["\nWarnings", *("  - " + each.replace("\n", "\n    ") for each in warnings)]))
-    return _report(plan.config, memory, warnings)
+    return _report(plan.config, memory, host, warnings)
 
 
-def _report(config: Config, memory: MemoryPlan, warnings: list[str]) -> dict[str, Any]:
+def _report(config: Config, memory: MemoryPlan, host: HostPlan, warnings: list[str]) -> dict[str, Any]:
     shown = redacted(json.loads(encode(config.model_dump())))
     numbers = {key: value for key, value in config.rollout.vllm_args.items() if isinstance(value, int | float)}
     shown["rollout"]["vllm_args"] |= numbers  # no secrets, and the plan may have set one
@@ -101,6 +105,8 @@ def _report(config: Config, memory: MemoryPlan, warnings: list[str]) -> dict[str
         "learner_gib": memory.learner.total / GIB,
         "learner_tensors_gib": memory.learner.tensors / GIB,
         "sampler_gib": memory.sampler.least / GIB,
+        "host_gib": host.needed / GIB,
+        "host_least_gib": host.least / GIB,
         "longest_sequence": memory.model.longest_sequence(config),
         "kv_cache_sequences": memory.sampler.sequences if config.device == "cuda" else None,
         "warnings": warnings,

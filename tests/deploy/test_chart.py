@@ -14,7 +14,8 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 from groupwise import load_config
 from groupwise.services.api.prometheus import _GAUGES
 from groupwise.services.cluster import nodes
-from groupwise.services.planning.hardware import GIB, MAX_NODES, Gpu, Hardware
+from groupwise.services.planning.hardware import GIB, MAX_NODES, Gpu, Hardware, Node
+from groupwise.services.planning.host_memory import plan_host_memory
 from groupwise.services.planning.planner import make_plan
 from tests.support.chart import CHART, ROOT, api_server, only, pod_templates, ray_groups, render, start_parameters, tool
 from tests.support.needs import SHARED, require
@@ -229,17 +230,24 @@ def test_example_config_fills_the_cluster_that_rays_autoscaler_reads_from_its_va
         "spec": ray["spec"].get("rayClusterSpec", ray["spec"]),
     }
     types = _derive_autoscaling_config_from_ray_cr(resource)["available_node_types"].values()
-    limits = [nodes.node_with(each["resources"], each["max_workers"]) for each in types if each["max_workers"]]
+    limits = [
+        nodes.node_with(each["resources"], each["max_workers"], each["resources"]["memory"])
+        for each in types
+        if each["max_workers"]
+    ]
     env = pod_templates([ray])["head"]["spec"]["containers"][0]["env"]
     told = [nodes.declared(each["value"]) for each in env if each["name"] == MAX_NODES]
     assert told == ([limits] if resource["spec"].get("enableInTreeAutoscaling") else [])
-    hardware = Hardware(tuple(dataclasses.replace(each, gpu=Gpu(gpu_memory * GIB)) for each in limits))
+    [head] = (each["resources"]["memory"] for each in types if not each["max_workers"])
+    pods = (dataclasses.replace(each, gpu=Gpu(gpu_memory * GIB)) for each in limits)
+    hardware = Hardware((*pods, Node(0, 0, memory=head, has_driver=True)))
     for overrides in ([], ["learner.workers=auto", "rollout.workers=auto"]):
         config = load_config(EXAMPLES / f"{example}.config.yaml", overrides)
         model = architectures(config.model.name.removeprefix("Qwen/").removesuffix("-Instruct"))
         plan = make_plan(config.with_values({"model.name": model}), hardware, planning=True)
         assert (plan.config.learner.workers, plan.config.rollout.workers, hardware.gpus) == (workers, workers, gpus)
         assert [each for each in plan.notices if "take turns" not in each] == []
+        assert plan_host_memory(plan.config, plan.memory, hardware).notices == []
 
 
 @pytest.mark.parametrize(

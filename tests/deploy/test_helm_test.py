@@ -50,8 +50,12 @@ def test_selftest_passes_as_a_job_and_leaves_nothing_on_the_volume(installed):
     assert "is read and written by all 3 nodes" in done.stdout
     assert list(Path(release.env("head")["GROUPWISE_RUNS_DIR"]).iterdir()) == []
     assert json.loads(json.loads(release.env("selftest")["JOB_RUNTIME_ENV"])["env_vars"]["GROUPWISE_MAX_NODES"]) == [
-        {"count": 1, "resources": {"CPU": 2, "GPU": 0, "groupwise_learner": 1, "groupwise_rollout": 1}},
-        {"count": 1, "resources": {"CPU": 2, "GPU": 0, "groupwise_reward": 1}},
+        {
+            "count": 1,
+            "memory_gib": 64,
+            "resources": {"CPU": 2, "GPU": 0, "groupwise_learner": 1, "groupwise_rollout": 1},
+        },
+        {"count": 1, "memory_gib": 16, "resources": {"CPU": 2, "GPU": 0, "groupwise_reward": 1}},
     ]
 
 

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from benchmarks.harness import GROUPWISE, write_task
 from groupwise import InputError, load_config
 from groupwise.services.cli.app import app
+from groupwise.services.cluster.machine import host_memory
 from tests.support.histories import healthy_rows, write_run
 from tests.support.tiny import make_model
 
@@ -76,6 +77,7 @@ def test_check_shows_prompt_lengths_overlap_rewards_and_layout(config):
     assert re.search(r"\| <s>\[u\]Row \d+ x*\[a\]", output)
     assert re.search(r"letters +0\.000 +2\.417 +0\.750 +0\.000", output)
     assert "1 × learner (ZeRO-0)" in output
+    assert re.search(rf"host memory on the fullest node: about \d\.\d GiB of its {host_memory() / 2**30:.1f};", output)
 
 
 def test_check_plans_for_gpus_without_weights_and_prints_json(config, architectures):
@@ -86,6 +88,7 @@ def test_check_plans_for_gpus_without_weights_and_prints_json(config, architectu
     assert (report["warnings"], report["longest_sequence"]) == ([], 32768)
     assert 30 < report["learner_gib"] < 40
     assert 15.3 + 4.5 < report["sampler_gib"] < 30
+    assert 0 < report["host_least_gib"] < 15.3 < report["host_gib"] < 64, "an export of 15.3 GiB, and nine processes"
     assert report["config"]["learner"]["gradient_checkpointing"] is True
     assert report["config"]["rollout"]["vllm_args"] == {"hf_token": "***", "max_num_seqs": 9}
     with pytest.raises(InputError, match="has no weights"):

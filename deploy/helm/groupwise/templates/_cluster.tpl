@@ -23,7 +23,7 @@
 {{- $group := get $.Values $name -}}
 {{- $resources := dict "CPU" (int $group.cpus) "GPU" (int $group.gpus) -}}
 {{- range . }}{{ $_ := set $resources (printf "groupwise_%s" .) 1 }}{{ end -}}
-{{- $kinds = append $kinds (dict "count" (max $group.replicas ($group.maxReplicas | default 0)) "resources" $resources) -}}
+{{- $kinds = append $kinds (dict "count" (max $group.replicas ($group.maxReplicas | default 0)) "resources" $resources "memory_gib" (int $group.memoryGiB)) -}}
 {{- end -}}
 {{- end -}}
 {{ toJson $kinds }}

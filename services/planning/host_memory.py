@@ -1,0 +1,178 @@
+"""Whether a run's workers fit in the host memory of the nodes that they may be placed on."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from groupwise.config.planned import PlannedConfig
+from groupwise.errors import InputError
+from groupwise.rewards.functions import reward_models
+from groupwise.services.planning.hardware import GIB, Hardware, Node
+from groupwise.services.planning.host_needs import RAY, HostNeeds, Part, at_the_peak, peak, reward_model_needs
+from groupwise.services.planning.planner import MemoryPlan
+from groupwise.services.planning.resources import CPU_SHARE, gpus_each
+
+_USABLE = 0.95  # of a node's memory; above that, Ray starts to kill workers
+
+
+@dataclass(frozen=True)
+class HostPlan:
+    """The host memory of the fullest node, in bytes."""
+
+    needed: int
+    least: int  # the part that is certain
+    available: int | None
+    notices: list[str]
+
+    def __str__(self) -> str:
+        of = f" of its {self.available / GIB:.1f}" if self.available else ""
+        sizes = f"about {self.needed / GIB:.1f} GiB{of}; {self.least / GIB:.1f} is certain to be needed"
+        return f"host memory on the fullest node: {sizes}"
+
+
+@dataclass(eq=False)
+class _Host:
+    """One node, and what has been placed on it."""
+
+    node: Node
+    has_driver: bool = False
+    parts: list[Part] = field(default_factory=lambda: [RAY])
+    gpus_taken: float = 0
+    workers: int = 0
+
+    @property
+    def memory(self) -> float:
+        return self.node.memory or math.inf
+
+    def places(self, gpus: float) -> int:
+        """For how many more workers it has the CPUs, and so many GPUs each."""
+        by_cpus = int(self.node.cpus / CPU_SHARE) - self.workers
+        return min(by_cpus, int((self.node.gpus - self.gpus_taken) / gpus + 1e-6)) if gpus else by_cpus
+
+
+@dataclass(frozen=True)
+class _Workers:
+    """Workers of one kind: the parts of each, the largest first, and the hosts that are open to them."""
+
+    role: str
+    gpus: float
+    each: list[list[Part]]
+    hosts: list[_Host]
+
+
+def _hosts(hardware: Hardware, workers: int) -> list[_Host]:
+    """If no node is known to have the driver, the first one does."""
+    hosts = [
+        _Host(node, node.has_driver)
+        for node in hardware.nodes
+        for _ in range(min(node.count, workers) or node.has_driver)
+    ]
+    hosts[0].has_driver |= not any(host.has_driver for host in hosts)
+    return hosts
+
+
+def _all_workers(config: PlannedConfig, needs: HostNeeds, hardware: Hardware) -> list[_Workers]:
+    """In the order in which they are placed."""
+    others = [needs.learner(1)] * (config.learner.workers - 1)
+    kinds = [
+        ("learner", gpus_each(config, "learner"), [needs.learner(0), *others]),
+        ("rollout", gpus_each(config, "rollout"), [needs.sampler()] * config.rollout.workers),
+        *(("reward", args.gpus, [reward_model_needs(args)]) for args in reward_models(config).values()),
+        ("reward", 0, [needs.scorer()] * config.scoring.workers),
+    ]
+    hosts = _hosts(hardware, sum(len(each) for _, _, each in kinds))
+    workers = []
+    for role, gpus, each in kinds:
+        allowed = (host for host in hosts if role in host.node.roles or not hardware.reserves_for(role))
+        workers.append(_Workers(role, gpus, each, [host for host in allowed if host.node.count and host.places(gpus)]))
+    return [*workers, _Workers("driver", 0, [needs.driver()], [host for host in hosts if host.has_driver])]
+
+
+def _explain(parts: Sequence[Part], bound: Literal["least", "most"]) -> str:
+    """The largest parts, and what would make those smaller."""
+    held = at_the_peak(parts, bound)
+    sizes: Counter[str] = Counter()
+    for part in held:
+        sizes[part.name] += getattr(part, bound)
+    largest = {name: size for name, size in sizes.most_common(3) if size >= sizes.total() / 10}
+    remedies = dict.fromkeys(part.remedy for name in largest for part in held if part.name == name and part.remedy)
+    listed = ", ".join(f"{size / GIB:.1f} for {name}" for name, size in largest.items())
+    return f"That includes {listed}; {', or '.join([*remedies, 'use nodes with more memory'])}"
+
+
+def _refusal(parts: Sequence[Part], hosts: Sequence[_Host]) -> InputError:
+    memory = sum(host.memory for host in hosts) / GIB
+    where = f"{hosts[0].node.name}, which has" if len(hosts) == 1 else f"{len(hosts)} nodes, which together have"
+    return InputError(
+        f"the run does not fit in host memory: it needs at least {peak(parts, 'least') / GIB:.1f} GiB on {where} "
+        f"{memory:.1f}. {_explain(parts, 'least')}"
+    )
+
+
+def _check_together(workers: Sequence[_Workers]) -> None:
+    """Any choice of roles must fit in the sum of the nodes that are open to them. The worst misfit is reported."""
+    roles, worst, refusal = list(dict.fromkeys(kind.role for kind in workers)), 1.0, None
+    for some in (each for count in range(len(roles)) for each in itertools.combinations(roles, count + 1)):
+        chosen = [kind for kind in workers if kind.role in some]
+        hosts = list(dict.fromkeys(host for kind in chosen for host in kind.hosts))
+        parts = [RAY, *(part for kind in chosen for worker in kind.each for part in worker)]
+        if hosts and (filled := peak(parts, "least") / sum(host.memory for host in hosts)) > worst:
+            worst, refusal = filled, _refusal(parts, hosts)
+    if refusal:
+        raise refusal
+
+
+def _check_alone(kind: _Workers) -> None:
+    """No worker can be split over nodes, and a node has places for only so many."""
+    first, other = kind.each[0], kind.each[-1]
+
+    def holds(host: _Host, leading: Sequence[Part]) -> int:
+        most = min(host.places(kind.gpus), len(kind.each))
+        return next((n for n in range(most) if peak([RAY, *leading, *other * n], "least") > host.memory), most)
+
+    plain = {host: holds(host, other) for host in kind.hosts}
+    total, leads = sum(plain.values()), {host: holds(host, first) for host in kind.hosts}
+    if any(leads[host] and leads[host] + total - plain[host] >= len(kind.each) for host in kind.hosts):
+        return
+    # Where memory is the limit, one more worker than fits shows by how much.
+    if short := [host for host in kind.hosts if leads[host] < min(host.places(kind.gpus), len(kind.each))]:
+        host = max(short, key=lambda each: each.memory)
+        raise _refusal([RAY, *first, *other * leads[host]], [host])
+
+
+def _place(kind: _Workers) -> None:
+    """As Ray is likely to: learners and other workers with GPUs on few nodes, and the rest spread out."""
+    packed = kind.role == "learner" or kind.gpus > 0
+    hosts = sorted(kind.hosts, key=lambda host: -host.places(kind.gpus)) if kind.role == "learner" else kind.hosts
+    for index, parts in enumerate(kind.each if hosts else ()):
+        free = [host for host in hosts if host.places(kind.gpus) > 0] or hosts
+        host = free[0 if packed else index % len(free)]
+        host.parts += parts
+        host.gpus_taken += kind.gpus
+        host.workers += 1
+
+
+def _cautions(hosts: Sequence[_Host]) -> Iterator[str]:
+    host = max(hosts, key=lambda each: peak(each.parts, "most") / each.memory)
+    if (needed := peak(host.parts, "most")) > _USABLE * host.memory:
+        yield (
+            f"Host memory may run out: the run may need {needed / GIB:.1f} GiB on {host.node.name}, which has "
+            f"{host.memory / GIB:.1f}. {_explain(host.parts, 'most')}."
+        )
+
+
+def plan_host_memory(config: PlannedConfig, memory: MemoryPlan, hardware: Hardware) -> HostPlan:
+    """Raises `InputError` only if what is certain to be needed cannot fit, wherever Ray places the workers."""
+    workers = _all_workers(config, HostNeeds(config, memory), hardware)
+    _check_together(workers)
+    for kind in workers:
+        _check_alone(kind)
+    for kind in workers:
+        _place(kind)
+    hosts = list(dict.fromkeys(host for kind in workers for host in kind.hosts))
+    fullest = max(hosts, key=lambda host: peak(host.parts, "most"))
+    needed, least = int(peak(fullest.parts, "most")), int(peak(fullest.parts, "least"))
+    return HostPlan(needed, least, fullest.node.memory, list(_cautions(hosts)))

@@ -1,0 +1,258 @@
+"""The host memory that each process of a run needs, in bytes, part by part."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from groupwise.config.planned import PlannedConfig
+from groupwise.config.schema import Config
+from groupwise.rewards.model import RewardModelArgs
+from groupwise.services.planning.hardware import GIB
+from groupwise.services.planning.loading_memory import Loaded, loaded, loaded_reward_model
+from groupwise.services.planning.model_profile import ModelProfile
+from groupwise.services.planning.planner import MemoryPlan
+
+# A process with its libraries and no model: what is certain, and what is planned. `benchmarks.host_memory` measures
+# these on a CPU. CUDA's share, which includes compiling, is assumed.
+_RAY = (0.15 * GIB, 0.4 * GIB)
+_WITH_TORCH = (0.3 * GIB, 0.6 * GIB)
+_WITH_VLLM = (0.5 * GIB, 1.0 * GIB)
+_WITHOUT_TORCH = (0.03 * GIB, 0.1 * GIB)
+_FOR_CUDA = 2 * GIB
+_CPU_KV_CACHE = GIB  # unless rollout.vllm_args sets it
+_CHECKPOINT_FILE = GIB
+_TOKEN_BYTES = 16  # its id, log-probs, mask and text
+_KEPT_BYTES = 1024
+
+_PROCESSES = "processes"
+_SMALLER = "use a smaller model"
+_APART = "give the sampler a GPU of its own, without rollout.colocate"
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of a process's memory. `least` is certain to be needed, and `most` is what the plan allows for."""
+
+    name: str
+    least: float
+    most: float
+    remedy: str = ""
+    when: Literal["always", "start", "training", "export"] = "always"
+
+
+RAY = Part(_PROCESSES, *_RAY)
+
+
+def at_the_peak(parts: Iterable[Part], bound: Literal["least", "most"]) -> list[Part]:
+    """Those that are held together when most is held."""
+    parts = list(parts)
+    moments = [[each for each in parts if each.when in ("always", when)] for when in ("training", "export")]
+    starting = [each for each in parts if each.when == "start"]
+    if bound == "most":
+        moments.append(starting + [each for each in parts if each.when == "always"])
+    else:  # workers start at their own pace, so nothing is sure to be there beside a model that is being loaded
+        moments += [[each] for each in starting]
+    return max(moments, key=lambda moment: sum(getattr(each, bound) for each in moment))
+
+
+def peak(parts: Iterable[Part], bound: Literal["least", "most"]) -> float:
+    return float(sum(getattr(each, bound) for each in at_the_peak(parts, bound)))
+
+
+def _pinned(size: float) -> float:
+    """torch rounds each pinned allocation up to a power of two."""
+    return float(2 ** math.ceil(math.log2(size))) if size else 0
+
+
+def _process(baseline: tuple[float, float], count: int = 1, *, cuda: bool = False, remedy: str = "") -> Part:
+    return Part(_PROCESSES, count * baseline[0], count * (baseline[1] + cuda * _FOR_CUDA), remedy)
+
+
+def _loaded(config: Config, model: ModelProfile) -> Loaded:
+    base = model.parameters - (model.trained if config.lora.rank else 0)
+    return loaded(config.model, base, has_experts=model.active < model.parameters)
+
+
+def reward_model_needs(args: RewardModelArgs) -> list[Part]:
+    parts = [_process(_WITH_TORCH, cuda=bool(args.gpus))]
+    if found := loaded_reward_model(args):
+        model, token = found
+        if args.gpus:
+            return [*parts, Part("loading a reward model", model.surely_copied, model.maybe_copied, when="start")]
+        most = model.maybe_copied + token * args.batch_tokens
+        parts.append(Part("a reward model on the CPU", model.surely_copied, most, "give the reward model gpus"))
+    return parts
+
+
+class HostNeeds:
+    """Each public method gives the parts of one worker, with its child processes."""
+
+    def __init__(self, config: PlannedConfig, memory: MemoryPlan) -> None:
+        self._config, self._memory, self._model = config, memory, memory.model
+        self._cuda, self._ranks = config.device == "cuda", config.learner.workers
+        self._sharded = config.learner.zero_stage == 3
+        self._policy = _loaded(config, self._model)
+        self._frozen = {
+            key: _loaded(config.for_frozen(each), self._model.frozen[key]) for key, each in config.frozen_models.items()
+        }
+
+    def _groups(self, steps: float) -> Part:
+        """None of it is certain: completions may be short, and Ray moves objects to disk when its store is full."""
+        config, model = self._config, self._model
+        routes = 2 * model.size("num_hidden_layers") * model.size("num_experts_per_tok") if config.replays_routes else 0
+        kept = min(4 * (config.sampling.top_k or _KEPT_BYTES) + 4, _KEPT_BYTES) if config.renormalises else 0
+        completions = config.sampling.group_size * config.sampling.max_new_tokens
+        group = (model.longest_prompt(config) + completions) * (_TOKEN_BYTES + routes) + completions * kept
+        remedy = "lower train.prompts_per_step" + (" or train.max_staleness" if config.staleness_bound else "")
+        return Part("groups in flight", 0, steps * config.train.prompts_per_step * group, remedy)
+
+    def driver(self) -> list[Part]:
+        """It fetches the groups that wait in the queue, for a checkpoint."""
+        return [_process(_WITH_TORCH), self._groups(self._config.staleness_bound)]
+
+    def scorer(self) -> list[Part]:
+        scoring = self._config.scoring
+        remedy = "lower scoring.workers or scoring.processes" if scoring.workers * scoring.processes > 8 else ""
+        held = (1 + self._config.staleness_bound) / scoring.workers
+        return [_process(_WITHOUT_TORCH, 1 + scoring.processes, remedy=remedy), self._groups(held)]
+
+    def learner(self, rank: int) -> list[Part]:
+        model = self._model
+        # A checkpoint's further copies take only memory that is free.
+        file = min(_CHECKPOINT_FILE, 4 * model.trained / self._ranks) + 4 * model.largest_trained
+        return [
+            _process(_WITH_TORCH, cuda=self._cuda),
+            self._groups(min(2 * self._config.learner.sequence_parallel / self._ranks, 1)),  # its share is uneven
+            Part("a checkpoint's file", 0, file, when="training"),
+            *(self._loading() if rank == 0 or not self._sharded else ()),
+            *(self._offloaded() if self._cuda else self._learner_tensors()),
+            *([self._export()] if rank == 0 else ()),
+        ]
+
+    def _copies(self) -> Iterator[Loaded]:
+        """The reference and the teacher. A reference that is reset is written to, and so no longer mapped."""
+        config, policy = self._config, self._policy
+        yield from self._frozen.values()
+        if self._model.reference(config) is self._model:
+            written = policy.whole if config.objective.reference_reset_every else policy.maybe_copied
+            yield Loaded(policy.whole, policy.surely_copied, written)
+
+    def _loading(self) -> Iterator[Part]:
+        """One model at a time, each until it is on the GPU or in shards."""
+        config, models = self._config, [self._policy]
+        if not (self._cuda or self._sharded):  # they stay where they were loaded
+            return
+        if self._sharded or not config.learner.offload_reference:
+            models += self._copies()
+        most = max(each.maybe_copied for each in models)
+        if self._sharded:  # a resume writes the checkpoint over the mapped weights
+            most = max(most, self._model.width * self._model.trained)
+        remedy = _SMALLER if self._sharded or self._ranks == 1 else "set learner.zero_stage to 3, where one rank loads"
+        yield Part("loading the model", max(each.surely_copied for each in models), most, remedy, "start")
+
+    def _offloaded(self) -> Iterator[Part]:
+        learner, width = self._config.learner, self._model.width
+        if learner.offload_optimizer:
+            shard = self._model.trained / self._ranks
+            if self._sharded:  # pinned master weights and a gradient, in many pieces, and the gradient's running sum
+                least, most = 12 * shard, 16 * shard + _pinned(4 * shard)
+            else:  # the same, a buffer for new weights and, with several micro-batches, one for a running sum
+                least, most = (8 + width) * shard, 2 * _pinned(4 * shard) + 2 * _pinned(width * shard)
+            remedy = (
+                "switch off learner.offload_optimizer (with lora.rank or more learner.workers, if the GPUs need it)"
+            )
+            yield Part("the offloaded optimizer", least + 8 * shard, most + 8 * shard, remedy)  # and Adam's moments
+        for copy in self._copies() if learner.offload_reference else ():
+            shard = copy.whole / self._ranks
+            least, most = (shard, 2 * shard) if self._sharded else (copy.surely_copied, copy.maybe_copied)
+            yield Part("an offloaded reference or teacher", least, most, "switch off learner.offload_reference")
+
+    def _learner_tensors(self) -> Iterator[Part]:
+        """On a CPU. Freed memory stays with the process, so the peak of a step lasts."""
+        config, model, stage = self._config, self._model, self._config.learner.zero_stage
+        models = [self._policy, *self._copies()]
+        if self._sharded:
+            weights = planned = sum(each.whole for each in models) / self._ranks
+        else:
+            written = model.width * model.trained
+            weights = max(written, self._policy.surely_copied) + sum(each.surely_copied for each in models[1:])
+            planned = max(written, self._policy.maybe_copied) + sum(each.maybe_copied for each in models[1:])
+        mapped = 0 if self._sharded else max(sum(each.whole for each in models) - planned, 0)
+        optimizer = (12 / self._ranks if stage else 8) * model.trained
+        state = self._memory.learner.state - mapped
+        if config.learner.offload_optimizer:  # the learner's own plan leaves out what is offloaded
+            state += (16 + 2 * model.width) * model.trained / self._ranks
+        if config.learner.offload_reference:
+            state += sum(each.whole for each in models[1:]) / (self._ranks if self._sharded else 1)
+        remedy = _SMALLER if config.lora.rank else "train a LoRA adapter (lora.rank)"
+        least = weights + optimizer
+        yield Part("the learner's weights and optimizer", least, max(state, least), remedy)
+        yield Part(
+            "the learner's gradients and activations",
+            0,
+            self._memory.learner.tensors - self._memory.learner.state,
+            "lower learner.micro_batch_tokens, or set learner.gradient_checkpointing",
+        )
+
+    def _export(self) -> Part:
+        """Rank 0 loads the model once more, and writes the trained weights over it or merges the adapter into it."""
+        config, model, policy = self._config, self._model, self._policy
+        written = 0 if config.lora.rank else model.width * model.trained
+        merging = 5 * 4 * min(model.largest, model.largest_layer) if config.lora.rank else 0
+        unstacked = policy.maybe_copied if model.active < model.parameters else 0
+        least = max(written, policy.surely_copied)
+        return Part("the final export", least, policy.whole + max(merging, unstacked), _SMALLER, "export")
+
+    def sampler(self) -> list[Part]:
+        config = self._config
+        # It builds each group, and its node's object store then has a copy until the group is scored.
+        parts = [self._groups(2 * (1 + config.staleness_bound) / config.rollout.workers)]
+        if config.has_episodes:
+            parts.append(Part(_PROCESSES, 0, (1 + config.episode.processes) * _WITHOUT_TORCH[1]))
+        return [*parts, *(self._vllm() if config.rollout.engine == "vllm" else self._transformers())]
+
+    def _vllm(self) -> Iterator[Part]:
+        config, policy, sampler = self._config, self._policy, self._memory.sampler
+        gpus, arguments = config.rollout.tensor_parallel, config.rollout.vllm_args
+        if self._cuda:  # the actor, the engine and, with several GPUs, a worker for each
+            yield _process(_WITH_VLLM, 1 if gpus == 1 else 2)
+            yield _process(_WITH_VLLM, gpus, cuda=True)
+            offloaded = min(gpus * GIB * (arguments.get("cpu_offload_gb") or 0), policy.whole)
+            yield Part("vLLM's offloaded weights", 0, 2 * offloaded, "remove rollout.vllm_args.cpu_offload_gb")
+        else:  # the engine is a fork of the actor
+            cache = arguments.get("kv_cache_memory_bytes") or _CPU_KV_CACHE
+            yield _process(_WITH_VLLM)
+            most = sampler.weights + sampler.working + sampler.reload + cache
+            yield Part("the sampler's weights and cache", sampler.weights, most, self._fewer_samplers())
+        if config.lora.rank and config.model.dtype == "float32":
+            remedy = "set model.dtype to bfloat16, in which vLLM keeps the adapter apart"
+            yield Part(
+                "the samplers' base for merging", gpus * policy.surely_copied, gpus * policy.maybe_copied, remedy
+            )
+        elif config.lora.rank and config.rollout.colocate and self._cuda:  # pinned, which torch never gives back
+            yield Part("the sleeping sampler's weights", policy.whole, 2 * policy.whole, _APART)
+
+    def _transformers(self) -> Iterator[Part]:
+        config, policy, sampler = self._config, self._policy, self._memory.sampler
+        reference = (
+            self._frozen.get("objective.reference_model", policy) if config.objective.samples_a_mixture else None
+        )
+        yield _process(_WITH_TORCH, cuda=self._cuda)
+        if self._cuda:
+            models = [policy, *filter(None, [reference])]
+            least, most = max(each.surely_copied for each in models), max(each.maybe_copied for each in models)
+            yield Part("loading the model", least, most, self._fewer_samplers(), "start")
+            if config.rollout.colocate:
+                asleep = (policy.whole if config.lora.rank else 0) + (reference.whole if reference else 0)
+                yield Part("the sleeping sampler's weights", asleep, asleep, _APART, "training")
+            return
+        asked = config.train.prompts_per_step * config.sampling.group_size * (1 + config.staleness_bound)
+        cache = sampler.sequence * min(config.rollout.max_sequences, asked)
+        most = sampler.weights + sampler.working + cache
+        # An update writes over the mapped weights, unless it has only an adapter.
+        written = policy.surely_copied if config.lora.rank else policy.whole
+        yield Part("the sampler's weights and cache", written, most, self._fewer_samplers())
+
+    def _fewer_samplers(self) -> str:
+        return "lower rollout.workers" if self._config.rollout.workers > 1 else _SMALLER
