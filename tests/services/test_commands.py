@@ -88,7 +88,9 @@ def test_check_plans_for_gpus_without_weights_and_prints_json(config, architectu
     assert (report["warnings"], report["longest_sequence"]) == ([], 32768)
     assert 30 < report["learner_gib"] < 40
     assert 15.3 + 4.5 < report["sampler_gib"] < 30
-    assert 0 < report["host_least_gib"] < 15.3 < report["host_gib"] < 64, "an export of 15.3 GiB, and nine processes"
+    # The config names no dtype, so each of the four ranks may have to convert all 15.3 GiB as it loads them.
+    assert 0 < report["host_least_gib"] < 15.3
+    assert 4 * 15.3 < report["host_gib"] < 6 * 15.3
     assert report["config"]["learner"]["gradient_checkpointing"] is True
     assert report["config"]["rollout"]["vllm_args"] == {"hf_token": "***", "max_num_seqs": 9}
     with pytest.raises(InputError, match="has no weights"):
