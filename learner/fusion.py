@@ -151,7 +151,9 @@ def _agrees(candidate: _Candidate, device: torch.device, dtype: torch.dtype) -> 
 def _replace(model: Any, config: Config, passes: Callable[[_Candidate], bool]) -> list[str]:
     """Gives each layer the first of its candidates that passes. Returns the kinds of layer that have none."""
     compiles = compiles_on(config.device)
-    if config.learner.kernels == "plain" or not (compiles or (config.device, config.model.dtype) == ("cpu", "bfloat16")):
+    if config.learner.kernels == "plain" or not (
+        compiles or (config.device, config.model.dtype) == ("cpu", "bfloat16")
+    ):
         return []
     # Router replay watches every call in a block of experts, which a compiled kernel would have to trace.
     with_experts = {each for block in expert_blocks(model).values() for each in block.modules()}

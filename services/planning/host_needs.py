@@ -218,8 +218,6 @@ class HostNeeds:
         if self._cuda:  # the actor, the engine and, with several GPUs, a worker for each
             yield _process(_WITH_VLLM, 1 if gpus == 1 else 2)
             yield _process(_WITH_VLLM, gpus, cuda=True)
-            offloaded = min(gpus * GIB * (arguments.get("cpu_offload_gb") or 0), policy.whole)
-            yield Part("vLLM's offloaded weights", 0, 2 * offloaded, "remove rollout.vllm_args.cpu_offload_gb")
         else:  # the engine is a fork of the actor
             cache = arguments.get("kv_cache_memory_bytes") or _CPU_KV_CACHE
             yield _process(_WITH_VLLM)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
+from groupwise.config.vllm_args import checked_vllm_args
 from groupwise.errors import InputError
 from groupwise.learner.split_limits import why_not_split_rows
 from groupwise.services.planning import learner_settings
@@ -116,7 +117,7 @@ class _GpuPlanner:
         self._notices += self._cautions(config, sampler)
         if config.rollout.engine == "vllm" and sampler.share < VLLM_SHARE:
             share = {"gpu_memory_utilization": max(sampler.share, 0.05)}
-            config = config.with_values({"rollout.vllm_args": share | config.rollout.vllm_args})
+            config = config.with_values({"rollout.vllm_args": share | checked_vllm_args(config)})
         return Plan(config, self._notices, MemoryPlan(self._model, learner, sampler))
 
     def _sampler(self, config: PlannedConfig, taken: float = 0) -> SamplerMemory:
@@ -221,8 +222,7 @@ class _GpuPlanner:
             self._notices.append(f"The learner barely fits: {message}.")
 
     def _judge_sampler(self, config: PlannedConfig, sampler: SamplerMemory, learner: LearnerMemory) -> None:
-        # Offloaded weights take less than the plan knows.
-        if (sampler.possible and not sampler.overcommitted) or "cpu_offload_gb" in config.rollout.vllm_args:
+        if sampler.possible and not sampler.overcommitted:
             return
         card, beside = self._sampling.gpu_memory, ""
         remedies = [f"remove rollout.vllm_args.{key}" for key in config.rollout.vllm_args if "memory" in key]

@@ -70,7 +70,8 @@ def probe_config(model: Path, output_dir: Path, like: Config | None) -> Config:
     )
     if like is None:
         return config
-    learner = ("workers", "zero_stage", "gradient_checkpointing", "offload_optimizer", "packing", "head", "bucket_mb")
+    learner = {"workers", "zero_stage", "gradient_checkpointing", "offload_optimizer"}
+    learner |= {"packing", "head", "kernels", "bucket_mb"}
     machine = {key: value for key, value in checked_vllm_args(like).items() if key in _FOR_THE_MACHINE}
     rollout = ("engine", "workers", "tensor_parallel", "colocate")
     return config.with_values(

@@ -41,7 +41,9 @@ def processes(tmp_path_factory):
 
 def test_ranks_wait_for_each_other_and_may_neither_disagree_nor_share_a_card(processes, tmp_path):
     def join_on(name, cards):
-        joins = [each.submit(join, str(tmp_path / "store"), name, rank, cards[rank]) for rank, each in enumerate(processes)]
+        joins = [
+            each.submit(join, str(tmp_path / "store"), name, rank, cards[rank]) for rank, each in enumerate(processes)
+        ]
         return [str(each.exception(120)) for each in joins]
 
     assert all("Duplicate GPU" in each for each in join_on("shared", (0, 0)))

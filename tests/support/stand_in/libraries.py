@@ -28,7 +28,11 @@ def _functions(site):
     """For each library, the names that the real one has."""
     cuda = site / "nvidia/cu13"
     declared = (cuda / "include/cuda.h").read_text()
-    callers = ("ray/_private/thirdparty/pynvml/pynvml.py", "pynvml.py", "torch/lib/libc10_cuda.so")  # NVML has no header
+    callers = (
+        "ray/_private/thirdparty/pynvml/pynvml.py",
+        "pynvml.py",
+        "torch/lib/libc10_cuda.so",
+    )  # NVML has no header
     wrapped = "".join((site / each).read_text("latin-1") for each in callers if (site / each).exists())
     return {
         "libcuda.so.1": re.findall(r"\bcu[A-Z]\w+", declared) + re.findall(r"\bnvml[A-Z]\w+", wrapped),
