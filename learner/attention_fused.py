@@ -1,7 +1,7 @@
 """Shared-prompt attention on a GPU, by the variable-length flash kernel, with no mask or padding.
 
 A query's keys may be in two calls, whose outputs are merged by their log-sum-exps. As in ring attention, the backward
-pass of each call then takes the merged output and log-sum-exp. A sink is merged in the same way, as a key with no value.
+pass of each call then takes the merged output and log-sum-exp. A sink is merged too, as a key with no value.
 """
 
 from typing import Any

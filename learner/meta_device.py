@@ -21,7 +21,7 @@ _REDUCTION_BYTES = 2**23  # for the partial sums of a compiled kernel
 
 
 class LiveBytes(TorchDispatchMode):
-    """Counts the storages that operators make while it is entered, for as long as they last, and kernels' own buffers."""
+    """Counts the storages that operators make while it is entered, as long as they last, and kernels' buffers."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

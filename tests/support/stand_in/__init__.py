@@ -8,7 +8,6 @@ They are for whole processes: give them `environment()`, or run `python -m tests
 """
 
 import ctypes
-import os
 from pathlib import Path
 
 from tests.support.after_import import path_with
