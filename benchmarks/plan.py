@@ -68,7 +68,7 @@ CASES = [
 CHOSEN = [
     (model, gpus, prompt, size)
     for model, gpus in (("Qwen3-8B", "8x80"), ("Qwen3-30B-A3B", "32x80"))
-    for prompt, size in ((256, 8), (256, 64), (2048, 64), (4096, 8), (4096, 32))
+    for prompt, size in ((256, 8), (256, 64), (2048, 64), (4096, 8), (4096, 32), (4096, 64))
 ]
 ROOMY_CARD = 2048  # GiB; some of these settings fit no real one
 

@@ -19,7 +19,7 @@ _LEAST_USUAL_ROWS = 2048
 
 
 def compiles_on(device: str) -> bool:
-    return device in _COMPILES_ON and os.getenv("TORCHDYNAMO_DISABLE") != "1"
+    return device in _COMPILES_ON and "1" not in map(os.getenv, ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"))
 
 
 def _call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

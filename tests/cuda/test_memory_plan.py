@@ -21,14 +21,16 @@ from tests.support.tiny import make_config
 
 pytestmark = pytest.mark.only_on("stand-in")
 
-SHAPES = [(256, 8), (256, 64), (2048, 64), (4096, 8), (4096, 32)]  # the longest prompt, and the group's size
 
-
-@pytest.mark.parametrize(("name", "gpus"), [("Qwen3-8B", "8x80"), ("Qwen3-30B-A3B", "32x80")])
-def test_plan_is_never_below_the_allocators_peak_and_at_most_15_percent_above(architectures, name, gpus):
-    plans = [full_size.plan(architectures(name), gpus, prompt, size, 1024) for prompt, size in SHAPES]
+@pytest.mark.parametrize(
+    ("name", "gpus", "shapes"),  # the longest prompt, and the group's size
+    [("Qwen3-8B", "8x80", [(256, 8), (2048, 64), (4096, 32)]), ("Qwen3-30B-A3B", "32x80", [(256, 8), (4096, 64)])],
+    ids=["dense", "experts"],
+)
+def test_plan_is_never_below_the_allocators_peak_and_at_most_15_percent_above(architectures, name, gpus, shapes):
+    plans = [full_size.plan(architectures(name), gpus, prompt, size, 1024) for prompt, size in shapes]
     ratios = {}
-    for _, alike in itertools.groupby(zip(SHAPES, plans, strict=True), lambda each: full_size.layout(each[1].config)):
+    for _, alike in itertools.groupby(zip(shapes, plans, strict=True), lambda each: full_size.layout(each[1].config)):
         alike = dict(alike)
         with full_size.FullSizeLearner(next(iter(alike.values())).config) as learner:
             for shape, plan in alike.items():

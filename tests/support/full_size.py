@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections import deque
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
@@ -53,23 +53,23 @@ def layout(config):
     return config.learner.model_dump(exclude={"micro_batch_tokens"})
 
 
-def ordinary_steps(config, prompt):
+def ordinary_batches(config, prompt):
     """Shapes that the plan has not chosen: whole groups with the longest, with short and with random lengths."""
     from groupwise.learner.worst_case import GroupShape
 
     size, longest, generator = config.sampling.group_size, config.sampling.max_new_tokens, np.random.default_rng(0)
 
-    def step(prompts, completions):
-        """With enough groups for each rank to fill a micro-batch."""
+    def batch(prompts, completions):
+        """With enough groups to fill a micro-batch."""
         groups, tokens = [], 0
-        while tokens < config.learner.micro_batch_tokens * config.learner.workers:
+        while tokens < config.learner.micro_batch_tokens:
             lengths = generator.integers(*completions, size, endpoint=True).tolist()
             groups.append(GroupShape(int(generator.integers(*prompts, endpoint=True)), tuple(lengths)))
             tokens += groups[-1].prompt + sum(lengths)
         return tuple(groups[: config.train.prompts_per_step])
 
     whole, any_length = (prompt, prompt), (1, prompt)
-    return [step(whole, (longest, longest)), step(whole, (2, min(16, longest))), step(any_length, (1, longest))]
+    return [batch(whole, (longest, longest)), batch(whole, (2, min(16, longest))), batch(any_length, (1, longest))]
 
 
 def without_weights(settings, *, weights=True, images=True):
@@ -109,10 +109,27 @@ def _start(config):
     return _learner.notices
 
 
-def _peaks(config, steps, limit):
-    import torch
-
+def _step_of(batches, config):
+    """A share and its groups, with the first micro-batch that the driver would make of each batch."""
+    from groupwise.learner.shares import MiniBatchShare, Share, divide
     from groupwise.learner.worst_case import made_up_groups
+    from groupwise.outline import Outline
+
+    groups, micro_batches = [], []
+    for batch in batches:
+        own = made_up_groups(batch, kept=config.renormalises)
+        share = divide(
+            list(map(Outline.of, own)), config, config.learner.sequence_parallel, shared=_learner.paths.shared
+        )
+        parts = share[0].minibatches[0].micro_batches[0]
+        micro_batches.append([replace(part, group=part.group + len(groups)) for part in parts])
+        groups += own
+    lengths = [length for group in groups for length in group.scores.lengths]
+    return Share([MiniBatchShare(micro_batches, 0, len(lengths), sum(lengths))], 0.0), dict(enumerate(groups))
+
+
+def _peaks(config, batches, limit):
+    import torch
 
     def peak_of(work, *args):
         torch.cuda.reset_peak_memory_stats()
@@ -123,7 +140,7 @@ def _peaks(config, steps, limit):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(min(limit / torch.cuda.mem_get_info()[1], 1.0))
     state = torch.cuda.memory_allocated()
-    step = max(peak_of(_learner.step, made_up_groups(each, kept=config.renormalises)) for each in steps)
+    step = peak_of(_learner.train, *_step_of(batches, config))
     with tempfile.TemporaryDirectory() as folder:
         saving = peak_of(_learner.save, Path(folder))
     return Peaks(state, step, max(saving, peak_of(lambda: deque(_learner.weights(), maxlen=0))))
@@ -146,21 +163,17 @@ class FullSizeLearner:
         self._process.shutdown()
         self._folder.cleanup()
 
-    def peaks(self, config, steps, limit=2**60):
-        """`config` may differ from the first in lengths and batch sizes. The allocator may reserve `limit` bytes."""
-        assert self._started.result() == ()
-        return self._process.submit(_peaks, config, steps, limit).result()
-
     def compare(self, config, profile):
-        """The plan's estimate, and the peaks on its own fullest micro-batches and on ordinary ones.
+        """The plan's estimate, and the peaks of a step on the plan's fullest micro-batches and on ordinary ones.
 
-        The allocator is held to the room that a plan leaves, so fragmentation beyond that raises.
+        `config` may differ from the first in lengths and batch sizes. The allocator is held to the room that a plan
+        leaves, so fragmentation beyond that raises.
         """
         from groupwise.services.planning.learner_memory import learner_memory
 
         assert profile.unmeasurable is None, profile.unmeasurable
         planned = learner_memory(config, profile)
-        groups = config.train.prompts_per_step
-        fullest = [(each * config.learner.workers)[:groups] for each in profile.fullest_batches(config)]
-        steps = fullest + ordinary_steps(config, profile.longest_prompt(config))
-        return planned, self.peaks(config, steps, planned.tensors / 0.9)
+        # The ordinary ones come first, so that the others meet the gradient that those leave.
+        batches = ordinary_batches(config, profile.longest_prompt(config)) + profile.fullest_batches(config)
+        assert self._started.result() == ()
+        return planned, self._process.submit(_peaks, config, batches, planned.tensors / 0.9).result()
