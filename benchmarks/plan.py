@@ -75,7 +75,8 @@ ROOMY_CARD = 2048  # GiB; some of these settings fit no real one
 
 def configure(model: str, tokens: int, settings: dict[str, Any]) -> PlannedConfig:
     lengths = {"sampling": {"max_new_tokens": tokens - 512, "group_size": 8}, "train": {"prompts_per_step": 32}}
-    return make_config(model, **merged({"device": "cuda", "model": {"dtype": "bfloat16"}} | lengths, settings))
+    on_gpus = {"device": "cuda", "model": {"dtype": "bfloat16"}, "rollout": {"engine": "vllm"}}
+    return make_config(model, **merged(on_gpus | lengths, settings))
 
 
 def compare(label: str, config: PlannedConfig, profile: ModelProfile) -> bool:

@@ -175,5 +175,5 @@ class FullSizeLearner:
         planned = learner_memory(config, profile)
         # The ordinary ones come first, so that the others meet the gradient that those leave.
         batches = ordinary_batches(config, profile.longest_prompt(config)) + profile.fullest_batches(config)
-        assert self._started.result() == ()
+        assert not (notices := self._started.result()), notices
         return planned, self._process.submit(_peaks, config, batches, planned.tensors / 0.9).result()
