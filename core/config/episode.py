@@ -43,6 +43,7 @@ class EpisodeConfig(Section):
     tool_timeout: PositiveFloat = 30.0
     processes: PositiveInt = 4
     commands: PositiveInt = 64
+    pass_env: tuple[str, ...] = ()
     host: str = "127.0.0.1"
 
     _is_list = field_validator("command", mode="before")(_as_list)
