@@ -18,7 +18,7 @@ from groupwise.data.tables import column_key
 from groupwise.rewards.answers import UnusableGoldError
 from groupwise.rewards.sandbox.blocks import python_blocks
 from groupwise.rewards.sandbox.scripts import prepare, split_asserts
-from groupwise.rewards.sandbox.syntax import Definition, Function, defined_names, parse
+from groupwise.rewards.sandbox.syntax import Definition, Function, defined_names, parse, required_imports
 
 # The first group in which a row has something holds its tests.
 TEST_COLUMNS = (
@@ -48,6 +48,13 @@ class Suite:
     prelude: str  # runs before the solution
     stub: str  # the prompt, if it is code that ends in a function without a body
     is_contest: bool  # such solutions count on the usual imports and on deep recursion
+
+    @property
+    def imports(self) -> list[str]:
+        """The import statements without which no solution can pass."""
+        sources = (self.prelude, *(test.get(part, "") for test in self.tests for part in ("imports", "script")))
+        found = (each for source in dict.fromkeys(sources) for each in required_imports(parse(source)))
+        return [each for each in dict.fromkeys(found) if not re.match(r"(from|import) solution\b", each)]
 
 
 @contextlib.contextmanager
@@ -114,7 +121,11 @@ def _stub(row: Mapping[str, Any]) -> tuple[str, str]:
     """HumanEval's prompt, and what it defines apart from the function that is asked for."""
     for name in ("prompt", "complete_prompt", "declaration"):
         text = row.get(name)
-        if not isinstance(text, str) or not row.get("entry_point"):
+        if not isinstance(text, str):
+            continue
+        if (tree := parse(text)) and _is_preamble(tree.body):
+            return "", ast.unparse(tree)
+        if not row.get("entry_point"):
             continue
         for code in (text, *reversed(python_blocks(text))):
             tree = parse(code) or parse(code.rstrip() + "\n    pass")
@@ -126,6 +137,12 @@ def _stub(row: Mapping[str, Any]) -> tuple[str, str]:
                 is_stub = isinstance(last, Function) and last.name == asked
                 return code if is_stub else "", "\n".join(map(ast.unparse, given))
     return "", ""
+
+
+def _is_preamble(body: list[ast.stmt]) -> bool:
+    """Whether it is imports and constants alone, as in LeetCodeDataset."""
+    imports = [each for each in body if isinstance(each, ast.Import | ast.ImportFrom)]
+    return bool(imports) and all(each in imports or isinstance(each, ast.Assign | ast.AnnAssign) for each in body)
 
 
 def _is_given(statement: ast.stmt, asked: str) -> bool:

@@ -1,7 +1,6 @@
 """Prepares tests that are code, so that each check in them runs and no failure is lost; or refuses them."""
 
 import ast
-import importlib.util
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ from groupwise.rewards.sandbox.syntax import (
     BUILTINS,
     Definition,
     Function,
-    bound_names,
     defined_names,
     free_names,
     is_main_block,
@@ -376,8 +374,6 @@ def prepare(code: str, setup: str = "", entry_point: str = "", declared: frozens
     before = _parsed(setup).body
     whole = ast.Module([*before, *tree.body], [])
     free = free_names(whole)
-    if "pytest" in free | bound_names(whole) and not importlib.util.find_spec("pytest"):
-        raise _refuse(code, "needs pytest, which is not installed")
     known = free & {*BUILTINS, *_LIBRARY, *_MODULE_IMPORTS}
     imported = [each for each in tree.body if isinstance(each, ast.ImportFrom) and each.module == "solution"]
     subjects = (free - known) | (known & declared) | {name.name for each in imported for name in each.names}

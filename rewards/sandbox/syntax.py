@@ -3,7 +3,7 @@
 import ast
 import builtins
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
@@ -58,6 +58,25 @@ def defined_names(body: Iterable[ast.stmt]) -> set[str]:
             for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
                 names |= bound_names(target)
     return names
+
+
+def required_imports(node: ast.AST | None) -> Iterator[str]:
+    """A statement for each name that is imported, unless a handler of `ImportError` or a condition guards it."""
+    match node:
+        case ast.Import(names):
+            yield from (f"import {each.name}" for each in names)
+        case ast.ImportFrom(module, names, level):
+            yield from (f"from {'.' * level}{module or ''} import {each.name}" for each in names)
+        case ast.Try(handlers=handlers) if any(map(_goes_on_without_import, handlers)):
+            pass
+        case ast.AST() if not isinstance(node, ast.If | ast.expr):
+            for child in ast.iter_child_nodes(node):
+                yield from required_imports(child)
+
+
+def _goes_on_without_import(handler: ast.ExceptHandler) -> bool:
+    kinds = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
+    return (not handler.type or bool(used_names(handler.type) & kinds)) and not isinstance(handler.body[-1], ast.Raise)
 
 
 def is_main_block(statement: ast.stmt) -> bool:

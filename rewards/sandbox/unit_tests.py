@@ -14,7 +14,6 @@ from typing import Any, Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from groupwise.config.section import Section, suggest
-from groupwise.config.task import Reward
 from groupwise.data.tables import column_key
 from groupwise.errors import InputError
 from groupwise.rewards.answers import UnusableGoldError
@@ -22,15 +21,7 @@ from groupwise.rewards.inputs import RewardResult, Sample
 from groupwise.rewards.sandbox.blocks import contest_prelude, solution_code
 from groupwise.rewards.sandbox.rows import TEST_COLUMNS, Suite, read_suite, reference_solution
 
-__all__ = [
-    "WITHOUT_BUBBLEWRAP",
-    "UnitTestArgs",
-    "UnitTester",
-    "bubblewrap",
-    "check_columns",
-    "reference_solution",
-    "require_sandbox",
-]
+__all__ = ["WITHOUT_BUBBLEWRAP", "UnitTestArgs", "UnitTester", "bubblewrap", "check_columns", "reference_solution"]
 
 WITHOUT_BUBBLEWRAP = (
     "unit_tests runs the model's code without bubblewrap, so it is no security boundary: the code can use the "
@@ -44,6 +35,8 @@ package.__path__ = [{str(Path(__file__).parent)!r}]
 from {__package__}.warden import main
 main()
 """
+# As a program, it passes a test with no output if the statement that is its input can be run.
+_TRY_IMPORT = "import io, sys\nsys.stdout = io.StringIO()\nexec(input(), {})"
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
 _GRACE = 30.0  # seconds for the warden to start, and to clear up
 
@@ -69,12 +62,14 @@ def check_columns(args: UnitTestArgs, columns: list[str]) -> None:
 
 
 def bubblewrap(args: UnitTestArgs) -> list[str]:
-    """What goes before the command, or nothing. Raises `InputError` if bubblewrap is wanted and cannot be had."""
-    program = shutil.which("bwrap")
-    if args.sandbox == "none" or (args.sandbox == "auto" and not program):
+    """What goes before the command; nothing if the user goes without. Raises `InputError` if it cannot be had."""
+    if args.sandbox == "none":
         return []
-    if not program:
-        raise InputError("unit_tests: bubblewrap is not installed; install it, or set args.sandbox to none")
+    if not (program := shutil.which("bwrap")):
+        raise InputError(
+            "unit_tests: bubblewrap is not installed, so the model's code would run with this user's rights; install "
+            "it (apt install bubblewrap), or set args.sandbox to none, which is no security boundary"
+        )
     command = [program, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--dev", "/dev"]
     command += ["--dev-bind", "/dev/full", "/dev/zero"]  # it reads the same, and cannot be mapped as shared memory
     for folder in ("/tmp", "/dev/shm"):
@@ -92,14 +87,6 @@ def bubblewrap(args: UnitTestArgs) -> list[str]:
     return command
 
 
-def require_sandbox(reward: Reward) -> Reward:
-    """If the driver has bubblewrap, and so gave no warning, a worker on another node must not go without."""
-    args = reward.args or {}
-    if reward.name != "unit_tests" or args.get("sandbox", "auto") != "auto" or not shutil.which("bwrap"):
-        return reward
-    return reward.model_copy(update={"args": args | {"sandbox": "bubblewrap"}})
-
-
 def _links(path: Path) -> list[str]:
     """The installations that the interpreter's links lead through."""
     if not path.is_symlink():
@@ -112,12 +99,14 @@ class UnitTester:
     def __init__(self, args: UnitTestArgs, at_once: int) -> None:
         self._args, self._prefix = args, bubblewrap(args)
         self._slots = asyncio.Semaphore(at_once)
+        self._importable: dict[str, bool] = {}
         self.attempts = 0
 
     async def score(self, sample: Sample, timeout: float) -> RewardResult:
         """`timeout` is for all the tests of one completion; those that it does not reach fail."""
         try:
             suite = read_suite(sample.prompt.columns, self._args.column)
+            await self._check_imports(suite)
         except UnusableGoldError as error:
             return RewardResult([None] * len(sample.completions), unusable_gold=str(error))
         codes = [solution_code(text, suite.subjects, suite.stub) for text in sample.tagged_texts]
@@ -130,6 +119,20 @@ class UnitTester:
             errors={index: each for index, each in enumerate(outcomes) if isinstance(each, str)},
             extras={"unit_tests": [", ".join(each) if isinstance(each, list) else None for each in outcomes]},
         )
+
+    async def _check_imports(self, suite: Suite) -> None:
+        """Tries them in the sandbox, whose Python does not see all that this one does."""
+        if untried := [each for each in suite.imports if each not in self._importable]:
+            tests = [{"input": each, "output": "", "by_words": False} for each in untried]
+            trial = Suite(tests, frozenset(), prelude="", stub="", is_contest=False)
+            outcomes = await self._run(_TRY_IMPORT, trial, len(tests) * self._args.seconds)
+            for statement, outcome in zip(untried, outcomes if isinstance(outcomes, list) else (), strict=False):
+                if outcome != "time":  # which may be the machine's load
+                    self._importable[statement] = outcome == "passed"
+        for statement in suite.imports:
+            if not self._importable.get(statement):
+                how = "fails" if statement in self._importable else "takes longer than args.seconds"
+                raise UnusableGoldError(f"the tests need `{statement:.80}`, which {how} in the sandbox")
 
     async def _run(self, code: str, suite: Suite, timeout: float) -> list[str] | str:
         """Each test's outcome, or why the tests could not be run."""

@@ -1,7 +1,6 @@
 """The config as it is sent to actors."""
 
 from groupwise.config.planned import PlannedConfig
-from groupwise.rewards.sandbox.unit_tests import require_sandbox
 from groupwise.services.cluster.shared_paths import relative_to_job, with_paths
 
 
@@ -9,9 +8,7 @@ def for_actors(config: PlannedConfig, *, with_rewards: bool = False, with_episod
     """Without in-memory data, nor the user's callables where they are not needed."""
     config = with_paths(config, relative_to_job)
     rewards = (
-        tuple(map(require_sandbox, config.rewards))
-        if with_rewards
-        else tuple(each.model_copy(update={"function": None}) for each in config.rewards)
+        config.rewards if with_rewards else tuple(each.model_copy(update={"function": None}) for each in config.rewards)
     )
     if not with_episodes:
         config = config.with_values({"tools": (), "episode.function": None})

@@ -205,11 +205,49 @@ def test_bubblewrap_that_is_missing_or_broken_is_never_dropped_silently(tmp_path
     from tests.support.tiny import make_config
 
     monkeypatch.setenv("PATH", str(tmp_path))
-    [notice] = check_unit_tests(make_config(rewards=["unit_tests"]), [])
+    with pytest.raises(InputError, match=r"bubblewrap is not installed.*set args\.sandbox to none"):
+        check_unit_tests(make_config(rewards=["unit_tests"]), [])
+    [notice] = check_unit_tests(make_config(rewards=[{"name": "unit_tests", "args": {"sandbox": "none"}}]), [])
     assert "no security boundary" in notice
     with pytest.raises(InputError, match="not installed"):
-        UnitTester(UnitTestArgs(sandbox="bubblewrap"), 1)
+        UnitTester(UnitTestArgs(), 1)
     (tmp_path / "bwrap").write_text("#!/bin/sh\necho No permissions >&2; exit 1")
     (tmp_path / "bwrap").chmod(0o755)
     with pytest.raises(InputError, match=r"does not work here \(No permissions\)"):
         UnitTester(UnitTestArgs(), 1)
+
+
+def score_row(sandbox, code, **columns):
+    row = Sample(make_prompt(columns=columns), sample([code], []).completions, 100)
+    return asyncio.run(UnitTester(UnitTestArgs(sandbox=sandbox, seconds=60), 1).score(row, 120))
+
+
+@one_mode
+@pytest.mark.parametrize("entry_point", [{"entry_point": "Solution().most"}, {}], ids=["named", "unnamed"])
+def test_prompt_of_imports_and_constants_runs_before_the_solution(sandbox, entry_point):
+    row = {"prompt": "from typing import *\nimport collections\nFIRST = 0\n"} | entry_point
+    code = "class Solution:\n    def most(self, words: List[str]):\n        return {}"
+    right, wrong = (code.format(each) for each in ("collections.Counter(words).most_common()[FIRST][0]", "max(words)"))
+    test = "assert Solution().most(['a', 'b', 'a']) == 'a'"
+    assert [score_row(sandbox, each, **row, test=test).values for each in (right, wrong)] == [[1], [0]]
+
+
+@pytest.mark.parametrize(
+    ("columns", "needed"),
+    [
+        ({"test": "import absent\ndef test_it():\n    assert double(2) == 4"}, "import absent"),
+        ({"test": "def test_it():\n    from fractions import gcd\n    assert double(2) == 4"}, "import gcd"),
+        ({"prompt": "import os, absent", "test": TESTS[0]}, "import absent"),
+        ({"test_imports": ["import only_the_trainer_has_it"], "test_list": TESTS}, "import only_the_trainer_has_it"),
+        ({"test": f"try:\n    import absent\nexcept ImportError:\n    import json\n{TESTS[0]}"}, None),
+        ({"test": f"from solution import double\nimport this\n{TESTS[0]}"}, None),
+    ],
+)
+def test_row_whose_imports_fail_in_the_sandbox_is_reported_and_not_scored(
+    sandbox, tmp_path, monkeypatch, columns, needed
+):
+    (tmp_path / "only_the_trainer_has_it.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    result = score_row(sandbox, RIGHT, **columns)
+    assert result.values == [None if needed else 1]
+    assert not needed or f"{needed}`, which fails in the sandbox" in result.unusable_gold
