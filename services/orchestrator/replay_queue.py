@@ -5,10 +5,10 @@ The queue admits only as many prompts as can all be trained in time, and hands o
 earliest deadline first. It therefore never has to discard a group for being stale.
 """
 
-from collections import Counter
+from collections import Counter, UserDict
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 MAX_STRIKES = 3
 
@@ -54,6 +54,29 @@ class Selector(Protocol):
     def is_exhausted(self, step: int) -> bool: ...
 
 
+Item = TypeVar("Item", Ticket, Entry)
+
+
+class _ByDraw(UserDict[int, Item], Generic[Item]):
+    """Tickets or entries, with the totals that every arrival asks about, so that none needs a pass over them all."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.versions: Counter[int] = Counter()
+        self.uninformative: set[int] = set()
+
+    def __setitem__(self, draw: int, item: Item) -> None:
+        self.pop(draw, None)
+        self.data[draw] = item
+        self.versions[item.version] += 1
+        if isinstance(item, Entry) and not item.informative:
+            self.uninformative.add(draw)
+
+    def __delitem__(self, draw: int) -> None:
+        self.versions -= Counter([self.data.pop(draw).version])
+        self.uninformative.discard(draw)
+
+
 class ReplayQueue:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -61,8 +84,8 @@ class ReplayQueue:
         self.version: int | None = None  # the last that was published
         self._drawn = self._attempts = 0
         self._pending: set[int] = set()
-        self._in_flight: dict[int, Ticket] = {}
-        self._queued: dict[int, Entry] = {}
+        self._in_flight: _ByDraw[Ticket] = _ByDraw()
+        self._queued: _ByDraw[Entry] = _ByDraw()
         self._filtered: list[Entry] = []
         self._strikes: Counter[int] = Counter()
         self._counts = Counter(trained=0, filtered=0, failed=0, skipped=0, resampled=0)
@@ -109,8 +132,9 @@ class ReplayQueue:
             last_step = min(last_step, self.limits.max_steps)
         room = (last_step - self.step) * self.limits.batch_size - len(self._in_flight) - len(self._queued)
         tickets: list[Ticket] = []
-        while len(tickets) < room and (self._pending or self._can_draw):
-            draw = min(self._pending, default=self._drawn)
+        lost = sorted(self._pending, reverse=True) if room > 0 else []
+        while len(tickets) < room and (lost or self._can_draw):
+            draw = lost.pop() if lost else self._drawn
             is_new, self._drawn = draw == self._drawn, max(self._drawn, draw + 1)
             if is_new and selector and not selector.wants(draw, self.step):
                 self._counts["skipped"] += 1
@@ -159,7 +183,7 @@ class ReplayQueue:
         room = self.limits.filter_budget - len(self._filtered)
         if room <= 0 or (self.limits.max_staleness == 0 and (self._in_flight or self._pending)):
             return
-        for draw in sorted(draw for draw, entry in self._queued.items() if not entry.informative)[:room]:
+        for draw in sorted(self._queued.uninformative)[:room]:
             self._filtered.append(self._queued.pop(draw))
             self._counts["filtered"] += 1
 
@@ -168,11 +192,14 @@ class ReplayQueue:
         size = self.limits.batch_size
         if self.done or (len(self._queued) < size and not self._nothing_to_come):
             return []
+        # What stays behind must still fit into the steps before its deadlines. The batch takes the oldest groups.
+        queued = in_flight = 0
+        for version in sorted({*self._queued.versions, *self._in_flight.versions}):
+            queued, in_flight = queued + self._queued.versions[version], in_flight + self._in_flight.versions[version]
+            behind = max(queued - size, 0) + in_flight
+            if behind and self.step + 2 + (behind - 1) // size > self._deadline(version):
+                return []
         ranked = sorted(self._queued.values(), key=lambda entry: (entry.version, entry.draw))
-        # What stays behind must still fit into the steps before its deadlines.
-        behind = sorted([each.version for each in ranked[size:]] + [each.version for each in self._in_flight.values()])
-        if any(self.step + 2 + place // size > self._deadline(version) for place, version in enumerate(behind)):
-            return []
         return sorted(ranked[:size], key=lambda entry: entry.draw)
 
     def take(self) -> Batch | None:
@@ -194,7 +221,7 @@ class ReplayQueue:
         self._counts["trained"] -= len(batch.trained)
         self._counts["resampled"] += len(lost)
         self._pending.update(lost)
-        self._queued |= {entry.draw: entry for entry in batch.trained if entry.draw not in lost}
+        self._queued.update({entry.draw: entry for entry in batch.trained if entry.draw not in lost})
         self._filtered = [*batch.filtered, *self._filtered]
 
     def snapshot(self) -> dict[str, Any]:

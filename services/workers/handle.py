@@ -59,6 +59,8 @@ class WorkerHandle(Generic[A_co]):
         self.waiting_for: str | None = None  # a service that is down, so that it owes no results
         self._team: Sequence[WorkerHandle[Actor]] = [self]
         self.loss: asyncio.Future[WorkerLostError] = asyncio.get_running_loop().create_future()
+        # One for each wait. Were they all on `loss`, each would search its list of callbacks at every tick.
+        self._alarms: set[asyncio.Future[None]] = set()
         self._timeouts = timeouts
         self._on_change = on_change
         self._pid: int | None = None
@@ -118,9 +120,10 @@ class WorkerHandle(Generic[A_co]):
         result = asyncio.wrap_future(reference.future())
         watched: Sequence[WorkerHandle[Actor]] = [self] if what == _HEARTBEAT else self._team
         idle, progress, looked = 0.0, [each._progress for each in watched], time.monotonic()
+        self._alarms.add(alarm := asyncio.get_running_loop().create_future())
         try:
             while not (result.done() or self.loss.done()):
-                await asyncio.wait((result, self.loss), timeout=_TICK, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait((result, alarm), timeout=_TICK, return_when=asyncio.FIRST_COMPLETED)
                 now, latest = time.monotonic(), [each._progress for each in watched]
                 # Time in which the driver itself stood still is not held against the worker.
                 idle = idle + min(now - looked, 2 * _TICK) if progress == latest and not excused() else 0.0
@@ -138,6 +141,7 @@ class WorkerHandle(Generic[A_co]):
                 raise InputLostError(f"the input of {what} was lost with its node") from None
             self.remove(_as_loss(self.name, what, error))
         finally:
+            self._alarms.discard(alarm)
             result.add_done_callback(lambda future: future.cancelled() or future.exception())  # marks it as seen
         loss = self.loss.result()
         raise type(loss)(str(loss), raised=loss.raised)
@@ -192,6 +196,8 @@ class WorkerHandle(Generic[A_co]):
             return
         self.state = "dead"
         self.loss.set_result(reason or WorkerLostError(f"{self.name} was removed"))
+        for alarm in self._alarms:
+            alarm.set_result(None)
         self._monitor.cancel()
         self._actor.kill()
         self._on_change()

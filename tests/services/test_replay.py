@@ -1,6 +1,9 @@
+import cProfile
 import json
+import pstats
 from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -205,3 +208,26 @@ class Run(RuleBasedStateMachine):
 
 TestRun = Run.TestCase
 TestRun.settings = settings(max_examples=150, stateful_step_count=80)
+
+
+@pytest.mark.parametrize("filter_budget", [0, 10**6])
+def test_work_of_waiting_for_a_batch_grows_with_its_size_and_not_its_square(filter_budget):
+    """One early group comes last, so the queue is asked again at every arrival. Work is the calls that Python makes."""
+
+    def calls(size):
+        queue = ReplayQueue(Limits(size, max_staleness=1, filter_budget=filter_budget))
+        with cProfile.Profile() as profile:
+            queue.publish(0)
+            for ticket in queue.admit():
+                queue.lose(ticket)
+            tickets = queue.admit()
+            for ticket in tickets[:size]:
+                queue.finish(ticket, 0, informative=True)
+            assert queue.take()
+            queue.publish(1)
+            for ticket in reversed(tickets[size:] + queue.admit()):
+                assert not queue.peek()
+                queue.finish(ticket, ticket.version, informative=ticket.draw % 9 > 0)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(800) < 4.2 * calls(200)
