@@ -147,15 +147,18 @@ class UnitTester:
             warden: Any = await asyncio.create_subprocess_exec(
                 sys.executable, "-Pc", _WARDEN, env=env, start_new_session=True, **pipes
             )
+            report = b""
             try:
                 warden.stdin.write(len(message).to_bytes(8) + message)
-                report = await asyncio.wait_for(warden.stdout.read(), timeout + _GRACE)
+                while outcome := await asyncio.wait_for(warden.stdout.readline(), timeout + _GRACE):
+                    report += outcome
+                    self.attempts += 1
             except TimeoutError:
                 os.killpg(warden.pid, signal.SIGKILL)
                 report = b""
+                self.attempts += 1
             finally:
                 warden.stdin.close()  # which tells it to clear up and leave, as this process's death would
-                self.attempts += 1
                 complaint = (await warden.stderr.read()).decode(errors="replace").strip()
                 await warden.wait()
         return f"could not run the tests: {complaint[-1000:]}" if complaint else report.decode().split() or ["failed"]

@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from decimal import Decimal
 from functools import cache
 from importlib.machinery import SourceFileLoader
@@ -28,6 +29,7 @@ import psutil
 from groupwise.rewards.sandbox.usage import memory_held, remove_folder
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_STARTING = 0.25  # seconds of each test that the timeout leaves out, or many quick tests would fail a right solution
 _POLL = 0.01
 _BUBBLEWRAP_PROCESSES = 2
 _OPEN_FILES = 1024
@@ -183,13 +185,19 @@ def _run(job: dict[str, Any], test: dict[str, Any], deadline: float) -> str:
         return verdict if verdict in ("passed", "memory") else "failed"
 
 
+def _outcomes(job: dict[str, Any]) -> Iterator[str]:
+    end = time.monotonic() + job["timeout"]
+    for test in job["tests"]:
+        now = time.monotonic()
+        yield (outcome := _run(job, test, min(now + job["seconds"], end)) if now < end else "time")
+        end += 0 if outcome == "time" else min(time.monotonic() - now, _STARTING)
+
+
 def main() -> None:
     if os.fork():  # Ray kills an actor's own children, and this one has to clear up
         os.wait()
         return
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     job = marshal.loads(sys.stdin.buffer.read(int.from_bytes(sys.stdin.buffer.read(8))))
-    end = time.monotonic() + job["timeout"]
-    for test in job["tests"]:
-        now = time.monotonic()
-        print(_run(job, test, min(now + job["seconds"], end)) if now < end else "time", flush=True)
+    for outcome in _outcomes(job):
+        print(outcome, flush=True)
