@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from groupwise.config.episode import EPISODE_REWARD, EpisodeConfig
+from groupwise.config.limits import MAX_COMPLETIONS_IN_FLIGHT, MAX_GROUP_TOKENS
 from groupwise.config.section import repeated
 
 if TYPE_CHECKING:
@@ -11,11 +12,28 @@ if TYPE_CHECKING:
 
 def check_combinations(config: "Config") -> None:
     """Raises `ValueError`."""
+    _check_sizes(config)
     _check_episodes(config)
     _check_across_sections(config)
     _check_frozen_models(config)
     _check_mixture(config)
     _check_curriculum(config)
+
+
+def _check_sizes(config: "Config") -> None:
+    train, sampling = config.train, config.sampling
+    steps_ahead = min(1 + train.max_staleness, train.steps or 1 + train.max_staleness)
+    if (completions := train.prompts_per_step * sampling.group_size * steps_ahead) > MAX_COMPLETIONS_IN_FLIGHT:
+        raise ValueError(
+            f"train.prompts_per_step × sampling.group_size × (1 + train.max_staleness) is {completions:,} "
+            f"completions at once, which is over the limit of {MAX_COMPLETIONS_IN_FLIGHT:,}"
+        )
+    for key, size in (("sampling.group_size", sampling.group_size), ("eval.completions", config.eval.completions)):
+        if (tokens := size * sampling.max_new_tokens) > MAX_GROUP_TOKENS:
+            raise ValueError(
+                f"{key} × sampling.max_new_tokens is {tokens:,} tokens in a group, which is over the limit of "
+                f"{MAX_GROUP_TOKENS:,}"
+            )
 
 
 def _check_episodes(config: "Config") -> None:

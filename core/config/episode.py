@@ -1,10 +1,12 @@
 """The settings of episodes: the user's agent, environments and MCP servers, and their limits."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from groupwise.config.functions import Function
+from groupwise.config.limits import Cap, Count
+from groupwise.config.marks import Mark
 from groupwise.config.section import Section
 
 EPISODE_REWARD = "episode"  # the built-in reward that is what the episode returned
@@ -17,8 +19,8 @@ def _as_list(command: Any) -> Any:
 
 
 class McpServer(Section):
-    url: str | None = Field(default=None, pattern=r"^https?://")
-    command: tuple[str, ...] = ()
+    url: Annotated[str | None, Mark.SECRETS | Mark.FREE] = Field(default=None, pattern=r"^https?://")
+    command: Annotated[tuple[str, ...], Mark.COMMAND | Mark.SECRETS] = ()
 
     _is_list = field_validator("command", mode="before")(_as_list)
 
@@ -30,21 +32,21 @@ class McpServer(Section):
 
 
 class EpisodeConfig(Section):
-    function: Function | None = None
-    command: tuple[str, ...] = ()
-    environment: Function | dict[str, Function] | None = None
-    mcp: tuple[McpServer, ...] = ()
-    max_turns: PositiveInt = 8
-    max_turn_tokens: PositiveInt | None = None
-    max_context_tokens: PositiveInt | None = None
-    max_observation_tokens: PositiveInt = 1024
+    function: Annotated[Function | None, Mark.RANKS] = None
+    command: Annotated[tuple[str, ...], Mark.COMMAND | Mark.SECRETS | Mark.RANKS] = ()
+    environment: Annotated[Function | dict[str, Function] | None, Mark.RANKS] = None
+    mcp: Annotated[tuple[McpServer, ...], Mark.RANKS] = ()
+    max_turns: Annotated[Cap, Mark.RANKS] = 8
+    max_turn_tokens: Annotated[Cap | None, Mark.RANKS] = None
+    max_context_tokens: Annotated[Cap | None, Mark.RANKS] = None
+    max_observation_tokens: Annotated[Cap, Mark.RANKS] = 1024
     keep_reasoning: bool = True
-    timeout: PositiveFloat = 300.0
-    tool_timeout: PositiveFloat = 30.0
-    processes: PositiveInt = 4
-    commands: PositiveInt = 64
-    pass_env: tuple[str, ...] = ()
-    host: str = "127.0.0.1"
+    timeout: Annotated[PositiveFloat, Mark.FREE] = 300.0
+    tool_timeout: Annotated[PositiveFloat, Mark.FREE] = 30.0
+    processes: Annotated[Count, Mark.FREE] = 4
+    commands: Annotated[Count, Mark.FREE] = 64
+    pass_env: Annotated[tuple[str, ...], Mark.FREE] = ()
+    host: Annotated[str, Mark.FREE] = "127.0.0.1"
 
     _is_list = field_validator("command", mode="before")(_as_list)
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
+from groupwise.config.marks import Mark
 from groupwise.config.section import Section
 
 YarnFactor = Annotated[float, Field(gt=1, le=1024)]
@@ -14,8 +15,8 @@ YarnFactor = Annotated[float, Field(gt=1, le=1024)]
 class FrozenModel(Section):
     """Written as its name alone, or with these keys, which are those of `model`."""
 
-    name: str | None = Field(default=None, min_length=1)
-    adapter: str | None = None
+    name: Annotated[str | None, Mark.MODEL] = Field(default=None, min_length=1)
+    adapter: Annotated[str | None, Mark.MODEL] = None
     revision: str = "main"
     yarn_factor: YarnFactor | None = None
 
@@ -40,8 +41,8 @@ class TeacherConfig(FrozenModel):
     weight: PositiveFloat = 1.0
     hint_column: str | None = Field(default=None, min_length=1)
     hint_template: str = "\n\nHint: {hint}"
-    url: str | None = None  # of a vLLM server, whose name for the model `name` then is
-    token_env: str | None = None
+    url: Annotated[str | None, Mark.SECRETS | Mark.FREE] = None  # of a vLLM server, which calls the model `name`
+    token_env: Annotated[str | None, Mark.FREE] = None
 
     @field_validator("url")
     @classmethod

@@ -1,10 +1,11 @@
 """Settings that name the user's own code."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, model_serializer, model_validator
 
+from groupwise.config.marks import Mark
 from groupwise.config.section import Section
 from groupwise.config.task import name_in_memory
 
@@ -23,7 +24,7 @@ def _written(value: Any) -> dict[str, str]:
 class Function(Section):
     """Written `file.py:name` or `module:name`, or from Python a callable."""
 
-    name: str
+    name: Annotated[str, Mark.CODE]
     function: Callable[..., Any] | None = Field(default=None, exclude=True, repr=False)
 
     @model_validator(mode="before")

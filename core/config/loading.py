@@ -11,7 +11,10 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from groupwise.config.handover import restore_secrets
+from groupwise.config.marks import Key, Mark, walk
 from groupwise.config.schema import Config
+from groupwise.config.secrets import quoted
 from groupwise.config.section import is_template_file, is_url
 from groupwise.data.nesting import MAX_DEPTH, TOO_DEEP
 from groupwise.errors import InputError
@@ -33,25 +36,13 @@ _TEXT_KEYS = {
     "rubric",
     "hint_template",
 }
-_PATH_OR_HUB_KEYS = {
-    *(("data", use, *rest) for use in ("train", "eval") for rest in ((), ("path",))),
-    *(
-        (*model, key)
-        for model in (("model",), ("teacher",), ("objective", "reference_model"))
-        for key in ("name", "adapter")
-    ),
-    *(("teacher",), ("objective", "reference_model"), ("rewards", "args", "model")),
-}
-_CODE_KEYS = {
-    *(("rewards",), ("rewards", "name"), ("tools",), ("episode", "function"), ("episode", "environment")),
-    *(("objective", "type"), ("objective", "advantage"), ("callbacks",), ("curriculum", "function")),
-}
 
 
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
     """Reads a config file. Paths in it are relative to the file; in overrides, to the working directory."""
     path = Path(path)
     written = read_yaml(path)
+    restore_secrets(written)
     tree = _anchor(written, (), path.absolute().parent)
     tree.setdefault("output_dir", f"runs/{path.stem}")
     for override in overrides:
@@ -84,7 +75,7 @@ def describe(error: ValidationError) -> str:
         elif problem["type"] == "too_short" and problem["input"]:
             continue  # only a consequence of the error in one of the items
         elif problem["type"] != "value_error":
-            message = f"{message[0].lower()}{message[1:]} (got {problem['input']!r:.60})"
+            message = f"{message[0].lower()}{message[1:]} (got {quoted(problem['input'], tuple(parts[-1:]))!r:.60})"
         problems.setdefault(".".join(parts), []).append(message)
     lines = [f"{key:.200}: {', or '.join(texts):.2000}".removeprefix(": ") for key, texts in problems.items()]
     if (others := error.error_count() - _MAX_PROBLEMS) > 0:
@@ -159,11 +150,12 @@ def _apply(tree: dict[str, Any], override: str, base: Path | None) -> None:
     """Paths are made absolute from `base`, if there is one."""
     dotted, equals, text = override.partition("=")
     keys = dotted.strip().split(".")
+    override = quoted(dotted) if not equals else f"{dotted}={quoted(text, tuple(keys))}"  # for messages
     if not equals or not all(keys):
         raise InputError(f"'{override}' is not an override; write it as section.key=value")
     as_typed = keys[-1] in _TEXT_KEYS and text != "null"
     value = text if as_typed else _parse(text, override)
-    value = _anchor(value, tuple(key for key in keys if not key.isdigit()), base) if base else value
+    value = _anchor(value, tuple(keys), base) if base else value
     if keys in (["train", "steps"], ["train", "epochs"]) and value and isinstance(tree.get("train"), dict):
         tree["train"] |= {"steps": None, "epochs": None}  # the length typed last replaces the file's
 
@@ -192,31 +184,31 @@ def _is_glob(written: str, absolute: str) -> bool:
     return glob.has_magic(written) and not os.path.exists(absolute)
 
 
-def _anchor(value: Any, keys: tuple[str, ...], base: Path) -> Any:
+def _anchor(tree: Any, key: Key, base: Path) -> Any:
     """Makes the file paths in part of a config absolute; hub ids and everything else stay as they are."""
-    if isinstance(value, dict):
-        return {key: _anchor(item, (*keys, key), base) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_anchor(item, keys, base) for item in value]
-    if not isinstance(value, str) or not value or is_url(value):
-        return value
 
     def absolute(path: str) -> str:
         return os.path.normpath(base / os.path.expanduser(path))
 
-    match keys:
-        case ("data", "train" | "eval") | ("data", "train" | "eval", "path") if _is_glob(value, absolute(value)):
+    def anchored(value: Any, marks: Mark, key: Key) -> Any:
+        if isinstance(value, dict):
+            return {name: anchored(item, marks, (*key, name)) for name, item in value.items()}
+        if isinstance(value, list):
+            return [anchored(item, marks, key) for item in value]
+        if not isinstance(value, str) or not value or is_url(value):
+            return value
+        if Mark.DATA in marks and _is_glob(value, absolute(value)):
             return os.path.normpath(Path(glob.escape(str(base))) / os.path.expanduser(value))
-        case _ if keys in _PATH_OR_HUB_KEYS:
+        if marks & (Mark.MODEL | Mark.DATA) or (key[0], *key[2:]) == ("rewards", "args", "model"):
             is_path = value.startswith((".", "~")) or value.lower().endswith(DATA_SUFFIXES)
             return absolute(value) if is_path or os.path.exists(absolute(value)) else value
-        case ("checkpoint", "remote"):
+        if Mark.PATH in marks or (Mark.TEMPLATE in marks and is_template_file(value)):
             return absolute(value)
-        case ("model", "chat_template") if is_template_file(value):
+        if Mark.COMMAND in marks and re.search(r"[./]", value) and os.path.exists(absolute(value)):
             return absolute(value)
-        case ("episode", "command") | ("episode", "mcp", "command") if re.search(r"[./]", value):
-            return absolute(value) if os.path.exists(absolute(value)) else value
-        case _ if (keys in _CODE_KEYS or keys[:2] == ("episode", "environment")) and ".py:" in value:
+        if Mark.CODE in marks and ".py:" in value:
             file, _, name = value.rpartition(":")
             return f"{absolute(file)}:{name}"
-    return value
+        return value
+
+    return walk(Config, tree, anchored, key)

@@ -1,7 +1,7 @@
 """The `objective` section."""
 
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -15,16 +15,19 @@ from pydantic import (
 
 from groupwise.config.frozen import FrozenModel
 from groupwise.config.functions import Function, is_reference
+from groupwise.config.limits import MAX_CAP, Count
+from groupwise.config.marks import Mark
 from groupwise.config.objective_specs import SPECS, USERS_LOSS, ObjectiveSpec
 from groupwise.config.section import Section, suggest
 from groupwise.config.task import name_in_memory
 
 
 class Objective(Section):
-    type: str = "grpo"  # a name in `SPECS`, or the user's loss: `file.py:name`, `module:name` or a callable
+    # A name in `SPECS`, or the user's loss: `file.py:name`, `module:name` or a callable.
+    type: Annotated[str, Mark.CODE] = "grpo"
     term: Callable[..., Any] | None = Field(default=None, exclude=True, repr=False)  # that callable
     advantage: Function | None = None
-    args: dict[str, Any] = Field(default_factory=dict)  # for those two
+    args: Annotated[dict[str, Any], Mark.SECRETS] = Field(default_factory=dict)  # for those two
     normalizer: Literal["completion", "token", "constant"] = "completion"
 
     clip_low: float = Field(default=0.2, ge=0, le=1)
@@ -47,14 +50,14 @@ class Objective(Section):
     value_clip: PositiveFloat | None = 0.2
     value_lr_ratio: PositiveFloat = 10.0
 
-    minibatches: PositiveInt = 1
-    updates_per_batch: PositiveInt = 1
+    minibatches: Count = 1
+    updates_per_batch: Count = 1
 
     advantage_scale: Literal["group", "batch", "none"] = "group"
     leave_one_out: bool = False
     normalize_rewards: bool = False
     mask_truncated: bool = False
-    dynamic_sampling: NonNegativeInt = Field(default=0, strict=True)
+    dynamic_sampling: NonNegativeInt = Field(default=0, le=MAX_CAP, strict=True)
 
     kl_coef: NonNegativeFloat = 0.0
     reference_model: FrozenModel | None = None

@@ -20,6 +20,8 @@ from groupwise.config.curriculum import CurriculumConfig
 from groupwise.config.episode import EPISODE_REWARD, EpisodeConfig
 from groupwise.config.frozen import FrozenModel, TeacherConfig, YarnFactor
 from groupwise.config.functions import Callback, Function
+from groupwise.config.limits import MAX_CAP, Cap, Count, Length, Prompts
+from groupwise.config.marks import Mark
 from groupwise.config.objective import Objective
 from groupwise.config.section import Section
 from groupwise.config.task import Data, Reward, Scoring
@@ -32,16 +34,16 @@ _TOP_K_IN_VLLM = 512
 
 
 class ModelConfig(Section):
-    name: str = Field(min_length=1)
-    adapter: str | None = None
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    float32_head: bool = False
+    name: Annotated[str, Mark.MODEL | Mark.FREE] = Field(min_length=1)
+    adapter: Annotated[str | None, Mark.MODEL | Mark.FREE] = None
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], Mark.FREE] = "auto"
+    float32_head: Annotated[bool, Mark.FREE] = False
     yarn_factor: YarnFactor | None = None
-    revision: str = "main"
-    trust_remote_code: bool = False
-    chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    revision: Annotated[str, Mark.FREE] = "main"
+    trust_remote_code: Annotated[bool, Mark.FREE] = False
+    chat_template: Annotated[str | None, Mark.TEMPLATE | Mark.RANKS] = None
+    chat_template_kwargs: Annotated[dict[str, Any], Mark.SECRETS | Mark.RANKS] = Field(default_factory=dict)
+    processor_kwargs: Annotated[dict[str, Any], Mark.NAMED_SECRETS | Mark.RANKS] = Field(default_factory=dict)
     freeze_vision: bool = False
 
     @field_validator("name", "adapter", mode="before")
@@ -51,7 +53,7 @@ class ModelConfig(Section):
 
 
 class LoraConfig(Section):
-    rank: PositiveInt | None = None  # without one, all weights train
+    rank: Count | None = None  # without one, all weights train
     alpha: PositiveFloat = 32.0
     targets: tuple[str, ...] = ()
 
@@ -63,11 +65,11 @@ class LoraConfig(Section):
 
 
 class SamplingConfig(Section):
-    group_size: PositiveInt = 8
-    max_new_tokens: PositiveInt = 256
+    group_size: Count = 8
+    max_new_tokens: Annotated[Length, Mark.RANKS] = 256
     temperature: float = Field(default=1.0, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)
     top_p: float = Field(default=1.0, gt=0, le=1)
-    top_k: NonNegativeInt = 0
+    top_k: NonNegativeInt = Field(default=0, le=MAX_CAP)
     repetition_penalty: PositiveFloat = 1.0
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     stop_token_ids: tuple[NonNegativeInt, ...] = ()
@@ -88,7 +90,7 @@ class OptimizerConfig(Section):
     warmup_ratio: float = Field(default=0.0, ge=0, le=1)
     warmup_updates: NonNegativeInt = 0
     min_lr_ratio: float = Field(default=0.0, ge=0, le=1)
-    max_skipped_updates: PositiveInt = 5
+    max_skipped_updates: Annotated[PositiveInt, Mark.FREE] = 5
 
     @model_validator(mode="after")
     def _one_warmup(self) -> Self:
@@ -98,10 +100,10 @@ class OptimizerConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: PositiveInt | None = None
-    epochs: PositiveFloat | None = None
-    prompts_per_step: PositiveInt = 8
-    max_staleness: NonNegativeInt = 1
+    steps: Annotated[Cap | None, Mark.FREE] = None
+    epochs: Annotated[PositiveFloat | None, Mark.FREE] = Field(default=None, le=MAX_CAP)
+    prompts_per_step: Prompts = 8
+    max_staleness: NonNegativeInt = Field(default=1, le=MAX_CAP)
 
     @model_validator(mode="before")
     @classmethod
@@ -120,18 +122,18 @@ class TrainConfig(Section):
 
 class RolloutConfig(Section):
     engine: Literal["auto", "vllm", "transformers"] = "auto"
-    workers: PositiveInt | Auto = "auto"
-    tensor_parallel: PositiveInt | Auto = "auto"
+    workers: Count | Auto = "auto"
+    tensor_parallel: Count | Auto = "auto"
     colocate: bool | Auto = "auto"
-    max_sequences: PositiveInt = 256
-    vllm_args: dict[str, Any] = Field(default_factory=dict)
+    max_sequences: Cap = 256
+    vllm_args: Annotated[dict[str, Any], Mark.NAMED_SECRETS] = Field(default_factory=dict)
 
 
 class LearnerConfig(Section):
-    workers: PositiveInt | Auto = "auto"
+    workers: Count | Auto = "auto"
     zero_stage: Literal[0, 1, 2, 3, "auto"] = "auto"
-    micro_batch_tokens: PositiveInt | Auto = "auto"
-    sequence_parallel: PositiveInt | Auto = "auto"
+    micro_batch_tokens: Cap | Auto = "auto"
+    sequence_parallel: Count | Auto = "auto"
     router_replay: bool | Auto = "auto"
     kernels: Literal["auto", "plain"] = "auto"
     packing: Literal["auto", "plain"] = "auto"
@@ -150,14 +152,15 @@ class LearnerConfig(Section):
 
 class EvalConfig(Section):
     every: PositiveInt | None = 25
-    temperature: float = Field(default=0.0, ge=0, le=MAX_TEMPERATURE)
-    top_p: float | None = Field(default=None, gt=0, le=1)  # these two default to those of `sampling`
-    max_new_tokens: PositiveInt | None = None
-    completions: PositiveInt = 1
+    temperature: Annotated[float, Mark.RANKS] = Field(default=0.0, ge=0, le=MAX_TEMPERATURE)
+    # These two default to those of `sampling`.
+    top_p: Annotated[float | None, Mark.RANKS] = Field(default=None, gt=0, le=1)
+    max_new_tokens: Annotated[Cap | None, Mark.RANKS] = None
+    completions: Annotated[Count, Mark.RANKS] = 1
     also_greedy: bool = False
-    max_prompts: PositiveInt | None = None
-    best_metric: str | None = None
-    best_is: Literal["highest", "lowest"] = "highest"
+    max_prompts: Annotated[Cap | None, Mark.RANKS] = None
+    best_metric: Annotated[str | None, Mark.RANKS] = None
+    best_is: Annotated[Literal["highest", "lowest"], Mark.RANKS] = "highest"
     patience: PositiveInt | None = None
     blocking: bool = True
 
@@ -183,7 +186,7 @@ class CheckpointConfig(Section):
     every: PositiveInt | None = 25
     every_minutes: PositiveFloat | None = 30.0
     keep: PositiveInt = 2
-    remote: str | None = Field(default=None, min_length=1)
+    remote: Annotated[str | None, Mark.PATH] = Field(default=None, min_length=1)
 
 
 class LoggingConfig(Section):
@@ -243,31 +246,31 @@ class DoctorConfig(Section):
 
 
 class Config(Section):
-    output_dir: Path = Path("runs/run")
+    output_dir: Annotated[Path, Mark.FREE] = Path("runs/run")
     seed: NonNegativeInt = Field(default=0, lt=2**63)
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], Mark.FREE] = "auto"
     model: ModelConfig
     lora: LoraConfig = LoraConfig()
     data: Data
-    rewards: tuple[Reward, ...] = ()
+    rewards: Annotated[tuple[Reward, ...], Mark.RANKS] = ()
     teacher: TeacherConfig = TeacherConfig()
     curriculum: CurriculumConfig = CurriculumConfig()
-    tools: tuple[Function, ...] = ()
+    tools: Annotated[tuple[Function, ...], Mark.RANKS] = ()
     callbacks: tuple[Callback, ...] = ()
     episode: EpisodeConfig = EpisodeConfig()
-    scoring: Scoring = Scoring()
+    scoring: Annotated[Scoring, Mark.FREE] = Scoring()
     sampling: SamplingConfig = SamplingConfig()
     objective: Objective = Objective()
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
-    rollout: RolloutConfig = RolloutConfig()
-    learner: LearnerConfig = LearnerConfig()
-    eval: EvalConfig = EvalConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    logging: LoggingConfig = LoggingConfig()
-    timeouts: TimeoutsConfig = TimeoutsConfig()
-    recovery: RecoveryConfig = RecoveryConfig()
-    doctor: DoctorConfig = DoctorConfig()
+    rollout: Annotated[RolloutConfig, Mark.FREE] = RolloutConfig()
+    learner: Annotated[LearnerConfig, Mark.FREE] = LearnerConfig()
+    eval: Annotated[EvalConfig, Mark.FREE] = EvalConfig()
+    checkpoint: Annotated[CheckpointConfig, Mark.FREE] = CheckpointConfig()
+    logging: Annotated[LoggingConfig, Mark.FREE] = LoggingConfig()
+    timeouts: Annotated[TimeoutsConfig, Mark.FREE] = TimeoutsConfig()
+    recovery: Annotated[RecoveryConfig, Mark.FREE] = RecoveryConfig()
+    doctor: Annotated[DoctorConfig, Mark.FREE] = DoctorConfig()
 
     @field_validator("output_dir", mode="before")
     @classmethod

@@ -1,61 +1,108 @@
-"""Keeps what may be a secret out of what is shown of a config.
+"""Keeps a config's secrets out of all that is written or shown. The fields' marks say where they may be."""
 
-Any value under a free-form key may be one, whatever its name, and so may a URL's user and query.
-"""
-
+import hashlib
 import re
-from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
-HIDDEN = "***"
-FREE_FORM = ("args", "vllm_args", "chat_template_kwargs")
+from groupwise.config.marks import Key, Mark, walk
+from groupwise.config.masking import HIDDEN, in_urls, masked, remember
+from groupwise.config.schema import Config
+from groupwise.config.secret_values import PLACEHOLDER, Hide, in_address, in_arguments
+from groupwise.errors import InputError
 
-_URL_SECRET = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=[?&])[\w.%-]+=[^\s&'\"]+")
-_SECRET_NAME = re.compile(
-    r"passw|passphrase|secret|authoriz|credential|cookie|header|session|signature|bearer|(?<!answer_)keys?$|token$"
-    r"|(?<![a-z])(pass|pwd?|pin|sig|salt|dsn|auth)$",
-    re.IGNORECASE,
-)
-_SECRET_LOOK = re.compile(r"\d{7}|[\w+/=-]{20}|[a-zA-Z]\w{3,}\d|\d\w{3,}[a-zA-Z]")  # long, or letters mixed with digits
-_PUBLIC_LOOK = re.compile(r"^\w+://[^/]*|^b?float\d+$")  # a URL's user is hidden in any case
-_PUBLIC_NAMES = ("model", "name", "rubric", "pattern", "kv_cache_dtype")
+_ADDRESSES = Mark.PATH | Mark.MODEL | Mark.DATA
+_FREE_FORM = Mark.SECRETS | Mark.NAMED_SECRETS
 _SHORTEST = 6  # a shorter value is too likely to be an ordinary word in a message
 
 
-def redacted(tree: Any, *, free_form: bool = False) -> Any:
-    if isinstance(tree, dict):
-        return {key: redacted(value, free_form=free_form or key in FREE_FORM) for key, value in tree.items()}
-    if isinstance(tree, list):
-        return [redacted(value, free_form=free_form) for value in tree]
-    if free_form and tree is not None:
-        return HIDDEN
-    return _URL_SECRET.sub(HIDDEN, tree) if isinstance(tree, str) else tree
+def _hidden(tree: Any, hide: Hide, key: Key = ()) -> Any:
+    def setting(value: Any, marks: Mark, _: Key) -> Any:
+        if marks & _FREE_FORM:
+            return in_arguments(value, (), hide, by_look=Mark.SECRETS in marks)
+        return in_address(value, hide) if marks & _ADDRESSES and isinstance(value, str) else value
+
+    return walk(Config, tree, setting, key)
 
 
-def shown_value(key: tuple[str, ...], value: Any) -> Any:
-    """For comparing runs, where free-form values matter: one is shown unless its name or its look is a secret's."""
-    start = next((at for at, name in enumerate(key) if name in FREE_FORM), None)
-    if start is None or value is None or isinstance(value, bool):
-        return redacted(value)
-    if any(_SECRET_NAME.search(name) for name in key[start + 1 :]):
-        return HIDDEN
-    if key[-1] in _PUBLIC_NAMES:
-        return redacted(value)
-    looks_secret = not isinstance(value, float) and _SECRET_LOOK.search(_PUBLIC_LOOK.sub("", str(value)))
-    return HIDDEN if looks_secret else redacted(value)
+def _placeholder(text: str, is_certain: bool) -> str:
+    if PLACEHOLDER.fullmatch(text):
+        return text
+    checksum = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:6]
+    return f"<hidden-{'secret' if is_certain else checksum}>"
 
 
-def _secrets(tree: Any, *, free_form: bool = False) -> Iterator[str]:
-    if isinstance(tree, dict | list):
-        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from _secrets(value, free_form=free_form or key in FREE_FORM)
-    elif free_form and tree is not None:
-        yield from (str(tree), *str(tree).split()[-1:])  # the last word of "Bearer abc" may be quoted alone
+def stored(tree: Any, key: Key = ()) -> Any:
+    """A config's plain values, or the part at `key`, as they may be saved.
+
+    Every secret gets the same placeholder, so that another key is no change. A value that may be an ordinary
+    setting gets one with its checksum, so that a change still shows.
+    """
+    return _hidden(tree, _placeholder, key)
 
 
-def scrubbed(text: str, config: Any) -> str:
-    """A message without the config's secrets, which a reward's traceback may quote."""
-    for secret in sorted(set(_secrets(config)), key=len, reverse=True):
-        if len(secret) >= _SHORTEST:
-            text = text.replace(secret, HIDDEN)
-    return _URL_SECRET.sub(HIDDEN, text)
+def starred(text: str) -> str:
+    """With the placeholders of `stored` as a person is shown them."""
+    return PLACEHOLDER.sub(HIDDEN, text)
+
+
+def _with_stars(value: Any, *, for_every_text: bool = False) -> Any:
+    if isinstance(value, dict):
+        return {name: _with_stars(item, for_every_text=for_every_text) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_stars(item, for_every_text=for_every_text) for item in value]
+    return (HIDDEN if for_every_text else starred(value)) if isinstance(value, str) else value
+
+
+def shown(tree: Any) -> Any:
+    """A config's plain values for a page or a tracker, which get no text of a free-form mapping at all."""
+
+    def setting(value: Any, marks: Mark, _: Key) -> Any:
+        return _with_stars(value, for_every_text=isinstance(value, dict) and bool(marks & _FREE_FORM))
+
+    return walk(Config, stored(tree), setting)
+
+
+def quoted(value: Any, names: Key = ()) -> Any:
+    """A value that a message is to quote, which is in no valid config yet."""
+    return _with_stars(in_arguments(value, names, _placeholder))
+
+
+def secrets_of(tree: Any) -> list[str]:
+    """The texts to mask in messages, the longest first."""
+    found: set[str] = set()
+
+    def note(text: str, is_certain: bool) -> str:
+        if is_certain:  # the last part of "Bearer abc" or of "user:abc" may be quoted alone
+            found.update((text, unquote(text), text.rpartition(" ")[2], unquote(text.partition(":")[2])))
+        elif len(text) >= 8 and re.search(r"\d|\S{20}", text):
+            found.add(text)
+        return _placeholder(text, is_certain)
+
+    public = repr(_hidden(tree, note))  # such as a model's name that is also an argument
+    return sorted((each for each in found if len(each) >= _SHORTEST and each not in public), key=len, reverse=True)
+
+
+def guard_secrets(config: Config) -> None:
+    """Has this process mask the config's secrets. Raises `InputError` for a saved config that has lost some."""
+
+    def refuse_placeholder(value: Any, marks: Mark, key: Key) -> None:
+        if marks & (_ADDRESSES | _FREE_FORM) and PLACEHOLDER.search(str(value)):
+            raise InputError(
+                f"{'.'.join(key)} has a placeholder, since a run saves its config without secrets; use the config "
+                "that the run was started with, or give the value as an override"
+            )
+
+    tree = config.model_dump()
+    walk(Config, tree, refuse_placeholder)
+    remember(secrets_of(tree))
+
+
+def redacted(text: str) -> str:
+    """Without any URL's user and query."""
+    return in_urls(text, lambda *_: HIDDEN)
+
+
+def scrubbed(text: str, tree: Any = None) -> str:
+    """A message without URLs' users and queries, this process's secrets, and those of a config's plain values."""
+    return redacted(masked(masked(text), secrets_of(tree or {})))

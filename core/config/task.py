@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from os import PathLike, fspath
 from pathlib import PurePath
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import (
@@ -18,6 +18,9 @@ from pydantic import (
     model_validator,
 )
 
+from groupwise.config.limits import Cap, Count
+from groupwise.config.marks import Mark
+from groupwise.config.masking import without_user
 from groupwise.config.section import Section, repeated
 
 IN_MEMORY = "<memory>"
@@ -31,7 +34,7 @@ def name_in_memory(function: Callable[..., Any]) -> str:
 class Source(Section):
     """One file, saved dataset or hub dataset. Its columns and template default to those of `data`."""
 
-    path: str = Field(min_length=1)
+    path: Annotated[str, Mark.DATA] = Field(min_length=1)
     name: str | None = None
     config: str | None = None
     split: str | None = None
@@ -50,27 +53,33 @@ class Source(Section):
         return float(np.interp(step, steps, [weights[each] for each in steps]))
 
     @property
+    def public_path(self) -> str:
+        """Without a URL's user and query, since names that are made from it appear in metrics."""
+        path = without_user(self.path)
+        return path.partition("?")[0] if path.startswith(("http://", "https://")) else path
+
+    @property
     def label(self) -> str:
         """Its name, or its file's; of a glob, the last part before any wildcard."""
-        fixed, wildcard, _ = self.path.partition("*")
+        fixed, wildcard, _ = self.public_path.partition("*")
         path = PurePath(fixed.rstrip("-_. ") if wildcard else fixed.partition("?")[0])
         return self.name or path.stem or "data"
 
 
 class Data(Section):
-    train: tuple[Source, ...] = ()
-    eval: tuple[Source, ...] = ()
-    eval_fraction: float | None = Field(default=None, gt=0, lt=1)
+    train: Annotated[tuple[Source, ...], Mark.FREE] = ()
+    eval: Annotated[tuple[Source, ...], Mark.FREE] = ()
+    eval_fraction: Annotated[float | None, Mark.FREE] = Field(default=None, gt=0, lt=1)
     shuffle: bool = True
-    prompt_column: str = "prompt"
-    answer_column: str = "answer"
-    source_column: str | None = None
+    prompt_column: Annotated[str, Mark.FREE] = "prompt"
+    answer_column: Annotated[str, Mark.FREE] = "answer"
+    source_column: Annotated[str | None, Mark.FREE | Mark.RANKS] = None
     tools_column: str | None = None
     image_column: str | None = None
     prompt_template: str | None = None
-    system_prompt: str | None = None
+    system_prompt: Annotated[str | None, Mark.RANKS] = None
     chat: Literal["auto"] | bool = "auto"
-    max_prompt_tokens: PositiveInt = 512
+    max_prompt_tokens: Annotated[Cap, Mark.FREE] = 512
 
     @field_validator("train", "eval", mode="before")
     @classmethod
@@ -91,7 +100,7 @@ class Data(Section):
         """For files of one name, such as aime/test.parquet and math/test.parquet."""
         counts = Counter(source.label for source in sources)
         return tuple(
-            each.model_copy(update={"name": each.name or PurePath(each.path).parent.name or None})
+            each.model_copy(update={"name": each.name or PurePath(each.public_path).parent.name or None})
             if counts[each.label] > 1
             else each
             for each in sources
@@ -119,11 +128,11 @@ class Data(Section):
 class Reward(Section):
     """A built-in's name, `file.py:name`, `module:name`, or from Python a callable."""
 
-    name: str = Field(min_length=1)
+    name: Annotated[str, Mark.CODE] = Field(min_length=1)
     label: str = Field(pattern=r"^[^/\x00-\x1f]+$")
     weight: float = 1.0
-    args: dict[str, Any] | None = None
-    timeout: PositiveFloat | None = None
+    args: Annotated[dict[str, Any] | None, Mark.SECRETS] = None
+    timeout: Annotated[PositiveFloat | None, Mark.FREE] = None
     on_error: float | None = None
     function: Callable[..., Any] | None = Field(default=None, exclude=True, repr=False)
 
@@ -140,8 +149,8 @@ class Reward(Section):
 
 
 class Scoring(Section):
-    workers: PositiveInt = 1
-    processes: PositiveInt = 2
-    concurrency: PositiveInt = 512
+    workers: Count = 1
+    processes: Count = 2
+    concurrency: Cap = 512
     timeout: PositiveFloat = 30.0
     max_failed_groups: PositiveInt = 16

@@ -43,6 +43,21 @@ def load(tmp_path):
         ("objective: {kl_target: 0.1}", "set kl_coef above 0"),
         ("objective: {dynamic_sampling: true}", "objective.dynamic_sampling: input should be a valid integer"),
         ("objective: {minibatches: 4, updates_per_batch: 2}", "untrained"),
+        *(
+            (f"{section}: {{{key}: 100000000}}", f"{section}.{key}: input should be less than or equal to {limit}")
+            for limit, keys in {
+                65536: "sampling.group_size eval.completions lora.rank rollout.workers rollout.tensor_parallel "
+                "learner.workers learner.sequence_parallel scoring.workers scoring.processes episode.processes "
+                "episode.commands objective.minibatches objective.updates_per_batch",
+                2**20: "train.prompts_per_step",
+                2**24: "sampling.max_new_tokens",
+            }.items()
+            for section, key in (each.split(".") for each in keys.split())
+        ),
+        ("train: {steps: 10000000000}", "train.steps: input should be less than or equal to 2147483647"),
+        ("train: {prompts_per_step: 60000}\nsampling: {group_size: 1000}", "120,000,000 completions at once"),
+        ("train: {epochs: 1, max_staleness: 1000000}", "over the limit of 16,777,216"),
+        ("sampling: {group_size: 2000, max_new_tokens: 1000000}", "2,000,000,000 tokens in a group"),
         ("seed: 1\nseed: 2", "line 5: 'seed' is given twice"),
         ("train:\n\tsteps: 1", "line 5: not valid YAML"),
         ("a: &a [*a, *a]", "over the limit of 50,000 values"),
@@ -93,6 +108,11 @@ def test_overrides_reach_lists_and_keep_text_as_typed(load):
     for override in ("seed", "rewards.7.weight=1", "model.name.x=1"):
         with pytest.raises(InputError, match=re.escape(override)):
             load("", override)
+
+
+def test_large_real_run_is_within_the_limits(load):
+    sizes = "train: {prompts_per_step: 14000, max_staleness: 8}\nsampling: {group_size: 64, max_new_tokens: 1000000}"
+    assert load(sizes, "eval.completions=1024", "eval.temperature=1", "rollout.workers=4096").eval.completions == 1024
 
 
 def test_each_objective_brings_its_defaults_and_each_can_be_overridden():
