@@ -2,40 +2,23 @@
 
 import json
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from groupwise.config.loading import read_yaml, validate
+from groupwise.config.marks import Mark, marks_at
 from groupwise.config.schema import Config
-from groupwise.config.secrets import FREE_FORM, redacted
+from groupwise.config.secrets import starred, stored
 from groupwise.config.section import is_template_file
 from groupwise.errors import InputError
+from groupwise.rewards.functions import SERVICES
 from groupwise.rundir.directory import WITHOUT_RECORDS, Checkpoint, RunDirectory
 from groupwise.rundir.files import encode
 from groupwise.services.cluster.shared_paths import relative_to_job, with_paths
 
 T = TypeVar("T")
 
-# These may change freely. Paths are among them: what they point to is compared by its content.
-_FREE_SECTIONS = ("rollout", "learner", "scoring", "eval", "checkpoint", "logging", "timeouts", "recovery", "doctor")
-_FREE = (
-    *(f"{section}." for section in _FREE_SECTIONS),
-    *(f"model.{key}" for key in ("name", "adapter", "revision", "dtype", "float32_head", "trust_remote_code")),
-    *(
-        f"data.{key}"
-        for key in ("train", "eval", "prompt_column", "answer_column", "source_column", "max_prompt_tokens")
-    ),
-    *("output_dir", "device", "train.steps", "train.epochs", "optimizer.max_skipped_updates"),
-    *(
-        "episode.tool_timeout",
-        "episode.processes",
-        "episode.commands",
-        "episode.host",
-        "teacher.url",
-        "teacher.token_env",
-    ),
-)
 _FROZEN_MODELS = ("teacher", "objective.reference_model")  # others change what is learned, and not which run it is
 
 
@@ -60,8 +43,9 @@ def _without_folders(value: Any) -> Any:
 
 
 def flatten(config: Config) -> dict[str, Any]:
+    """As a checkpoint saves it: by dotted keys, and without secrets."""
     flat: dict[str, Any] = {}
-    for name, value in json.loads(encode(with_paths(config, relative_to_job).model_dump())).items():
+    for name, value in stored(json.loads(encode(with_paths(config, relative_to_job).model_dump()))).items():
         flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
     # Each job and each submission over HTTP has a folder of its own, so files count by their names alone.
     for source in (*flat["data.train"], *flat["data.eval"]):
@@ -86,24 +70,56 @@ def flatten(config: Config) -> dict[str, Any]:
     return flat
 
 
+def _marks(flat: dict[str, Any], key: str) -> Mark:
+    """A built-in reward's arguments have marks of their own."""
+    match key.split("."):
+        case ["rewards", index, "args", name] if schema := SERVICES.get(flat[f"rewards.{index}.name"]):
+            return marks_at(schema, [name])
+        case parts:
+            return marks_at(Config, parts)
+
+
+def _comparable(flat: dict[str, Any]) -> dict[str, Any]:
+    """Without the secrets that earlier releases saved, and with a key of its own for each setting of a service."""
+    flat = {key: stored(value, tuple(key.split("."))) for key, value in flat.items()}
+    for key, args in list(flat.items()):
+        if key.endswith(".args") and flat.get(key.removesuffix("args") + "name") in SERVICES:
+            free = {name for name in args or {} if Mark.FREE in _marks(flat, f"{key}.{name}")}
+            flat |= {f"{key}.{name}": args[name] for name in free}
+            flat[key] = {name: value for name, value in (args or {}).items() if name not in free}
+    if servers := flat.get("episode.mcp"):
+        flat |= {f"episode.mcp.{index}.url": each["url"] for index, each in enumerate(servers)}
+        flat["episode.mcp"] = [each["command"] or "a url" for each in servers]
+    return flat
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[tuple[str, Mark, str]]:
+    """Each setting that differs, with its marks and a line about it."""
+    old, new = _comparable(old), _comparable(new)
+    for key in old | new:
+        marks = _marks(new if key in new else old, key)
+        if old.get(key) != new.get(key) and not (new.get(key) == "auto" and Mark.FREE in marks):
+            before, after = (f"{starred(repr(side.get(key))):.200}" for side in (old, new))
+            yield key, marks, f"{key}: {before} -> {after}" + " (a hidden value differs)" * (before == after)
+
+
 def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
-    undecided = {key for key, value in new.items() if value == "auto" and key.startswith(_FREE)}
-    changed = (key for key in old | new if old.get(key) != new.get(key) and key not in undecided)
-
-    def shown(key: str, side: dict[str, Any]) -> str:
-        return f"{redacted(side.get(key), free_form=key.endswith(FREE_FORM))!r:.200}"
-
-    return {key: f"{key}: {shown(key, old)} -> {shown(key, new)}" for key in changed}
+    """Between two flattened configs. Another secret is none, and nor is an `auto` that the layout decides."""
+    return {key: text for key, _, text in _changes(old, new)}
 
 
 def learning_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """The differences between two flattened configs that change what is learned."""
-    return [
-        text for key, text in differences(old, new).items() if not (key.startswith(_FREE) or key.endswith(".timeout"))
-    ]
+    """The differences that change what is learned."""
+    return [text for _, marks, text in _changes(old, new) if Mark.FREE not in marks]
+
+
+def ranking_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """The keys of the differences after which evaluations cannot be compared with earlier ones."""
+    return [key for key, marks, _ in _changes(old, new) if Mark.RANKS in marks]
 
 
 def saved_config(directory: RunDirectory) -> Config:
+    """It has placeholders for its secrets, so it serves to compare and to export, and not to train."""
     try:
         return validate(read_yaml(directory.config_file), str(directory.config_file))
     except InputError as error:
