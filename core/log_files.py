@@ -1,13 +1,18 @@
-"""Keeps log files small, whatever is printed into them."""
+"""Keeps log files small and free of secrets, whatever is printed into them."""
 
 import contextlib
 import os
+import re
 import threading
 import time
 from pathlib import Path
 
+from groupwise.config.masking import known
+
 MAX_LOG_BYTES = 2**23
 _KEPT_AT_EACH_END = 2**20
+
+_masked_up_to: dict[Path, int] = {}
 
 
 def shorten(log: Path) -> None:
@@ -20,6 +25,24 @@ def shorten(log: Path) -> None:
         file.truncate(_KEPT_AT_EACH_END)
         with log.open("ab") as appending:
             appending.write(b"\n[Lines were dropped here to keep this log under 8 MiB.]\n" + ending)
+
+
+def mask_logs(folder: Path, *, from_start: bool = False) -> None:
+    """Overwrites this process's secrets in what was added to each log since the last call.
+
+    Workers write to their logs directly, since a filter in between would lose the last words of one that crashes.
+    """
+    secrets = [each.encode(errors="replace") for each in known()]
+    for log in folder.glob("*.log") if secrets else ():
+        with contextlib.suppress(OSError), log.open("r+b", buffering=0) as file:
+            done = _masked_up_to.get(log, 0)
+            is_new = from_start or file.seek(0, os.SEEK_END) < done  # it has been shortened
+            start = file.seek(0 if is_new else max(done - max(map(len, secrets)), 0))
+            text = file.readall()
+            for secret in secrets:
+                for match in re.finditer(re.escape(secret), text):
+                    os.pwrite(file.fileno(), b"*" * len(secret), start + match.start())
+            _masked_up_to[log] = start + len(text)
 
 
 def keep_short(log: Path) -> None:

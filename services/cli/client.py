@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 import httpx
 
+from groupwise.config.secrets import redacted
 from groupwise.errors import InputError, RunError
 from groupwise.services.api.models import Run, Runs, RunSummary
 from groupwise.services.reporting.console import number
@@ -20,10 +21,10 @@ def call(url: str, method: str, run: str | None = None, action: str = "", body: 
         response = httpx.request(method, url.rstrip("/") + path, json=body, headers=headers, timeout=60)
         answer = response.json()
     except (httpx.InvalidURL, httpx.UnsupportedProtocol):
-        raise InputError(f"--url {url}: give an address such as http://127.0.0.1:8000") from None
+        raise InputError(f"--url {redacted(url)}: give an address such as http://127.0.0.1:8000") from None
     except (httpx.HTTPError, ValueError) as error:
         raise RunError(
-            f"no groupwise service answers at {url} ({error}); start groupwise serve, or give --url"
+            f"no groupwise service answers at {redacted(url)} ({error}); start groupwise serve, or give --url"
         ) from None
     if not response.is_success:
         raise (InputError if response.is_client_error else RunError)(str(answer.get("detail", answer)))

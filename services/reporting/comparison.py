@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from groupwise.config.secrets import shown_value
+from groupwise.config.secrets import starred, stored
 
 Key = tuple[str, ...]
 
@@ -27,17 +27,16 @@ def _leaves(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
         yield key, tree
 
 
-def _written(key: Key, value: Any) -> str:
-    shown = [shown_value(key, each) for each in value] if isinstance(value, list) else shown_value(key, value)
-    return shown if isinstance(shown, str) else json.dumps(shown, default=str, ensure_ascii=False)
+def _written(value: Any) -> str:
+    return starred(value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False))
 
 
 def differences(configs: Sequence[dict[str, Any]]) -> list[Difference]:
-    """Secrets are compared as they are, and only then hidden."""
-    flat = [dict(_leaves(config)) for config in configs]
+    """Another secret is no difference."""
+    flat = [dict(_leaves(stored(config))) for config in configs]
     keys = dict.fromkeys(key for each in flat for key in each if key != ("output_dir",))
     return [
-        Difference(".".join(key), [_written(key, each[key]) if key in each else None for each in flat])
+        Difference(".".join(key), [_written(each[key]) if key in each else None for each in flat])
         for key in keys
         if any(each.get(key) != flat[0].get(key) for each in flat)
     ]

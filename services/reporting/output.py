@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from groupwise.config.masking import masked
 from groupwise.errors import whole_characters
 
 STANDARD_ERROR = 2
@@ -16,8 +17,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Users' and models' text, with its control characters made visible so that they cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", whole_characters(text))
+    """Text without secrets, and with its control characters made visible so that they cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", whole_characters(masked(text)))
 
 
 @contextlib.contextmanager

@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from groupwise.config.masking import masked
+from groupwise.config.secrets import scrubbed
 from groupwise.records import Metrics
 from groupwise.rundir.files import encode
 from groupwise.rundir.writer import RunWriter
@@ -32,7 +34,8 @@ class RunLogger:
         self._step = step
 
     def event(self, kind: str, message: str | None = None, *, show: bool = True, **details: Any) -> None:
-        self.directory.add_event({"step": self._step(), "kind": kind, "message": message} | details)
+        message = message and scrubbed(message)
+        self.directory.add_event({"step": self._step(), "kind": kind, "message": message} | masked(details))
         if message and show:
             self.display.say(message)
 
@@ -54,6 +57,7 @@ class RunLogger:
         self.callbacks.call("on_step", _row(step, metrics))
 
     def samples(self, step: int, rows: list[dict[str, Any]]) -> None:
+        rows = masked(rows)
         self.directory.add_samples(step, rows)
         for tracker in self._trackers:
             tracker.log_samples(step, rows)

@@ -3,12 +3,13 @@
 import contextlib
 import importlib.util
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
 from groupwise.config.schema import Config
-from groupwise.config.secrets import redacted
+from groupwise.config.secrets import shown
 from groupwise.errors import InputError
 from groupwise.rundir.files import encode
 
@@ -54,6 +55,8 @@ class WeightsAndBiases:
     def __init__(self, config: Config, run_id: str) -> None:
         import wandb
 
+        # W&B records the command line, with no setting against it. An override may hold a key.
+        command, sys.argv = sys.argv, sys.argv[:1]
         try:
             self._run = wandb.init(
                 project=config.logging.wandb_project,
@@ -64,11 +67,13 @@ class WeightsAndBiases:
                 id=run_id,
                 resume="allow",
                 dir=config.output_dir,
-                config=redacted(config.model_dump(mode="json")),
+                config=shown(json.loads(encode(config.model_dump()))),
                 settings=wandb.Settings(console="off"),
             )
         except wandb.Error as error:
             raise InputError(f"logging.wandb_project: {error}") from None
+        finally:
+            sys.argv = command
         # Its own step may only rise, and a resume repeats some of ours.
         self._run.define_metric("*", step_metric="step")
 
