@@ -14,6 +14,7 @@ from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
+from groupwise.config.secrets import redacted
 from groupwise.errors import InputError
 from groupwise.services.api.control import ConflictError
 from groupwise.services.api.deadline import WithDeadline
@@ -73,7 +74,7 @@ def serve(runs: Path, host: str, port: int, ray: str | None) -> None:
     if token and not (token.isascii() and token.isprintable()):
         raise InputError(f"{TOKEN_VARIABLE} has to fit in an HTTP header; use printable ASCII")
     if ray and not ray.startswith(("http://", "https://")):
-        raise InputError(f"--ray {ray}: give the address of Ray's dashboard, such as http://127.0.0.1:8265")
+        raise InputError(f"--ray {redacted(ray)}: give the address of Ray's dashboard, such as http://127.0.0.1:8265")
     if not runs.is_dir():
         raise InputError(f"--runs: there is no folder {runs}")
     if (runs / "status.json").exists():
@@ -82,7 +83,7 @@ def serve(runs: Path, host: str, port: int, ray: str | None) -> None:
         app = create_app(RunsFolder(runs, Jobs(ray) if ray else None), token)
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except httpx.InvalidURL as error:
-        raise InputError(f"--ray {ray}: {error}") from None
+        raise InputError(f"--ray {redacted(str(ray))}: {error}") from None
     except OSError as error:
         raise InputError(f"cannot listen on {host} port {port}: {error.strerror}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from groupwise.config.masking import masked
 from groupwise.rundir import files
 from groupwise.rundir.directory import RunDirectory
 from groupwise.services.api.models import Filters, Found, Matches, Row
@@ -58,6 +59,7 @@ def _passes(row: Row, filters: Filters) -> bool:
 class Completions:
     directory: RunDirectory
     filters: Filters
+    secrets: list[str]
 
     def steps(self) -> list[int]:
         """Those that have saved completions."""
@@ -70,6 +72,9 @@ class Completions:
             step
         )
 
+    def _rows(self, lines: list[bytes]) -> list[Row]:
+        return [masked(row, self.secrets) for row in files.parse_rows(lines)]
+
     def _groups(self, step: int) -> Iterator[list[bytes]]:
         """The lines of each group that has a match, less those that do not match."""
         filters = self.filters
@@ -79,7 +84,7 @@ class Completions:
                     continue
                 lines = list(members)
                 if filters.text or filters.ending or (filters.min_reward, filters.max_reward) != (None, None):
-                    lines = [line for line in lines if any(_passes(row, filters) for row in files.parse_rows([line]))]
+                    lines = [line for line in lines if any(_passes(row, filters) for row in self._rows([line]))]
                 if lines:
                     yield lines
 
@@ -87,7 +92,7 @@ class Completions:
         rows, total = list[Row](), 0
         for total, lines in enumerate(self._groups(step), 1):
             if total == index + 1:
-                rows = list(files.parse_rows(lines))
+                rows = self._rows(lines)
         return Found(step=step, total=total, rows=rows)
 
     def search(self, before: int) -> Matches:

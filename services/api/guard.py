@@ -4,6 +4,7 @@ import ipaddress
 import secrets
 
 from starlette.datastructures import MutableHeaders
+from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -27,7 +28,24 @@ def is_loopback(host: str) -> bool:
         return False
 
 
+async def _is_for_localhost(scope: Scope, receive: Receive) -> bool:
+    """Whether Starlette's check of the Host header passes. Its refusal is plain text, so the guard sends its own."""
+    passed = []
+
+    async def note(*_: object) -> None:
+        passed.append(True)
+
+    async def drop(_: Message) -> None: ...
+
+    address = (scope.get("server") or ("",))[0]  # such as 127.0.0.2
+    hosts = ["localhost", "127.0.0.1", "[::1]", *filter(is_loopback, [address])]
+    await TrustedHostMiddleware(note, hosts, www_redirect=False)(scope, receive, drop)
+    return bool(passed)
+
+
 class Guard:
+    """Middleware that checks the token or, without one, allows only reading from this machine."""
+
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         self._app, self._token = app, token
 
@@ -37,10 +55,13 @@ class Guard:
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        refusal = self._refusal(Request(scope)) if scope["type"] == "http" else None
+        refusal = await self._refusal(Request(scope, receive)) if scope["type"] == "http" else None
         await (refusal or self._app)(scope, receive, with_headers)
 
-    def _refusal(self, request: Request) -> Response | None:
+    async def _refusal(self, request: Request) -> Response | None:
+        # Another site can point its own name at 127.0.0.1, and so have a browser read from here.
+        if self._token is None and not await _is_for_localhost(request.scope, request.receive):
+            return JSONResponse({"detail": f"without {TOKEN_VARIABLE}, the service answers only as localhost"}, 403)
         reading, path = request.method in ("GET", "HEAD"), request.scope["path"]
         if reading and (path in _OPEN or path.startswith("/page/")):
             return None
@@ -52,7 +73,4 @@ class Guard:
             return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Bearer"})
         if not reading:
             return JSONResponse({"detail": f"writes need a token; start the service with {TOKEN_VARIABLE} set"}, 403)
-        # Another site can point its own name at 127.0.0.1, and so have a browser read from here.
-        if not is_loopback(request.url.hostname or ""):
-            return JSONResponse({"detail": f"without {TOKEN_VARIABLE}, the service answers only as localhost"}, 403)
         return None

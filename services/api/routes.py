@@ -10,7 +10,8 @@ from fastapi import APIRouter, Depends, Header, Query, Request
 from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPBearer
 
-from groupwise.config.secrets import redacted, scrubbed
+from groupwise.config.masking import masked
+from groupwise.config.secrets import redacted, shown
 from groupwise.rundir import files
 from groupwise.rundir.directory import LIVE_STATES, Command, RunDirectory
 from groupwise.rundir.series import Series, extremes
@@ -88,8 +89,8 @@ def status(id: str, folder: Folder) -> Run:
 @router.get("/{id}/config")
 def config(directory: Directory, folder: Folder) -> Row:
     """The resolved config, without what may be a secret."""
-    shown: Row = redacted(folder.digest(directory).settings)
-    return shown
+    settings: Row = shown(folder.digest(directory).settings)
+    return settings
 
 
 @router.get("/{id}/differences")
@@ -148,8 +149,8 @@ def lines(
     return Lines(metrics=metrics, evals=evals, stretch=stretch)
 
 
-def _completions(directory: Directory, filters: Annotated[Filters, Depends()]) -> Completions:
-    return Completions(directory, filters)
+def _completions(directory: Directory, folder: Folder, filters: Annotated[Filters, Depends()]) -> Completions:
+    return Completions(directory, filters, folder.digest(directory).secrets)
 
 
 Saved = Annotated[Completions, Depends(_completions)]
@@ -180,14 +181,14 @@ def samples(
     step = step or folder.digest(directory).metrics.get("step", 0)
     rows, total = directory.some_samples(step, after, limit)
     items = [{key: value for key, value in row.items() if tokens or key not in _TOKEN_COLUMNS} for row in rows]
+    items = masked(items, folder.digest(directory).secrets)
     return Samples(items=items, next=after + limit if after + limit < total else None, step=step, total=total)
 
 
 def _events(directory: RunDirectory, folder: RunsFolder, after: int, limit: int) -> list[Row]:
-    settings = folder.digest(directory).settings
+    rows = masked(files.rows_after_offset(directory.events_file, after, limit), folder.digest(directory).secrets)
     return [
-        row | {"position": end, "message": row.get("message") and scrubbed(str(row["message"]), settings)}
-        for end, row in files.rows_after_offset(directory.events_file, after, limit)
+        row | {"position": end, "message": row.get("message") and redacted(str(row["message"]))} for end, row in rows
     ]
 
 

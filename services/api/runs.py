@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from groupwise.config.secrets import scrubbed
+from groupwise.config.secrets import scrubbed, secrets_of
 from groupwise.errors import GroupwiseError, InputError
 from groupwise.rundir.directory import LIVE_STATES, RunDirectory, Status
 from groupwise.rundir.liveness import Watch
@@ -41,6 +41,7 @@ class Digest:
 
     stamp: tuple[object, ...]
     settings: dict[str, Any]
+    secrets: list[str]  # only earlier releases saved any
     diagnosis: Diagnosis
     metrics: Row
     evaluation: Row
@@ -144,7 +145,7 @@ class RunsFolder:
         pace = float(times[times > 0].mean()) if (times > 0).any() else None
         latest = _latest(history.metrics), _latest(history.evals)
         self._digests[directory.path] = digest = Digest(
-            stamp, settings, diagnose(history), *latest, history.checkpoints, pace, history.damage
+            stamp, settings, secrets_of(settings), diagnose(history), *latest, history.checkpoints, pace, history.damage
         )
         return digest
 
@@ -168,7 +169,7 @@ class RunsFolder:
             error=status.error and scrubbed(status.error, digest.settings),
             waiting_for=status.waiting_for and scrubbed(status.waiting_for, digest.settings),
             verdict=_verdict(status, digest.diagnosis.verdict),
-            model=setting(digest.settings, "model.name", "") or None,
+            model=scrubbed(setting(digest.settings, "model.name", "")) or None,
             progress=1.0 if status.state == "finished" else min(step / status.steps, 1) if status.steps else None,
             seconds_left=left * (digest.seconds_per_step or 0) if known else None,
             metrics=digest.metrics,

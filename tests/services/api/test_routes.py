@@ -15,7 +15,8 @@ from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.harness import GROUPWISE, serving
-from groupwise import InputError
+from groupwise import InputError, load_config
+from groupwise.config import handover
 from groupwise.rundir import files
 from groupwise.services.api import app, control, deadline
 from groupwise.services.api.jobs import Jobs
@@ -275,6 +276,31 @@ def test_without_a_token_it_is_read_only_and_local(root, monkeypatch):
     for host in ("0.0.0.0", "::", ""):
         with pytest.raises(InputError, match="needs a token"):
             app.serve(root, host, 0, None)
+
+
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [
+        *((host, 200) for host in ("localhost", "LOCALHOST:8000", "127.0.0.1:1", "[::1]", "[::1]:8000", "127.0.0.2")),
+        *((host, 403) for host in ("example.test@localhost", "localhost.example.test", "localhost/x", "[::2]", "")),
+    ],
+)
+def test_without_a_token_the_host_header_must_name_this_machine(root, host, status):
+    client = TestClient(app.create_app(RunsFolder(root), None), base_url="http://127.0.0.2")
+    assert {client.get(path, headers={"Host": host}).status_code for path in ("/v1/runs", "/healthz")} == {status}
+
+
+def test_submitted_keys_reach_the_job_and_no_file(root, client, cluster, monkeypatch):
+    args = {"api_key": "hunter$HOME", "pin": 12345678, "scale": 2}
+    config = CONFIG | {"rewards": [{"name": "r.py:score", "args": args}], "data": {"train": "s3://me:hunter@b/a.csv"}}
+    strict(client.post("/v1/runs", json={"id": "a", "config": config}))
+    [saved] = root.glob("a/submitted/*/config.yaml")
+    assert not any(b"hunter" in path.read_bytes() for path in root.rglob("*") if path.is_file())
+    assert "hunter" not in cluster.jobs[0]["entrypoint"]
+    monkeypatch.setenv(handover.VARIABLE, cluster.jobs[0]["runtime_env"]["env_vars"][handover.VARIABLE])
+    loaded = load_config(saved)
+    assert (loaded.rewards[0].args, loaded.data.train[0].path) == (args, config["data"]["train"])
+    assert handover.VARIABLE not in os.environ
 
 
 def test_body_over_the_limit_is_refused(client):
