@@ -3,11 +3,11 @@
 import json
 import os
 
+from groupwise.config import handover
 from groupwise.config.planned import PlannedConfig
 
 LOOPBACK_ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_NO_USAGE_STATS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
@@ -19,6 +19,8 @@ PRIVATE_RAY_ENV = LOOPBACK_ENV | {
     "RAY_enable_worker_prestart": "false",
     "RAY_prestart_worker_first_driver": "false",
 }
+# Whatever the cluster or the job sets. Actors get their secrets in the config, and their children get none.
+_ALWAYS = {"VLLM_NO_USAGE_STATS": "1", handover.VARIABLE: ""}
 # Two sides of a NCCL group that disagree on these can hang, so the driver's value goes to every actor.
 _SAME_EVERYWHERE = ("NCCL_CUMEM_ENABLE",)
 # Keeps freed memory in the process, in huge pages: on a CPU, faulting it in again is a third of a step.
@@ -32,7 +34,7 @@ CPU_ALLOCATOR_ENV = {
 
 
 def actor_environment(config: PlannedConfig, role: str, cpus: int) -> dict[str, str]:
-    """What the user's own environment sets wins."""
+    """What the user's own environment sets wins, except over `_ALWAYS`."""
     env = {"OMP_NUM_THREADS": str(min(cpus, 4)), "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
     if config.device == "cpu":
         peers = {"learner": config.learner.workers, "rollout": config.rollout.workers}.get(role, 1)
@@ -44,7 +46,7 @@ def actor_environment(config: PlannedConfig, role: str, cpus: int) -> dict[str, 
     elif role == "learner" and "PYTORCH_ALLOC_CONF" not in os.environ:  # vLLM's sleep mode cannot have it
         env["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # or sequences of every length fragment the card
     chosen = _users_environment()
-    return env | {key: chosen[key] for key in (*env, *_SAME_EVERYWHERE) if key in chosen}
+    return env | {key: chosen[key] for key in (*env, *_SAME_EVERYWHERE) if key in chosen} | _ALWAYS
 
 
 def _users_environment() -> dict[str, str]:

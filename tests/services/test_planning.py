@@ -6,6 +6,7 @@ import re
 import pytest
 
 from groupwise import Config, InputError
+from groupwise.config import handover
 from groupwise.learner import out_of_memory
 from groupwise.services.cli.check import described_hardware
 from groupwise.services.cluster import nodes
@@ -251,3 +252,11 @@ def test_one_thread_is_the_users_choice_unless_a_jobs_supervisor_set_it(monkeypa
     if job is not None:
         monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", json.dumps({"runtime_env": job}))
     assert actor_environment(make_config(device="cuda"), "learner", 8)["OMP_NUM_THREADS"] == threads
+
+
+@pytest.mark.parametrize("role", ["learner", "rollout", "reward"])
+def test_actors_send_no_usage_statistics_and_inherit_no_secrets_of_the_job(monkeypatch, role):
+    monkeypatch.setenv("VLLM_NO_USAGE_STATS", "0")
+    monkeypatch.setenv(handover.VARIABLE, "abc")
+    env = actor_environment(make_config(device="cuda"), role, 8)
+    assert (env["VLLM_NO_USAGE_STATS"], env[handover.VARIABLE]) == ("1", "")

@@ -59,7 +59,10 @@ class _StepCounter(StatLoggerBase):  # type: ignore[misc]
 
 
 class VllmEngine:
+    """Samples with vLLM, in processes that this one starts."""
+
     def __init__(self, config: PlannedConfig) -> None:
+        os.environ["VLLM_NO_USAGE_STATS"] = "1"  # also for the commands that start no actor
         if current_platform.device_type != config.device:
             raise InputError(
                 f"the installed vLLM runs on {current_platform.device_type or 'GPUs, and found none'}, while this "
