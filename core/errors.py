@@ -1,8 +1,13 @@
 """The errors that reach a user. Each message names the cause and, where there is one, the fix."""
 
+from groupwise.config.masking import masked
+
 
 class GroupwiseError(Exception):
     """Base of every error that groupwise raises on purpose."""
+
+    def __str__(self) -> str:
+        return str(masked(super().__str__()))
 
 
 class InputError(GroupwiseError):

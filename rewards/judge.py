@@ -5,12 +5,13 @@ import contextlib
 import hashlib
 import json
 import re
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from pydantic import Field
 from pydantic_core import from_json
 
+from groupwise.config.marks import Mark
 from groupwise.conversation.messages import message_text
 from groupwise.conversation.reasoning import after_reasoning
 from groupwise.data.templates import columns_named, filled
@@ -40,7 +41,7 @@ class JudgeArgs(RemoteArgs):
     with_answer: bool = True
     with_reasoning: bool = False
     request: dict[str, Any] = Field(default_factory=dict)
-    concurrency: int = Field(default=256, ge=1)
+    concurrency: Annotated[int, Mark.FREE] = Field(default=256, ge=1)
 
 
 def read_score(reply: str, graded: str = "") -> float | None:

@@ -2,10 +2,11 @@
 
 import asyncio
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
+from groupwise.config.marks import Mark
 from groupwise.config.section import Section, suggest
 from groupwise.conversation.messages import message_text
 from groupwise.errors import InputError
@@ -23,9 +24,9 @@ class RewardModelArgs(Section):
     label: str | None = None
     output: Literal["logit", "probability"] = "logit"
     with_prompt: bool = True
-    batch_size: PositiveInt = 32
-    batch_tokens: PositiveInt = 16384
-    gpus: float = Field(default=0.0, ge=0, le=1)
+    batch_size: Annotated[PositiveInt, Mark.FREE] = 32
+    batch_tokens: Annotated[PositiveInt, Mark.FREE] = 16384
+    gpus: Annotated[float, Mark.FREE] = Field(default=0.0, ge=0, le=1)
 
 
 class RewardModel:

@@ -9,12 +9,13 @@ import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import aiohttp
 from pydantic import Field, HttpUrl, NonNegativeFloat
 from pydantic_core import from_json
 
+from groupwise.config.marks import Mark
 from groupwise.config.section import Section
 from groupwise.errors import InputError, RunError
 from groupwise.rundir.files import encode
@@ -26,11 +27,11 @@ _LONGEST_PAUSE = 30.0
 
 
 class RemoteArgs(Section):
-    url: HttpUrl
-    token_env: str | None = None
-    retries: int = Field(default=3, ge=0, le=20)
-    backoff: NonNegativeFloat = 0.5
-    concurrency: int = Field(default=32, ge=1)
+    url: Annotated[HttpUrl, Mark.FREE]
+    token_env: Annotated[str | None, Mark.FREE] = None
+    retries: Annotated[int, Mark.FREE] = Field(default=3, ge=0, le=20)
+    backoff: Annotated[NonNegativeFloat, Mark.FREE] = 0.5
+    concurrency: Annotated[int, Mark.FREE] = Field(default=32, ge=1)
 
 
 class RemoteError(Exception):

@@ -18,6 +18,7 @@ from groupwise.config import loading
 from groupwise.config.functions import Callback
 from groupwise.config.loading import load_config
 from groupwise.config.schema import Config
+from groupwise.config.secrets import guard_secrets
 from groupwise.data.task import Task
 from groupwise.errors import GroupwiseError, InputError, RunError
 from groupwise.records import RunResult
@@ -75,6 +76,7 @@ class Launch:
     def __init__(self, config: Config, stream: TextIO, divert: Divert = lambda _: contextlib.nullcontext()) -> None:
         """`divert` is the command line's way to send what libraries print to a log, or with None nowhere."""
         self._config = shared_paths.with_absolute_paths(config)
+        guard_secrets(self._config)
         shared_paths.check_output_dir(self._config)
         self._display, self._divert = Display(stream), divert
         self._said: list[str] = []  # before there is a log of events

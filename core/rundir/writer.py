@@ -16,9 +16,11 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from groupwise.config.masking import masked
 from groupwise.config.schema import Config
+from groupwise.config.secrets import stored
 from groupwise.errors import InputError, RunError
-from groupwise.log_files import shorten
+from groupwise.log_files import mask_logs, shorten
 from groupwise.rundir import files
 from groupwise.rundir.checksums import MANIFEST, Manifest, encode_manifest, manifest_of
 from groupwise.rundir.directory import Checkpoint, Command, RunDirectory, Status
@@ -56,6 +58,7 @@ class RunWriter(RunDirectory):
             with contextlib.suppress(OSError, LeaseLostError):  # the loop meets the same error at its next commit
                 self.write_status()
             shorten(self.logs_dir / "driver.log")
+            mask_logs(self.logs_dir)
 
     def report_status_from(self, report: Callable[[], Status]) -> None:
         self._report = report
@@ -70,7 +73,7 @@ class RunWriter(RunDirectory):
                 own = {"heartbeat": time.time(), "pid": os.getpid(), "machine": machine()}
                 files.write_whole(
                     self.status_file,
-                    json.dumps(json.loads(files.encode(self._report().model_dump() | own)), indent=1).encode(),
+                    json.dumps(json.loads(files.encode(masked(self._report().model_dump()) | own)), indent=1).encode(),
                 )
 
     def close(self) -> None:
@@ -81,6 +84,7 @@ class RunWriter(RunDirectory):
             self._lease.release()
             for log in self.logs_dir.glob("*.log"):
                 shorten(log)
+            mask_logs(self.logs_dir, from_start=True)
 
     def begin(self, config: Config, identity: dict[str, str]) -> None:
         """Records what is being run, and clears what a killed trainer left half done."""
@@ -91,8 +95,9 @@ class RunWriter(RunDirectory):
         for command in self.control_dir.glob("*.json"):  # meant for a trainer that is gone
             if command.is_file():
                 command.unlink()
-        files.write_rows(self.events_file, self.events())
-        text = yaml.safe_dump(json.loads(files.encode(config.model_dump())), sort_keys=False, allow_unicode=True)
+        files.write_rows(self.events_file, masked(self.events()))
+        settings = stored(json.loads(files.encode(config.model_dump())))
+        text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
         files.write_whole(self.config_file, text.encode())
         files.write_whole(self.identity_file, files.encode(identity))
         files.flush_to_disk(self.config_file, self.identity_file)
@@ -139,7 +144,7 @@ class RunWriter(RunDirectory):
 
     def add_evaluation_samples(self, step: int, rows: Iterable[dict[str, Any]]) -> None:
         self._lease.check()
-        files.write_rows(self.evaluation_samples_file(step), rows)
+        files.write_rows(self.evaluation_samples_file(step), map(masked, rows))
 
     def take_commands(self) -> Iterator[tuple[str, Command | None]]:
         """Each waiting command with its id; None for anything else, which is kept as `NAME.refused`."""
@@ -199,7 +204,7 @@ class RunWriter(RunDirectory):
     ) -> None:
         """`written` has the checksums of the learners' files, which are in the draft."""
         (draft / "state.json").write_bytes(files.encode(state | {"has_manifest": True}))
-        files.write_rows(draft / "queue.jsonl", groups)
+        files.write_rows(draft / "queue.jsonl", map(masked, groups))
         for name, checksum in written.items():
             if not (draft / name).is_file() or (draft / name).stat().st_size != checksum["bytes"]:
                 raise RunError(f"a learner wrote {draft / name}, and the driver does not see all of it")

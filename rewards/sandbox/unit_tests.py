@@ -9,10 +9,11 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from groupwise.config.marks import Mark
 from groupwise.config.section import Section, suggest
 from groupwise.data.tables import column_key
 from groupwise.errors import InputError
@@ -47,7 +48,7 @@ class UnitTestArgs(Section):
     memory_mb: int = Field(default=1024, ge=64)
     processes: PositiveInt = 16
     output_kb: PositiveInt = 1024
-    sandbox: Literal["auto", "bubblewrap", "none"] = "auto"
+    sandbox: Annotated[Literal["auto", "bubblewrap", "none"], Mark.FREE] = "auto"
 
 
 def check_columns(args: UnitTestArgs, columns: list[str]) -> None:

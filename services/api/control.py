@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from groupwise.config.handover import split_secrets
 from groupwise.config.loading import MAX_CONFIG_BYTES, MAX_CONFIG_VALUES, load_config
 from groupwise.data.nesting import check_nesting
 from groupwise.errors import GroupwiseError, InputError
@@ -54,11 +55,10 @@ def submit(folder: RunsFolder, submission: Submission) -> Run:
     name = _run_id(submission)
     directory = RunDirectory(folder.place(name))
     _check_size(submission.config)
+    config, secrets = split_secrets(submission.config | {"output_dir": str(directory.path)})
     with tempfile.TemporaryDirectory(prefix=".submitting-", dir=folder.path) as scratch:
         try:
-            draft = Submitted.create(
-                Path(scratch), submission.config | {"output_dir": str(directory.path)}, submission.files
-            )
+            draft = Submitted.create(Path(scratch), config, submission.files)
         except (UnicodeError, RecursionError) as error:
             raise InputError(f"the submission cannot be saved as text: {type(error).__name__}") from None
         try:
@@ -70,7 +70,7 @@ def submit(folder: RunsFolder, submission: Submission) -> Run:
             heartbeat = directory.written_status().heartbeat if directory.status_file.exists() else None
             submitted = draft.move_to(directory.path, heartbeat)
     try:
-        folder.jobs.submit(submitted)
+        folder.jobs.submit(submitted, secrets)
     except ClusterError as error:
         submitted.record_ending("failed", str(error))
         raise

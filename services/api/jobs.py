@@ -35,11 +35,11 @@ class Jobs:
             where = self._client.base_url.netloc.decode()
             raise ClusterError(f"Ray's Jobs API at {where} failed: {str(error).partition(chr(10))[0]}") from None
 
-    def submit(self, submitted: Submitted) -> None:
+    def submit(self, submitted: Submitted, env: dict[str, str]) -> None:
         job = {
             "submission_id": submitted.job_id,
             "entrypoint": shlex.join(["groupwise", "train", str(submitted.config_file)]),
-            "runtime_env": {"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": _STOP_WAIT}},
+            "runtime_env": {"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": _STOP_WAIT} | env},
         }
         self._call("POST", "", json=job, timeout=30)
 

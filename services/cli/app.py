@@ -14,7 +14,9 @@ from typing import Annotated
 import typer
 
 from groupwise.config.loading import load_config
+from groupwise.config.masking import masked
 from groupwise.config.schema import Config
+from groupwise.config.secrets import guard_secrets
 from groupwise.errors import GroupwiseError, InputError
 from groupwise.services.cluster.shared_paths import with_absolute_paths
 from groupwise.services.reporting.output import STANDARD_ERROR, chatter_to, own_output, printable
@@ -38,7 +40,9 @@ LOCAL_SERVICE = "http://127.0.0.1:8000"
 
 
 def _settings(config: Path, overrides: list[str] | None) -> Config:
-    return with_absolute_paths(load_config(config, overrides or ()))
+    settings = with_absolute_paths(load_config(config, overrides or ()))
+    guard_secrets(settings)
+    return settings
 
 
 @contextlib.contextmanager
@@ -102,7 +106,7 @@ def check(
         tell = (lambda _: None) if as_json else (lambda text: say(printable(text)))
         report = asyncio.run(command.check(settings, tell, sample=sample, hardware=hardware))
         if as_json:
-            say(json.dumps(report, indent=1))
+            say(json.dumps(masked(report), indent=1))
 
 
 @app.command()
@@ -162,7 +166,7 @@ def score(
     from groupwise.services.cli.score import score_file
 
     with _results() as say:
-        notices = asyncio.run(score_file(settings, file, lambda row: say(json.dumps(row))))
+        notices = asyncio.run(score_file(settings, file, lambda row: say(json.dumps(masked(row)))))
     _warn(notices)
 
 

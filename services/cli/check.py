@@ -11,7 +11,7 @@ import numpy as np
 from groupwise.advantages import standardise
 from groupwise.config.episode import EPISODE_REWARD
 from groupwise.config.schema import Config
-from groupwise.config.secrets import redacted
+from groupwise.config.secrets import shown
 from groupwise.data.task import OverlongPromptError, Part, Task
 from groupwise.errors import InputError
 from groupwise.records import Group, Request, Rollout
@@ -97,11 +97,8 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
 
 
 def _report(config: Config, memory: MemoryPlan, host: HostPlan, warnings: list[str]) -> dict[str, Any]:
-    shown = redacted(json.loads(encode(config.model_dump())))
-    numbers = {key: value for key, value in config.rollout.vllm_args.items() if isinstance(value, int | float)}
-    shown["rollout"]["vllm_args"] |= numbers  # no secrets, and the plan may have set one
     return {
-        "config": shown,
+        "config": shown(json.loads(encode(config.model_dump()))),
         "learner_gib": memory.learner.total / GIB,
         "learner_tensors_gib": memory.learner.tensors / GIB,
         "sampler_gib": memory.sampler.least / GIB,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.config.frozen import TeacherConfig
+from groupwise.config.masking import masked
 from groupwise.config.objective import Objective
 from groupwise.config.schema import Config, LoraConfig
 from groupwise.errors import InputError
@@ -69,5 +70,5 @@ async def evaluate_model(config: Config, output: Path | None = None) -> tuple[Me
 
         metrics = await evaluate(task, config.eval, produce, task.notices.append)
     if output:
-        output.write_bytes(b"".join(encode(prompt_row(config, group)) for group in passes[0]))
+        output.write_bytes(b"".join(encode(masked(prompt_row(config, group))) for group in passes[0]))
     return metrics, list(dict.fromkeys(task.notices)) + reward_problems([g.scores for each in passes for g in each])

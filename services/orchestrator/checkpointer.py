@@ -23,21 +23,13 @@ from groupwise.services.orchestrator.dispatcher import QueueSnapshot
 from groupwise.services.orchestrator.health import HealthMonitor
 from groupwise.services.orchestrator.mirror import Mirror
 from groupwise.services.orchestrator.replay_queue import Limits, ReplayQueue
-from groupwise.services.orchestrator.resume import differences, flatten, learning_changes
+from groupwise.services.orchestrator.resume import flatten, learning_changes, ranking_changes
 from groupwise.services.reporting.metrics import has_signal
 from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.waiting import cancel, in_thread
 from groupwise.services.workers.learner_group import LearnerGroup
 from groupwise.services.workers.producers import fetch
 
-# After a change to one of these, evaluations cannot be compared with earlier ones.
-_RANKING_KEYS = (
-    *(f"eval.{key}" for key in ("best_metric", "best_is", "temperature", "completions", "max_prompts")),
-    *("eval.max_new_tokens", "eval.top_p", "data.source_column"),
-    *("rewards.", "sampling.max_new_tokens", "data.system_prompt", "model.chat_template"),
-    "model.processor_kwargs",
-    *("tools", "episode.function", "episode.command", "episode.environment", "episode.mcp", "episode.max_"),
-)
 # Settings that the first release's checkpoints do not have, as those runs had them.
 _ADDED_KEYS: dict[str, Any] = {
     "objective.advantage": None,
@@ -76,14 +68,7 @@ def restore(
     progress = RunProgress(**state["standing"])
     # After going back, the checkpoint that was the best at the time may have been pruned since.
     best_is_gone = progress.best_step not in (None, 0, *(each.step for each in run_logger.directory.checkpoints()))
-    if (
-        best_is_gone
-        or progress.evaluation_data != evaluation_data
-        or any(
-            key.startswith(_RANKING_KEYS) and not key.endswith((".timeout", ".commands"))
-            for key in differences(then, now)
-        )
-    ):
+    if best_is_gone or progress.evaluation_data != evaluation_data or ranking_changes(then, now):
         progress = RunProgress(
             progress.horizon, evaluation_data, evaluated_step=checkpoint.step, healthy_step=progress.healthy_step
         )
@@ -91,7 +76,7 @@ def restore(
     queue = ReplayQueue.restore(limits, state["queue"], keep_groups=not learning_changes(then, now))
     groups = [group_from_json(row) for row in run_logger.directory.queued_groups(checkpoint)]
     learned = state.get("curriculum") or {}
-    if any(key.startswith("rewards.") and not key.endswith(".timeout") for key in differences(then, now)):
+    if any(key.startswith("rewards.") for key in ranking_changes(then, now)):
         learned = learned | {"records": []}  # what was solved under other rewards may not be now
     return progress, queue, groups, _curriculum(task, run_logger, learned)
 
