@@ -36,6 +36,16 @@ def test_sequence_level_correction_of_long_completions_gets_a_warning(converted,
     assert ("# Warning: the recipe's sampler correction is by sequence" in text) == warns
 
 
+@pytest.mark.parametrize(
+    ("recipe", "correction"),
+    [({}, ("truncate", "token")), ({"vllm_importance_sampling_mode": "sequence_mask"}, ("mask", "sequence"))],
+)
+def test_correction_is_by_token_with_a_comment_unless_the_recipe_names_one(converted, recipe, correction):
+    config, text = converted(use_vllm=True, **recipe)
+    assert (config.objective.correction, config.objective.correction_level) == correction
+    assert ("# The sampler correction is by token" in text, "# Warning" in text) == (not recipe, bool(recipe))
+
+
 def test_open_r1_recipe_keeps_its_meaning(converted):
     config, text = converted(
         gpus=7,
@@ -83,8 +93,8 @@ def test_open_r1_recipe_keeps_its_meaning(converted):
     assert [(each.name, each.weight) for each in config.rewards] == [("accuracy", 1), ("format", 0.5), ("cosine", 2)]
     assert (config.data.train[0].config, config.data.eval, config.data.answer_column) == ("default", (), "solution")
     assert (config.objective.correction, config.objective.correction_level, config.objective.correction_cap) == (
-        "mask",
-        "sequence",
+        "truncate",
+        "token",
         3,
     )
     assert all(key in text for key in ("vllm_gpu_memory_utilization", "hub_model_id", "push_to_hub", "save_strategy"))

@@ -183,6 +183,12 @@ class TrlConversion(Conversion):
         if corrected and self.number("repetition_penalty") != 1:
             self.notes.append("The sampler correction is off: with a repetition penalty its ratio would be biased.")
             corrected = False
+        if corrected and self._recipe.get("vllm_importance_sampling_mode") is None:
+            level, action = "token", "truncate"
+            self.notes += [
+                "The sampler correction is by token. TRL's default, sequence_mask, can erase the gradient of a long",
+                "completion; to have it, set objective.correction to mask and objective.correction_level to sequence.",
+            ]
         self.put("objective.correction", action if corrected else "none")
         if corrected:
             self.put("objective.correction_level", level)
