@@ -51,8 +51,9 @@ def _with_images(messages: Messages, count: int) -> Messages:
 
 
 class Prompter:
-    def __init__(self, config: Config, tokenizer: Any, context: int | None) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, config: Config, tokenizer: Any, context: int | None, embedding: int | None = None) -> None:
+        """`embedding` is the number of tokens that the model can embed."""
+        self._tokenizer, self._model, self._embedding = tokenizer, config.model.name, embedding
         self._token_texts: dict[int, str] = {}
         self._system = config.data.system_prompt
         self._template_kwargs = config.model.chat_template_kwargs
@@ -76,9 +77,13 @@ class Prompter:
         return min(wanted, self._context - taken) if self._context else wanted
 
     @functools.cached_property
+    def _probe(self) -> str:
+        return self.template([{"role": "user", "content": _PROBE}])
+
+    @functools.cached_property
     def _turn_marks(self) -> tuple[str, str] | None:
         """What the template writes to open a user's turn, and from its end to the start of the model's."""
-        before, _, after = self.template([{"role": "user", "content": _PROBE}]).rpartition(_PROBE)
+        before, _, after = self._probe.rpartition(_PROBE)
         opening = re.search(rf"(?:{_TAG})[^<\[]*\Z", before)
         closing = re.split(r"</?think>|\[THINK\]|<\|channel>", after)[0].strip()
         return (opening[0].strip(), closing) if opening and closing else None
@@ -98,6 +103,12 @@ class Prompter:
             )
         return True
 
+    def _with_templates_bos(self, text: str) -> str:
+        """Text that was templated elsewhere often leaves the template's BOS for the tokenizer to add."""
+        bos = self._tokenizer.bos_token
+        is_missing = self.tokenizer_adds_bos and self._probe.startswith(bos) and not text.startswith(bos)
+        return bos + text if is_missing else text
+
     def templating_notice(self, question: str | Messages) -> str | None:
         if self._is_templated(question):
             return "the prompt has been through the chat template already. Such prompts are used as they are."
@@ -113,7 +124,7 @@ class Prompter:
         if tools and not self.chat:
             raise InputError("tools: the model has no chat template that shows it any tools; see model.chat_template")
         if self._is_templated(question):
-            return question, str(question)
+            return question, self._with_templates_bos(str(question))
         if not self.chat:
             if not isinstance(question, str):
                 raise InputError(
@@ -159,8 +170,13 @@ class Prompter:
             raise TemplateRefusalError(f"the chat template refuses this prompt: {error}") from None
 
     @functools.cached_property
-    def _adds_bos(self) -> bool:
+    def tokenizer_adds_bos(self) -> bool:
         return bool(self._tokenizer("a")["input_ids"][:1] == [self._tokenizer.bos_token_id])
+
+    @functools.cached_property
+    def adds_bos(self) -> bool:
+        """A chat template alone decides on the special tokens, as in `apply_chat_template` and in servers."""
+        return not self.chat and self.tokenizer_adds_bos
 
     def token_texts(self, ids: list[int]) -> list[str]:
         """Each token as it reads after a word, since some tokenizers drop the space that a text begins with."""
@@ -171,12 +187,20 @@ class Prompter:
         return [self._token_texts[each] for each in ids]
 
     def tokenise(self, texts: list[str]) -> list[TokenIds]:
-        # A tokenizer that adds a BOS gives exactly one, whether or not a chat template wrote it, and never an EOS.
+        # Never a second BOS, and never an EOS, which some tokenizers would add.
         rows: list[list[int]] = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         bos = self._tokenizer.bos_token_id
-        if self._adds_bos:
+        if self.adds_bos:
             rows = [ids if ids[:1] == [bos] else [bos, *ids] for ids in rows]
         return [np.array(ids, np.int32) for ids in rows]
+
+    def check_embedded(self, token_ids: TokenIds | list[int]) -> None:
+        if self._embedding and (highest := int(np.max(token_ids, initial=0))) >= self._embedding:
+            raise InputError(
+                f"the token {self._tokenizer.decode([highest])} (id {highest}) is in use, and the embedding of "
+                f"{self._model} has only {self._embedding:,} rows. It was added to the tokenizer alone; call "
+                "resize_token_embeddings on the model and save it, or do without the token"
+            )
 
     def check_placeholders(self, token_ids: TokenIds, images: int) -> None:
         if (found := int((token_ids == self._image_token).sum())) != images:

@@ -11,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from groupwise.config.schema import Config
+from groupwise.config.task import Source
 from groupwise.conversation.messages import message_text
 from groupwise.data.examples import Examples
 from groupwise.data.order import Draw, Order, evaluation_seeds, held_out, training_seeds
 from groupwise.data.prompting import Prompter
 from groupwise.data.sources import open_table
+from groupwise.data.tables import Table
 from groupwise.errors import GroupwiseError, InputError
 from groupwise.records import Prompt, Request
 from groupwise.toolsets.catalogue import Catalogue
@@ -40,15 +42,15 @@ class Part:
 
 
 def read_examples(
-    config: Config, *, needs_answer: bool, numeric: bool = False
+    config: Config, *, needs_answer: bool, numeric: bool = False, opener: Callable[[Source, str], Table] = open_table
 ) -> tuple[list[Examples], list[Examples]]:
     """Training and evaluation sources. Needs no tokenizer, so that mistakes in the files show at once."""
     data = config.data
     needs_prompt = bool(data.image_column) or not config.episode.gives_reward  # an agent may write its own
     read = functools.partial(Examples, data=data, needs_answer=needs_answer, needs_prompt=needs_prompt, numeric=numeric)
     return (
-        [read(open_table(each, "train"), each) for each in data.train],
-        [read(open_table(each, "test"), each) for each in data.eval],
+        [read(opener(each, "train"), each) for each in data.train],
+        [read(opener(each, "test"), each) for each in data.eval],
     )
 
 
@@ -154,6 +156,7 @@ class Task:
             )
         columns = dict.fromkeys(self._columns) | example.columns
         with examples.naming(row):
+            self.prompter.check_embedded(token_ids)
             self.prompter.check_placeholders(token_ids, len(example.images))
         files = examples.read_images(example.images, row)
         prompt = Prompt(examples.source_of(row), row, content, text, token_ids, example.answer, columns, files)
@@ -174,6 +177,7 @@ class Task:
             question[last] = question[last] | {"content": message_text(question[last]) + added}
         with examples.naming(prompt.row):
             [token_ids] = self.prompter.tokenise([self.prompter.render(question, 0, prompt.tools)[1]])
+            self.prompter.check_embedded(token_ids)
         if len(token_ids) > self.prompter.limit:
             raise OverlongPromptError(
                 f"{examples.table.where(prompt.row)} has {len(token_ids)} tokens with its hint; "

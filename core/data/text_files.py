@@ -5,6 +5,7 @@ strings, and cannot say which line is at fault.
 """
 
 import csv
+import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -59,19 +60,33 @@ def in_memory(name: str, rows: Iterable[Any]) -> Table:
     return TextTable(name, "row", encoded())
 
 
+def _trimmed(cells: list[str], record: str) -> list[str]:
+    """Strips the cells that have no quotes in the record's text. Python's reader does not say which those are."""
+    trimmed, start = [], 0
+    for cell in cells:
+        while record.startswith(" ", start):
+            start += 1
+        is_quoted = record.startswith('"', start)
+        trimmed.append(cell if is_quoted else cell.strip())
+        start += len(cell) + (cell.count('"') + 2 if is_quoted else 0) + 1
+    return trimmed
+
+
 def _delimited(path: str, file: IO[str]) -> Table:
     first = next((line for line in _lines(path, file) if line.strip()), "")
     declared = first.lower().startswith("sep=")  # Excel's
     delimiter = first[4] if declared else max("\t,;" if path.lower().endswith(".tsv") else ",;\t", key=first.count)
     file.seek(0)
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    reader = csv.reader(_lines(path, file), delimiter=delimiter, skipinitialspace=True, strict=True)
+    lines, same_lines = itertools.tee(_lines(path, file))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
 
     def rows() -> Iterator[tuple[int, str]]:
         header: list[str] = []
         line = 1
         try:
             for cells in reader:
+                record = "".join(itertools.islice(same_lines, reader.line_num + 1 - line))
                 if not any(cell.strip() for cell in cells) or (declared and line == 1):
                     pass
                 elif not header:
@@ -86,10 +101,8 @@ def _delimited(path: str, file: IO[str]) -> Table:
                         f"and put quotes round a value that contains {delimiter!r}"
                     )
                 else:
-                    yield (
-                        line,
-                        json.dumps({name: cell.strip() for name, cell in zip(header, cells, strict=False) if name}),
-                    )
+                    named = zip(header, _trimmed(cells, record), strict=False)
+                    yield line, json.dumps({name: cell for name, cell in named if name})
                 line = reader.line_num + 1
         except csv.Error as error:
             raise InputError(f'{path} line {line}: {error}; write a quote inside a quoted value as ""') from None

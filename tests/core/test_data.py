@@ -7,6 +7,7 @@ import pytest
 from groupwise import InputError, load_config
 from groupwise.config.task import Data, Source
 from groupwise.data import task as task_module
+from groupwise.data.earlier_runs import keep_recorded_rows
 from groupwise.data.examples import Examples
 from groupwise.data.order import Order
 from groupwise.data.prompting import Prompter
@@ -147,6 +148,43 @@ def test_prompt_has_exactly_one_bos_and_none_if_the_tokenizer_has_none(chat):
 
     assert count(make_tokenizer()) == (1, True)
     assert count(make_tokenizer(add_bos=False, chat_template="{{ messages[0].content }}")) == (0, False)
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}", " {{ bos_token }}"])
+def test_templated_prompt_has_the_tokens_of_apply_chat_template_though_the_tokenizer_adds_a_bos(start):
+    tokenizer = make_tokenizer(chat_template=start + "[u]{{ messages[0].content }}[a]")
+    wanted = tokenizer.apply_chat_template([{"role": "user", "content": "hi"}]).input_ids
+    for question in ("hi", "[u]hi[a]")[: 1 if start.startswith(" ") else 2]:
+        [prompt] = prompts(make_task([{"prompt": question, "answer": 1}], tokenizer))
+        assert prompt.token_ids.tolist() == wanted
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_quoted_cell_keeps_the_white_space_at_its_ends_and_a_bare_one_does_not(tmp_path, delimiter):
+    text = '\n" prompt "|other| answer\r\n"    if a:\n\t""|""\n"|  5" nail  |  " 1 "\r\n\n bare |""|" "\n'
+    table = open_table(Source(path=saved(tmp_path, "a.csv", text.replace("|", delimiter))))
+    assert list(table.scan([])) == [
+        {"prompt": f'    if a:\n\t"{delimiter}"\n', "other": '5" nail', "answer": " 1 "},
+        {"prompt": "bare", "other": "", "answer": " "},
+    ]
+
+
+def test_run_that_began_with_stripped_cells_and_an_added_bos_keeps_its_rows(tmp_path):
+    content = 'prompt,answer\n"  indented"," 1"\nxxxxxxxxxx,2\n"yyyyyyyyy   ",3\nz,4\n'
+    # As the first release wrote it.
+    recorded = {"source 1": "4 rows with prompts and answers f217cc6b2598c68f, 3 of them in use (77d4edaa)"}
+
+    def resumed(content):
+        tokenizer = make_tokenizer(chat_template="[u]{{ messages[0].content }}[a]")
+        task = make_task(saved(tmp_path, "a.csv", content), tokenizer, max_prompt_tokens=16)
+        assert task.train[0].rows.tolist() == [0, 1, 3]
+        keep_recorded_rows(task, recorded)
+        return task
+
+    task = resumed(content)
+    assert (task.identity(), task.train[0].rows.tolist()) == (recorded, [0, 2, 3])
+    assert task.prompt(task.train[0].examples, 0).text == "[u]  indented[a]"
+    assert resumed(content.replace("z,4", "z,5")).identity() != recorded
 
 
 def test_template_fills_columns_and_leaves_other_braces_alone():
