@@ -65,6 +65,8 @@ def read_tensors(name: str) -> dict[str, "Tensor"]:
         tensors = load_file(weights_file(name))
     except SafetensorError as error:
         raise InputError(f"the adapter {name} is damaged: {error}") from None
+    if not tensors:
+        raise InputError(f"the adapter {name} has no tensors in its {WEIGHTS}; save it again")
     if other := next((each for each in tensors if not each.endswith((".lora_A.weight", ".lora_B.weight"))), None):
         raise InputError(f"the adapter {name} also holds {other}; merge it into its base model, and name that")
     return tensors
@@ -75,6 +77,17 @@ def _settings(name: str) -> dict[str, Any]:
         settings: dict[str, Any] = json.loads((folder_of(name) / SETTINGS).read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {SETTINGS} of the adapter {name}: {error}") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{SETTINGS} of the adapter {name} should hold an object, as PEFT saves it")
+    for key, kinds in (("r", (int,)), ("lora_alpha", (int, float))):
+        if type(value := settings.setdefault(key, 8)) not in kinds or not 0 < value < 2**31:  # PEFT's default
+            raise InputError(
+                f"the adapter {name} has {key}: {value!r:.40} in its {SETTINGS}, and its effect is scaled by "
+                "lora_alpha / r; write the positive number that it was trained with there"
+            )
+    for key in ("base_model_name_or_path", "revision"):
+        if not isinstance(settings.get(key) or "", str):
+            raise InputError(f"the adapter {name} has {key}: {settings[key]!r:.40} in its {SETTINGS}; it must be text")
     in_use = {key: value for key, value in settings.items() if value and key not in _UNDERSTOOD}
     used = [key for key, value in in_use.items() if value not in _PLAIN.get(key, ())]
     if used:
@@ -116,8 +129,8 @@ def with_its_shape(config: Config) -> Config:
     """`lora` becomes that of `model.adapter`, whose training the run continues."""
     assert config.model.adapter
     settings = _settings(config.model.adapter)
-    rank = settings.get("r", 8)
-    alpha = float(settings.get("lora_alpha", 8)) * (math.sqrt(rank) if settings.get("use_rslora") else 1)
+    rank = settings["r"]
+    alpha = float(settings["lora_alpha"]) * (math.sqrt(rank) if settings.get("use_rslora") else 1)
     names = {name.rpartition(".lora_")[0].rpartition(".")[2] for name in read_tensors(config.model.adapter)}
     own, asked = LoraConfig(rank=rank, alpha=alpha, targets=tuple(sorted(names))), config.lora
     given: dict[str, Any] = {"rank": asked.rank, "targets": tuple(sorted(asked.targets))}

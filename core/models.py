@@ -19,6 +19,7 @@ from groupwise.errors import InputError
 from groupwise.hub import cannot_load, commit_of, download_weights, is_on_hub
 from groupwise.hub_cache import cached_path, fetch_file, load_from_cache
 from groupwise.model_files import PROCESSOR_FILES, local_file, stored_tensors, weight_files
+from groupwise.transformers_compat import freeze_rotary_factors
 from groupwise.vision import accept_decoder_inputs, family_of, tower
 
 # `check_loading` reads the report. Later versions of transformers would swap layers for kernels from the hub, chosen
@@ -47,7 +48,7 @@ def _from_pretrained(loader: Any, model: ModelConfig, files: Sequence[str], **kw
 def _load(loader: Any, model: ModelConfig, files: Sequence[str], **kwargs: Any) -> Any:
     try:
         return _from_pretrained(loader, model, files, **kwargs)
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, KeyError, SafetensorError) as error:  # KeyError: incomplete rotary settings
         raise cannot_load(model, error) from error
 
 
@@ -205,6 +206,7 @@ def load_model(model: ModelConfig, *, weights: bool = True, images: bool = True)
     for module in tower(loaded):
         module.requires_grad_(images and not model.freeze_vision)
     accept_decoder_inputs(loaded)
+    freeze_rotary_factors(loaded)
     if model.float32_head:
         float32_head.install(loaded, model.name)
     return loaded.eval()

@@ -84,6 +84,22 @@ def wrap_delta_rule(model: Any, convolution: Callable[..., Any], recurrence: Cal
     return True
 
 
+def freeze_rotary_factors(model: Any) -> None:
+    """Keeps the factors of short sequences, which LongRoPE and dynamic scaling replace by a batch's highest position.
+
+    A run's sequences stay below that length. Padding, and the finished rows of a batch that is sampled, may not.
+    """
+
+    def frozen(kind: str) -> str:
+        return "default" if kind == "longrope" or "dynamic" in kind else kind
+
+    for module in model.modules():
+        if isinstance(kinds := getattr(module, "rope_type", None), dict):  # by layer type
+            module.rope_type = {layer: frozen(kind) for layer, kind in kinds.items()}
+        elif isinstance(kinds, str):
+            module.rope_type = frozen(kinds)
+
+
 _ROTARY = "apply_rotary_pos_emb"
 
 

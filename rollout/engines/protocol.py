@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from groupwise.config.schema import Config
+from groupwise.conversation.turn_end import undeclared_turn_end
 from groupwise.errors import GroupwiseError
 from groupwise.records import Completion, FinishReason, KeptSets, Routes, TokenIds, Visuals
 from groupwise.weight_sync.protocol import Invitation
@@ -64,9 +65,12 @@ class Engine(Protocol):
 
 
 def stop_ids(config: Config, tokenizer: Any) -> frozenset[int]:
+    """Those of the model's files and of the config, and the token with which the chat template ends a turn."""
     from groupwise.models import end_token_ids
 
-    return end_token_ids(config.model, tokenizer) | set(config.sampling.stop_token_ids)
+    declared = end_token_ids(config.model, tokenizer) | set(config.sampling.stop_token_ids)
+    turn_end = undeclared_turn_end(config, tokenizer, declared)
+    return declared if turn_end is None else declared | {turn_end}
 
 
 class Decoder:

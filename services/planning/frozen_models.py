@@ -11,6 +11,7 @@ from groupwise.config.schema import Config
 from groupwise.errors import InputError
 from groupwise.rewards.teacher import TeacherServer
 from groupwise.services.planning.examination import examine, resolve_model
+from groupwise.services.planning.rotary import check_rotary
 
 
 @contextlib.contextmanager
@@ -33,6 +34,7 @@ def resolve_frozen_models(config: Config, tokenizer: Any, longest: int, *, weigh
             own = resolve_model(config.for_frozen(frozen))
             examine(own.model, weights=weights)
             _compare(own, tokenizer, outputs, longest)
+            check_rotary(own.model, longest, "data.max_prompt_tokens plus sampling.max_new_tokens")
         pinned = {key: getattr(own.model, key) for key in FrozenModel.model_fields}
         config = config.with_values({setting: frozen.model_copy(update=pinned)})
     if config.teacher.url and weights:

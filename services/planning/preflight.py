@@ -22,7 +22,9 @@ from groupwise.rollout.sampler import load_dialogue
 from groupwise.services.planning.examination import examine, resolve_model
 from groupwise.services.planning.frozen_models import resolve_frozen_models
 from groupwise.services.planning.objective_trial import try_objective
+from groupwise.services.planning.rotary import check_policy_rotary
 from groupwise.services.planning.signal_checks import check_curriculum, check_teacher
+from groupwise.services.planning.token_checks import check_embedding, turn_end_notices
 from groupwise.services.reporting.metrics import evaluation_metrics
 from groupwise.services.reporting.trackers import check_installed
 
@@ -138,10 +140,11 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
     notices = check_unit_tests(config, [*train, *evaluation])
 
     with collector_paused():
-        from groupwise.models import context_length, load_skeleton, load_tokenizer  # slow to import
+        from groupwise.models import context_length, load_architecture, load_skeleton, load_tokenizer  # slow to import
 
     config = resolve_model(config)
     notices += examine(config.model, weights=weights)
+    check_policy_rotary(config)
     if config.lora.targets:
         from groupwise import lora
 
@@ -149,10 +152,13 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
     _check_vision(config, [*train, *evaluation])
     dialogue = load_dialogue(config) if config.has_episodes else None
     tokenizer = load_tokenizer(config.model)
-    prompter = Prompter(config, tokenizer, context_length(config.model))
+    embedding = load_architecture(config.model).get_text_config().vocab_size
+    prompter = Prompter(config, tokenizer, context_length(config.model), embedding)
     config = resolve_frozen_models(config, tokenizer, prompter.limit + config.sampling.max_new_tokens, weights=weights)
     task = Task(config, train, evaluation, prompter)
-    task.notices += notices + (check_teacher(task) + check_curriculum(task) if training else [])
+    check_embedding(task, tokenizer, embedding)
+    task.notices += notices + turn_end_notices(task, tokenizer)
+    task.notices += check_teacher(task) + check_curriculum(task) if training else []
     _check_first_images(config, task)
     if dialogue:
         for part in (*task.train, *task.evaluation):

@@ -1,7 +1,9 @@
 """What is wrong with a model's files is said before anything is loaded from them."""
 
 import asyncio
+import contextlib
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -13,11 +15,14 @@ from safetensors.torch import load_file, save_file
 from benchmarks.harness import write_task
 from groupwise import InputError, load_config
 from groupwise.models import load_model
+from groupwise.rollout.engines.protocol import Decoder
 from groupwise.services.cli.check import check, described_hardware
 from groupwise.services.cli.evaluate import evaluate_model
 from groupwise.services.cli.score import score_file
 from groupwise.services.planning.preflight import prepare
-from tests.support.tiny import make_config
+from tests.support import devices
+from tests.support.chats import TEMPLATES
+from tests.support.tiny import EOS, VOCABULARY, make_config, make_model, make_tokenizer
 
 
 @pytest.fixture
@@ -168,6 +173,9 @@ def test_damaged_bin_file_is_refused(folder, content):
         ({"modules_to_save": ["lm_head"]}, r"no plain LoRA \(modules_to_save"),
         ({"init_lora_weights": "lora_ga"}, r"no plain LoRA \(init_lora_weights"),
         ({"of_next_year": {"on": 1}}, r"no plain LoRA \(of_next_year"),
+        *(({"lora_alpha": value}, "has lora_alpha: ") for value in (0, None, "16", float("nan"))),
+        ({"r": 0}, "has r: 0"),
+        ({"base_model_name_or_path": 7}, "has base_model_name_or_path: 7"),
         ({"r": 8}, "does not fit .* at base_model.model.model.layers.0"),
         ({"base_model_name_or_path": "/gone/base"}, "its base model, /gone/base, is not to be found"),
     ],
@@ -181,3 +189,101 @@ def test_adapter_that_cannot_be_used_says_why(adapter, settings, message):
 def test_adapter_of_another_model_is_refused(adapter, models):
     with pytest.raises(InputError, match=r"changes model\.layers\.0\.self_attn\.q_proj, which is no linear layer"):
         notices(Path(shutil.copytree(models("gpt2"), adapter.with_name("other"))), model={"adapter": str(adapter)})
+
+
+def test_adapter_without_tensors_is_refused(adapter):
+    save_file({}, adapter / "adapter_model.safetensors")
+    with pytest.raises(InputError, match="has no tensors"):
+        notices(adapter)
+
+
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 76}
+LONGROPE |= {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+
+
+def test_run_that_could_pass_longropes_switch_is_refused_unless_its_factors_are_the_same(folder, models):
+    edit_json(folder / "config.json", rope_parameters=LONGROPE)
+    assert notices(folder) == [], "64 tokens and 12"
+    for sections, setting in (
+        ({"sampling": {"max_new_tokens": 13}}, "sampling.max_new_tokens"),
+        ({"eval": {"max_new_tokens": 13}}, "eval.max_new_tokens"),
+        ({"rollout": {"engine": "vllm", "vllm_args": {"max_model_len": 77}}}, "max_model_len"),
+        ({"model": {"name": models()}, "teacher": {"name": str(folder)}, "data": {"max_prompt_tokens": 65}}, "data"),
+    ):
+        with pytest.raises(InputError, match=rf"\(longrope\) beyond 76 tokens.* may have 77.*{setting}"):
+            notices(folder, **sections)
+    edit_json(folder / "config.json", rope_parameters=LONGROPE | {"short_factor": LONGROPE["long_factor"]})
+    assert notices(folder, sampling={"max_new_tokens": 500}) == []
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(devices.lacks_vllm(), reason="this GPU machine has no vLLM for its CPU")
+def test_rotary_setting_that_vllm_would_ignore_is_refused(folder):
+    from groupwise.rollout.engines.vllm.arguments import engine_arguments
+
+    config = make_config(str(folder), rollout={"engine": "vllm"}, data={"max_prompt_tokens": 40})
+    edit_json(folder / "config.json", rope_parameters=LONGROPE | {"factor": 1024 / 76})
+    assert engine_arguments(config)["max_model_len"] == 64
+    for key in ("factor", "attention_factor"):
+        edit_json(folder / "config.json", rope_parameters=LONGROPE | {key: 1.5})
+        with pytest.raises(InputError, match=f"only one of vLLM and transformers reads {key} "):
+            engine_arguments(config)
+
+
+@pytest.mark.parametrize("rotary", [LONGROPE, {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}])
+def test_logits_do_not_depend_on_the_positions_of_another_row(folder, rotary):
+    edit_json(folder / "config.json", rope_parameters=rotary)
+    model, ids, positions = (
+        load_model(make_config(str(folder)).model),
+        torch.arange(3, 33)[None],
+        torch.arange(30)[None],
+    )
+    alone = model(ids, position_ids=positions).logits
+    together = model(ids.repeat(2, 1), position_ids=torch.cat([positions, positions + 2000])).logits
+    torch.testing.assert_close(together[:1], alone)
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({}, None),
+        ({"model": {"chat_template": "{{ messages[0].content }}{% if tools %}<|new|>{% endif %}"}}, "the token"),
+        ({"data": {"system_prompt": "<|new|>"}}, "line 1: the token"),
+        ({"data": {"train": "../rows.csv"}}, r"line 3: the token <\|new\|> \(id 264\)"),
+        ({"sampling": {"stop_token_ids": [VOCABULARY]}}, "never samples 264"),
+    ],
+)
+def test_token_beyond_the_embedding_is_refused_if_it_is_used(folder, sections, message):
+    (tokenizer := make_tokenizer()).add_tokens(["<|new|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    folder.with_name("rows.csv").write_text("prompt\na\nb <|new|>\n")
+    with pytest.raises(InputError, match=message) if message else contextlib.nullcontext():
+        notices(folder, **sections)
+
+
+def test_tokenizer_of_a_larger_model_is_refused(tmp_path):
+    with pytest.raises(InputError, match="has 264 tokens, and its embedding only 200"):
+        notices(Path(make_model(tmp_path / "model", vocab_size=200)))
+
+
+@pytest.mark.parametrize(
+    ("template", "declared", "added"),
+    [
+        ("qwen2_5", [], ["<|im_end|>"]),
+        ("qwen2_5", ["<|im_end|>"], []),
+        ("phi3", [], ["<|end|>"]),
+        ("glm4moe", [], ["<|user|>"]),
+        ("gptoss", ["<|return|>"], []),
+    ],
+)
+def test_sampling_stops_at_the_token_that_ends_the_templates_turn(tmp_path, template, declared, added):
+    source = (TEMPLATES / f"{template}.jinja").read_text()
+    tokenizer = make_tokenizer(chat_template=source)
+    tokenizer.add_tokens(sorted(set(re.findall(r"<\|\w+\|>", source))), special_tokens=True)
+    ends = [EOS, *tokenizer.convert_tokens_to_ids(declared)]
+    folder = Path(make_model(tmp_path / "model", generation={"eos_token_id": ends}, vocab_size=len(tokenizer)))
+    tokenizer.save_pretrained(folder)
+    assert Decoder(make_config(str(folder))).stop_ids == {*ends, *tokenizer.convert_tokens_to_ids(added)}
+    assert Decoder(make_config(str(folder), data={"chat": False})).stop_ids == set(ends)
+    said = notices(folder, data={"max_prompt_tokens": 900})
+    assert [re.search(r"ends a turn with (\S+),", each)[1] for each in said] == added

@@ -39,6 +39,23 @@ def _check_cpu_build(config: PlannedConfig, architecture: Any) -> None:
         raise InputError(f"on a CPU, vLLM gets latent attention wrong unless its positions are scaled; {instead}")
 
 
+def _check_rotary(name: str, architecture: Any) -> None:
+    """Refuses the settings of LongRoPE and of dynamic scaling that only one of vLLM and transformers reads."""
+    text = architecture.get_text_config()
+    rotary, context = getattr(text, "rope_parameters", None) or {}, getattr(text, "max_position_embeddings", 0)
+    harmless: dict[str, Any] = {}
+    if rotary.get("rope_type") == "longrope":
+        harmless = {"factor": context / rotary["original_max_position_embeddings"], "attention_factor": None}
+        harmless |= {} if text.model_type == "phimoe" else {"short_mscale": None, "long_mscale": None}
+    elif rotary.get("rope_type") == "dynamic":
+        harmless = {"max_trained_positions": context}
+    if key := next((key for key, value in harmless.items() if rotary.get(key) not in (None, value)), None):
+        raise InputError(
+            f"only one of vLLM and transformers reads {key} in the rotary settings ({rotary['rope_type']}) of {name}; "
+            "set rollout.engine to transformers"
+        )
+
+
 @functools.cache
 def _scratch(_model: str) -> tempfile.TemporaryDirectory[str]:
     """It lasts as long as this process."""
@@ -64,6 +81,7 @@ def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
         raise InputError(
             f"vLLM ignores the sliding window of {config.model.name} (qwen2_moe); set rollout.engine to transformers"
         )
+    _check_rotary(config.model.name, architecture)
     tunable: dict[str, Any] = {
         "max_model_len": min(longest, context_length(config.model) or longest),
         "max_num_seqs": config.rollout.max_sequences,
