@@ -25,6 +25,7 @@ from groupwise.learner.packing import MicroBatch, lay_out
 from groupwise.learner.policy import Outputs, Policy, experts_per_token, recompute_layers
 from groupwise.learner.reference import FrozenCopy, WithoutAdapter
 from groupwise.learner.router_replay import RouterReplay
+from groupwise.learner.sampler_check import check_sampler
 from groupwise.learner.schedules import learning_rate, next_kl_coef
 from groupwise.learner.selfcheck import agree_on_paths, check_replay, check_split
 from groupwise.learner.sequence_parallel import RowSplit
@@ -89,6 +90,7 @@ class Learner:
         self.progress = 0
         self.bucket_bytes = int(config.learner.bucket_mb * 2**20)
         self._horizon = horizon
+        self._has_updated = False
         saved = snapshots.read_state(checkpoint) if checkpoint else None
         if saved:
             self.state = LearnerState(**saved["learner"])
@@ -200,7 +202,10 @@ class Learner:
         ]
         updates.observe("learning_rate", rates)
         for index, rate in enumerate(rates if minibatches else ()):
-            for name, value in self._update(minibatches[index % len(minibatches)], rate).items():
+            local = self._gradient(minibatches[index % len(minibatches)])
+            if share.checks_sampler and not self._has_updated:
+                self._check_sampler(minibatches)
+            for name, value in self._update(local, rate).items():
                 if name.endswith("/max") and value is not None:
                     updates.peak(name, value)
                 else:
@@ -300,18 +305,27 @@ class Learner:
         self.progress += 1
         return sums
 
-    def _update(self, minibatch: _MiniBatch, rate: float) -> Metrics:
-        """One optimizer update. One that is skipped observes nothing."""
+    def _gradient(self, minibatch: _MiniBatch) -> Tally:
+        """Accumulates an update's gradient. Returns what this rank measured."""
         with self._meter.phase("forward_backward"):
             measured = [(each, self._accumulate(each, minibatch.totals)) for each in minibatch.passes]
-            local = tally_of([sums for each, sums in measured if each.real])
+            return tally_of([sums for each, sums in measured if each.real])
+
+    def _check_sampler(self, minibatches: list[_MiniBatch]) -> None:
+        """After the first gradient, when every pass has the log-probs of the weights that the step began with."""
+        passes = (each for part in minibatches for each in part.passes if each.real)
+        gaps = [each.old_logprobs - each.batch.sampler_logprobs for each in passes if each.old_logprobs is not None]
+        check_sampler(gaps, self.config, self._over_all_ranks, has_experts=bool(experts_per_token(self.model)))
+
+    def _update(self, local: Tally, rate: float) -> Metrics:
+        """One optimizer update, by the accumulated gradient. One that is skipped observes nothing."""
         with self._meter.phase("optimizer"):
             grad_norm = self.engine.step(rate)
 
         if grad_norm is None:
             self._count_skip()
             return {}
-        self.state.skipped_in_a_row = 0
+        self.state.skipped_in_a_row, self._has_updated = 0, True
         whole = self._over_all_ranks(local)
         parts = self.config.objective.loss_parts
         for name in parts:

@@ -23,6 +23,7 @@ class Share:
 
     minibatches: list[MiniBatchShare]
     frac_groups_skipped: float
+    checks_sampler: bool = False  # whether a sampler made the groups, with the weights that the learner was given
 
     @property
     def groups(self) -> set[int]:
@@ -30,7 +31,9 @@ class Share:
         return {part.group for each in self.minibatches for parts in each.micro_batches for part in parts}
 
 
-def divide(outlines: Sequence[Outline], config: PlannedConfig, ranks: int, *, shared: bool) -> list[Share]:
+def divide(
+    outlines: Sequence[Outline], config: PlannedConfig, ranks: int, *, shared: bool, checks_sampler: bool = False
+) -> list[Share]:
     """Each rank's share. Ranks that split their rows have the same one."""
     objective, sharing = config.objective, config.learner.sequence_parallel
     by_group = parts_of(outlines, objective)
@@ -48,7 +51,7 @@ def divide(outlines: Sequence[Outline], config: PlannedConfig, ranks: int, *, sh
         least = max(map(len, plans)) if config.learner.zero_stage in (2, 3) else 1
         for own, batches in zip(minibatches, plans, strict=True):
             own.append(MiniBatchShare(batches, max(least - len(batches), 0), len(lengths), sum(lengths)))
-    return [Share(minibatches[rank // sharing], skipped / len(outlines)) for rank in range(ranks)]
+    return [Share(minibatches[rank // sharing], skipped / len(outlines), checks_sampler) for rank in range(ranks)]
 
 
 def _needed(parts: list[Part], config: PlannedConfig) -> list[Part]:

@@ -14,6 +14,7 @@ _SPOILING = ("kl_spike", "entropy_collapse", "eval_falling", "reward_hacking")  
 class HealthMonitor:
     def __init__(self, settings: DoctorConfig, run_logger: RunLogger, step: int) -> None:
         self._stop_on_error, self._run_logger = settings.stop_on_error, run_logger
+        self.checks_sampler = "sampler_mismatch" not in settings.ignore  # before the first update
         self._settings = run_logger.directory.settings()
         self._history = RunHistory(run_logger.directory)
         self._last_seen: dict[tuple[str, str | None, str], int] = {}

@@ -54,6 +54,8 @@ class Loop:
     async def _steps(self) -> None:
         self.checkpoints.note_late_evaluation()
         self.reporter.profiles.note_start(self.step)
+        if self.step == 0 and self.doctor.checks_sampler:  # after a resume, queued groups may be stale
+            self.learners.check_sampler()
         async with self.learners.lock:
             await self.weight_sync.publish(self.step)
         self.dispatcher.usage()  # the start-up is not the first step's idle time

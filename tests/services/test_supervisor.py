@@ -350,3 +350,23 @@ def test_run_whose_last_prompts_fail_during_a_checkpoint_still_gets_its_final_ev
         logging={"samples": 0},
     )
     assert [row["step"] for row in result.evals] == [0, 5]
+
+
+def test_sampler_is_checked_in_a_new_run_unless_that_is_ignored_and_a_mismatch_is_not_retried(scenario):
+    with pytest.raises(RunError, match="sampler_mismatch"):
+        scenario.train({"mismatch": 9})
+    assert (scenario.run.status().restarts, scenario.kept(), scenario.run.metrics()) == (0, [], [])
+    assert scenario.train(train={"steps": 2}, doctor={"ignore": ["sampler_mismatch"]}).step == 2
+    assert scenario.train(train={"steps": 3}).step == 3, "a resume's groups may be stale"
+
+
+def test_run_that_began_with_its_csv_cells_stripped_resumes_again_and_again(scenario):
+    rows = scenario.folder / "rows.csv"
+
+    def train(cell, steps):
+        rows.write_text("prompt\n" + "".join(cell.format(number) + "\n" for number in range(16)))
+        return scenario.train(data={"train": "rows.csv"}, train={"steps": steps}).step
+
+    assert [train("Row {} x", 1), train('" Row {} x "', 2), train('" Row {} x "', 3)] == [1, 2, 3]
+    with pytest.raises(InputError, match="another model, data or seed"):
+        train('" Row {} y "', 4)

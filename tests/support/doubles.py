@@ -10,6 +10,7 @@ import time
 
 import httpx
 
+from groupwise.errors import RunError
 from groupwise.hub import cannot_load
 from groupwise.learner.actor import LearnerActor
 from groupwise.records import Rollout
@@ -134,6 +135,8 @@ class FakeLearnerActor(LearnerActor):
     def _step(self, groups, steps_saved):
         self._steps += 1
         trace(self._config, "learn")
+        if self._share.checks_sampler and strikes(self._config, "mismatch"):
+            raise RunError("sampler_mismatch")
         if strikes(self._config, f"raise-{self._steps}"):
             raise ValueError("the first real error")
         if strikes(self._config, f"die-{self._steps}"):
