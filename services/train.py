@@ -19,6 +19,7 @@ from groupwise.config.functions import Callback
 from groupwise.config.loading import load_config
 from groupwise.config.schema import Config
 from groupwise.config.secrets import guard_secrets
+from groupwise.data.earlier_runs import keep_recorded_rows
 from groupwise.data.task import Task
 from groupwise.errors import GroupwiseError, InputError, RunError
 from groupwise.records import RunResult
@@ -100,6 +101,10 @@ class Launch:
                 remote = RemoteRun(config.checkpoint.remote) if config.checkpoint.remote else None
                 display.activity("checking the last checkpoint")
                 recovery.reconcile(directory, remote, self._say, fresh=fresh, from_step=from_step)
+                if not fresh and directory.checkpoints():
+                    with contextlib.suppress(InputError):  # `find_start` reports a damaged identity
+                        keep_recorded_rows(task, directory.identity())
+                    identity |= task.identity()
                 start = resume.find_start(
                     directory, config, identity, fresh=fresh, from_step=from_step, allow_changes=allow_changes
                 )

@@ -56,6 +56,7 @@ class LearnerGroup:
         self._in_step = False
         self._shared = True  # whether the model can share a prompt between completions
         self._received: list[Reference[Group]] = []
+        self._checks_sampler = False
 
     @property
     def are_sound(self) -> bool:
@@ -96,6 +97,10 @@ class LearnerGroup:
             rank.mark_ready()
         return notices[0]
 
+    def check_sampler(self) -> None:
+        """From now until their first update, the ranks raise `RunError` if a group's log-probs are not theirs."""
+        self._checks_sampler = True
+
     async def receive(self, groups: Sequence[Scored]) -> set[int]:
         """Has each rank fetch its share. Returns the places of groups that are lost. With any, no step may follow."""
         references = [group.reference for group in groups]
@@ -103,9 +108,10 @@ class LearnerGroup:
             return set()
         self._received = []
         outlines = [group.outline for group in groups]
-        shares = dict(
-            zip(self._ranks, divide(outlines, self._config, len(self._ranks), shared=self._shared), strict=True)
+        work = divide(
+            outlines, self._config, len(self._ranks), shared=self._shared, checks_sampler=self._checks_sampler
         )
+        shares = dict(zip(self._ranks, work, strict=True))
 
         def send(rank: Rank) -> Reference[list[int]]:
             return rank.send(LearnerActor.receive, shares[rank], {at: references[at] for at in shares[rank].groups})
