@@ -1,8 +1,10 @@
 """Storage that is named by a URL, such as `s3://bucket/key`, through fsspec."""
 
+from pathlib import Path
 from typing import Any
 
 from groupwise.config.secrets import redacted
+from groupwise.config.section import is_url
 from groupwise.errors import InputError
 
 
@@ -19,3 +21,10 @@ def filesystem(url: str) -> tuple[Any, str]:
         raise InputError(f"{redacted(url)}: {error}") from None
     store.invalidate_cache()
     return store, path
+
+
+def local_path(url: str) -> Path | None:
+    """The folder that a path or a URL names, if it is on this machine."""
+    if not is_url(url):
+        return Path(url)
+    return Path(filesystem(url)[1]) if url.startswith(("file://", "local://")) else None

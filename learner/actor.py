@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import functools
 import gc
 import resource
 from collections.abc import Awaitable, Callable, Mapping
@@ -195,11 +196,17 @@ class LearnerActor(Actor):
             raise RunError(f"the learner cannot write its checkpoint: {error.strerror}") from error
 
     async def export(self, checkpoint: Path, target: Path) -> list[str]:
-        """Returns notices for the user."""
+        """Writes the whole model. Returns notices for the user."""
+        return await self._export(checkpoint, target, merged=True)
+
+    async def export_adapter(self, checkpoint: Path, target: Path) -> list[str]:
+        return await self._export(checkpoint, target, merged=False)
+
+    async def _export(self, checkpoint: Path, target: Path, *, merged: bool) -> list[str]:
         from groupwise.learner.export import export
 
         self._counts_nothing = True
         try:
-            return await self._run(export, self._config, checkpoint, target)
+            return await self._run(functools.partial(export, merged=merged), self._config, checkpoint, target)
         finally:
             self._counts_nothing = False

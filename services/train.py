@@ -116,6 +116,7 @@ class Launch:
                         "finished", directory.status().step, directory.path, directory.model_dir, directory.evals()
                     )
                 else:
+                    recovery.refuse_foreign_models(directory, config)
                     result = self._train(config, task, directory, start, identity, callbacks, remote)
         display.summary(result)
         callbacks.call("on_end", result)
@@ -144,9 +145,8 @@ class Launch:
             plan = make_plan(config, hardware)
             config = plan.config
             host = _plan_hosts(plan, hardware)
-            notices = plan.notices + (host.notices if host else []) + _make_room(directory, config, start)
-            if remote:
-                notices += recovery.leave_behind(directory, remote, start.checkpoint.step if start.checkpoint else None)
+            notices = plan.notices + (host.notices if host else [])
+            notices += recovery.make_room(directory, remote, config, start)
             directory.begin(config, identity | start.names)
             with (
                 self._divert(log := directory.logs_dir / "driver.log"),
@@ -227,25 +227,10 @@ def _has_finished(directory: RunWriter, config: Config, start: resume.Start) -> 
         status = directory.written_status()
     except InputError:  # it is written anew
         return False
-    if not (start.saved and start.checkpoint and directory.model_dir.is_dir()) or status.state != "finished":
+    is_exported = all(map(directory.own_files, recovery.exported_folders(directory, config)))
+    if not (start.saved and start.checkpoint and is_exported) or status.state != "finished":
         return False
     return start.saved.train == config.train and start.saved.eval.patience == config.eval.patience
-
-
-def _make_room(directory: RunWriter, config: Config, start: resume.Start) -> list[str]:
-    """Moves aside what the run is about to leave behind, and says how it starts."""
-    if start.checkpoint is None or start.saved is None:
-        worth_keeping = directory.metrics() or directory.checkpoints() or directory.model_dir.exists()
-        return [f"Starting from step 0. The earlier run is now in {directory.set_aside()}"] if worth_keeping else []
-    step = start.checkpoint.step
-    changes = resume.differences(resume.flatten(start.saved), resume.flatten(config))
-    notices = [
-        "\n  ".join([f"Resuming from step {step}" + (", with these changes:" if changes else "."), *changes.values()])
-    ]
-    later = [each.path for each in directory.checkpoints() if each.step > step]
-    if moved := directory.set_aside([*reversed(later), directory.model_dir, directory.best_dir]):
-        notices.append(f"Later checkpoints and exported models are now in {moved}")
-    return notices
 
 
 def _supervise(supervisor: "Supervisor", run_logger: RunLogger) -> None:
@@ -261,7 +246,9 @@ def _supervise(supervisor: "Supervisor", run_logger: RunLogger) -> None:
         if error is cause:
             raise
         raise error from cause
-    run_logger.event(supervisor.state)
+    directory = run_logger.directory
+    models = [folder.name for folder in directory.model_dirs if directory.own_files(folder)]
+    run_logger.event(supervisor.state, models=models)
 
 
 def _explained(error: Exception, directory: RunWriter) -> GroupwiseError:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import time
 import uuid
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import yaml
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from groupwise.errors import InputError
-from groupwise.rundir import files, liveness
+from groupwise.rundir import files, liveness, ownership
 from groupwise.rundir.liveness import Watch
 
 FORMAT_VERSION = 1
@@ -95,6 +96,60 @@ class RunDirectory:
         self.tensorboard_dir = path / "tensorboard"
         self.model_dir = path / "model"
         self.best_dir = path / "best"
+        self.adapter_dir = path / "adapter"
+        self.lease_dir = path / "lease"
+        self.model_dirs = [path / name for name in ownership.MODELS]
+        # The identity comes first, since it shows whose the other files are.
+        self.records = [
+            *(self.identity_file, self.config_file, self.metrics_file, self.evals_file),
+            *(self.events_file, self.status_file),
+        ]
+        self.folders = [
+            *(self.checkpoints_dir, *self.model_dirs, self.samples_dir, self.profiles_dir),
+            *(self.logs_dir, self.tensorboard_dir, self.control_dir),
+        ]
+
+    def refuse_if_occupied(self) -> None:
+        """Raises `InputError` if the folder holds no run, and has something under one of a run's names."""
+        was_leased = any(path.name.isdecimal() for path in self.lease_dir.glob("*"))
+        if (
+            files.has_fields(ownership.read_start(self.identity_file), "run_id", "model", "seed")
+            or files.has_fields(ownership.read_start(self.status_file), "format_version", "heartbeat")
+            or (was_leased and (self.identity_file.exists() or self.checkpoints()))
+        ):
+            return
+        # A start that was cut short leaves folders, in which the run can tell its own files from others.
+        needed = self.records if was_leased else [*self.records, *self.folders]
+        if taken := [path.name for path in needed if os.path.lexists(path)]:
+            raise InputError(
+                f"output_dir: {self.path} holds files that a run would overwrite ({', '.join(taken)}); "
+                "choose a new folder"
+            )
+
+    def own_files(self, folder: Path) -> set[str]:
+        """What the run wrote in the folder of a checkpoint, a profile or a model."""
+        names = ownership.files_in(folder)
+        own = ownership.own_in_folder(folder.name, names, lambda name: ownership.read_start(folder / name))
+        if names and not own and self._was_exported_without_manifest(folder):
+            return set(filter(ownership.MODEL_FILE.fullmatch, names))
+        return own
+
+    def _was_exported_without_manifest(self, folder: Path) -> bool:
+        """Earlier releases gave a model no manifest, and named no `models` in the event that ends a run."""
+        if folder not in (self.model_dir, self.best_dir):
+            return False
+        last = {event.get("kind"): event | {"at": at} for at, event in enumerate(self.events())}
+        start, end, best = (last.get(kind, {"at": -1}) for kind in ("start", "finished", "best_model"))
+        has_best = best["at"] > start["at"] and "; it is in " in best["message"]
+        return bool(end["at"] > start["at"] and "models" not in end and (folder == self.model_dir or has_best))
+
+    def obstacle(self, folder: Path) -> Path | None:
+        """What keeps the run from writing one of its folders: a file or link by that name, or someone else's model."""
+        own = self.own_files(folder)
+        if not own and (folder.is_symlink() or folder.is_file()):
+            return folder
+        others = sorted(ownership.files_in(folder) - own) if folder in self.model_dirs else []
+        return next((folder / name for name in others if ownership.MODEL_FILE.fullmatch(name)), None)
 
     def written_status(self) -> Status:
         try:
@@ -189,10 +244,14 @@ class RunDirectory:
 
     def checkpoints(self) -> list[Checkpoint]:
         """The complete ones, oldest first."""
-        numbered = ((path, path.name.removeprefix("step-")) for path in self.checkpoints_dir.glob("step-*"))
-        return sorted(
-            (Checkpoint(path, int(step)) for path, step in numbered if step.isdigit()), key=lambda each: each.step
+        found = (
+            Checkpoint(path, int(numbered[1]))
+            for path in self.checkpoints_dir.glob("step-*")
+            # One that may not be read is reported as damaged, and never passed over.
+            if (numbered := ownership.STEP.fullmatch(path.name))
+            and (self.own_files(path) or (path.is_dir() and not os.access(path, os.R_OK | os.X_OK)))
         )
+        return sorted(found, key=lambda each: each.step)
 
     def checkpoint(self, step: int | None = None) -> Checkpoint:
         """That of a step, or the latest."""

@@ -62,6 +62,18 @@ def opened(path: Path) -> BinaryIO:
         return io.BytesIO()
 
 
+def fields(content: bytes | None, *names: str) -> list[Any] | None:
+    """Of a small JSON file; None if it is missing or torn."""
+    try:
+        return list(map(from_json(content or b"").get, names))
+    except (ValueError, AttributeError):
+        return None
+
+
+def has_fields(content: bytes | None, *names: str) -> bool:
+    return None not in (fields(content, *names) or [None])
+
+
 def parse_rows(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
     """Skips a line that a kill or a full disk tore."""
     for line in lines:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 import tempfile
 import threading
@@ -21,26 +20,26 @@ from groupwise.config.schema import Config
 from groupwise.config.secrets import stored
 from groupwise.errors import InputError, RunError
 from groupwise.log_files import mask_logs, shorten
-from groupwise.rundir import files
+from groupwise.rundir import files, ownership
 from groupwise.rundir.checksums import MANIFEST, Manifest, encode_manifest, manifest_of
 from groupwise.rundir.directory import Checkpoint, Command, RunDirectory, Status
 from groupwise.rundir.lease import Lease, LeaseLostError
 from groupwise.rundir.liveness import RENEW_EVERY, Watch, machine
+from groupwise.rundir.ownership import InTheWayError
 
-_LEASE = "lease"
 _SET_ASIDE = "previous"
 _MAX_COMMAND_BYTES = 2**16
 
 
 class RunWriter(RunDirectory):
+    """Writes a run directory. It deletes, moves and replaces only files that the run wrote."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.refuse_later_format()
-        is_run = self.status_file.exists() or (path / _LEASE).exists()
-        if not is_run and any(each.exists() for each in self._contents()):
-            raise InputError(f"output_dir: {path} holds files that a run would overwrite; choose another folder")
+        self.refuse_if_occupied()
         try:
-            self._lease = Lease(path / _LEASE)
+            self._lease = Lease(self.lease_dir)
         except OSError as error:
             raise InputError(f"output_dir: cannot write to {path}: {error.strerror}") from None
         self._report: Callable[[], Status] | None = None
@@ -49,9 +48,6 @@ class RunWriter(RunDirectory):
         self._writing_status = threading.Lock()
         # A thread, so that the lease outlives whatever blocks the driver's loop.
         threading.Thread(target=self._beat, daemon=True).start()
-
-    def _contents(self) -> list[Path]:
-        return [value for name, value in vars(self).items() if name.endswith(("_file", "_dir"))]
 
     def _beat(self) -> None:
         while not self._closed.wait(RENEW_EVERY):
@@ -82,39 +78,58 @@ class RunWriter(RunDirectory):
         with self._writing_status, contextlib.suppress(OSError):
             self._closed.set()
             self._lease.release()
-            for log in self.logs_dir.glob("*.log"):
+            for log in self._own_entries(self.logs_dir):
                 shorten(log)
             mask_logs(self.logs_dir, from_start=True)
 
     def begin(self, config: Config, identity: dict[str, str]) -> None:
         """Records what is being run, and clears what a killed trainer left half done."""
         self._lease.check()
+        files.write_whole(self.identity_file, files.encode(identity))
         for folder in (self.samples_dir, self.checkpoints_dir, self.control_dir, self.logs_dir):
             folder.mkdir(exist_ok=True)
         self.discard_drafts()
         for command in self.control_dir.glob("*.json"):  # meant for a trainer that is gone
-            if command.is_file():
+            if _read_command(command):
                 command.unlink()
         files.write_rows(self.events_file, masked(self.events()))
         settings = stored(json.loads(files.encode(config.model_dump())))
         text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
         files.write_whole(self.config_file, text.encode())
-        files.write_whole(self.identity_file, files.encode(identity))
         files.flush_to_disk(self.config_file, self.identity_file)
 
+    def _own_entries(self, path: Path) -> list[Path]:
+        """What the run wrote at or under one of its paths. A folder stands for its files if all of them are its own."""
+        if path in self.records:
+            return [path] if path.is_file() else []
+        if path in self.model_dirs or ownership.STEP.fullmatch(path.name):
+            own = self.own_files(path)
+            if own and (path.is_symlink() or own == ownership.files_in(path)):
+                return [path]
+            return [path / name for name in sorted(own, key=lambda name: (name == MANIFEST, name))]
+        inside = sorted(path.glob("*"))
+        if path in (self.checkpoints_dir, self.profiles_dir):
+            return [
+                entry for each in inside if ownership.STEP.fullmatch(each.name) for entry in self._own_entries(each)
+            ]
+        if path == self.samples_dir:
+            return list(filter(ownership.is_samples_file, inside))
+        pattern = {self.logs_dir: ownership.LOG, self.tensorboard_dir: ownership.TENSORBOARD}.get(path)
+        return [each for each in inside if pattern and pattern.fullmatch(each.name)]
+
     def set_aside(self, paths: Iterable[Path] | None = None) -> Path | None:
-        """Moves the given paths, or the whole run, under `previous/`. A restart deletes nothing."""
+        """Moves the run's files in the given paths, or all of them, under `previous/`. A restart deletes nothing."""
         self._lease.check()
-        present = [path for path in (self._contents() if paths is None else paths) if path.exists()]
-        if not present:
+        paths = [*self.folders, *reversed(self.records)] if paths is None else dict.fromkeys(paths)
+        if not (entries := [entry for path in paths for entry in self._own_entries(path)]):
             return None
         (self.path / _SET_ASIDE).mkdir(exist_ok=True)
         target = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self.path / _SET_ASIDE))
         target.chmod(self.path.stat().st_mode)
-        for path in present:
-            moved = target / path.relative_to(self.path)
-            moved.parent.mkdir(exist_ok=True)
-            path.rename(moved)
+        for entry in entries:
+            moved = target / entry.relative_to(self.path)
+            moved.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(entry, moved)  # `checkpoints/` may be a link to another disk
         return target
 
     def rewind(self, step: int) -> None:
@@ -123,7 +138,8 @@ class RunWriter(RunDirectory):
         for path in (self.metrics_file, self.evals_file):
             files.write_rows(path, (row for row in files.read_rows(path) if row["step"] <= step))
         for path in self.samples_dir.glob("*-*.jsonl"):
-            if (numbered := re.fullmatch(r"(?:step|eval)-(\d+)", path.stem)) and int(numbered[1]) > step:
+            numbered = ownership.SAMPLES.fullmatch(path.name)
+            if numbered and int(numbered[1]) > step and ownership.is_samples_file(path):
                 path.unlink()
 
     def add_metrics(self, row: dict[str, Any]) -> None:
@@ -139,20 +155,24 @@ class RunWriter(RunDirectory):
         files.append_row(self.events_file, {"time": time.time()} | event)
 
     def add_samples(self, step: int, rows: Iterable[dict[str, Any]]) -> None:
-        self._lease.check()
-        files.write_rows(self.samples_file(step), rows)
+        self._write_samples(self.samples_file(step), rows)
 
     def add_evaluation_samples(self, step: int, rows: Iterable[dict[str, Any]]) -> None:
+        self._write_samples(self.evaluation_samples_file(step), map(masked, rows))
+
+    def _write_samples(self, path: Path, rows: Iterable[dict[str, Any]]) -> None:
         self._lease.check()
-        files.write_rows(self.evaluation_samples_file(step), map(masked, rows))
+        self.refuse_foreign_samples(path)
+        files.write_rows(path, rows)
+
+    def refuse_foreign_samples(self, path: Path) -> None:
+        if os.path.lexists(path) and not ownership.is_samples_file(path):
+            raise InTheWayError(path)
 
     def take_commands(self) -> Iterator[tuple[str, Command | None]]:
         """Each waiting command with its id; None for anything else, which is kept as `NAME.refused`."""
         for path in sorted(self.control_dir.glob("[!.]*.json")):
-            command = None
-            with contextlib.suppress(OSError, ValidationError):
-                if path.is_file() and path.stat().st_size <= _MAX_COMMAND_BYTES:
-                    command = Command.model_validate_json(path.read_bytes())
+            command = _read_command(path)
             try:
                 if command:
                     path.unlink()
@@ -173,31 +193,37 @@ class RunWriter(RunDirectory):
     def discard_drafts(self) -> None:
         for folder in (self.path, self.checkpoints_dir, self.profiles_dir):
             for draft in folder.glob(".*.draft"):
-                shutil.rmtree(draft, ignore_errors=True)
+                if ownership.DRAFT.fullmatch(draft.name):
+                    shutil.rmtree(draft, ignore_errors=True)
 
     def new_draft(self, target: Path) -> Path:
-        """A hidden folder beside the target, to be committed or removed."""
+        """A hidden folder beside the target, to be committed or discarded."""
         draft = Path(tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".draft", dir=target.parent))
         draft.chmod(self.path.stat().st_mode)
         return draft
 
     def commit(self, draft: Path, target: Path) -> None:
-        """The draft takes the target's name, whole and on disk."""
+        """The draft takes the target's name, whole and on disk. Other people's files in the target stay there."""
         files.flush_to_disk(*draft.iterdir(), draft)
         self._lease.check()
-        self.remove(target)
-        draft.rename(target)
+        names, own = ownership.files_in(draft), self.own_files(target)
+        in_the_way = [target / name for name in sorted(names - own) if os.path.lexists(target / name)]
+        if foreign := next(iter(in_the_way), None) or self.obstacle(target):
+            raise InTheWayError(foreign)
+        self._remove(target)
+        if target.exists() and any(target.iterdir()):
+            # The manifest goes first, so that after a kill the folder is known as the run's, and as damaged.
+            for name in sorted(names, key=lambda name: name != MANIFEST):
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).rename(target / name)
+            files.flush_to_disk(target)
+        else:
+            draft.rename(target)
         files.flush_to_disk(target.parent)
 
-    @contextlib.contextmanager
-    def draft_of(self, target: Path) -> Iterator[Path]:
-        """Commits it only if the block ends well."""
-        draft = self.new_draft(target)
-        try:
-            yield draft
-            self.commit(draft, target)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+    def commit_model(self, draft: Path, target: Path) -> None:
+        (draft / MANIFEST).write_bytes(encode_manifest(manifest_of(draft)))
+        self.commit(draft, target)
 
     def commit_checkpoint(
         self, draft: Path, step: int, state: dict[str, Any], groups: Iterable[Any], written: Manifest
@@ -217,15 +243,29 @@ class RunWriter(RunDirectory):
     def queued_groups(self, checkpoint: Checkpoint) -> list[dict[str, Any]]:
         return files.read_rows(checkpoint.path / "queue.jsonl")
 
-    def remove(self, folder: Path) -> None:
-        """Renames first, so that a kill never leaves part of a folder under its name."""
+    def discard(self, folder: Path) -> None:
+        """Deletes a folder that is all the run's. Renames first, so that a kill never leaves part of it by its name."""
         if folder.exists():
             doomed = folder.with_name(f".{folder.name}.{time.time_ns()}.draft")
             folder.rename(doomed)
             shutil.rmtree(doomed, ignore_errors=True)
 
+    def _remove(self, folder: Path) -> None:
+        for entry in self._own_entries(folder):
+            if entry.is_dir() and not entry.is_symlink():
+                self.discard(entry)
+            else:
+                entry.unlink()
+
     def prune(self, keep: int, protected: set[int | None]) -> None:
         self._lease.check()
         for checkpoint in self.checkpoints()[:-keep]:
             if checkpoint.step not in protected:
-                self.remove(checkpoint.path)
+                self._remove(checkpoint.path)
+
+
+def _read_command(path: Path) -> Command | None:
+    with contextlib.suppress(OSError, ValidationError):
+        if path.is_file() and path.stat().st_size <= _MAX_COMMAND_BYTES:
+            return Command.model_validate_json(path.read_bytes())
+    return None

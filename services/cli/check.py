@@ -15,12 +15,16 @@ from groupwise.config.secrets import shown
 from groupwise.data.task import OverlongPromptError, Part, Task
 from groupwise.errors import InputError
 from groupwise.records import Group, Request, Rollout
+from groupwise.rundir.directory import RunDirectory
 from groupwise.rundir.files import encode
+from groupwise.rundir.remote import RemoteRun
 from groupwise.services.cli.check_audit import audit, in_tags, right_answer
 from groupwise.services.cli.check_episodes import describe_episodes, describe_parity, refuse_if_all_failed
 from groupwise.services.cli.local import LocalSampler, LocalScorer, this_machine
 from groupwise.services.cli.problems import reward_problems
 from groupwise.services.cli.score import written_completion
+from groupwise.services.cluster.shared_paths import check_output_dir
+from groupwise.services.orchestrator import recovery
 from groupwise.services.planning import preflight
 from groupwise.services.planning.defaults import resolve_sampler
 from groupwise.services.planning.gpu_setup import check_gpu_nodes
@@ -32,6 +36,7 @@ from groupwise.services.reporting.callbacks import Callbacks
 from groupwise.services.reporting.console import number
 from groupwise.services.reporting.metrics import has_signal, training_metrics
 from groupwise.services.waiting import together
+from groupwise.storage import local_path
 
 _MEASURED_ROWS = 2000
 _TRIED_ROWS = 32
@@ -53,6 +58,7 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
     """Says what it finds as it goes, and raises `InputError` for what would stop a run. Returns its JSON report."""
     from groupwise.models import load_tokenizer
 
+    _check_places(config)
     Callbacks(config.callbacks)
     task = preflight.prepare(config, weights=sample or hardware is None)
     config, requests = task.config, _first_requests(task)
@@ -94,6 +100,16 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
         if warnings:
             say("\n".join(["\nWarnings", *("  - " + each.replace("\n", "\n    ") for each in warnings)]))
     return _report(plan.config, memory, host, warnings)
+
+
+def _check_places(config: Config) -> None:
+    """A bucket is left to `train`, since this machine need not be able to reach it."""
+    check_output_dir(config)
+    directory = RunDirectory(config.output_dir)
+    directory.refuse_if_occupied()
+    recovery.refuse_foreign_models(directory, config)
+    if (url := config.checkpoint.remote) and local_path(url):
+        recovery.refuse_foreign_remote(directory, RemoteRun(url), fresh=False)
 
 
 def _report(config: Config, memory: MemoryPlan, host: HostPlan, warnings: list[str]) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from groupwise.config.schema import Config
 from groupwise.config.section import is_template_file, is_url
 from groupwise.config.task import Reward
 from groupwise.errors import InputError
+from groupwise.rundir.directory import RunDirectory
+from groupwise.storage import local_path
 
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 Code = TypeVar("Code", Reward, Function)
@@ -85,8 +87,7 @@ def with_absolute_paths(config: Config) -> Config:
     output_dir = Path(os.path.abspath(Path(runs or "") / config.output_dir.expanduser()))
     base = os.path.abspath(runs) if runs and output_dir.is_relative_to(os.path.abspath(runs)) else "/"
     remote = config.checkpoint.remote or (f"{root.rstrip('/')}/{output_dir.relative_to(base)}" if root else None)
-    if remote and not is_url(remote) and Path(remote := os.path.abspath(remote)).is_relative_to(output_dir):
-        raise InputError("checkpoint.remote lies inside output_dir; give a URL such as s3://bucket/run")
+    remote = os.path.abspath(remote) if remote and not is_url(remote) else remote
     return config.with_values({"output_dir": output_dir, "checkpoint.remote": remote})
 
 
@@ -106,7 +107,18 @@ def is_in_job_folder(path: Path) -> bool:
     return bool(_JOB_FOLDER.match(os.path.realpath(path)))
 
 
+def _is_within(path: str | Path, folder: Path) -> bool:
+    """By their names, or through links and mounts. Neither need exist yet."""
+    real, real_folder = Path(os.path.realpath(path)), Path(os.path.realpath(folder))
+    if Path(path).is_relative_to(folder) or real.is_relative_to(real_folder):
+        return True
+    return os.path.exists(folder) and any(
+        os.path.exists(each) and each.samefile(folder) for each in (real, *real.parents)
+    )
+
+
 def check_output_dir(config: Config) -> None:
+    """Refuses an `output_dir` or a `checkpoint.remote` in which the run would destroy what it needs."""
     if is_in_job_folder(config.output_dir):
         raise InputError(
             f"output_dir: {relative_to_job(str(config.output_dir))} lies in the job's working directory, a copy that "
@@ -115,7 +127,21 @@ def check_output_dir(config: Config) -> None:
     for (section, model), key in itertools.product(
         ({"model": config.model} | config.frozen_models).items(), ("name", "adapter")
     ):
-        if (path := getattr(model, key)) and Path(path).is_relative_to(config.output_dir):
+        if os.path.isabs(path := getattr(model, key) or "") and _is_within(path, config.output_dir):
             raise InputError(
                 f"{section}.{key} lies inside output_dir, {config.output_dir}, where a run replaces it; choose another"
             )
+    directory = RunDirectory(config.output_dir)
+    written = [*directory.records, *directory.folders]
+    if remote := local_path(config.checkpoint.remote) if config.checkpoint.remote else None:
+        if any(_is_within(remote, each) or _is_within(each, remote) for each in (directory.path, *written)):
+            raise InputError(
+                f"checkpoint.remote, {remote}, and output_dir, {directory.path}, overlap; give the remote a folder "
+                "that is neither inside output_dir nor above it, or a URL such as s3://bucket/run"
+            )
+        written.append(remote)
+    data = (local_path(source.path) for source in (*config.data.train, *config.data.eval))
+    inputs = [*actor_paths(config), *(path for path in data if path and path.is_absolute())]
+    for needed, place in itertools.product(inputs, written):
+        if _is_within(needed, place):
+            raise InputError(f"the run reads {needed}, and writes to {place}; copy it elsewhere, and name the copy")

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -174,7 +174,7 @@ class Checkpointer:
             async with self._learners.lock:
                 await self._learners.begin_save(draft)
         except BaseException:
-            directory.remove(draft)
+            directory.discard(draft)
             raise
         self.last_step, self._last_time = step, time.monotonic()
         self._sound, self._learning = True, False
@@ -195,7 +195,7 @@ class Checkpointer:
             rows = map(group_to_json, groups)
             await in_thread(directory.commit_checkpoint, draft, step, state | {"queue": ledger}, rows, written)
         finally:
-            directory.remove(draft)
+            directory.discard(draft)
         self.saved_step = step
         protected = {standing["best_step"], standing["healthy_step"], *self._doctor.good_checkpoints}
         keep = self._config.checkpoint.keep
@@ -223,7 +223,7 @@ class Checkpointer:
         await cancel(filter(None, [self._writing]))
 
     async def export(self) -> None:
-        """Writes the final model, and the best one if a metric was chosen."""
+        """Writes the final model, its adapter if it has one, and the best one if a metric was chosen."""
         directory, best = self._run_logger.directory, self.progress.best_step
         for step, target in ((self.last_step, directory.model_dir), (best, directory.best_dir)):
             if not step:
@@ -233,9 +233,9 @@ class Checkpointer:
                     raise RunError(f"{damage}. Run the same command again to go on from the last whole checkpoint")
                 self._run_logger.notice(f"The best model, of step {step}, is not exported: {damage}.")
                 return
-            with directory.draft_of(target) as draft:
-                for notice in await self._learners.export(directory.checkpoint_dir(step), draft):
-                    self._run_logger.notice(f"{target.name}/: {notice}")
+            if self._config.lora.rank and target == directory.model_dir:
+                await self._export(self._learners.export_adapter, step, directory.adapter_dir)
+            await self._export(self._learners.export, step, target)
         if best is not None:
             where = f"it is in {directory.best_dir}" if best else "training did not improve on the base model"
             self._run_logger.event(
@@ -243,3 +243,13 @@ class Checkpointer:
                 f"The best {self._config.eval.best_metric}, {self.progress.best_value:.4g}, was at step {best}; "
                 f"{where}",
             )
+
+    async def _export(self, write: Callable[[Path, Path], Awaitable[list[str]]], step: int, target: Path) -> None:
+        directory = self._run_logger.directory
+        draft = directory.new_draft(target)
+        try:
+            for notice in await write(directory.checkpoint_dir(step), draft):
+                self._run_logger.notice(f"{target.name}/: {notice}")
+            await in_thread(directory.commit_model, draft, target)
+        finally:
+            directory.discard(draft)

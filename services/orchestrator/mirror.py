@@ -6,17 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from groupwise.errors import RunError
-from groupwise.rundir.checksums import MANIFEST, checkpoint_damage, manifest_of
+from groupwise.rundir import ownership
+from groupwise.rundir.checksums import MANIFEST, checkpoint_damage, checksum
 from groupwise.rundir.directory import RunDirectory
 from groupwise.rundir.remote import RemoteRun, StorageError
 
 _EVERY = 60.0  # seconds between copies of the small files, when no checkpoint prompts one
 _LONGEST_PAUSE = 30.0
-
-
-def small_files(directory: RunDirectory) -> list[Path]:
-    records = (directory.identity_file, directory.config_file, directory.metrics_file, directory.evals_file)
-    return [*sorted(directory.samples_dir.glob("*.jsonl")), *records, directory.events_file, directory.status_file]
 
 
 def _version(path: Path) -> tuple[int, int]:
@@ -25,6 +21,8 @@ def _version(path: Path) -> tuple[int, int]:
 
 
 class Mirror:
+    """Copies the files that the run wrote to `checkpoint.remote`, and prunes the checkpoints there."""
+
     def __init__(self, remote: RemoteRun, directory: RunDirectory, say: Callable[[str], None]) -> None:
         self._remote, self._directory, self._say = remote, directory, say
         remote.claim()
@@ -106,8 +104,10 @@ class Mirror:
         checkpoints = directory.checkpoints()
         try:
             self.uploading = checkpoints[-1].step if checkpoints else None
-            *records, status = small_files(directory)
-            self._copy_files(records)
+            *records, status = directory.records
+            unsent = (path for path in sorted(directory.samples_dir.glob("*.jsonl")) if path not in self._sent)
+            samples = [path for path in self._sent if path.parent == directory.samples_dir]
+            self._copy_files([*samples, *filter(ownership.is_samples_file, unsent), *records])
             is_safe = False
             for checkpoint in reversed(checkpoints):
                 is_newest, is_behind = checkpoint is checkpoints[-1], self._wanted.is_set() and not self._closing
@@ -116,9 +116,10 @@ class Mirror:
                     is_safe |= self._copy_folder(checkpoint.path, is_checkpoint=True) and is_newest
         finally:
             self.uploading = None
-        for folder in (directory.model_dir, directory.best_dir):
+        for folder in directory.model_dirs:
             self._copy_folder(folder, is_checkpoint=False)
-        self._copy_files(sorted(directory.profiles_dir.glob("step-*/*")))
+        for folder in sorted(directory.profiles_dir.glob("step-*")):
+            self._copy_files([folder / name for name in sorted(directory.own_files(folder))])
         self._copy_files([status])  # last, since it may say that the run has finished
         if is_safe and keep:
             steps = {*protected, *remote.steps()[-keep:], *(each.step for each in checkpoints)}
@@ -138,7 +139,7 @@ class Mirror:
 
     def _copy_folder(self, folder: Path, *, is_checkpoint: bool) -> bool:
         """False for a checkpoint that is damaged, and so must not replace a whole one."""
-        if not folder.is_dir():
+        if not (own := self._directory.own_files(folder)):
             return False
         name = self._name_of(folder)
         there = self._remote.read(f"{name}/{MANIFEST}")
@@ -147,6 +148,7 @@ class Mirror:
         if is_checkpoint and (damage := checkpoint_damage(folder)):
             self._say(f"Not copied to checkpoint.remote: {damage}.")
             return False
-        if self._remote.manifest(name) != (manifest := manifest_of(folder)):
+        manifest = {file: checksum(folder / file) for file in sorted(own - {MANIFEST})}
+        if manifest and self._remote.manifest(name) != manifest:
             self._remote.upload(folder, name, manifest)
         return True

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
+from groupwise.rundir.ownership import InTheWayError
 from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.workers.learner_group import LearnerGroup
 
@@ -48,7 +49,7 @@ class StepProfiles:
         try:
             if has_traces := any(draft.iterdir()):
                 self._directory.commit(draft, target)
-        except OSError as error:
+        except (OSError, InTheWayError) as error:
             has_traces, problems = False, [*problems, str(error)]
         shutil.rmtree(draft, ignore_errors=True)
         if has_traces:

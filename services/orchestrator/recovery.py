@@ -1,19 +1,21 @@
 """Before a start: finds the last whole checkpoint, and makes the run directory and `checkpoint.remote` agree."""
 
-import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 
+import yaml
+
+from groupwise.config.schema import Config
 from groupwise.errors import InputError
-from groupwise.rundir import files
+from groupwise.rundir import files, ownership
 from groupwise.rundir.checksums import MANIFEST, checkpoint_damage, encode_manifest, first_difference
-from groupwise.rundir.directory import Checkpoint
+from groupwise.rundir.directory import Checkpoint, RunDirectory
 from groupwise.rundir.remote import SET_ASIDE, RemoteRun
 from groupwise.rundir.writer import RunWriter
-from groupwise.services.orchestrator.mirror import small_files
+from groupwise.services.orchestrator import resume
 
 Say = Callable[[str], None]
-_MODELS = ("model", "best")
 
 
 def _fetch_folder(remote: RemoteRun, directory: RunWriter, name: str) -> str | None:
@@ -27,12 +29,11 @@ def _fetch_folder(remote: RemoteRun, directory: RunWriter, name: str) -> str | N
         remote.download(list(manifest), name, draft)
         if damage := first_difference(draft, manifest):
             return damage.replace(str(draft), f"{remote.url}/{name}")
-        if name.startswith("checkpoints/"):
-            (draft / MANIFEST).write_bytes(encode_manifest(manifest))
+        (draft / MANIFEST).write_bytes(encode_manifest(manifest))
         directory.set_aside([target])
         directory.commit(draft, target)
     finally:
-        directory.remove(draft)
+        directory.discard(draft)
     return None
 
 
@@ -74,31 +75,57 @@ def last_whole_checkpoint(
     return None
 
 
-def _fields(content: bytes | None, *names: str) -> list[object] | None:
-    """Of a small JSON file; None if it is missing or torn."""
-    try:
-        return list(map(json.loads(content or b"").get, names))
-    except (ValueError, AttributeError):
-        return None
-
-
 def _both(remote: RemoteRun, path: Path, *names: str) -> list[list[object] | None]:
     with files.opened(path) as file:
-        return [_fields(content, *names) for content in (file.read(), remote.read(path.name))]
+        return [files.fields(content, *names) for content in (file.read(), remote.read(path.name))]
 
 
-def _differ(directory: RunWriter, remote: RemoteRun, name: str) -> bool:
+def _differ(directory: RunDirectory, remote: RemoteRun, name: str) -> bool:
     """Whether both have checkpoints, and disagree on a name in `identity.json`."""
     ours, theirs = _both(remote, directory.identity_file, name)
     return bool(directory.checkpoints() and ours and theirs and ours != theirs and remote.steps())
 
 
-def reconcile(directory: RunWriter, remote: RemoteRun | None, say: Say, *, fresh: bool, from_step: int | None) -> None:
-    """Leaves the directory with what the run starts from. Raises `InputError` if the remote is not its copy."""
-    if remote and _differ(directory, remote, "run_id"):
+def _was_written_from(directory: RunDirectory, remote: RemoteRun) -> bool | None:
+    """Whether the run in the remote had this `output_dir` at its last start; None if its config does not say."""
+    try:
+        recorded = yaml.load(remote.read(directory.config_file.name) or b"", yaml.CSafeLoader)["output_dir"]
+        return os.path.realpath(recorded) == os.path.realpath(directory.path)
+    except (yaml.YAMLError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _holds_another_run(directory: RunDirectory, remote: RemoteRun, *, fresh: bool) -> bool:
+    ours, theirs = _both(remote, directory.identity_file, "run_id")
+    if _differ(directory, remote, "run_id"):
+        return True
+    if not fresh and (ours == theirs or remote.steps()):  # it goes on, wherever its directory is now
+        return False
+    # The copy is about to be set aside or replaced. An id proves little here, since a start fetches it.
+    return _was_written_from(directory, remote) is False
+
+
+def refuse_foreign_remote(directory: RunDirectory, remote: RemoteRun, *, fresh: bool) -> None:
+    """Reads only. Raises `InputError` if the remote holds anything but this run."""
+    holds_a_run = remote.holds_a_run()
+    if holds_a_run and _holds_another_run(directory, remote, fresh=fresh):
         raise InputError(
             f"checkpoint.remote: {remote.url} holds another run than {directory.path}; give each run a URL of its own"
         )
+    if not (foreign := remote.foreign()):
+        return
+    listed = ", ".join(foreign[:5]) + (f" and {len(foreign) - 5:,} more" if len(foreign) > 5 else "")
+    if holds_a_run:
+        advice = "move them out of it, and run the same command again"
+    else:
+        advice = f"give it a new or empty folder, such as {remote.unused_folder(directory.path.name)}"
+    raise InputError(f"checkpoint.remote: {remote.url} holds files that this run did not write ({listed}); {advice}")
+
+
+def reconcile(directory: RunWriter, remote: RemoteRun | None, say: Say, *, fresh: bool, from_step: int | None) -> None:
+    """Leaves the directory with what the run starts from. Raises `InputError` if the remote is not its copy."""
+    if remote:
+        refuse_foreign_remote(directory, remote, fresh=fresh)
     if fresh:
         return
     if remote and _differ(directory, remote, "history"):
@@ -124,15 +151,21 @@ def _fetch_records(directory: RunWriter, remote: RemoteRun, say: Say) -> None:
             f"{directory.identity_file} is missing or damaged; if {remote.url} holds this run, copy the file from there"
         )
     if not here or here[-1].step < steps[-1]:
-        directory.set_aside(None if not here and directory.metrics() else [directory.model_dir, directory.best_dir])
-        wanted = {path.name for path in small_files(directory)}
-        names = [name for name in remote.sizes() if name in wanted or name.startswith("samples/")]
+        directory.set_aside(None if not here and directory.metrics() else directory.model_dirs)
+        there = remote.sizes()
+        records = [path.name for path in directory.records if path.name in there]
+        samples = [name for name in there if name.startswith("samples/")]
         draft = directory.new_draft(directory.samples_dir)
-        remote.download(names, "", draft)
-        directory.samples_dir.mkdir(exist_ok=True)
-        for name in names:
-            (draft / name).replace(directory.path / name)
-        directory.remove(draft)
+        try:
+            remote.download([*records, *samples], "", draft)
+            samples = [name for name in samples if ownership.is_samples_file(draft / name)]
+            for name in samples:
+                directory.refuse_foreign_samples(directory.path / name)
+            directory.samples_dir.mkdir(exist_ok=True)
+            for name in (*records, *samples):
+                (draft / name).replace(directory.path / name)
+        finally:
+            directory.discard(draft)
     ours, theirs = _both(remote, directory.status_file, "state", "step")
     if ours and ours == theirs and ours[0] == "finished":
         _fetch_models(directory, remote, say)
@@ -140,7 +173,7 @@ def _fetch_records(directory: RunWriter, remote: RemoteRun, say: Say) -> None:
 
 def _fetch_models(directory: RunWriter, remote: RemoteRun, say: Say) -> None:
     """The copies were made when the models were new, so one that differs here has changed since."""
-    for name in _MODELS:
+    for name in ownership.MODELS:
         folder, manifest = directory.path / name, remote.manifest(name)
         if not (manifest and (difference := first_difference(folder, manifest))):
             continue
@@ -152,13 +185,45 @@ def _fetch_models(directory: RunWriter, remote: RemoteRun, say: Say) -> None:
         say(f"{was}Fetched {name}/ from {remote.url}" + (f"; the other is in {SET_ASIDE}/." if was else ""))
 
 
-def leave_behind(directory: RunWriter, remote: RemoteRun, step: int | None) -> list[str]:
+def exported_folders(directory: RunDirectory, config: Config) -> list[Path]:
+    """Those that a finished run has. Whether it has `best/` too depends on its evaluations."""
+    return [directory.model_dir, *([directory.adapter_dir] if config.lora.rank else [])]
+
+
+def refuse_foreign_models(directory: RunDirectory, config: Config) -> None:
+    """Reads only. Raises `InputError` now for what would stop the export at the run's end."""
+    for folder in (*exported_folders(directory, config), *([directory.best_dir] if config.eval.best_metric else [])):
+        if obstacle := directory.obstacle(folder):
+            raise InputError(
+                f"output_dir: {obstacle} was not written by this run, which exports to {folder}; "
+                f"give {folder.name} another name, or choose another output_dir"
+            )
+
+
+def make_room(directory: RunWriter, remote: RemoteRun | None, config: Config, start: resume.Start) -> list[str]:
+    """Moves aside what the run is about to leave behind, and says how it starts."""
+    step = start.checkpoint.step if start.checkpoint else None
+    notices = []
+    if step is None or start.saved is None:
+        if directory.metrics() or directory.checkpoints() or directory.own_files(directory.model_dir):
+            notices.append(f"Starting from step 0. The earlier run is now in {directory.set_aside()}")
+    else:
+        changes = resume.differences(resume.flatten(start.saved), resume.flatten(config))
+        opening = f"Resuming from step {step}" + (", with these changes:" if changes else ".")
+        notices.append("\n  ".join([opening, *changes.values()]))
+        later = [each.path for each in directory.checkpoints() if each.step > step]
+        if moved := directory.set_aside([*reversed(later), *directory.model_dirs]):
+            notices.append(f"Later checkpoints and exported models are now in {moved}")
+    return notices + (_leave_behind(directory, remote, step) if remote else [])
+
+
+def _leave_behind(directory: RunWriter, remote: RemoteRun, step: int | None) -> list[str]:
     """Moves aside what follows a step or, with None, all, so that no later start resumes from it. Returns notices."""
     remote.claim()
     step = None if _differ(directory, remote, "history") else step
     later = [f"checkpoints/step-{each:06d}" for each in remote.steps() if step is None or each > step]
-    later += [name for name in _MODELS if remote.manifest(name)]
-    if not later:
+    later += [name for name in ownership.MODELS if remote.manifest(name)]
+    if not (later or (step is None and remote.read(directory.metrics_file.name))):
         return []
     moved = remote.set_aside([""] if step is None else later)
     return [f"What checkpoint.remote held of the earlier history is now in {moved}"]

@@ -176,6 +176,11 @@ class LearnerGroup:
     async def export(self, checkpoint: Path, target: Path) -> list[str]:
         return await self._first(lambda rank: rank.send(LearnerActor.export, checkpoint, target), "the exported model")
 
+    async def export_adapter(self, checkpoint: Path, target: Path) -> list[str]:
+        return await self._first(
+            lambda rank: rank.send(LearnerActor.export_adapter, checkpoint, target), "the exported adapter"
+        )
+
     def remove(self) -> None:
         for rank in self._ranks:
             rank.remove()

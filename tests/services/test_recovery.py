@@ -262,7 +262,8 @@ def test_lora_run_on_one_device_shows_a_live_line_stops_on_ctrl_c_resumes_and_ex
     assert (run.metrics()[0]["kl"], run.metrics()[-1]["kl"] > 0.05) == (0, True)
 
     subprocess.run([GROUPWISE, "export", run.path, tmp_path / "adapter", "--adapter"], check=True)
-    adapter, name = load_file(tmp_path / "adapter" / "adapter_model.safetensors"), "model.layers.1.mlp.up_proj"
+    adapter, name = load_file(run.adapter_dir / "adapter_model.safetensors"), "model.layers.1.mlp.up_proj"
+    torch.testing.assert_close(load_file(tmp_path / "adapter" / "adapter_model.safetensors"), adapter, atol=0, rtol=0)
     change = adapter[f"base_model.model.{name}.lora_B.weight"] @ adapter[f"base_model.model.{name}.lora_A.weight"]
     merged, base = (weights(Path(each))[f"{name}.weight"] for each in (run.model_dir, models()))
     torch.testing.assert_close(merged, base + 32 / 4 * change)
