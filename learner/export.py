@@ -1,5 +1,6 @@
 """Writes a checkpoint as a model folder, with the architecture and all the tensors of the model that it came from."""
 
+import gc
 import json
 import shutil
 from pathlib import Path
@@ -24,19 +25,24 @@ _NEGLIGIBLE = 0.01  # of the adapter's change
 
 
 def export(config: Config, checkpoint: Path, target: Path, *, merged: bool = True, float32: bool = False) -> list[str]:
-    """In the dtype that was sampled from, unless `float32`. Returns notices."""
-    settings = config.model.model_copy(update={"dtype": "float32"}) if float32 else config.model
-    model = load_model(settings, images=bool(config.data.image_column))
-    wrapper = lora.add(model, config) if config.lora.rank else None
-    for each in lora.tensors(model).values():  # they are small, and so lose nothing
-        each.data = each.data.float()
-    snapshots.load_weights(model, snapshots.trained(model), checkpoint, "weights")
+    """In the dtype that was sampled from, unless `float32` or a merge needs float32. Returns notices."""
+    model, wrapper = _load(config, checkpoint, float32=float32)
+    notices = []
+    if wrapper and merged and (lost := _lost_by_merging(model)) > _NEGLIGIBLE:
+        notices.append(
+            f"The model is in float32, since merging into {config.model.dtype} would lose {lost:.1%} of the adapter's "
+            f"change. Loading it in {config.model.dtype} loses that too; the adapter on its base model does not."
+        )
+        del model, wrapper
+        gc.collect()  # so that the host never holds both
+        model, wrapper = _load(config, checkpoint, float32=True)
     try:
         if wrapper and not merged:
             wrapper.save_pretrained(target, save_embedding_layers=False)
-            notices = _save_overrides(config.model, target)
+            notices += _save_overrides(config.model, target)
         else:
-            notices = _merge(wrapper) if wrapper else []
+            if wrapper:
+                _merge(wrapper)
             _save(model, config.model, target)
     except SafetensorError as error:
         raise RunError(f"cannot write the model in {target}: {error}") from None
@@ -51,6 +57,17 @@ def export(config: Config, checkpoint: Path, target: Path, *, merged: bool = Tru
     return notices
 
 
+def _load(config: Config, checkpoint: Path, *, float32: bool) -> tuple[Any, Any]:
+    """The model with the checkpoint's weights, and PEFT's wrapper if it has an adapter."""
+    settings = config.model.model_copy(update={"dtype": "float32"}) if float32 else config.model
+    model = load_model(settings, images=bool(config.data.image_column))
+    wrapper = lora.add(model, config) if config.lora.rank else None
+    for each in lora.tensors(model).values():  # they are small, and so lose nothing
+        each.data = each.data.float()
+    snapshots.load_weights(model, snapshots.trained(model), checkpoint, "weights")
+    return model, wrapper
+
+
 def _save_overrides(base: ModelConfig, target: Path) -> list[str]:
     """Beside an adapter. A config.json there would make transformers take the folder for a whole model."""
     if not (overrides := config_overrides(base)):
@@ -63,25 +80,23 @@ def _save_overrides(base: ModelConfig, target: Path) -> list[str]:
 
 
 @torch.no_grad()
-def _merge(wrapper: Any) -> list[str]:
-    """Says how much of the adapter's change is left after rounding, unless all of it is."""
-    kept = error = whole = 0.0
+def _lost_by_merging(model: Any) -> float:
+    """The norm of the error from rounding to the weights' dtype, over the norm of the adapter's change."""
+    error = whole = 0.0
+    for layer in lora.layers(model).values():
+        if (weight := layer.get_base_layer().weight).dtype != torch.float32:
+            before, change = weight.float(), lora.change_of(layer)
+            error += ((before + change).to(weight.dtype) - before - change).square().sum().item()
+            whole += change.square().sum().item()
+    return float((error / whole) ** 0.5) if whole else 0.0
+
+
+@torch.no_grad()
+def _merge(wrapper: Any) -> None:
     for layer in lora.layers(wrapper).values():
-        weight, change = layer.get_base_layer().weight, lora.change_of(layer)
-        before = weight.to(torch.float32, copy=True)
-        weight.copy_(before + change)
-        left = weight.float() - before
-        kept += (left * change).sum().item()
-        error += (left - change).square().sum().item()
-        whole += change.square().sum().item()
+        weight = layer.get_base_layer().weight
+        weight.copy_(weight.float() + lora.change_of(layer))
     wrapper.unload()
-    if error <= _NEGLIGIBLE**2 * whole:
-        return []
-    return [
-        f"Merged into {str(weight.dtype).removeprefix('torch.')}, the model keeps {kept / whole:.0%} of the adapter's "
-        f"change on average, and rounding adds noise of {(error / whole) ** 0.5:.0%} of its size. "
-        "`groupwise export` loses nothing with --adapter or --float32."
-    ]
 
 
 def _save(model: Any, source: ModelConfig, target: Path) -> None:

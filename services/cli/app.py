@@ -190,7 +190,9 @@ def export(
     ] = None,
     step: Annotated[int | None, typer.Option(metavar="N", help="The checkpoint's step; by default the latest.")] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write a LoRA run's adapter alone, unmerged.")] = False,
-    float32: Annotated[bool, typer.Option("--float32", help="Write float32, whatever dtype the run had.")] = False,
+    float32: Annotated[
+        bool, typer.Option("--float32", help="Write float32, even if the run's dtype would do.")
+    ] = False,
 ) -> None:
     """Write a checkpoint as a model folder."""
     from groupwise.services.cli.export import export_checkpoint

@@ -1,5 +1,7 @@
 """LoRA, against PEFT's own model in the plain reference."""
 
+import json
+
 import pytest
 import torch
 from peft import PeftModel
@@ -59,7 +61,7 @@ def test_resume_on_two_ranks_sends_the_weights_of_an_unbroken_run(models, two_ra
         reference.assert_same_tensors(sent, steps_and_sent_weights(config, batches))
 
 
-def test_merge_into_bfloat16_says_how_much_it_keeps_and_float32_keeps_all(models, tmp_path):
+def test_merge_is_in_float32_only_if_bfloat16_would_lose_over_a_hundredth_of_the_change(models, tmp_path):
     settings = {"lora": {"rank": 8, "targets": ["v_proj"]}, "optimizer": {"lr": 1e-5}}
     config = make_config(models(), model={"dtype": "bfloat16"}, learner={"zero_stage": 1}, **settings)
     trained = train(config, [make_batch(config)] * 3, save=tmp_path).weights
@@ -67,17 +69,30 @@ def test_merge_into_bfloat16_says_how_much_it_keeps_and_float32_keeps_all(models
     matrices = ([trained[f"{path}.lora_{each}.default.weight"] for each in "BA"] for path in paths)
     change = torch.cat([32 / 8 * left @ right for left, right in matrices])
 
-    def kept(folder, dtype):
-        base, merged = load_file(f"{models()}/model.safetensors"), load_file(folder / "model.safetensors")
-        differences = {name: merged[name].float() - base[name].to(dtype).float() for name in base}
-        assert {name for name, each in differences.items() if each.any()} == {f"{path}.weight" for path in paths}
-        return (torch.cat([differences[f"{path}.weight"] for path in paths]) * change).sum() / change.square().sum()
+    base = load_file(f"{models()}/model.safetensors")
+    before = torch.cat([base[f"{path}.weight"] for path in paths])
 
-    [notice] = export(config, tmp_path, tmp_path / "rounded")
-    assert kept(tmp_path / "rounded", torch.bfloat16) < 0.8
-    assert f"keeps {kept(tmp_path / 'rounded', torch.bfloat16):.0%} of the adapter's change" in notice
-    assert export(config, tmp_path, tmp_path / "exact", float32=True) == []
-    assert kept(tmp_path / "exact", torch.float32) == pytest.approx(1, abs=1e-3)
+    def exported(name, scale, **options):
+        """With an adapter that is so many times as strong. Also what bfloat16 would lose of it."""
+        notices = export(config.with_values({"lora.alpha": 32.0 * scale}), tmp_path, tmp_path / name, **options)
+        merged, rounded = load_file(tmp_path / name / "model.safetensors"), before.bfloat16().float()
+        [dtype] = {str(each.dtype).removeprefix("torch.") for each in merged.values()}
+        assert json.loads((tmp_path / name / "config.json").read_text())["dtype"] == dtype
+        changed = {key for key in base if not torch.equal(merged[key], base[key].to(merged[key].dtype))}
+        assert changed == {f"{path}.weight" for path in paths}
+        after = torch.cat([merged[f"{path}.weight"] for path in paths]).float()
+        kept = after - (before if dtype == "float32" else rounded)
+        assert (kept - scale * change).norm() < 0.01 * scale * change.norm()
+        lost = (rounded + scale * change).bfloat16().float() - rounded - scale * change
+        return dtype, notices, (lost.norm() / (scale * change).norm()).item()
+
+    dtype, [notice], lost = exported("small", 1)
+    assert (dtype, lost > 0.2, f"would lose {lost:.1%} of the adapter's change" in notice) == ("float32", True, True)
+    assert exported("asked", 1, float32=True)[:2] == ("float32", [])
+    even = 100 * exported("trial", 100)[2] / 0.01  # the scale at which about 1% is lost
+    (over, _, more), (under, notices, less) = exported("over", even / 1.3), exported("under", even * 1.3)
+    assert (over, under, notices) == ("float32", "bfloat16", [])
+    assert 0.005 < less < 0.01 < more < 0.02
 
 
 def test_training_goes_on_from_an_adapter_which_is_also_the_reference(models, tmp_path):
