@@ -140,7 +140,7 @@ class RunDirectory:
             return False
         last = {event.get("kind"): event | {"at": at} for at, event in enumerate(self.events())}
         start, end, best = (last.get(kind, {"at": -1}) for kind in ("start", "finished", "best_model"))
-        has_best = best["at"] > start["at"] and "; it is in " in best["message"]
+        has_best = best["at"] > start["at"] and "; it is in " in str(best["message"])
         return bool(end["at"] > start["at"] and "models" not in end and (folder == self.model_dir or has_best))
 
     def obstacle(self, folder: Path) -> Path | None:

@@ -141,7 +141,7 @@ def check_output_dir(config: Config) -> None:
             )
         written.append(remote)
     data = (local_path(source.path) for source in (*config.data.train, *config.data.eval))
-    inputs = [*actor_paths(config), *(path for path in data if path and path.is_absolute())]
+    inputs = [*actor_paths(config), *(str(path) for path in data if path and path.is_absolute())]
     for needed, place in itertools.product(inputs, written):
         if _is_within(needed, place):
             raise InputError(f"the run reads {needed}, and writes to {place}; copy it elsewhere, and name the copy")

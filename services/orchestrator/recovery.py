@@ -89,7 +89,7 @@ def _differ(directory: RunDirectory, remote: RemoteRun, name: str) -> bool:
 def _was_written_from(directory: RunDirectory, remote: RemoteRun) -> bool | None:
     """Whether the run in the remote had this `output_dir` at its last start; None if its config does not say."""
     try:
-        recorded = yaml.load(remote.read(directory.config_file.name) or b"", yaml.CSafeLoader)["output_dir"]
+        recorded: str = yaml.load(remote.read(directory.config_file.name) or b"", yaml.CSafeLoader)["output_dir"]
         return os.path.realpath(recorded) == os.path.realpath(directory.path)
     except (yaml.YAMLError, ValueError, KeyError, TypeError):
         return None

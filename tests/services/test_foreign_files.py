@@ -312,6 +312,9 @@ def test_lora_run_writes_its_adapter_which_is_mirrored_fetched_and_set_aside_lik
     assert train(1) == ["1", "1"]
     shutil.rmtree(run.path)
     assert (train(1), len(scenario.messages("start"))) == (["1", "1"], 1)
+    for root in (run.path, remote):  # as a release that wrote no adapter left them
+        shutil.rmtree(root / "adapter")
+    assert (train(1), len(run.metrics())) == (["1", "1"], 1)
     put(run.adapter_dir / "notes.txt")
     assert (train(2), (run.adapter_dir / "notes.txt").read_bytes()) == (["2", "2"], b"mine")
     for root in (run.path, remote):
