@@ -10,7 +10,7 @@ from groupwise.config.objective import Objective
 from groupwise.config.schema import Config, LoraConfig
 from groupwise.errors import InputError
 from groupwise.records import Group, Metrics, Request, Scores
-from groupwise.rundir.files import encode
+from groupwise.rundir.files import encode, parse_rows
 from groupwise.services.cli.local import LocalSampler, LocalScorer, this_machine
 from groupwise.services.cli.problems import reward_problems
 from groupwise.services.orchestrator.evaluation import evaluate
@@ -43,6 +43,11 @@ def _check_output(config: Config, output: Path) -> None:
         raise InputError(f"--output: cannot write {output}; name a file in a folder that exists")
     if output.resolve() in (Path(each.path).resolve() for each in (*config.data.train, *config.data.eval)):
         raise InputError(f"--output: {output} is the data itself; choose another file")
+    if output.is_file() and output.stat().st_size:
+        with output.open("rb") as file:
+            first = next(parse_rows([file.readline()]), {})
+        if not first.keys() >= {"prompt_id", "pass_rate", "completions"}:
+            raise InputError(f"--output: {output} exists, and is not an earlier evaluation; choose another file")
 
 
 async def evaluate_model(config: Config, output: Path | None = None) -> tuple[Metrics, list[str]]:

@@ -202,7 +202,9 @@ class HostNeeds:
         merging = 5 * 4 * min(model.largest, model.largest_layer) if config.lora.rank else 0
         unstacked = policy.maybe_copied if model.active < model.parameters else 0
         least = max(written, policy.surely_copied)
-        return Part("the final export", least, policy.whole + max(merging, unstacked), _SMALLER, "export")
+        widening = 4 / model.width if config.lora.rank else 1  # a merge may need float32
+        most = widening * policy.whole + max(merging, widening * unstacked)
+        return Part("the final export", least, most, _SMALLER, "export")
 
     def sampler(self) -> list[Part]:
         config = self._config

@@ -203,6 +203,10 @@ def test_eval_scores_each_source_with_its_own_length_and_top_p_and_writes_each_p
     assert [(len(row["completions"]), len(set(row["completions"]))) for row in written] == [(4, 1)] * 3
     with pytest.raises(InputError, match="is the data itself"):
         invoke("eval", config, "--output", config.with_name("test.jsonl"))
+    with pytest.raises(InputError, match="is not an earlier evaluation"):
+        invoke("eval", config, "--output", config)
+    with pytest.raises(InputError, match="nothing to evaluate on"):  # an earlier one may be replaced
+        invoke("eval", config, "data.eval=[]", "--output", output)
     with pytest.raises(InputError, match="write it like sources/aime/reward, sources/math/reward"):
         invoke("eval", config, settings[0], "eval.best_metric=aime")
 

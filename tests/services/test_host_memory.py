@@ -69,8 +69,10 @@ def test_what_a_setting_keeps_on_the_host_is_counted(plan, base, change, bytes_p
 
 
 def test_every_rank_stacks_its_own_experts_unless_one_loads_for_all(plan):
-    every, one = (plan(name="Qwen3-30B-A3B", **LORA, learner={"zero_stage": stage}) for stage in (1, 3))
-    assert 4 * 2 * 30.5e9 < every.needed > one.needed + 1.9 * 2 * 30.5e9
+    layouts = ({"zero_stage": stage, "workers": 7} for stage in (1, 3))
+    every, one = (plan(name="Qwen3-30B-A3B", **LORA, learner=each, rollout={"workers": 1}) for each in layouts)
+    assert 7 * 2 * 30.5e9 < every.needed > one.needed + 2.9 * 2 * 30.5e9
+    assert one.needed > 2 * 4 * 30.5e9, "the export may hold the model twice, in float32"
 
 
 def test_kept_sets_and_routes_of_the_groups_in_flight_count_and_are_never_certain(plan):

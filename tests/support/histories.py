@@ -60,7 +60,8 @@ def write_run(path, rows, *, settings=None, checkpoints=(), **status):
     run = RunDirectory(path)
     run.samples_dir.mkdir(parents=True)
     for step in checkpoints:
-        (run.checkpoints_dir / f"step-{step:06d}").mkdir(parents=True)
+        run.checkpoint_dir(step).mkdir(parents=True)
+        (run.checkpoint_dir(step) / "queue.jsonl").touch()
     files.write_rows(run.metrics_file, rows)
     run.config_file.write_text(yaml.safe_dump(settings or {"model": {"name": "made-up"}}))
     fields = {"state": "running", "step": len(rows), "steps": 1000, "heartbeat": time.time() + 3600} | status
