@@ -5,6 +5,7 @@ import os
 import re
 import threading
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from groupwise.config.masking import known
@@ -27,13 +28,13 @@ def shorten(log: Path) -> None:
             appending.write(b"\n[Lines were dropped here to keep this log under 8 MiB.]\n" + ending)
 
 
-def mask_logs(folder: Path, *, from_start: bool = False) -> None:
+def mask_logs(logs: Iterable[Path], *, from_start: bool = False) -> None:
     """Overwrites this process's secrets in what was added to each log since the last call.
 
     Workers write to their logs directly, since a filter in between would lose the last words of one that crashes.
     """
     secrets = [each.encode(errors="replace") for each in known()]
-    for log in folder.glob("*.log") if secrets else ():
+    for log in logs if secrets else ():
         with contextlib.suppress(OSError), log.open("r+b", buffering=0) as file:
             done = _masked_up_to.get(log, 0)
             is_new = from_start or file.seek(0, os.SEEK_END) < done  # it has been shortened

@@ -54,7 +54,7 @@ class RunWriter(RunDirectory):
             with contextlib.suppress(OSError, LeaseLostError):  # the loop meets the same error at its next commit
                 self.write_status()
             shorten(self.logs_dir / "driver.log")
-            mask_logs(self.logs_dir)
+            mask_logs(self._own_entries(self.logs_dir))
 
     def report_status_from(self, report: Callable[[], Status]) -> None:
         self._report = report
@@ -80,7 +80,7 @@ class RunWriter(RunDirectory):
             self._lease.release()
             for log in self._own_entries(self.logs_dir):
                 shorten(log)
-            mask_logs(self.logs_dir, from_start=True)
+            mask_logs(self._own_entries(self.logs_dir), from_start=True)
 
     def begin(self, config: Config, identity: dict[str, str]) -> None:
         """Records what is being run, and clears what a killed trainer left half done."""

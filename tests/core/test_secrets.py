@@ -176,5 +176,5 @@ def test_key_is_overwritten_in_a_log_that_is_still_open_even_if_it_came_in_two_p
     with (tmp_path / "reward-0.log").open("ab", buffering=0) as log:
         for part in (f"one {KEY} two {KEY[:4]}", f"{KEY[4:]} three"):
             log.write(part.encode())
-            mask_logs(tmp_path)
+            mask_logs(tmp_path.glob("*.log"))
     assert (tmp_path / "reward-0.log").read_text() == "one ********** two ********** three"
