@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from groupwise.config.loading import load_config
 from groupwise.config.schema import Config
-from groupwise.errors import GroupwiseError, InputError, RunError
+from groupwise.errors import GroupwiseError, InputError, RunError, TryLater
 from groupwise.records import RunResult
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ __all__ = [
     "RunError",
     "RunResult",
     "Tokens",
+    "TryLater",
     "Turn",
     "load_config",
     "train",

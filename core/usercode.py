@@ -25,6 +25,7 @@ from groupwise.actor import die_with_parent
 from groupwise.config.section import suggest
 from groupwise.config.task import IN_MEMORY
 from groupwise.errors import InputError, whole_characters
+from groupwise.outages import Outage, current_outage
 
 
 def user_traceback() -> str:
@@ -40,6 +41,12 @@ class Raised:
     """What stands for a result, if the user's code gave none."""
 
     traceback: str
+    outage: Outage | None = None
+
+    @classmethod
+    def now(cls) -> "Raised":
+        """For the exception being handled."""
+        return cls(user_traceback(), current_outage())
 
     @property
     def summary(self) -> str:

@@ -17,13 +17,13 @@ from groupwise.rewards import functions
 from groupwise.rewards.conventions import UserReward
 from groupwise.rewards.inputs import RewardResult
 from groupwise.toolsets.environment import load_factories
-from groupwise.usercode import killable_pool, user_traceback
+from groupwise.usercode import Raised, killable_pool
 
 _TURN = 0.02  # seconds for which one job runs the loop
 _STALL = 0.2  # a job that takes longer was held up by code that does not await
 
-# Text says why the call failed. None means that another call may be to blame, so that it has to be made alone.
-Outcome = RewardResult | str | None
+# None means that another call may be to blame, so that it has to be made alone.
+Outcome = RewardResult | Raised | None
 _Call = tuple[int, str, bytes, float]  # its key, the reward's label, the pickled sample, and the timeout
 
 
@@ -44,10 +44,10 @@ class _Loop:
                 return await reward.awaited(pickle.loads(sample))
         except BaseException:
             if not clock.expired():
-                return user_traceback()
+                return Raised.now()
         await asyncio.sleep(2 * _TURN)  # until this job's own stall has been counted
         was_held_up = self._stalled - stalled > timeout / 10
-        return None if was_held_up else f"gave no answer within its timeout of {timeout:g} s"
+        return None if was_held_up else Raised(f"gave no answer within its timeout of {timeout:g} s")
 
     async def _turn(self, calls: list[_Call]) -> dict[int, Outcome]:
         for key, label, sample, timeout in calls:

@@ -13,12 +13,13 @@ from pebble import ProcessExpired
 from groupwise.config.episode import EpisodeConfig
 from groupwise.config.task import Reward, Scoring
 from groupwise.errors import InputError
+from groupwise.retrying import Attempt, Retrier
 from groupwise.rewards import functions
 from groupwise.rewards.concurrent import ConcurrentCalls
 from groupwise.rewards.conventions import UserReward
 from groupwise.rewards.inputs import RewardResult, Sample
 from groupwise.toolsets.environment import load_factories
-from groupwise.usercode import killable_pool, user_traceback
+from groupwise.usercode import Raised, killable_pool
 
 # In each process of the pool: the loaded rewards, or why one could not be loaded.
 _loaded: dict[str, functions.RewardFunction | InputError] = {}
@@ -42,24 +43,25 @@ def _confirm_loaded() -> list[str]:
     return [label for label, function in _loaded.items() if isinstance(function, UserReward) and function.is_async]
 
 
-def _call(label: str, sample: bytes) -> RewardResult | str:
+def _call(label: str, sample: bytes) -> RewardResult | Raised:
     function = _loaded[label]
     if isinstance(function, InputError):
-        return str(function)
+        return Raised(str(function))
     try:
         return function(pickle.loads(sample))
     except BaseException:
-        return user_traceback()
+        return Raised.now()
 
 
 class RewardPool:
-    def __init__(self, rewards: Sequence[Reward], settings: Scoring, episodes: EpisodeConfig) -> None:
+    def __init__(self, rewards: Sequence[Reward], settings: Scoring, episodes: EpisodeConfig, patience: float) -> None:
         self._episodes = episodes
         self._rewards, self._processes = rewards, settings.processes
         self._pool = killable_pool(settings.processes, functools.partial(_load, rewards, episodes))
         self._async_labels: list[str] = []
         self._shared: list[ConcurrentCalls] = []
         self._slots = asyncio.Semaphore(settings.concurrency)
+        self.retriers = {each.label: Retrier(f"reward {each.label}", patience) for each in rewards}
         self.attempts = 0
 
     async def start(self) -> None:
@@ -71,7 +73,7 @@ class RewardPool:
         except (ProcessExpired, RuntimeError) as error:
             raise InputError(f"a reward's process ended while the rewards were being loaded: {error}") from None
 
-    async def _attempt(self, label: str, sample: Sample, timeout: float, crowded: set[str]) -> RewardResult | str:
+    async def _run(self, label: str, sample: Sample, timeout: float, crowded: set[str]) -> RewardResult | Raised:
         """The clock starts when a process takes the job, not while it waits for one.
 
         `crowded` is a group's own: once a call of its has been caught in a stuck loop, its others each get a process.
@@ -83,18 +85,29 @@ class RewardPool:
                     if (shared := await min(self._shared, key=len).call(label, pickled, timeout)) is not None:
                         return shared
                 crowded.add(label)
-            result: RewardResult | str = await asyncio.wrap_future(
+            result: RewardResult | Raised = await asyncio.wrap_future(
                 self._pool.schedule(_call, [label, pickled], timeout=timeout)
             )
         except TimeoutError:
-            return f"gave no answer within its timeout of {timeout:g} s"
+            return Raised(f"gave no answer within its timeout of {timeout:g} s")
         except ProcessExpired as error:
-            return f"ended its process (exit code {error.exitcode})"
+            return Raised(f"ended its process (exit code {error.exitcode})")
         except (pickle.PicklingError, RecursionError, TypeError, AttributeError) as error:
-            return f"could not be sent the row: {error}"
+            return Raised(f"could not be sent the row: {error}")
         finally:
             self.attempts += 1
         return result
+
+    async def _attempt(self, label: str, sample: Sample, timeout: float, crowded: set[str]) -> RewardResult | str:
+        """Waits out any outage. Text says why the call failed."""
+
+        async def send(sample: Sample) -> Attempt[RewardResult | str]:
+            if isinstance(result := await self._run(label, sample, timeout, crowded), RewardResult):
+                return Attempt(result)
+            outage = result.outage and result.outage.given("\n".join(sample.texts))
+            return Attempt(result.traceback, outage, is_moot=True)
+
+        return await self.retriers[label].call(send, sample)
 
     async def score(self, label: str, sample: Sample, timeout: float) -> RewardResult:
         """If the whole group fails, each completion is tried alone, so that one does not cost its siblings."""

@@ -24,11 +24,11 @@ from groupwise.rewards.teacher import TeacherServer
 class Scorer:
     def __init__(self, config: Config) -> None:
         self._config = config
+        patience = 60 * config.recovery.outage_minutes
         self._pool = RewardPool(
-            [each for each in config.rewards if each.name not in SERVICES], config.scoring, config.episode
+            [each for each in config.rewards if each.name not in SERVICES], config.scoring, config.episode, patience
         )
         self._graders: dict[str, HttpGrader | Judge | UnitTester] = {}
-        patience = 60 * config.recovery.outage_minutes
         for each in config.rewards:
             if each.name == "http":
                 self._graders[each.label] = HttpGrader(RemoteArgs(**arguments(each)), patience)
@@ -47,9 +47,9 @@ class Scorer:
         return self._pool.attempts + sum(each.attempts for each in self._services)
 
     def waiting_for(self) -> str | None:
-        """A remote grader or teacher that is down, in words."""
-        outages = (each.waiting_for for each in self._services if isinstance(each, RemoteService))
-        return next(filter(None, outages), None)
+        """A reward, grader or teacher that is down, in words."""
+        remote = (each.retrier for each in self._services if isinstance(each, RemoteService))
+        return next(filter(None, (each.waiting_for for each in (*remote, *self._pool.retriers.values()))), None)
 
     async def score(self, rollout: Rollout, state: TrainerState, modelled: Mapping[str, RewardResult]) -> Group:
         """`modelled` holds the verdicts of the reward models, which run elsewhere."""

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from benchmarks.judge import served
-from groupwise import RunError
+from groupwise import InputError, RunError
 from groupwise.rewards.remote import RemoteArgs, RemoteError, RemoteService
 
 
@@ -76,3 +76,25 @@ def test_outage_past_the_budget_ends_the_run_and_scores_nothing():
         return web.Response(status=200 if await request.json() == "first" else 503)
 
     assert {type(each) for each in posted(handler, range(9), patience=0.2)} == {RunError}
+
+
+def test_newer_statuses_and_a_200_with_a_providers_error_are_waited_out():
+    faults = [web.Response(status=status) for status in (529, 520, 521, 522, 523, 524)]
+    faults += [web.json_response({"error": error}) for error in ({"code": 502}, {"type": "overloaded_error"}, "oops")]
+
+    async def handler(request):
+        if (body := await request.json()) == "long":
+            return web.json_response({"error": {"type": "invalid_request_error"}})
+        fault = isinstance(body, int) and faults[body]
+        return fault if isinstance(fault, web.Response) and not fault.prepared else web.json_response(body)
+
+    *answers, refused = posted(handler, [*range(len(faults)), "long"])
+    assert (answers, type(refused)) == (list(range(len(faults))), RemoteError)
+
+
+def test_grader_that_has_never_answered_ends_the_run_and_scores_nothing():
+    async def handler(request):
+        return web.Response(status=502)
+
+    with pytest.raises(InputError, match=r"answered 502.*check its url"):
+        posted(handler, [])
