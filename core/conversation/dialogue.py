@@ -127,10 +127,13 @@ class Dialogue:
     def calls(self, context: Sequence[int], turn: Completion) -> list[ToolCall]:
         return list(self.read(context, turn).calls) if self.tools else []
 
+    def escaped(self, text: str) -> str:
+        """With a zero-width space inside whatever would become one of the template's tokens."""
+        return self._tags.sub(lambda tag: f"{tag[0][0]}\u200b{tag[0][1:]}", text.encode(errors="replace").decode())
+
     def as_observation(self, text: str) -> str:
-        """Within its limit, and with a zero-width space inside whatever would become one of the template's tokens."""
-        text = text[: self._limit * _LONGEST_TOKEN].encode(errors="replace").decode()
-        text = self._tags.sub(lambda tag: f"{tag[0][0]}\u200b{tag[0][1:]}", text)
+        """Escaped, and within its limit."""
+        text = self.escaped(text[: self._limit * _LONGEST_TOKEN])
         if 4 * len(text) < self._limit:  # even at a token for each byte
             return text
         ids = self._template.encode(text)
@@ -139,5 +142,5 @@ class Dialogue:
     def between(self, last_token: int | None, observations: Messages) -> list[int]:
         """The end of a turn if the model wrote none, the observations, and the opening of the next turn."""
         if not self._prompter.chat:
-            return self._template.encode("".join(each["content"] for each in observations))
+            return self._template.encode(self.escaped("".join(each["content"] for each in observations)))
         return self._template.between(last_token, observations, self._shown if self._results_need_tools else None)

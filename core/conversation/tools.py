@@ -16,6 +16,29 @@ from groupwise.transformers_compat import parse_docstring
 from groupwise.usercode import load_function
 
 SUPPLIED = ("episode_state", "episode_row")  # parameters that groupwise fills in, and the model never sees
+_MAX_TOOLS = 4096
+_MAX_TOOL_BYTES = 2**18
+_MAX_TOTAL_BYTES = 2**21
+
+
+def _check_size(name: str, size: int) -> None:
+    if size > _MAX_TOOL_BYTES:
+        raise InputError(
+            f"tool {name:.60}: its description and schema have {size >> 10:,} KiB, and the limit is "
+            f"{_MAX_TOOL_BYTES >> 10} KiB"
+        )
+
+
+def check_tools(schemas: Sequence[dict[str, Any]]) -> None:
+    """Refuses tools that are too many or too long, before any template or tokenizer spends time on them."""
+    if len(schemas) > _MAX_TOOLS:
+        raise InputError(f"there are {len(schemas):,} tools, and the limit is {_MAX_TOOLS:,}")
+    total = 0
+    for schema in schemas:
+        size = len(json.dumps(schema, ensure_ascii=False, default=str).encode(errors="replace"))
+        _check_size(schema["function"]["name"], size)
+        if (total := total + size) > _MAX_TOTAL_BYTES:
+            raise InputError(f"the tools' schemas together are over the limit of {_MAX_TOTAL_BYTES >> 20} MiB")
 
 
 class _WithoutTitles(GenerateJsonSchema):
@@ -56,7 +79,9 @@ class Tool:
 
     def schema(self) -> dict[str, Any]:
         """Descriptions come from the docstring, and from its `Args:` if it has them."""
-        summary, described = parse_docstring(inspect.getdoc(self.function) or "")
+        docstring = inspect.getdoc(self.function) or ""
+        _check_size(self.name, len(docstring))
+        summary, described = parse_docstring(docstring)
         properties = {
             name: schema | ({"description": described[name]} if name in described else {})
             for name, schema in self._parameters["properties"].items()
@@ -64,7 +89,8 @@ class Tool:
         rest = {key: self._parameters[key] for key in ("required", "$defs") if key in self._parameters}
         parameters = {"type": "object", "properties": properties} | rest
         function = {"name": self.name, "description": summary or "", "parameters": parameters}
-        return {"type": "function", "function": function}
+        check_tools([schema := {"type": "function", "function": function}])
+        return schema
 
     def keywords(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """A call's arguments as the types that the function asks for. A `ValueError` is worded for the model."""

@@ -117,7 +117,7 @@ def _events(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 async def messages(session: Session, raw: Any) -> web.Response:
     body = _Messages.model_validate(raw)
-    reply = await session.chat(_request(body))
+    [reply] = await session.chat(_request(body))
     reason = (
         "max_tokens"
         if reply.is_cut_off

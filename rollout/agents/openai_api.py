@@ -124,9 +124,7 @@ async def chat(session: Session, raw: Any) -> web.Response:
     body = _Chat.model_validate(raw)
     if body.functions:
         raise InputError("functions, which OpenAI has deprecated, is not read; give them as tools")
-    request = _request(body)
-    session.check_choices(body.n or 1)
-    replies = [await session.chat(request) for _ in range(body.n or 1)]
+    replies = await session.chat(_request(body), body.n or 1)
     choices = [_choice(index, reply) for index, reply in enumerate(replies)]
     prompt, completion = replies[0].prompt_tokens, sum(reply.completion_tokens for reply in replies)
     usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

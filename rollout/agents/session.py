@@ -11,6 +11,7 @@ import numpy as np
 from groupwise.config.schema import Config
 from groupwise.conversation.dialogue import Dialogue
 from groupwise.conversation.messages import message_text
+from groupwise.conversation.tools import check_tools
 from groupwise.errors import GroupwiseError, InputError
 from groupwise.records import Completion, Ending, Messages, TokenIds
 from groupwise.rollout.agents.history import Asked, History
@@ -38,6 +39,9 @@ class ChatRequest:
     tools: list[dict[str, Any]] = field(default_factory=list)
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        check_tools(self.tools)
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,8 @@ class Session:
             message = message | {"content": message_text(message)}
             if message["role"] == "tool":
                 name = names.get(message.get("tool_call_id")) or message.get("name") or "tool"
-                message |= {"name": name, "content": self._dialogue.as_observation(message["content"])}
+                content = self._dialogue.as_observation(message["content"])
+                message |= {"name": self._dialogue.escaped(name), "content": content}
             shown.append(message)
         return shown
 
@@ -121,10 +126,10 @@ class Session:
         return afresh, False, "its reasoning is not kept (episode.keep_reasoning)" if earlier else None
 
     def _estimate_if_huge(self, asked: Asked) -> int | None:
-        characters = sum(len(text) + len(calls) for _, text, calls in asked.keys)
+        characters = len(asked.tools) + sum(len(text) + len(calls) for _, text, calls in asked.keys)
         return characters // 4 if characters > _LONGEST_TOKEN * self.max_context else None
 
-    def check_choices(self, count: int) -> None:
+    def _check_choices(self, count: int) -> None:
         """Each is a turn, and none is sampled unless all can be."""
         if count > 1:
             try:
@@ -138,10 +143,11 @@ class Session:
             return estimate
         return len(self._context(request, asked, self._dialogue.with_tools(request.tools))[0])
 
-    async def _sample(self, context: TokenIds, most: int | None, stop: tuple[str, ...], why: str) -> Completion:
-        size = self._trajectory.tree.size
+    async def _sample(
+        self, context: TokenIds, most: int | None, stop: tuple[str, ...], why: str, choices: int = 1
+    ) -> list[Completion]:
         try:
-            turn, has_forked = await self._trajectory.sample(context, most, stop)
+            sampled = await self._trajectory.sample(context, most, stop, choices=choices)
         except NoRoomError as error:
             self.ending = error.ending
             raise ContextLengthError(len(context), error.limit, str(error)) from None
@@ -149,18 +155,35 @@ class Session:
             self.note_refusal()
             raise
         self.ending = None
-        if has_forked:
-            tokens = min(self._trajectory.tree.size - size - len(turn.token_ids), len(context))
-            self.forks.append({"turn": len(self._trajectory.versions), "reason": why, "tokens": tokens})
-        return turn
+        before = len(self._trajectory.versions) - choices
+        for choice, (_, tokens) in enumerate(sampled):
+            if tokens is not None:
+                reason = "it is another choice of one request (n)" if choice else why
+                self.forks.append({"turn": before + choice + 1, "reason": reason, "tokens": tokens})
+        return [turn for turn, _ in sampled]
 
-    async def chat(self, request: ChatRequest) -> ChatReply:
-        dialogue, asked = self._dialogue.with_tools(request.tools), Asked.of(request.messages, request.tools)
+    async def chat(self, request: ChatRequest, choices: int = 1) -> list[ChatReply]:
+        """A request that fails or is abandoned part-way leaves none of its choices in the episode."""
+        self._check_choices(choices)
+        asked = Asked.of(request.messages, request.tools)
         if estimate := self._estimate_if_huge(asked):
             self.ending = "tokens"
             raise ContextLengthError(estimate, self.max_context)
+        dialogue = self._dialogue.with_tools(request.tools)
         context, has_reasoning, why = self._context(request, asked, dialogue)
-        turn = await self._sample(context, request.max_tokens, request.stop, why or self._history.why_it_forks(asked))
+        why = why or self._history.why_it_forks(asked)
+        turns = await self._sample(context, request.max_tokens, request.stop, why, choices)
+        return [self._reply(request, asked, dialogue, context, turn, has_reasoning) for turn in turns]
+
+    def _reply(
+        self,
+        request: ChatRequest,
+        asked: Asked,
+        dialogue: Dialogue,
+        context: TokenIds,
+        turn: Completion,
+        has_reasoning: bool,
+    ) -> ChatReply:
         said = dialogue.read(context.tolist(), turn)
         stop = min((each for each in request.stop if each in said.content), key=said.content.find, default=None)
         content = said.content.partition(stop)[0] if stop else said.content
@@ -182,6 +205,6 @@ class Session:
         """For a client that keeps the tokens itself."""
         if not token_ids or min(token_ids) < 0 or max(token_ids) >= self._vocabulary or self._has_images:
             raise InputError(f"token_ids must be text tokens of the model, from 0 to {self._vocabulary - 1}")
-        turn = await self._sample(np.array(token_ids, np.int32), most, stop, "its tokens extend no earlier turn")
+        [turn] = await self._sample(np.array(token_ids, np.int32), most, stop, "its tokens extend no earlier turn")
         self.messages.append({"role": "assistant", "content": turn.text})
         return turn

@@ -30,6 +30,7 @@ class Conversation:
         return [{"role": "user", "content": content}] if isinstance(content, str) else content
 
     def observe(self, text: str, role: str, name: str = "tool", *, glued: bool = False) -> None:
+        text, name = map(self._dialogue.escaped, (text, name))
         message = {"role": role, "content": text} | ({"name": name} if role == "tool" else {})
         self._glued |= glued
         self.messages.append(message)
@@ -81,7 +82,7 @@ class Conversation:
             context, room = np.concatenate([self._so_far, between]), room - len(between)
         if room < 1:
             raise NoRoomError("tokens")
-        said, _ = await self._trajectory.sample(context, room, is_runs_limit=True)
+        [(said, _)] = await self._trajectory.sample(context, room, is_runs_limit=True)
         self._so_far, self._room = np.concatenate([context, said.token_ids]), room - len(said.token_ids)
         del self._unseen[:seen]
         calls = tuple(self._dialogue.calls(context.tolist(), said))

@@ -92,6 +92,8 @@ class _Server:
             raise RuntimeError("the episode is over")
         self._asked[ticket := next(self._tickets)] = episode, answer
         self._send("ask", ticket, episode, method, *args)
+        if method == "turn":  # one that the function has stopped waiting for must not be trained on
+            answer.add_done_callback(lambda _: self._send("abandoned", ticket) if answer.cancelled() else None)
         return answer
 
     def _listen(self) -> None:
@@ -116,7 +118,7 @@ class _Server:
         try:
             outcome = await getattr(guest, method)(*cloudpickle.loads(args))
         except BaseException:  # SystemExit would end the loop, and a caller who cancelled is no longer listening
-            outcome = Raised(user_traceback())
+            outcome = Raised.now()
         del self._jobs[job]
         self._send("done", job, outcome)
 

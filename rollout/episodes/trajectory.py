@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 from groupwise.config.schema import Config
 from groupwise.data.order import turn_seed
@@ -35,9 +36,10 @@ class Trajectory:
         self.max_context = min(filter(None, (self.max_tokens, context_length, self._settings.max_context_tokens)))
         self.tree = TokenTree()
         self.versions: list[int] = []  # of each turn
+        self.texts: list[str] = []  # of each turn
         self.last: Completion | None = None
         self.is_cut_off = False  # whether the last turn met a limit of the run, not just one that its request gave
-        self.fault: Exception | None = None  # the engine's, and so to be raised whatever the user's code makes of it
+        self.fault: Exception | None = None  # the run's, and so to be raised whatever the user's code makes of it
         self.waiting = 0  # turns that the engine has
         self._asked = self._turns = self._sampled = self._reserved = 0
         self._settled = asyncio.Condition()
@@ -49,7 +51,6 @@ class Trajectory:
 
     def _room(self, context: TokenIds, new: int) -> int:
         """For a turn after this context, of which so many tokens are new."""
-        self.check_turns(len(context))
         rooms = {
             "the model's context, or episode.max_context_tokens": self.max_context - len(context),
             "data.max_prompt_tokens plus sampling.max_new_tokens, for all branches": self.max_tokens
@@ -63,26 +64,35 @@ class Trajectory:
         return room
 
     async def sample(
-        self, context: TokenIds, most: int | None = None, stop: tuple[str, ...] = (), *, is_runs_limit: bool = False
-    ) -> tuple[Completion, bool]:
-        """A turn, and whether it began a branch. Turns that are asked for together run together if all would fit."""
+        self,
+        context: TokenIds,
+        most: int | None = None,
+        stop: tuple[str, ...] = (),
+        *,
+        choices: int = 1,
+        is_runs_limit: bool = False,
+    ) -> list[tuple[Completion, int | None]]:
+        """A turn for each choice, with the new tokens of context if it began a branch. It keeps all of them or none.
+
+        Turns that are asked for together run together if all would fit.
+        """
         async with self._settled:
             while True:
                 new = len(context) - (known := self.tree.known(context))
+                self.check_turns(len(context), choices)
                 room = self._room(context, new)
                 allowed = min(room, self._settings.max_turn_tokens or room)
                 tokens = min(allowed, most or allowed)
                 spare = min(self.max_tokens - self.tree.size - new, self.max_new_tokens - self._sampled)
-                if tokens <= spare - self._reserved or not self.waiting:
+                if choices * tokens <= spare - self._reserved or not self.waiting:
                     break
                 await self._settled.wait()
         query = Query(
             context,
-            turn_seed(self._seed, self._asked),
+            self._seed,
             self._request.temperature,
             tokens,
             known=known,
-            may_go_on=self._has_episodes and self._turns + 1 < self._settings.max_turns,
             visuals=self._request.prompt.visuals,
             top_p=self._request.top_p,
             stop=stop,
@@ -90,23 +100,42 @@ class Trajectory:
             wants_routes=self._wants_routes,
             mixture=self._mixture,
         )
-        self._asked, self._turns = self._asked + 1, self._turns + 1
-        self.waiting, self._reserved = self.waiting + 1, self._reserved + new + tokens
+        reserved, turns, replies = new + choices * tokens, self._turns, list[Reply]()
+        self._turns, self.waiting, self._reserved = turns + choices, self.waiting + 1, self._reserved + reserved
         try:
-            reply = await self._ask(query)
-        except asyncio.CancelledError:
-            self._turns -= 1
+            for turn in range(turns + 1, turns + choices + 1):
+                if spare < 1:
+                    cause = f"the episode is out of tokens for {choices} choices (sampling.max_new_tokens)"
+                    raise NoRoomError("tokens", len(context) - 1, cause)
+                allowed, may_go_on = min(allowed, spare), self._has_episodes and turn < self._settings.max_turns
+                query = replace(query, max_tokens=min(tokens, spare), may_go_on=may_go_on)
+                replies.append(await self._draw(replace(query, known=len(context)) if replies else query))
+                spare -= len(replies[-1].completion.token_ids)
+        except BaseException:
+            self._turns -= choices
             raise
+        else:
+            is_runs_limit |= query.max_tokens == allowed
+            self.is_cut_off = replies[-1].completion.finish_reason == "length" and is_runs_limit
+            return [self._keep(context, reply) for reply in replies]
+        finally:
+            self.waiting, self._reserved = self.waiting - 1, self._reserved - reserved
+            async with self._settled:
+                self._settled.notify_all()
+
+    async def _draw(self, query: Query) -> Reply:
+        self._asked += 1
+        try:
+            return await self._ask(replace(query, seed=turn_seed(self._seed, self._asked - 1)))
         except Exception as error:
             self.fault = error
             raise
-        else:
-            self.last = reply.completion
-            self.is_cut_off = reply.completion.finish_reason == "length" and (tokens == allowed or is_runs_limit)
-            self.versions.append(reply.version)
-            self._sampled += len(reply.completion.token_ids)
-            return reply.completion, self.tree.add(context, reply.completion, reply.routes)
-        finally:
-            self.waiting, self._reserved = self.waiting - 1, self._reserved - new - tokens
-            async with self._settled:
-                self._settled.notify_all()
+
+    def _keep(self, context: TokenIds, reply: Reply) -> tuple[Completion, int | None]:
+        self.last = turn = reply.completion
+        self.versions.append(reply.version)
+        self.texts.append(turn.text)
+        self._sampled += len(turn.token_ids)
+        size = self.tree.size
+        has_forked = self.tree.add(context, turn, reply.routes)
+        return turn, self.tree.size - size - len(turn.token_ids) if has_forked else None
