@@ -49,6 +49,9 @@ class RolloutActor(Actor):
         with with_root_cause(self._log):
             return self._sampler.progress() if self._started else None
 
+    def _waiting_for(self) -> str | None:
+        return self._sampler.waiting_for() if self._started and self._config.has_episodes else None
+
     def _create_sampler(self) -> Sampler:
         return Sampler(self._config)
 

@@ -1,6 +1,7 @@
 """From requests to rollouts: each seed of a request is one episode, whose turns go to the engine."""
 
 import asyncio
+import functools
 import itertools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from groupwise.config.schema import Config
 from groupwise.conversation.dialogue import Dialogue
 from groupwise.errors import InputError
 from groupwise.records import Completion, FinishReason, Request, Rollout, TokenIds, Transcript
+from groupwise.retrying import Attempt, Retrier
 from groupwise.rollout.agents.endpoint import Endpoint
 from groupwise.rollout.engines.factory import create_engine
 from groupwise.rollout.engines.protocol import Engine, Query, Reply, SamplingError, stop_ids
@@ -25,6 +27,8 @@ from groupwise.rollout.episodes.tree import shared_routes, shared_start
 
 _MAX_ATTEMPTS = 3
 _LINGER = 0.02  # seconds that a turn waits for others to go to the engine with
+
+_Played = tuple[Trajectory, Transcript | None]
 
 
 def load_dialogue(config: Config) -> Dialogue:
@@ -95,6 +99,7 @@ class Sampler:
             self._imager = Imager(config)
         self._imaging = ThreadPoolExecutor(1)
         self._groups = self._turns = self._ticks = 0
+        self._retrier = Retrier("an episode", 60 * config.recovery.outage_minutes)
 
     async def warm_up(self) -> None:
         """Has the engine compile now. Its kernels differ for greedy and sampled turns, and for one turn and many."""
@@ -108,6 +113,11 @@ class Sampler:
         """Also rises while every episode is in the user's code, which has time limits of its own."""
         self._ticks += bool(self._groups and not self._turns)
         return self.engine.progress() + self._ticks
+
+    def waiting_for(self) -> str | None:
+        """A tool or an episode whose service is down, in words."""
+        tools = self._resources.toolbox.retriers.values() if self._resources else ()
+        return next(filter(None, (each.waiting_for for each in (*tools, self._retrier))), None)
 
     def generate(self, requests: Sequence[Request]) -> list[asyncio.Future[Rollout]]:
         """Starts requests that belong together. Cancelling a future abandons its request."""
@@ -154,20 +164,26 @@ class Sampler:
         request = replace(request, prompt=replace(request.prompt, token_ids=prompt))
         return Rollout(request, completions, min(versions, default=self.engine.version), shared_routes(trees, prompt))
 
-    async def _episode(self, request: Request, seed: int, ask: Ask) -> tuple[Trajectory, Transcript | None]:
+    async def _episode(self, request: Request, seed: int, ask: Ask) -> _Played:
+        if self._resources:
+            return await self._retrier.call(functools.partial(self._play, self._resources, ask), (request, seed))
+        trajectory = Trajectory(self._config, request, seed, ask, self._context_length)
+        await trajectory.sample(request.prompt.token_ids)
+        return trajectory, None
+
+    async def _play(self, resources: EpisodeResources, ask: Ask, episode: tuple[Request, int]) -> Attempt[_Played]:
         """One that loses its host through no fault of its own starts again."""
         for attempt in itertools.count(1):
-            trajectory = Trajectory(self._config, request, seed, ask, self._context_length)
-            if self._resources is None:
-                await trajectory.sample(request.prompt.token_ids)
-                break
-            runner = EpisodeRunner(self._config, self._resources, request, seed, trajectory)
+            trajectory = Trajectory(self._config, *episode, ask, self._context_length)
+            runner = EpisodeRunner(self._config, resources, *episode, trajectory)
             try:
-                return trajectory, await runner.run()
+                transcript = await runner.run()
+                break
             except HostLostError as lost:
                 if not lost.culprit and attempt >= _MAX_ATTEMPTS:  # with a culprit, there is one fewer each time
-                    return trajectory, runner.transcript(Outcome(error=f"lost its process {attempt} times"))
-        return trajectory, None
+                    transcript = runner.transcript(Outcome(error=f"lost its process {attempt} times"))
+                    break
+        return Attempt((trajectory, transcript), runner.outage, is_moot=bool(transcript.error) or runner.skipped_tools)
 
     def close(self) -> None:
         self.engine.close()

@@ -4,10 +4,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from groupwise.child_environment import child_environment
 from groupwise.config.schema import Config
 from groupwise.config.section import repeated, suggest
 from groupwise.config.task import Source
-from groupwise.conversation.tools import load_tools
+from groupwise.conversation.tools import check_tools, load_tools
 from groupwise.errors import InputError
 from groupwise.toolsets.environment import class_of, load_factories, tools_of
 from groupwise.toolsets.mcp_servers import list_tools
@@ -35,7 +36,7 @@ class Catalogue:
             if isinstance(tool.function, type) and hasattr(tool.function, "reset"):
                 raise InputError(f"tools: {name} is an environment, not a tool; give it as episode.environment")
         shared = [tool.schema() for tool in tools.values()]
-        shared += [schema for server in config.episode.mcp for schema in list_tools(server)]
+        shared += [schema for server in config.episode.mcp for schema in list_tools(server, child_environment(config))]
         self._environments = {
             name: [tool.schema() for tool in tools_of(class_of(factory)).values()]
             for name, factory in load_factories(config.episode).items()
@@ -83,4 +84,6 @@ class Catalogue:
         if not isinstance(chosen, list | tuple):
             raise InputError(f"the column '{self._column}' should be a list of tools, not {chosen!r:.60}")
         environment = self.environment(source, row)
-        return (*map(self._entry, chosen), *(() if environment is None else self._environments[environment]))
+        tools = (*map(self._entry, chosen), *(() if environment is None else self._environments[environment]))
+        check_tools(tools)
+        return tools

@@ -1,7 +1,7 @@
 """How agents reach the endpoint."""
 
-import os
 import socket
+from collections.abc import Mapping
 
 
 def reached_as(host: str) -> str:
@@ -9,8 +9,8 @@ def reached_as(host: str) -> str:
     return socket.gethostname() if host in ("0.0.0.0", "::") else host
 
 
-def unproxied(name: str) -> dict[str, str]:
-    """This process's environment, in which requests to that name pass by any `HTTP_PROXY`."""
-    earlier = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+def unproxied(env: Mapping[str, str], name: str) -> dict[str, str]:
+    """A copy of an environment, in which requests to that name pass by any `HTTP_PROXY`."""
+    earlier = env.get("no_proxy") or env.get("NO_PROXY")
     names = earlier if earlier == "*" else ",".join(filter(None, (earlier, name)))
-    return dict(os.environ) | {"no_proxy": names, "NO_PROXY": names}
+    return dict(env) | {"no_proxy": names, "NO_PROXY": names}

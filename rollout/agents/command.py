@@ -3,12 +3,15 @@
 import asyncio
 import json
 import os
+import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
 from typing import IO, Any
 from urllib.parse import urlsplit
 
+from groupwise.child_environment import child_environment
+from groupwise.config.schema import Config
+from groupwise.outages import Outage
 from groupwise.processes import ProcessTree
 from groupwise.rollout.agents.address import unproxied
 from groupwise.rollout.episodes.episode import Access
@@ -17,6 +20,13 @@ from groupwise.rundir.files import encode
 
 MAX_OUTPUT_BYTES = 2**26
 _KEPT_BYTES = 2**16
+# The last lines of Python's traceback, for errors that our own endpoint never causes.
+_OUTAGE_IN_TRACEBACK = re.compile(
+    r"^[\w.]*\b(?:TryLater|Connect(?:Error|Timeout)|(?:API)?ConnectionError|ConnectionRefusedError|RateLimitError)\b"
+    r"|^[\w.]*URLError: .*(?:Connection refused|[Nn]ame (?:or service|resolution))"
+    r"|^[\w.]+: (?:Error code: |HTTP Error |\w+ error ')?(?:429|50[23]|52[1239]) ?(?:[A-Z:'<-]| for url)",
+    re.MULTILINE,
+)
 
 
 class _Ending:
@@ -46,20 +56,30 @@ class _Ending:
         return self._kept.decode(errors="replace").strip()
 
 
-def _environment(access: Access, seed: int) -> dict[str, str]:
+def _environment(config: Config, access: Access, seed: int) -> dict[str, str]:
     own = {"GROUPWISE_SEED": str(seed), "OPENAI_API_BASE": access.base_url}
     for api, url in (("OPENAI", access.base_url), ("ANTHROPIC", access.base_url.removesuffix("/v1"))):
         own |= {f"{api}_BASE_URL": url, f"{api}_API_KEY": access.api_key, f"{api}_MODEL": access.model}
-    return unproxied(urlsplit(access.base_url).hostname or "") | own
+    return unproxied(child_environment(config), urlsplit(access.base_url).hostname or "") | own
 
 
-async def run_command(command: Sequence[str], row: dict[str, Any], access: Access, seed: int) -> Outcome:
+def _outage(status: int, last_line: str, complaint: str) -> Outage | None:
+    if status == os.EX_TEMPFAIL:
+        seconds = float(last_line) if re.fullmatch(r"\d+(\.\d+)?", last_line) else 0.0
+        return Outage(f"exited with status {status}", "busy", seconds)
+    if found := _OUTAGE_IN_TRACEBACK.search("\n".join(complaint.splitlines()[-2:])):
+        name = found[0].partition(":")[0].rpartition(".")[2]
+        return Outage(f"raised {name}", "busy" if name in ("TryLater", "RateLimitError") else "down")
+    return None
+
+
+async def run_command(config: Config, row: dict[str, Any], access: Access, seed: int) -> Outcome:
     """However it ends, nothing that it started is left."""
     with tempfile.TemporaryFile() as given:
         given.write(encode(row))
         given.seek(0)
         pipes = {"stdin": given, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        tree = ProcessTree(command, (), env=_environment(access, seed), **pipes)
+        tree = ProcessTree(config.episode.command, (), env=_environment(config, access, seed), **pipes)
     output, errors = _Ending(tree.process.stdout), _Ending(tree.process.stderr)
     try:
         while (status := tree.process.poll()) is None and output.size + errors.size <= MAX_OUTPUT_BYTES:
@@ -70,7 +90,8 @@ async def run_command(command: Sequence[str], row: dict[str, Any], access: Acces
     if status is None:
         return Outcome(error=f"printed more than the limit of {MAX_OUTPUT_BYTES >> 20} MiB")
     if status:
-        return Outcome(error=f"exited with status {status}" + (f":\n{complaint}" if complaint else ""))
+        error = f"exited with status {status}" + (f":\n{complaint}" if complaint else "")
+        return Outcome(error=error, outage=_outage(status, last_line, complaint))
     try:
         return Outcome.of(json.loads(last_line))
     except (ValueError, RecursionError):

@@ -14,6 +14,7 @@ from pydantic_core import from_json
 from groupwise.config.loading import describe
 from groupwise.data.nesting import check_nesting
 from groupwise.errors import InputError, RunError
+from groupwise.outages import EPISODE_PREFIX
 from groupwise.rollout.agents import anthropic_api, openai_api
 from groupwise.rollout.agents.address import reached_as
 from groupwise.rollout.agents.session import ContextLengthError, Session
@@ -60,7 +61,7 @@ class Endpoint:
         async with self._starting:
             if self._server is None:
                 await self._start()
-        name, key = secrets.token_hex(8), f"sk-{secrets.token_hex(24)}"
+        name, key = EPISODE_PREFIX + secrets.token_hex(8), f"sk-{secrets.token_hex(24)}"
         self._sessions[name] = key.encode(), session
         try:
             yield Access(f"{self._url}/episodes/{name}/v1", key, MODEL)

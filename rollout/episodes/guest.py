@@ -7,6 +7,7 @@ from typing import Any
 
 import cloudpickle
 
+from groupwise.child_environment import child_environment
 from groupwise.config.schema import Config
 from groupwise.conversation.messages import message_text
 from groupwise.conversation.tools import load_tools
@@ -40,7 +41,7 @@ class UserCode:
         self.function = load_episode_function(config)
         self.tools = load_tools(config.tools)
         self.environments = Environments(config.episode)
-        self.servers = McpServers(config.episode.mcp)
+        self.servers = McpServers(config.episode.mcp, child_environment(config))
 
 
 class Guest:
@@ -75,13 +76,14 @@ class Guest:
         self._state.clear()
         self._state.update(state)
 
-    async def reset(self, environment: str, row: dict[str, Any]) -> str:
-        """Returns the first observation."""
+    async def reset(self, environment: str, row: dict[str, Any]) -> tuple[str, list[str]]:
+        """Returns the first observation, and the names of the environment's tools."""
         self._environment = await self._code.environments.take(environment)
         observation = await self._environment.call("reset", row)
         if isinstance(observation, list) and any(part.get("type") != "text" for part in observation):
             raise TypeError("reset returned an image; an environment's observations can only be text")
-        return message_text({"content": observation if isinstance(observation, list | None) else as_text(observation)})
+        text = message_text({"content": observation if isinstance(observation, list | None) else as_text(observation)})
+        return text, list(self._environment.tools)
 
     async def finish(self, with_snapshot: bool) -> tuple[Outcome, bytes | None]:
         """The environment's own reward, and a copy of it for the other rewards."""

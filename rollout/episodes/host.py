@@ -55,12 +55,12 @@ class Host:
             self._marks, descriptors = Marks(mmap.mmap(file.fileno(), MARKS_BYTES)), [theirs.fileno(), file.fileno()]
             command = [sys.executable, "-m", "groupwise.rollout.episodes.host_process", *map(str, descriptors)]
             path = os.pathsep.join(map(os.path.abspath, sys.path))
-            env = unproxied(reached_as(config.episode.host)) | {"PYTHONPATH": path}
+            env = unproxied(os.environ, reached_as(config.episode.host)) | {"PYTHONPATH": path}
             self._tree = ProcessTree(command, descriptors, env=env, stdout=2)
         self._outbox, self._jobs = ThreadPoolExecutor(1), itertools.count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._answering: set[asyncio.Task[None]] = set()
+        self._answering: dict[int, asyncio.Task[None]] = {}
         self._turned = (0, time.monotonic())
         self._pid: int | None = None  # once it has loaded the user's code
         self._counted = time.monotonic()
@@ -88,8 +88,10 @@ class Host:
         elif kind == "done" and (job := self._waiting.get(key)) and not job.done():
             job.set_result(rest[0])
         elif kind == "ask" and rest[0] in self.episodes:
-            self._answering.add(task := asyncio.create_task(self._answer(key, self.episodes[rest[0]], *rest[1:])))
-            task.add_done_callback(self._answering.discard)
+            self._answering[key] = asyncio.create_task(self._answer(key, self.episodes[rest[0]], *rest[1:]))
+            self._answering[key].add_done_callback(lambda _: self._answering.pop(key))
+        elif kind == "abandoned" and key in self._answering:
+            self._answering[key].cancel()
 
     async def _answer(self, ticket: int, serve: Serve, *call: Any) -> None:
         try:

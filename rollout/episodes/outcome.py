@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from groupwise.errors import whole_characters
+from groupwise.outages import Outage
 from groupwise.records import as_reward
 
 _MAX_SCORES = 64
@@ -15,6 +16,7 @@ class Outcome:
     reward: float | None = None
     scores: dict[str, float] = field(default_factory=dict)
     error: str | None = None
+    outage: Outage | None = None  # behind the error
 
     @classmethod
     def of(cls, returned: Any) -> "Outcome":

@@ -5,15 +5,18 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from groupwise.outages import Outage
+
 
 @dataclass(frozen=True)
 class Result:
     text: str
     failed: bool = False
+    outage: Outage | None = None  # behind the failure
 
     @classmethod
-    def failure(cls, problem: str) -> "Result":
-        return cls(f"Error: {problem}", failed=True)
+    def failure(cls, problem: str, outage: Outage | None = None) -> "Result":
+        return cls(f"Error: {problem}", failed=True, outage=outage)
 
 
 def as_text(returned: Any) -> str:

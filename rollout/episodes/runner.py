@@ -8,6 +8,7 @@ from typing import Any
 from groupwise.config.schema import Config
 from groupwise.conversation.dialogue import Dialogue
 from groupwise.errors import RunError
+from groupwise.outages import Outage
 from groupwise.records import Ending, Request, Transcript
 from groupwise.rollout.agents.command import run_command
 from groupwise.rollout.agents.endpoint import Endpoint
@@ -43,7 +44,10 @@ class EpisodeResources:
 
 
 class _UserError(Exception):
-    """The user's code failed in the host. The text is its traceback."""
+    """The user's code failed in the host."""
+
+    def __init__(self, raised: Raised) -> None:
+        self.outcome = Outcome(error=raised.traceback, outage=raised.outage)
 
 
 class EpisodeRunner:
@@ -65,6 +69,15 @@ class EpisodeRunner:
         self._unparsed: list[str] = []
         self._snapshot: bytes | None = None
         self._serving: set[asyncio.Task[Any]] = set()
+        self._answered: set[str] = set()  # tools
+        self._methods: list[str] = []  # the environment's tools
+        self.outage: Outage | None = None  # which has spoilt this episode, unless the episode caused it
+
+    @property
+    def skipped_tools(self) -> bool:
+        """Whether it has tools with state and none has answered, so that it may have missed their outage."""
+        with_state = {name for name in self._offered if self._resources.toolbox.has_state(name, self._methods)}
+        return bool(with_state) and not with_state & self._answered
 
     async def _serve(self, method: str, *args: Any) -> Any:
         """An episode function's call of one of `Episode`'s methods. The conversation so far goes back with it."""
@@ -73,7 +86,11 @@ class EpisodeRunner:
             return conversation.observe(*args)
         assert task is not None
         self._serving.add(task)
-        result = await (conversation.turn() if method == "turn" else self._call_tools(*args))
+        try:
+            result = await (conversation.turn() if method == "turn" else self._call_tools(*args))
+        except RunError as error:  # which the function could swallow
+            self._trajectory.fault, conversation.ending = error, "error"
+            raise
         return result, [*conversation.opening, *conversation.messages]
 
     async def _call_tools(self, turn: Turn) -> None:
@@ -82,14 +99,20 @@ class EpisodeRunner:
                 self._unparsed += [turn.text[-300:]] if call.problem else []
                 self._calls += 1
                 self._failures += 1  # until it has answered: the episode's time may run out first
-                result = await self._resources.toolbox.run(call, self._offered, self._prompt.columns, self._stay)
+                row = self._prompt.columns
+                result = await self._resources.toolbox.run(call, self._offered, self._methods, row, self._stay)
+                if result.outage and result.outage.kind != "doubtful":
+                    self.outage, self._conversation.ending = result.outage, "error"
+                    return
+                self.outage = self.outage or result.outage
                 if not result.failed:
                     self._failures -= 1
+                    self._answered.add(call.name)
                 self._conversation.observe(result.text, "tool", call.name)
 
     async def _in_host(self, method: str, *args: Any) -> Any:
         if isinstance(result := await self._stay.call(method, *args), Raised):
-            raise _UserError(result.traceback)
+            raise _UserError(result)
         return result
 
     async def _act(self) -> Outcome:
@@ -107,7 +130,7 @@ class EpisodeRunner:
             await self._resources.commands.acquire()
         try:
             async with self._resources.endpoint.serving(self._session) as access:
-                return await self._session.unless_flooded(run_command(self._settings.command, row, access, self._seed))
+                return await self._session.unless_flooded(run_command(self._config, row, access, self._seed))
         finally:
             self._resources.commands.release()
 
@@ -118,7 +141,8 @@ class EpisodeRunner:
             name: value for name, value in self._prompt.columns.items() if not environment or name != ENVIRONMENT_COLUMN
         }
         row |= {"prompt": self._conversation.opening} if "prompt" not in row else {}
-        if observation := await self._in_host("reset", environment, row):
+        observation, self._methods = await self._in_host("reset", environment, row)
+        if observation:
             self._conversation.observe(observation, "user", glued=True)
         outcome = await self._act()
         is_read = any(":" in reward.name for reward in self._config.rewards)
@@ -130,7 +154,7 @@ class EpisodeRunner:
         ending: Ending | None = None
         try:
             outcome = await self._stay.within(
-                self._settings.timeout, self._play(), lambda: self._trajectory.waiting > 0
+                self._settings.timeout, self._play(), lambda: self._trajectory.waiting > 0 or self._stay.is_held
             )
         except OutOfTimeError:
             ending, late = "time", f"did not return within episode.timeout, {self._settings.timeout:g} s"
@@ -141,14 +165,18 @@ class EpisodeRunner:
             outcome = Outcome(error=str(lost))
         except RunError:
             raise
+        except _UserError as error:
+            outcome = error.outcome
         except Exception as error:
-            outcome = Outcome(error=str(error) if isinstance(error, _UserError) else f"{type(error).__name__}: {error}")
+            outcome = Outcome(error=f"{type(error).__name__}: {error}")
         finally:
             for task in self._serving:
                 task.cancel()
             self._stay.end(overran=ending == "time")
         if self._trajectory.fault:
             raise self._trajectory.fault
+        if outcome.outage and not self.outage:
+            self.outage = outcome.outage.given("\n".join(self._trajectory.texts))
         return self.transcript(outcome, ending)
 
     def transcript(self, outcome: Outcome, ending: Ending | None = None) -> Transcript:

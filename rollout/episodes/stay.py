@@ -18,6 +18,7 @@ class Stay:
         self.number = next(_numbers)
         self._host: Host | None = None
         self._queueing, self._overran = 0, False
+        self.is_held = False  # by a tool's outage, which stops the episode's clock but not that of each try
 
     async def call(self, method: str, *args: Any) -> Any:
         """The result of one of `Guest`'s methods, or `Raised`."""

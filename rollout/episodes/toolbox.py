@@ -1,9 +1,11 @@
-"""Runs tool calls. Whatever goes wrong with one becomes its result."""
+"""Runs tool calls. An outage is waited out, and whatever else goes wrong with one becomes its result."""
 
 import asyncio
 import functools
 import inspect
+import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import cloudpickle
@@ -13,11 +15,14 @@ from groupwise.config.functions import Function
 from groupwise.config.schema import Config
 from groupwise.conversation.calls import ToolCall
 from groupwise.conversation.tools import Tool, load_tools
+from groupwise.errors import RunError
+from groupwise.outages import Outage
+from groupwise.retrying import Attempt, Retrier
 from groupwise.rollout.episodes.clock import OutOfTimeError
 from groupwise.rollout.episodes.host import HostLostError
 from groupwise.rollout.episodes.results import Result, as_text
 from groupwise.rollout.episodes.stay import Stay
-from groupwise.usercode import Raised, killable_pool, user_traceback
+from groupwise.usercode import Raised, killable_pool
 
 _loaded: dict[str, Tool] = {}  # in each process of the pool
 
@@ -34,7 +39,15 @@ def _call_in_process(name: str, pickled: bytes, state: bytes | None) -> tuple[st
         returned = asyncio.run(returned) if inspect.iscoroutine(returned) else returned
         return as_text(returned), cloudpickle.dumps(keywords.get("episode_state"))
     except BaseException:
-        return Raised(user_traceback())
+        return Raised.now()
+
+
+def _outage_of(call: ToolCall, outage: Outage | None) -> Outage | None:
+    """A host that the model chose, as for a tool that fetches pages, is no service of the run's."""
+    if outage is None or outage.is_named_in(arguments := str(call.arguments)):
+        return None
+    may_be_redirected = outage.hosts and "://" in arguments
+    return replace(outage, kind="doubtful") if may_be_redirected else outage
 
 
 class Toolbox:
@@ -48,27 +61,57 @@ class Toolbox:
             killable_pool, config.episode.processes, functools.partial(_load, config.tools)
         )
         self._pool: ProcessPool | None = None
+        self._patience = 60 * config.recovery.outage_minutes
+        self.retriers: dict[str, Retrier] = {}
 
     @property
     def needs_host(self) -> bool:
         return any(tool.is_async or "episode_state" in tool.supplied for tool in self._tools.values())
 
-    async def run(self, call: ToolCall, offered: Sequence[str], row: dict[str, Any], stay: Stay) -> Result:
+    def has_state(self, name: str, methods: Sequence[str]) -> bool:
+        """Whether the tool may change its episode's state. `methods` are those of the episode's environment."""
+        return name in methods or (name in self._tools and "episode_state" in self._tools[name].supplied)
+
+    async def run(
+        self, call: ToolCall, offered: Sequence[str], methods: Sequence[str], row: dict[str, Any], stay: Stay
+    ) -> Result:
+        """Only a tool with state returns an outage, since its whole episode has to be played again."""
         if call.problem:
             return Result.failure(call.problem)
         if call.name not in offered:
             return Result.failure(f"there is no tool {call.name}; choose from {', '.join(offered)}")
+        if self.has_state(call.name, methods):
+            return await self._try(call, row, stay)
+        tries = itertools.count()
+
+        async def send(request: tuple[ToolCall, dict[str, Any]]) -> Attempt[Result]:
+            stay.is_held = next(tries) > 0
+            result = await self._try(*request, stay)
+            stay.is_held = True
+            return Attempt(replace(result, outage=None), result.outage, result.failed)
+
+        if call.name not in self.retriers:
+            self.retriers[call.name] = Retrier(f"tool {call.name}", self._patience)
+        stay.is_held = True
+        try:
+            return await self.retriers[call.name].call(send, (call, row))
+        finally:
+            stay.is_held = False
+
+    async def _try(self, call: ToolCall, row: dict[str, Any], stay: Stay) -> Result:
         try:
             outcome = await self._run(call, row, stay)
         except (TimeoutError, OutOfTimeError):
             return Result.failure(f"{call.name} gave no answer within {self._timeout:g} s")
         except ProcessExpired as error:
             return Result.failure(f"{call.name} ended its process (exit code {error.exitcode})")
-        except HostLostError:
+        except (HostLostError, RunError):
             raise
         except Exception as error:  # a broken pool, or arguments that cannot be pickled
             return Result.failure(f"{call.name} could not be run: {type(error).__name__}: {error}")
-        return Result.failure(outcome.summary) if isinstance(outcome, Raised) else outcome
+        if isinstance(outcome, Raised):
+            return Result.failure(outcome.summary, _outage_of(call, outcome.outage))
+        return outcome
 
     async def _run(self, call: ToolCall, row: dict[str, Any], stay: Stay) -> Result | Raised:
         if (tool := self._tools.get(call.name)) is None:

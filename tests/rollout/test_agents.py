@@ -308,3 +308,38 @@ def test_program_that_hangs_crashes_floods_or_leaves_a_daemon_costs_only_its_epi
     assert [cause in error for cause, error in zip(causes, errors, strict=True)] == [True] * 6, errors
     daemons = [each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == ["sleep", "987.654"]]
     assert psutil.wait_procs(daemons, 5)[1] == []
+
+
+def test_choices_that_the_agent_never_received_are_not_trained_on(play, monkeypatch, tmp_path):
+    async def agent(episode):
+        for asking, stuck in ((post(episode, [user("A")], n=3, max_tokens=7), "3"), (episode.turn(), "4")):
+            task = asyncio.create_task(asking)
+            while not (tmp_path / stuck).exists():
+                await asyncio.sleep(0.01)
+            task.cancel()
+            await asyncio.sleep(0.3)
+        assert "for 4 choices" in (await post(episode, [user("B")], n=4))["error"]["message"]
+        assert len((await post(episode, [user("C")], n=2))["choices"]) == 2
+
+    async def third_and_fourth_hang(engine, query):
+        if len(engine.queries) in (3, 4):
+            (tmp_path / str(len(engine.queries))).touch()
+            await asyncio.sleep(9)
+        return await reply(engine, query)
+
+    reply = ScriptedEngine._reply
+    monkeypatch.setattr(ScriptedEngine, "_reply", third_and_fourth_hang)
+    completion = only(group := play(["One."], function=agent, tokens=15, max_turns=4))
+    assert (len(play.queries), completion.loss_mask.sum(), completion.transcript.turns) == (3 + 1 + 3 + 2, 2 * 5, 2)
+    assert contexts_of_turns(group, completion) == [each.token_ids.tolist() for each in play.queries[-2:]]
+    assert len({each.seed for each in play.queries}) == len(play.queries)
+
+
+def test_request_with_a_huge_tool_is_refused_by_the_limit(play):
+    async def agent(episode):
+        huge = {"name": "add", "description": "x" * 7 * 2**20}
+        for route, tool in (("chat/completions", {"function": huge}), ("messages", huge | {"input_schema": {}})):
+            assert "limit is 256 KiB" in (await post(episode, [user("A")], route, tools=[tool]))["error"]["message"]
+        await post(episode, [user("A")])
+
+    assert only(play(["One."], function=agent)).transcript.ending == "done"
