@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from groupwise.config.planned import PlannedConfig
-from groupwise.errors import InputError
+from groupwise.errors import GroupwiseError, InputError
 from groupwise.records import Group, Metrics, Transcript
 
 Say = Callable[[str], None]
@@ -17,10 +17,10 @@ def _transcripts(groups: list[Group]) -> list[Transcript]:
     return [each.transcript for group in groups for each in group.rollout.completions if each.transcript]
 
 
-def refuse_if_all_failed(groups: list[Group]) -> None:
+def refuse_if_all_failed(groups: list[Group], kind: type[GroupwiseError] = InputError) -> None:
     played = _transcripts(groups)
     if played and all(each.error for each in played):
-        raise InputError(
+        raise kind(
             f"every one of {len(played)} episodes failed. The first, which ended with "
             f"'{played[0].ending}':\n{played[0].error}"
         )

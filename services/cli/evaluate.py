@@ -8,11 +8,12 @@ from groupwise.config.frozen import TeacherConfig
 from groupwise.config.masking import masked
 from groupwise.config.objective import Objective
 from groupwise.config.schema import Config, LoraConfig
-from groupwise.errors import InputError
+from groupwise.errors import InputError, RunError
 from groupwise.records import Group, Metrics, Request, Scores
 from groupwise.rundir.files import encode, parse_rows
+from groupwise.services.cli.check_episodes import refuse_if_all_failed
 from groupwise.services.cli.local import LocalSampler, LocalScorer, this_machine
-from groupwise.services.cli.problems import reward_problems
+from groupwise.services.cli.problems import fail_if_a_reward_always_failed, reward_problems
 from groupwise.services.orchestrator.evaluation import evaluate
 from groupwise.services.planning import preflight
 from groupwise.services.planning.defaults import resolve_sampler
@@ -60,8 +61,9 @@ async def evaluate_model(config: Config, output: Path | None = None) -> tuple[Me
         raise InputError("rewards: there is none to evaluate with")
     if config.data.eval:
         config = config.with_values({"data.train": ()})
+    teacher = TeacherConfig.model_construct(token_env=config.teacher.token_env)  # to keep it from agents' programs
     # These are for training, and an adapter brings its own shape.
-    config = config.with_values({"lora": LoraConfig(), "teacher": TeacherConfig(), "objective": Objective()})
+    config = config.with_values({"lora": LoraConfig(), "teacher": teacher, "objective": Objective()})
     task = preflight.prepare(config, training=not config.data.eval)
     machine = this_machine()
     check_gpu_nodes(task.config, machine, training=False)
@@ -71,7 +73,9 @@ async def evaluate_model(config: Config, output: Path | None = None) -> tuple[Me
 
         async def produce(requests: list[Request]) -> list[Scores]:
             passes.append(await sampler.groups(requests, task.notices.append))
-            return [group.scores for group in passes[-1]]
+            refuse_if_all_failed(passes[-1], RunError)
+            fail_if_a_reward_always_failed(scores := [group.scores for group in passes[-1]])
+            return scores
 
         metrics = await evaluate(task, config.eval, produce, task.notices.append)
     if output:

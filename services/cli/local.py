@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
@@ -20,7 +21,7 @@ from groupwise.rollout.sampler import Sampler
 from groupwise.services.cluster.actor_env import LOOPBACK_ENV
 from groupwise.services.cluster.machine import host_memory, own_gpus
 from groupwise.services.planning.hardware import Gpu, Hardware, Node
-from groupwise.services.waiting import run_with_background, together
+from groupwise.services.waiting import cancel, run_with_background, together
 
 
 def _usable_gpus() -> list[Gpu]:
@@ -36,6 +37,26 @@ def this_machine() -> Hardware:
     gpus = [] if setup and setup.driver_problem else _usable_gpus()
     node = Node(os.cpu_count() or 1, len(gpus), gpu=min(gpus, default=None), memory=host_memory(), setup=setup)
     return Hardware((replace(node, name="this machine", has_driver=True),))
+
+
+@contextlib.asynccontextmanager
+async def _announcing_outages(waiting_for: Callable[[], str | None], config: Config) -> AsyncIterator[None]:
+    """These commands have no status to show a wait in."""
+
+    async def announce() -> None:
+        shown = set[str | None]([None])
+        while True:
+            await asyncio.sleep(0.5)
+            if (outage := waiting_for()) not in shown:
+                shown.add(outage)
+                minutes = f"{config.recovery.outage_minutes:g} minutes (recovery.outage_minutes)"
+                print(f"Waiting for {outage}, for up to {minutes}.", file=sys.stderr, flush=True)
+
+    task = asyncio.create_task(announce())
+    try:
+        yield
+    finally:
+        await cancel([task])
 
 
 class LocalScorer:
@@ -57,7 +78,8 @@ class LocalScorer:
                 raise RunError(
                     f"waited {config.timeouts.startup:g} s for the rewards to load (timeouts.startup)"
                 ) from None
-            yield scorer
+            async with _announcing_outages(scorer._scorer.waiting_for, config):
+                yield scorer
         finally:
             await scorer._scorer.close()
 
@@ -81,7 +103,8 @@ class LocalSampler:
         except RuntimeError as error:
             raise RunError(f"the {config.rollout.engine} engine did not start: {error}") from error
         try:
-            yield cls(config, sampler, scorer)
+            async with _announcing_outages(sampler.waiting_for, config):
+                yield cls(config, sampler, scorer)
         finally:
             sampler.close()
 

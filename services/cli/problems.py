@@ -3,7 +3,16 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from groupwise.errors import RunError
 from groupwise.records import Scores
+
+
+def fail_if_a_reward_always_failed(groups: Sequence[Scores]) -> None:
+    total = sum(len(scores.totals) for scores in groups)
+    for label in groups[0].rewards if groups else ():
+        failures = [failure for scores in groups for failure in scores.failures if failure.label == label]
+        if sum(failure.completions for failure in failures) == total:
+            raise RunError(f"reward {label} failed on all {total} completions. The first time:\n{failures[0].message}")
 
 
 def reward_problems(groups: Sequence[Scores]) -> list[str]:

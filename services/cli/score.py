@@ -19,7 +19,7 @@ from groupwise.errors import InputError
 from groupwise.records import Completion, Prompt, Request, Rollout, Scores
 from groupwise.rewards.functions import check_reward
 from groupwise.services.cli.local import LocalScorer
-from groupwise.services.cli.problems import reward_problems
+from groupwise.services.cli.problems import fail_if_a_reward_always_failed, reward_problems
 from groupwise.services.planning.examination import resolve_model
 from groupwise.services.planning.preflight import check_unit_tests, needs_answer, needs_numbers
 from groupwise.services.waiting import together
@@ -104,4 +104,5 @@ async def score_file(config: Config, file: Path, emit: Callable[[dict[str, Any]]
                     rewards = {label: values[index] for label, values in group.scores.rewards.items()}
                     extras = {column: values[index] for column, values in group.extras.items()}
                     emit({"rewards": rewards, "reward": total} | ({"extras": extras} if extras else {}))
+    fail_if_a_reward_always_failed(seen)
     return notices + reward_problems(seen)

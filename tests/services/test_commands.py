@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from benchmarks.harness import GROUPWISE, write_task
-from groupwise import InputError, load_config
+from groupwise import InputError, RunError, load_config
 from groupwise.services.cli.app import app
 from groupwise.services.cluster.machine import host_memory
 from tests.support.histories import healthy_rows, write_run
@@ -263,3 +263,12 @@ def test_reward_model_example_raises_the_sentiment_of_distilgpt2(tmp_path):
     before, after = (row["rewards/sentiment/mean"] for row in RunDirectory(tmp_path).evals())
     assert after > before + 0.15
     assert re.fullmatch("[0-9a-f]{40}", load_config(tmp_path / "config.yaml").model.revision)
+
+
+@pytest.mark.parametrize(("command", "setting"), [("score", "rewards"), ("eval", "rewards"), ("eval", "episode")])
+def test_eval_and_score_fail_with_the_first_error_when_everything_crashed(config, command, setting):
+    (code := config.with_name("broken.py")).write_text("async def crash(episode=None):\n    raise KeyError('lost')")
+    (rows := config.with_name("done.csv")).write_text("prompt,completion\nq,4\n")
+    override = f"rewards=['{code}:crash']" if setting == "rewards" else f"episode.function={code}:crash"
+    with pytest.raises(RunError, match="KeyError: 'lost'"):
+        invoke(command, config, *[rows] * (command == "score"), override)
