@@ -1,11 +1,9 @@
 """An agent on the OpenAI Agents SDK, with one tool. Its rows have a `prompt` and an `answer`."""
 
-from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool, set_tracing_disabled
+from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool
 from openai import AsyncOpenAI
 
 from groupwise import Episode
-
-set_tracing_disabled(True)  # or the SDK uploads every episode to OpenAI
 
 
 @function_tool

@@ -9,8 +9,11 @@ def reached_as(host: str) -> str:
     return socket.gethostname() if host in ("0.0.0.0", "::") else host
 
 
-def unproxied(env: Mapping[str, str], name: str) -> dict[str, str]:
-    """A copy of an environment, in which requests to that name pass by any `HTTP_PROXY`."""
+def agent_environment(env: Mapping[str, str], name: str) -> dict[str, str]:
+    """A copy of an environment, in which requests to that name pass by any `HTTP_PROXY`.
+
+    Unless the user has chosen otherwise, OpenAI's Agents SDK does not upload its traces, which hold whole episodes.
+    """
     earlier = env.get("no_proxy") or env.get("NO_PROXY")
     names = earlier if earlier == "*" else ",".join(filter(None, (earlier, name)))
-    return dict(env) | {"no_proxy": names, "NO_PROXY": names}
+    return {"OPENAI_AGENTS_DISABLE_TRACING": "true"} | dict(env) | {"no_proxy": names, "NO_PROXY": names}

@@ -13,7 +13,7 @@ from groupwise.child_environment import child_environment
 from groupwise.config.schema import Config
 from groupwise.outages import Outage
 from groupwise.processes import ProcessTree
-from groupwise.rollout.agents.address import unproxied
+from groupwise.rollout.agents.address import agent_environment
 from groupwise.rollout.episodes.episode import Access
 from groupwise.rollout.episodes.outcome import Outcome
 from groupwise.rundir.files import encode
@@ -60,7 +60,7 @@ def _environment(config: Config, access: Access, seed: int) -> dict[str, str]:
     own = {"GROUPWISE_SEED": str(seed), "OPENAI_API_BASE": access.base_url}
     for api, url in (("OPENAI", access.base_url), ("ANTHROPIC", access.base_url.removesuffix("/v1"))):
         own |= {f"{api}_BASE_URL": url, f"{api}_API_KEY": access.api_key, f"{api}_MODEL": access.model}
-    return unproxied(child_environment(config), urlsplit(access.base_url).hostname or "") | own
+    return agent_environment(child_environment(config), urlsplit(access.base_url).hostname or "") | own
 
 
 def _outage(status: int, last_line: str, complaint: str) -> Outage | None:

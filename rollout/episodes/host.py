@@ -27,7 +27,7 @@ import psutil
 from groupwise.config.schema import Config
 from groupwise.errors import GroupwiseError, RunError
 from groupwise.processes import ProcessTree
-from groupwise.rollout.agents.address import reached_as, unproxied
+from groupwise.rollout.agents.address import agent_environment, reached_as
 from groupwise.rollout.episodes.marks import MARKS_BYTES, Marks
 
 _BLOCKED_AFTER = 0.15  # seconds in which the loop has not turned
@@ -55,7 +55,7 @@ class Host:
             self._marks, descriptors = Marks(mmap.mmap(file.fileno(), MARKS_BYTES)), [theirs.fileno(), file.fileno()]
             command = [sys.executable, "-m", "groupwise.rollout.episodes.host_process", *map(str, descriptors)]
             path = os.pathsep.join(map(os.path.abspath, sys.path))
-            env = unproxied(os.environ, reached_as(config.episode.host)) | {"PYTHONPATH": path}
+            env = agent_environment(os.environ, reached_as(config.episode.host)) | {"PYTHONPATH": path}
             self._tree = ProcessTree(command, descriptors, env=env, stdout=2)
         self._outbox, self._jobs = ThreadPoolExecutor(1), itertools.count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}

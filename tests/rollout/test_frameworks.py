@@ -14,6 +14,17 @@ from tests.support.chats import call, results
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+def test_agents_sdk_uploads_no_traces(play):
+    async def is_traced(episode):
+        import agents
+
+        await episode.turn()
+        return float(type(agents.trace("episode")).__name__ != "NoOpTrace")
+
+    group = play(["Hello."], function=is_traced, rewards=())
+    assert (group.scores.totals, group.scores.failures) == ((0,), ())
+
+
 def test_agent_on_the_openai_agents_sdk_calls_its_tool_on_one_branch(play):
     lines = [
         "<think>Hm.</think>First this.\n" + call("add", b=3, a=2) + call("add", a=10, b=20),
