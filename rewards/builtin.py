@@ -112,10 +112,12 @@ NEEDS_MATH = frozenset({"accuracy", "cosine", "length"})
 NEEDS_ANSWER = NEEDS_MATH | {"exact_match"}
 
 
-def score_on_error(reward: Reward) -> float | None:
+def score_on_error(reward: Reward, others: list[float]) -> float | None:
     """A completion such as 9^9^9^9 can hang the checker, or break an episode. It must lose, not leave its group."""
     if reward.on_error is not None:
         return reward.on_error
     if reward.name == "cosine":
         return min(map(float, (reward.args or {}).get("wrong", _COSINE_IF_WRONG)))
-    return {"accuracy": 0.0, "length": -0.5, "regex": 0.0, EPISODE_REWARD: 0.0}.get(reward.name)
+    if reward.name == EPISODE_REWARD:  # its scale is the user's, so only the group's other scores say what losing is
+        return min([0.0, *others])
+    return {"accuracy": 0.0, "length": -0.5, "regex": 0.0}.get(reward.name)

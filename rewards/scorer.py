@@ -99,7 +99,7 @@ def combine(config: Config, rollout: Rollout, verdicts: list[RewardResult]) -> G
     failures = []
     unusable: set[int] = set()
     for reward, verdict in zip(config.rewards, verdicts, strict=True):
-        fallback = score_on_error(reward)
+        fallback = score_on_error(reward, [each for each in verdict.values if each is not None])
         rewards[reward.label] = tuple(
             fallback if i in verdict.errors else value for i, value in enumerate(verdict.values)
         )

@@ -122,6 +122,13 @@ def test_completion_that_hangs_the_checker_gets_the_worst_score_of_each_reward_t
     assert group.scores.totals == (-3.5, 3)
 
 
+@pytest.mark.parametrize(("others", "crashed"), [([-2.0, -1.0], -2), ([3.0, 1.0], 0)])
+def test_episode_that_crashes_never_scores_above_one_that_does_not(others, crashed):
+    config = make_config("m", rewards=[], episode={"function": "game:play"})
+    group = combine(config, rollout(["a", "b", "c"]), [RewardResult([None, *others], {0: "raised"})])
+    assert group.scores.totals == (crashed, *others)
+
+
 def test_sound_completions_are_still_scored_together_and_a_wrong_length_scores_none(score):
     [group] = score([{"name": "mine:share"}, {"name": "mine:one_value"}], rollout(["4", "1 / 0", "8"]))
     assert group.scores.rewards == {"share": (2, None, 4), "one_value": (None, None, None)}
