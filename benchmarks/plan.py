@@ -40,7 +40,7 @@ FURTHER_SETTINGS = {
     "ZeRO-3 on 8, no recomputation": learner(3, 8, recompute=False),
     "ZeRO-1 on 8, a teacher with hints, top-p": learner(1, 8)
     | {"teacher": {"hint_column": "hint"}, "sampling": {"top_p": 0.9}},
-    "PPO": learner(1, 8) | {"objective": {"type": "ppo", "entropy_coef": 0.01}},
+    "an entropy bonus": learner(1, 8) | {"objective": {"entropy_coef": 0.01}},
     "Online DPO": learner(1, 8) | {"objective": {"type": "online_dpo"}},
     "padded, whole logits": learner(1, 8, packing="plain", head="plain"),
     "float32, ZeRO-0": learner(0, 1) | FLOAT32,
