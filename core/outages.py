@@ -34,7 +34,7 @@ _ERRORS: dict[str, dict[str, Kind]] = {
     "httpx2": _HTTPX,
     "requests": dict.fromkeys(("ConnectionError", "Timeout", "ChunkedEncodingError", "RetryError"), "doubtful"),
     "urllib3": {"ConnectTimeoutError": "down"},
-    "aiohttp": {"ClientConnectorError": "down", "ServerDisconnectedError": "doubtful"},
+    "aiohttp": {"ClientConnectorError": "down", "ServerConnectionError": "doubtful"},
     "openai": {"APIConnectionError": "doubtful"},
     "anthropic": {"APIConnectionError": "doubtful"},
     "websockets": {"ConnectionClosedError": "doubtful"},
@@ -108,11 +108,12 @@ def outage_of_body(error: Any, *, if_unknown: Kind | None = "doubtful") -> Outag
     return kind and Outage(f"answered with the error {status}" if status else "answered with an error", kind)
 
 
-def _chain(error: BaseException) -> list[BaseException]:
-    """The error and all that it wraps, from the outside in."""
+def _chain(error: BaseException, *, with_context: bool) -> list[BaseException]:
+    """The error and all that it wraps, from the outside in. Its context is what was being handled meanwhile."""
     found = [error]
     for each in found:
-        inner = [each.__cause__ or (None if each.__suppress_context__ else each.__context__), *each.args]
+        context = each.__context__ if with_context and not each.__suppress_context__ else None
+        inner = [each.__cause__ or context, *each.args]
         inner += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
         found += [one for one in inner if isinstance(one, BaseException) and not any(one is seen for seen in found)]
     return found
@@ -130,22 +131,33 @@ def _attribute(owner: Any, *paths: str) -> Any:
     return None
 
 
-def _unread_errors(error: BaseException) -> Iterator[Any]:
+def _unread_outages(error: BaseException) -> Iterator[Outage]:
     """Clients return a 200 whatever its body, and the code that reads it then fails with the answer in a variable."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for value in [value for frame in frames[-2:] for value in frame.f_locals.values()]:
         with contextlib.suppress(Exception):
             package = type(value).__module__.partition(".")[0]
             if package in ("httpx", "httpx2", "requests"):
-                yield provider_error(json.loads(value._content))  # `content` would read an open stream
+                body = json.loads(value._content)  # `content` would read an open stream
             else:
-                yield provider_error(value.model_extra if package in ("openai", "anthropic") else value)
+                body = value.model_extra if package in ("openai", "anthropic") else value
+            reported = provider_error(body)
+            if isinstance(reported, dict) and (outage := outage_of_body(reported, if_unknown=None)):
+                # A plain dictionary may be anything, such as JSON that the model wrote.
+                yield replace(outage, kind="doubtful") if body is value else outage
+
+
+def _is_clients_timeout(error: BaseException) -> bool:
+    """urllib and aiohttp raise Python's own `TimeoutError`."""
+    modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return isinstance(error, TimeoutError) and any(re.match(r"(http\.client|aiohttp)\b", each) for each in modules)
 
 
 def _own_outage(error: BaseException) -> Outage | None:
     """Without regard to what it wraps."""
     classes = [(each.__module__.partition(".")[0], each.__name__) for each in type(error).__mro__]
     kind = next((_ERRORS[package][name] for package, name in classes if name in _ERRORS.get(package, ())), None)
+    kind = kind or ("doubtful" if _is_clients_timeout(error) else None)
     if kind and not isinstance(error, BrokenPipeError):  # which is mostly a child process's
         return Outage(f"raised {type(error).__name__}", kind)
     is_urllibs = ("urllib", "HTTPError") in classes
@@ -157,14 +169,11 @@ def _own_outage(error: BaseException) -> Outage | None:
     if {("openai", "APIError"), ("anthropic", "APIError")} & {*classes} and (body := _attribute(error, "body")):
         return outage_of_body(provider_error(body) or body)
     if isinstance(error, TypeError | LookupError | AttributeError):
-        outages = (outage_of_body(each, if_unknown=None) for each in _unread_errors(error) if isinstance(each, dict))
-        return next(filter(None, outages), None)
+        return min(_unread_outages(error), key=lambda each: each.kind == "doubtful", default=None)
     return None
 
 
-def current_outage() -> Outage | None:
-    """The outage behind the exception being handled, however it has been wrapped."""
-    chain = _chain(sys.exception() or Exception())
+def _outage_in(chain: list[BaseException]) -> Outage | None:
     for error in chain:
         if isinstance(error, TryLater):
             return Outage("raised TryLater", "busy", error.seconds or 0.0)
@@ -179,3 +188,13 @@ def current_outage() -> Outage | None:
         hosts |= {urlsplit(url).netloc.rpartition("@")[2] for url in urls}
     kind: Kind = next((each.kind for each in outages if each.kind != "doubtful"), "doubtful")
     return replace(outages[0], kind=kind, hosts=frozenset(filter(None, hosts)))
+
+
+def current_outage() -> Outage | None:
+    """The outage behind the exception being handled, however it has been wrapped."""
+    error = sys.exception() or Exception()
+    if outage := _outage_in(_chain(error, with_context=False)):
+        return outage
+    # The code may have dealt with that error, and then failed for a reason of its own.
+    outage = _outage_in(_chain(error, with_context=True))
+    return outage and replace(outage, kind="doubtful")

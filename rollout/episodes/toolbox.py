@@ -46,8 +46,9 @@ def _outage_of(call: ToolCall, outage: Outage | None) -> Outage | None:
     """A host that the model chose, as for a tool that fetches pages, is no service of the run's."""
     if outage is None or outage.is_named_in(arguments := str(call.arguments)):
         return None
-    may_be_redirected = outage.hosts and "://" in arguments
-    return replace(outage, kind="doubtful") if may_be_redirected else outage
+    # By a redirect, or where the error does not say which host it was.
+    may_be_chosen = "://" in arguments if outage.hosts else outage.kind == "down"
+    return replace(outage, kind="doubtful") if may_be_chosen else outage
 
 
 class Toolbox:

@@ -1,5 +1,7 @@
 """Which errors are outages. The clients are the real ones, against a server on loopback."""
 
+import asyncio
+import json
 import socket
 import urllib.request
 
@@ -108,3 +110,33 @@ def test_outage_is_found_however_it_is_wrapped_and_other_errors_are_none(closed)
         assert outage_of(wrapped, wrap).kind == "down"
     assert outage_of(fail, TryLater(3)).pause == 3
     assert [outage_of(fail, each) for each in (TimeoutError(), BrokenPipeError(), KeyError("error"))] == [None] * 3
+
+
+def test_error_that_may_be_the_calls_own_is_never_a_certain_outage(closed):
+    def with_fallback():
+        try:
+            return with_httpx(closed)
+        except Exception:
+            return int("the model's text")
+
+    def reads_completion(text):
+        answer = json.loads(text)
+        return answer["result"]
+
+    assert outage_of(with_fallback).kind == "doubtful"
+    assert outage_of(reads_completion, json.dumps(OVERLOADED)).kind == "doubtful"
+
+
+def test_time_out_of_urllib_or_aiohttp_is_doubtful_and_ours_around_them_is_none():
+    import aiohttp
+
+    async def with_aiohttp(url, ours=None, **limits):
+        async with asyncio.timeout(ours), aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(**limits)) as session:
+            await session.get(url)
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        assert outage_of(urllib.request.urlopen, url, timeout=0.1).kind == "doubtful"
+        for limit in ("total", "sock_read"):
+            assert outage_of(asyncio.run, with_aiohttp(url, **{limit: 0.1})).kind == "doubtful"
+        assert outage_of(asyncio.run, with_aiohttp(url, ours=0.1)) is None
