@@ -11,6 +11,7 @@ from pydantic import Field, HttpUrl, NonNegativeFloat
 from pydantic_core import from_json
 
 from groupwise.config.marks import Mark
+from groupwise.config.masking import SHORTEST_SECRET, masked, remember
 from groupwise.config.section import Section
 from groupwise.errors import InputError
 from groupwise.outages import Kind, Outage, outage_of_body, outage_of_status, provider_error
@@ -39,7 +40,9 @@ class RemoteService:
             raise InputError(f"the {owner}'s token_env names {args.token_env}, which is not set")
         self._headers = {"Content-Type": "application/json"}
         if args.token_env:
-            self._headers["Authorization"] = f"Bearer {os.environ[args.token_env].strip()}"
+            token = os.environ[args.token_env].strip()
+            self._headers["Authorization"] = f"Bearer {token}"
+            remember([token] if len(token) >= SHORTEST_SECRET else [])  # only this node may have it
         self._args, self._name, self._patience = args, f"the {role} at {args.url.host}", patience
         self._slots = asyncio.Semaphore(args.concurrency)
         self._session: aiohttp.ClientSession | None = None
@@ -73,7 +76,7 @@ class RemoteService:
             return self._failure(f"could not be reached ({type(error).__name__})", Outage("", kind))
         finally:
             self.attempts += 1
-        problem = f"answered {status}: {raw[:200].decode(errors='replace')!r}"
+        problem = f"answered {status}: {masked(raw[:2000].decode(errors='replace'))[:200]!r}"
         if not 200 <= status < 300:
             return self._failure(problem, outage_of_status(status, headers))
         try:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 HIDDEN = "***"
+SHORTEST_SECRET = 6  # a shorter value is too likely to be an ordinary word in a message
 URL = re.compile(r"(://[^\s'\"]+)")  # without its scheme
 _USER = re.compile(r"^://([^/?]+|[^/:@]+:(?!\d+[/?])[^@]+)(?=@)")  # a password may have a slash
-_PARAMETER = re.compile(r"(?<=[?&])(?:([\w.%-]+)=([^&]+)|([^=&?*/.]{8,})(?=&|$))")  # the last is no glob's `?`
+_PARAMETER = re.compile(r"(?<=[?&#])([\w.%-]+)=([^&]+)|(?<=[?&])([^=&?*/.]{8,})(?=&|$)")  # not a glob's `?`
 
 _known: tuple[str, ...] = ()
 

@@ -33,11 +33,14 @@ _ASSIGNMENT = re.compile(  # as in `--key VALUE`, `KEY=VALUE` and `"key": "VALUE
     re.IGNORECASE,
 )
 _BEARER = re.compile(r"(?<=\bBearer )[^\s'\",}\]]+")
+_LOGIN = re.compile(
+    r"(?<![\w:.-])(?:(?P<flag>(?:-u|--user)[ =]['\"]?)|(?=[\w.-]+:[^\s@/]+@))[\w.-]+:(?P<value>[^\s'\"@]+)"
+)
 _WORD = re.compile(r"[\w+/-]{7,}")
 _PATH = re.compile(r"(~|\.\.?)/\S*|/[^\s/]+[/.]\S*")
 _IDENTIFIER = re.compile(r"[a-z_]+\d{0,2}|.{0,7}|.*[\s<\[\\].*", re.DOTALL)
 _ISSUED = re.compile(r"sk-.{8}|hf_[a-zA-Z]{30}|(gh[opsu]_|github_pat_|glpat-|xox[abp]-|AKIA|ASIA|AIza|eyJ).{12}")
-_MIXED = re.compile(r"\d{7}|^(?=.{8}).*?([a-zA-Z]\w{3,}\d|\d\w{3,}[a-zA-Z])")
+_MIXED = re.compile(r"^(?=.{8}).*?([a-zA-Z]\w{3,}\d|\d\w{3,}[a-zA-Z])")
 _LONG = 20  # characters
 
 
@@ -51,18 +54,23 @@ def _is_issued_key(word: str) -> bool:
 def _by_look(word: str, hide: Hide) -> str:
     if word.startswith("--") or re.fullmatch(r"b?float\d+", word):
         return word
-    return (
-        hide(word, _is_issued_key(word)) if len(word) >= _LONG or _ISSUED.match(word) or _MIXED.search(word) else word
-    )
+    is_long = len(word) >= _LONG and re.search(rf"\d|[a-zA-Z]{{{_LONG}}}", word) and not word.isdecimal()
+    return hide(word, _is_issued_key(word)) if is_long or _ISSUED.match(word) or _MIXED.search(word) else word
+
+
+def _is_no_setting(value: str) -> bool:
+    """Under a name that an ordinary setting may have. `gold-answer` and `finalAnswer` are settings."""
+    return not _IDENTIFIER.fullmatch(value) and bool(re.search(r"\d|[a-zA-Z]{16}|.{24}", value) or _ISSUED.match(value))
 
 
 def in_address(text: str, hide: Hide) -> str:
     """Only a URL's user and query."""
 
     def part(value: str, name: str | None) -> str:
-        if name is None or name == "code" or _SECRET_NAME.search(name) or _DOUBTFUL_NAME.search(name):
+        if name is None or _SECRET_NAME.search(name):
             return hide(value, True)
-        return hide(value, _is_issued_key(value))
+        is_doubtful = name == "code" or _DOUBTFUL_NAME.search(name)
+        return hide(value, _is_issued_key(value) or bool(is_doubtful and _is_no_setting(value)))
 
     return in_urls(text, part)
 
@@ -70,14 +78,25 @@ def in_address(text: str, hide: Hide) -> str:
 def _in_text(text: str, hide: Hide) -> str:
     def assigned(match: re.Match[str]) -> str:
         name, value = match["name"], match["value"]
-        is_named = _SECRET_NAME.search(name) or (_DOUBTFUL_NAME.search(name) and not _IDENTIFIER.fullmatch(value))
-        return name + match["sign"] + (hide(value, True) if is_named else value)
+        is_secret = bool(_SECRET_NAME.search(name))
+        if name.startswith("--no-") or not (
+            is_secret or (_DOUBTFUL_NAME.search(name) and not _IDENTIFIER.fullmatch(value))
+        ):
+            return match[0]
+        return name + match["sign"] + hide(value, is_secret or _is_no_setting(value))
+
+    def login(match: re.Match[str]) -> str:
+        """Without the flag it may be an image with its digest."""
+        return match[0].removesuffix(match["value"]) + hide(
+            match["value"], bool(match["flag"]) or _is_no_setting(match["value"])
+        )
 
     def word(match: re.Match[str]) -> str:
         return match[0] if _PATH.fullmatch(match[0]) else _WORD.sub(lambda each: _by_look(each[0], hide), match[0])
 
     def words(part: str) -> str:
-        pieces = PLACEHOLDER.split(_BEARER.sub(lambda key: hide(key[0], True), _ASSIGNMENT.sub(assigned, part)))
+        part = _LOGIN.sub(login, _ASSIGNMENT.sub(assigned, part))
+        pieces = PLACEHOLDER.split(_BEARER.sub(lambda key: hide(key[0], True), part))
         return "".join(each if at % 2 else re.sub(r"[^\s=]+", word, each) for at, each in enumerate(pieces))
 
     def url(part: str) -> str:
@@ -95,7 +114,9 @@ def in_arguments(value: Any, names: Key, hide: Hide, *, by_look: bool = True) ->
     if isinstance(value, list | tuple):
         flags = [(each,) if isinstance(each, str) and re.fullmatch(r"--?[\w-]+", each) else () for each in value]
         return [
-            in_arguments(item, names if flag else names + before, hide, by_look=by_look)
+            in_arguments(
+                item, names if flag or "".join(before).startswith("--no-") else names + before, hide, by_look=by_look
+            )
             for item, flag, before in zip(value, flags, [(), *flags], strict=False)
         ]
     if not isinstance(value, str | int) or value == "" or (isinstance(value, int) and abs(value) < 1000):
@@ -103,11 +124,13 @@ def in_arguments(value: Any, names: Key, hide: Hide, *, by_look: bool = True) ->
     text = str(value)
     if any(map(_SECRET_NAME.search, names)):
         return hide(text, True)
+    if names[-1:] in (("-u",), ("--user",)) and (login := re.fullmatch(r"([\w.-]+:)([^/\s]\S*)", text)):
+        return login[1] + hide(login[2], True)
     is_doubtful = any(map(_DOUBTFUL_NAME.search, names))
     if not is_doubtful and (not by_look or (names and _PUBLIC_NAME.search(names[-1]) and not _ISSUED.match(text))):
         return in_address(value, hide) if isinstance(value, str) else value
     if is_doubtful and not (re.search(r"\s|://", text) or _PATH.fullmatch(text)):
-        return hide(text, not _IDENTIFIER.fullmatch(text))
+        return hide(text, _is_no_setting(text))
     changed = _in_text(text, hide)
     if is_doubtful and " " in text and not PLACEHOLDER.search(changed):
         return hide(text, False)

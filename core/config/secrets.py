@@ -1,19 +1,20 @@
 """Keeps a config's secrets out of all that is written or shown. The fields' marks say where they may be."""
 
 import hashlib
+import os
 import re
 from typing import Any
 from urllib.parse import unquote
 
+from groupwise.child_environment import is_secret_variable, token_variables
 from groupwise.config.marks import Key, Mark, walk
-from groupwise.config.masking import HIDDEN, in_urls, masked, remember
+from groupwise.config.masking import HIDDEN, SHORTEST_SECRET, in_urls, masked, remember
 from groupwise.config.schema import Config
 from groupwise.config.secret_values import PLACEHOLDER, Hide, in_address, in_arguments
 from groupwise.errors import InputError
 
 _ADDRESSES = Mark.PATH | Mark.MODEL | Mark.DATA
 _FREE_FORM = Mark.SECRETS | Mark.NAMED_SECRETS
-_SHORTEST = 6  # a shorter value is too likely to be an ordinary word in a message
 
 
 def _hidden(tree: Any, hide: Hide, key: Key = ()) -> Any:
@@ -74,13 +75,16 @@ def secrets_of(tree: Any) -> list[str]:
 
     def note(text: str, is_certain: bool) -> str:
         if is_certain:  # the last part of "Bearer abc" or of "user:abc" may be quoted alone
-            found.update((text, unquote(text), text.rpartition(" ")[2], unquote(text.partition(":")[2])))
-        elif len(text) >= 8 and re.search(r"\d|\S{20}", text):
+            credential = re.sub(r"(?i)^(bearer|basic|token) ", "", text)
+            found.update((text, unquote(text), credential, unquote(text.partition(":")[2])))
+        elif re.fullmatch(r"(?=.*\d)(?=.*[a-zA-Z])\S{8,}|\S*[a-zA-Z]{20}\S*", text):
             found.add(text)
         return _placeholder(text, is_certain)
 
     public = repr(_hidden(tree, note))  # such as a model's name that is also an argument
-    return sorted((each for each in found if len(each) >= _SHORTEST and each not in public), key=len, reverse=True)
+    return sorted(
+        (each for each in found if len(each) >= SHORTEST_SECRET and each not in public), key=len, reverse=True
+    )
 
 
 def guard_secrets(config: Config) -> None:
@@ -95,7 +99,14 @@ def guard_secrets(config: Config) -> None:
 
     tree = config.model_dump()
     walk(Config, tree, refuse_placeholder)
-    remember(secrets_of(tree))
+    tokens = [os.environ.get(name, "").strip() for name in token_variables(config)]
+    passed = [os.environ.get(name, "").strip() for name in config.episode.pass_env if is_secret_variable(name)]
+    remember(
+        [
+            *secrets_of(tree),
+            *(each for each in tokens + passed if len(each) >= SHORTEST_SECRET and not os.path.exists(each)),
+        ]
+    )
 
 
 def redacted(text: str) -> str:

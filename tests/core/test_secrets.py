@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from groupwise import Config, InputError, load_config
+from groupwise.child_environment import child_environment
 from groupwise.config import masking
 from groupwise.config.secrets import guard_secrets, scrubbed, secrets_of, shown, stored
 from groupwise.log_files import mask_logs
@@ -53,6 +54,10 @@ PLACES = [
     command("-H", "Authorization: Basic KEY"),
     command("--settings", '{"api_key": "KEY"}'),
     command("http://localhost/?access_token=KEY"),
+    command("http://localhost/#access_token=KEY"),
+    command("-u", "me:KEY"),
+    command("-c", "curl --user me:KEY localhost"),
+    reward(database="me:KEY@tcp(localhost)/db"),
     {"episode": {"mcp": [{"url": "http://KEY@localhost/mcp?apiKey=KEY"}]}},
     {"episode": {"mcp": [{"url": "http://localhost/s/Zx8Qw3Er7TyKEY/mcp"}]}},
     {"episode": {"mcp": [{"command": ["server", "--key", "KEY"]}]}},
@@ -89,6 +94,8 @@ def test_key_is_neither_saved_nor_shown_and_another_is_no_change(place):
         ("style", "brief", "long"),
         ("pass", 1, 2),
         ("label_key", "answer", "reference_solution"),
+        ("label_key", "gold-answer", "finalAnswer"),
+        ("url", "http://localhost/?sort_key=name", "http://localhost/?sort_key=date"),
         ("token", "</think>", "</answer>"),
         ("secret_word", "apple", "pear"),
         ("header", "## Answer", "## Result"),
@@ -114,7 +121,43 @@ def test_what_an_export_or_a_reader_needs_is_saved_as_it_is():
     guard_secrets(Config(**tree))
 
 
-@given(st.lists(st.sampled_from([*" =:/?&@'", "--", "key", "api_key", "http://", "Bearer ", KEY, "a"]), max_size=12))
+def test_ordinary_words_of_a_config_are_not_masked_in_completions():
+    tree = BASE | reward(
+        seed=12345678, task="grade_school_mathematics", secret="open the window", label_key="gold-answer"
+    )
+    tree |= command("--no-auth", "verbose")
+    assert secrets_of(tree) == ["open the window"]
+    assert stored(tree)["episode"] == tree["episode"]
+
+
+def test_keys_in_variables_that_the_config_names_are_masked(monkeypatch):
+    for name, value in {"JUDGE": KEY, "HF_TOKEN": OTHER_KEY, "MODE": "careful"}.items():
+        monkeypatch.setenv(name, value)
+    guard_secrets(
+        Config(**BASE | reward(token_env="JUDGE") | {"episode": {"command": ["a"], "pass_env": ["HF_TOKEN", "MODE"]}})
+    )
+    assert masking.masked(f"{KEY} {OTHER_KEY} careful") == "*** *** careful"
+
+
+def test_childs_environment_has_no_keys_and_all_else(monkeypatch):
+    keys = [
+        "OPENAI_API_KEY2",
+        "HF_TOKEN1",
+        "HF_TOKENS",
+        "MYSQL_PWD",
+        "GIT_CONFIG_COUNT",
+        "GIT_CONFIG_KEY_0",
+        "GIT_CONFIG_VALUE_0",
+    ]
+    settings = ["TIKTOKEN_CACHE_DIR", "PASS_AT_K", "MAX_TOKENS", "TOKENIZERS_PARALLELISM", "PWD", "OLDPWD"]
+    for name in keys + settings:
+        monkeypatch.setenv(name, "1")
+    assert child_environment(Config(**BASE)).keys() & {*keys, *settings} == {*settings}
+
+
+@given(
+    st.lists(st.sampled_from([*" =:/?&@'", "--", "key", "api_key", "-u ", "http://", "Bearer ", KEY, "a"]), max_size=12)
+)
 def test_saving_a_saved_config_changes_nothing(parts):
     text = "".join(parts)
     once = stored(reward(text=text, headers=[text]) | command(text, text))
