@@ -211,6 +211,10 @@ class RemoteRun:
     def remove(self, folder: str) -> None:
         for name in self._take_apart(folder):
             self._delete(name)
+        if not self._store.async_impl:  # a file system keeps the emptied folders
+            for path, _, _ in reversed(list(self._store.walk(self._path(folder)))):
+                with contextlib.suppress(OSError):  # it holds someone else's file
+                    self._store.rmdir(path)
 
     def set_aside(self, folders: list[str]) -> str:
         """Moves them, or with "" the whole run, under `previous/`. Returns where that is."""

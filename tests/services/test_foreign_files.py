@@ -345,3 +345,8 @@ def test_run_and_remote_of_the_release_without_manifests_for_models_resume(scena
         assert [(root / name / "steps").read_text() for name in ("model", "best")] == ["8", "4"]
         assert sorted(path.read_text() for path in root.glob("previous/*/*/model.safetensors")) == ["4", "6"]
     assert (run.model_dir / "README.md").exists() == has_disk
+
+
+def test_pruned_checkpoint_leaves_no_empty_folder_in_a_remote(tmp_path):
+    play(tmp_path / "run", str(tmp_path / "remote"), steps=4)
+    assert len(list((tmp_path / "remote" / "checkpoints").iterdir())) == 2
