@@ -69,7 +69,8 @@ def test_run_on_one_card_compiles_nothing_after_step_3_and_resumes(gsm8k_task, c
     assert len(kernels) > 20
     assert [name for name, written in kernels.items() if written > metrics[2]["time/unix"]] == []
     assert "Recompiling" not in (first.run.logs_dir / "learner-0.log").read_text()
-    assert [each["message"] for each in first.run.events() if each["kind"] == "notice"] == []
+    notices = [each["message"] for each in first.run.events() if each["kind"] == "notice"]
+    assert ["take turns" in each for each in notices] == [True], notices
     resume(config, 36, env)
 
 

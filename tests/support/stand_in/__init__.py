@@ -14,6 +14,7 @@ from tests.support.after_import import path_with
 from tests.support.stand_in import libraries
 
 H100_BYTES = 85_028_372_480
+CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "VLLM_CACHE_ROOT", "FLASHINFER_WORKSPACE_BASE")
 CARDS = "STAND_IN_CARDS"
 ALONE = "STAND_IN_ALONE"  # if set, this process is one rank of many, and NCCL does not wait for the others
 
@@ -31,6 +32,8 @@ def environment(folder, cards=1, gib=None):
         "TRITON_LIBCUDA_PATH": str(built),
         "PYTHONPATH": path_with(Path(__file__).parent / "startup"),
         "FLASHINFER_NO_DOWNLOAD": "1",
+        # The caches go by the card's name, and a real H100 must not find what was compiled and tuned here.
+        **{name: str(built / "compiled" / name) for name in CACHES},
     }
 
 

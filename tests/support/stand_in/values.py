@@ -81,7 +81,13 @@ def updates_are_counted(zero):
     zero.ZeroEngine.step, zero.ZeroEngine.updates = counting, 0
 
 
+def constants_are_not_read_back(config):
+    """Inductor would compute them on the card, and so compile a kernel with 0 in the place of each."""
+    config.joint_graph_constant_folding = False
+
+
 PATCHES = {
+    "torch._inductor.config": constants_are_not_read_back,
     "torch.distributed": objects_between_ranks,
     "vllm.distributed.device_communicators.cuda_wrapper": runtime_is_ours,
     "vllm.v1.worker.gpu.async_utils": sampled_tokens,
