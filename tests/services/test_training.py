@@ -163,6 +163,7 @@ def test_output_is_plain_lines_without_library_chatter(finished):
     starts = (
         "Training ",
         "cpu, ",
+        "host memory on the fullest node: ",
         "A loss near 0",
         "step ",
         "evaluation at",
