@@ -44,6 +44,7 @@ class _Candidate:
     shapes: Sequence[tuple[int, ...]]
     forward: Callable[[Any], Function]  # the new one of a layer of that kind
     constants: int = 0  # how many of the last tensors need no gradient
+    scales: tuple[float, ...] = (3.0,)  # of the random inputs, with one comparison for each
 
 
 def _norms(module: Any) -> Iterator[_Candidate]:
@@ -84,7 +85,9 @@ def _gated_mlps(module: Any) -> Iterator[_Candidate]:
         def forward(mlp: Any) -> Function:
             return lambda states: mlp.down_proj(ours(mlp.gate_proj(states), mlp.up_proj(states)))
 
-        return _Candidate(own, ours, [(1, 7, getattr(module.gate_proj, "out_features", 96))] * 2, forward)
+        # Small inputs tell activations apart, and large ones show a layer that clamps.
+        shape = (1, 7, getattr(module.gate_proj, "out_features", 96))
+        return _Candidate(own, ours, [shape, shape], forward, scales=(3.0, 90.0))
 
     return map(candidate, _ACTIVATIONS)
 
@@ -117,7 +120,7 @@ def _kind(module: Any) -> tuple[Callable[[Any], Iterator[_Candidate]], tuple[Any
     if type(module).__name__.endswith("RMSNorm") and isinstance(weight, nn.Parameter) and _epsilon(module):
         return _norms, (type(module), _epsilon(module), weight.shape)
     if {name for name, _ in module.named_children()} == {*_PROJECTIONS, "act_fn"}:
-        settings = (value for value in vars(module).values() if isinstance(value, float))
+        settings = (value for value in vars(module).values() if isinstance(value, int | float))
         return _gated_mlps, (type(module), type(module.act_fn), *settings)
     return (_rotaries, (type(module),)) if rotary_function(module) else None
 
@@ -127,8 +130,12 @@ def _is_close(ours: Tensor, own: Tensor) -> bool:
 
 
 def _agrees(candidate: _Candidate, device: torch.device, dtype: torch.dtype) -> bool:
+    return all(_agrees_at(scale, candidate, device, dtype) for scale in candidate.scales)
+
+
+def _agrees_at(scale: float, candidate: _Candidate, device: torch.device, dtype: torch.dtype) -> bool:
     generator = torch.Generator().manual_seed(0)
-    inputs = [(3 * torch.randn(shape, generator=generator)).to(device, dtype) for shape in candidate.shapes]
+    inputs = [(scale * torch.randn(shape, generator=generator)).to(device, dtype) for shape in candidate.shapes]
     variables = [each.requires_grad_() for each in inputs[: len(inputs) - candidate.constants]]
 
     def results(function: Function) -> list[Tensor]:
@@ -139,11 +146,15 @@ def _agrees(candidate: _Candidate, device: torch.device, dtype: torch.dtype) -> 
         return [*outputs, *torch.autograd.grad(outputs, variables, grad_outputs)]
 
     try:
+        expected = results(candidate.own)
+    except Exception:  # the layer does not take such inputs, as with the wrong width of rotary angles
+        return False
+    try:
         return all(
             ours.dtype == own.dtype and _is_close(ours, own)
-            for own, ours in zip(results(candidate.own), results(candidate.ours), strict=True)
+            for own, ours in zip(expected, results(candidate.ours), strict=True)
         )
-    except Exception:  # whatever an unusual layer or the compiler raises, the layer's own code is the answer
+    except Exception:  # whatever the kernel or the compiler raises, the layer's own code is the answer
         logger.exception("a fused kernel failed its self-check")
         return False
 

@@ -5,6 +5,8 @@ import functools
 
 import pytest
 import torch
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from groupwise.learner import attention, compiling, fusion
 from groupwise.learner.flash_calls import SEQUENCE_PADDING, FlashCalls
@@ -12,11 +14,12 @@ from groupwise.learner.inputs import Piece, filler
 from groupwise.learner.learner import Learner
 from groupwise.learner.packing import lay_out
 from groupwise.learner.worst_case import GroupShape, made_up_groups
+from groupwise.models import load_model
 from tests.support import reference
 from tests.support.emulation import kernels as emulated
 from tests.support.families import FAMILIES
 from tests.support.ranks import probe_config, read_all
-from tests.support.tiny import BATCH, make_batch, make_branching_group
+from tests.support.tiny import BATCH, make_batch, make_branching_group, make_config
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
@@ -131,3 +134,44 @@ def test_kernel_that_computes_something_else_is_not_used(models, monkeypatch):
     monkeypatch.setattr(compiling, "run_compiled", lambda function, rows, others: function(*rows, *others))
     monkeypatch.setattr(fusion, "gated", lambda gate, up, activation: (activation(up) * gate,))
     assert "self-check for LlamaMLP; the model's own code runs" in check_gradient(models()).notices[0]
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    monkeypatch.setattr(compiling, "_COMPILES_ON", ("cpu",))
+    monkeypatch.setattr(compiling, "run_compiled", lambda function, rows, others: function(*rows, *others))
+
+
+class ClampedMLP(LlamaMLP):
+    """As transformers' `Step3p7MLP`, whose limit differs by layer."""
+
+    limit = None
+
+    def forward(self, states):
+        gate, up = self.act_fn(self.gate_proj(states)), self.up_proj(states)
+        if self.limit:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        return self.down_proj(gate * up)
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("activation", ["silu", "gelu_pytorch_tanh", "gelu_new"])
+@pytest.mark.parametrize("limit", [16, 16.0])
+def test_mlp_that_clamps_large_values_keeps_its_own_code(dtype, activation, limit):
+    settings = LlamaConfig(hidden_size=32, intermediate_size=96, num_attention_heads=4, hidden_act=activation)
+    model = torch.nn.Sequential(ClampedMLP(settings), ClampedMLP(settings))
+    model.get_decoder, model[1].limit = lambda: model, limit
+    fusion.fuse(model, make_config(model={"dtype": dtype}), torch.device("cpu"))
+    assert ["forward" in vars(mlp) for mlp in model] == [True, False]
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_only_an_error_in_our_kernel_is_logged(families, monkeypatch, caplog):
+    """gpt-oss keeps each angle once, so its own rotary function refuses the first width that is tried."""
+    config = make_config(families("gpt-oss"))
+    monkeypatch.setattr(fusion.logger, "handlers", [caplog.handler])
+    assert (fusion.fuse(load_model(config.model), config, torch.device("cpu")), caplog.text) == ((), "")
+    monkeypatch.setattr(fusion, "rotary", lambda *_: 1 / 0)
+    assert "GptOssAttention" in fusion.fuse(load_model(config.model), config, torch.device("cpu"))[0]
+    assert "ZeroDivisionError" in caplog.text
