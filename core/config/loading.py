@@ -75,6 +75,7 @@ def describe(error: ValidationError) -> str:
         elif problem["type"] == "too_short" and problem["input"]:
             continue  # only a consequence of the error in one of the items
         elif problem["type"] != "value_error":
+            message = message.replace("a valid tuple", "a list").replace("Tuple should", "The list should")
             message = f"{message[0].lower()}{message[1:]} (got {quoted(problem['input'], tuple(parts[-1:]))!r:.60})"
         problems.setdefault(".".join(parts), []).append(message)
     lines = [f"{key:.200}: {', or '.join(texts):.2000}".removeprefix(": ") for key, texts in problems.items()]

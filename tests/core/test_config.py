@@ -70,6 +70,12 @@ def test_mistake_is_named(load, extra, message):
         load(extra)
 
 
+@pytest.mark.parametrize("override", ["logging.profile_steps=5", "optimizer.betas=0.9", "optimizer.betas=[0, 0, 0]"])
+def test_list_is_never_called_a_tuple(load, override):
+    with pytest.raises(InputError, match=r"input should be a list|the list should have at most 2"):
+        load("", override)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_file_saved_on_windows_reads_the_same(load, encoding):
     assert load(text=(MINIMAL + "train:\noptimizer: {lr: 1e-5}\n").replace("\n", "\r\n").encode(encoding)) == load(
