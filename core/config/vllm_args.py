@@ -6,27 +6,55 @@ The lists are for vLLM 0.32. This is no part of a config's validation, so that a
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import Field, TypeAdapter, ValidationError
+
+from groupwise.config.limits import MAX_CAP
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
 
+_Count = Annotated[int, Field(gt=0, le=MAX_CAP)]
+_Whole = Annotated[int, Field(ge=0, le=MAX_CAP)]
+_Level = Annotated[int, Field(ge=0, le=3)]
 # These choose memory, batching, compilation or logging. A dotted name is a key of a nested mapping.
-ANY_VALUE = (
-    *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override", "block_size"),
-    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "long_prefill_token_threshold"),
-    *("enable_chunked_prefill", "enable_prefix_caching", "async_scheduling", "scheduling_policy"),
-    *("limit_mm_per_prompt", "skip_mm_profiling", "disable_custom_all_reduce", "distributed_timeout_seconds"),
-    *("enforce_eager", "optimization_level", "performance_mode", "enable_flashinfer_autotune"),
-    *("cudagraph_capture_sizes", "max_cudagraph_capture_size"),
-    *("compilation_config.mode", "compilation_config.compile_sizes", "compilation_config.cudagraph_mode"),
-    *("compilation_config.cudagraph_capture_sizes", "compilation_config.max_cudagraph_capture_size"),
-    *("kernel_config.enable_jit_warmup", "kernel_config.enable_cutedsl_warmup"),
-    *("kernel_config.enable_flashinfer_autotune", "attention_config.flash_attn_version"),
-    *("attention_config.use_trtllm_attention", "disable_log_stats", "use_tqdm_on_load"),
-    *("jit_monitor_mode", "jit_monitor_verbose", "hf_token"),
-    "seed",  # every request has its own
+# Each row has a type, that type in words, and the arguments that have it.
+_TYPES: tuple[tuple[Any, str, str], ...] = (
+    (Annotated[float, Field(gt=0, le=1)], "a number above 0 and at most 1", "gpu_memory_utilization"),
+    (Annotated[int, Field(gt=0, lt=2**63)], "a whole number of bytes above 0", "kv_cache_memory_bytes"),
+    (
+        _Count,
+        f"a whole number from 1 to {MAX_CAP:,}",
+        "num_gpu_blocks_override block_size max_model_len max_num_seqs max_num_batched_tokens "
+        "distributed_timeout_seconds",
+    ),
+    (
+        _Whole,
+        f"a whole number from 0 to {MAX_CAP:,}",
+        "long_prefill_token_threshold max_cudagraph_capture_size compilation_config.max_cudagraph_capture_size",
+    ),
+    (int, "a whole number", "seed"),  # every request has its own
+    (
+        bool,
+        "true or false",
+        "enable_chunked_prefill enable_prefix_caching async_scheduling skip_mm_profiling disable_custom_all_reduce "
+        "enforce_eager enable_flashinfer_autotune kernel_config.enable_jit_warmup kernel_config.enable_cutedsl_warmup "
+        "kernel_config.enable_flashinfer_autotune attention_config.use_trtllm_attention disable_log_stats "
+        "use_tqdm_on_load jit_monitor_verbose",
+    ),
+    (_Level, "0, 1, 2 or 3", "optimization_level"),
+    (_Level | str, "0, 1, 2, 3 or a mode's name", "compilation_config.mode"),
+    (_Whole | str, "a mode's name, such as PIECEWISE", "compilation_config.cudagraph_mode"),
+    (Literal[2, 3, 4], "2, 3 or 4", "attention_config.flash_attn_version"),
+    (Literal["fcfs", "priority"], "fcfs or priority", "scheduling_policy"),
+    (Literal["balanced", "interactivity", "throughput"], "balanced, interactivity or throughput", "performance_mode"),
+    (Literal["warn", "error"], "warn or error", "jit_monitor_mode"),
+    (list[_Count], "a list of sizes", "cudagraph_capture_sizes compilation_config.cudagraph_capture_sizes"),
+    (list[_Count | Literal["cudagraph_capture_sizes"]], "a list of sizes", "compilation_config.compile_sizes"),
+    (dict[str, _Whole | dict[str, _Whole]], "a mapping such as {image: 4}", "limit_mm_per_prompt"),
+    (bool | str, "text, true or false", "hf_token"),
 )
+ANY_VALUE = {name: (kind, words) for kind, words, names in _TYPES for name in names.split()}
 _EXACT_ATTENTION = (
     *("auto", "FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION", "CPU_ATTN"),
     *("FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "CUTLASS_MLA", "TRITON_MLA"),
@@ -72,6 +100,9 @@ _REASONS = {
     "groupwise sets it from the model section": "model tokenizer* revision code_revision trust_remote_code dtype",
     "groupwise sets it from the lora section": "*lora*",
     "groupwise sets it from rollout.tensor_parallel and rollout.workers": "tensor_parallel_size data_parallel_*",
+    "it is verl's name for rollout.tensor_parallel; set that": "tensor_model_parallel_size",
+    "it is not needed: groupwise frees the cache by itself whenever the learner shares the GPU": "free_cache_engine",
+    "it is not needed: vLLM computes a preempted sequence again, and swaps nothing to the host": "swap_space",
     "groupwise sets it": (
         "logprobs_mode max_logprobs return_sampling_mask enable_return_routed_experts enable_sleep_mode "
         "distributed_executor_backend worker_extension_cls language_model_only mm_device_do_normalize"
@@ -89,12 +120,24 @@ def _flattened(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield key, value
 
 
+def _wrong_type(name: str, value: Any) -> str | None:
+    """The check is strict, since the plan and vLLM get the value as it is written."""
+    kind, words = ANY_VALUE[name]
+    try:
+        TypeAdapter(kind).validate_python(value, strict=True)
+    except ValidationError:
+        return f"it must be {words}" + (
+            "; YAML reads this value as text" if isinstance(value, str) and value[:1].isdigit() else ""
+        )
+    return None
+
+
 def _objection(config: Config, name: str, value: Any) -> str | None:
     """It never quotes the value, which may be a secret."""
-    if name == "enable_prefix_caching" and not value and config.replays_routes:
+    if name == "enable_prefix_caching" and value is False and config.replays_routes:
         return "learner.router_replay needs vLLM's prefix cache"
     if name in ANY_VALUE:
-        return None
+        return _wrong_type(name, value)
     if name in SOME_VALUES:
         choices, reason = SOME_VALUES[name]
         is_allowed = str(value).lower() in map(str.lower, choices)
@@ -130,3 +173,17 @@ def checked_vllm_args(config: Config) -> dict[str, Any]:
     if refusals:
         raise InputError("\n".join(refusals))
     return arguments
+
+
+def check_max_model_len(config: Config, context: int | None) -> None:
+    """vLLM ends a completion at `max_model_len` without an error. `context` is the model's."""
+    prompt, completion = config.data.max_prompt_tokens, config.longest_completion
+    episode = config.episode.max_context_tokens if config.has_episodes else None
+    needed = min(filter(None, (prompt + completion, context, episode)))
+    if (given := checked_vllm_args(config).get("max_model_len", needed)) < needed:
+        section = "eval" if completion > config.sampling.max_new_tokens else "sampling"
+        raise InputError(
+            f"rollout.vllm_args.max_model_len is refused: vLLM would cut completions short at {given:,} tokens, and a "
+            f"sequence of this run may have {needed:,}. Remove it, or lower data.max_prompt_tokens (now {prompt:,}) or "
+            f"{section}.max_new_tokens (now {completion:,})"
+        )

@@ -16,6 +16,7 @@ from groupwise.errors import InputError
 from groupwise.records import Messages, Prompt, TokenIds
 
 _PROBE = "probe_question"
+_REMEDY = "lower it, or lengthen the context with model.yarn_factor"
 _TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
 _ANY_TEMPLATE = re.compile(r"<\|(?:im_start|start_header_id|start|user|turn)\|?>|<start_of_turn>|\[INST\]|<\uff5cUser")
 
@@ -31,7 +32,7 @@ def prompt_limit(config: Config, context: int | None) -> tuple[int, str]:
         return config.data.max_prompt_tokens, "data.max_prompt_tokens"
     if context <= new:
         raise InputError(
-            f"sampling.max_new_tokens: {new} leaves no room for a prompt in the model's context of {context}"
+            f"sampling.max_new_tokens: {new} leaves no room for a prompt in the model's context of {context}; {_REMEDY}"
         )
     return context - new, f"the model's context of {context} less sampling.max_new_tokens"
 
@@ -64,7 +65,7 @@ class Prompter:
         self.limit, self.limit_name = prompt_limit(config, context)
         self._context, self._detects_templated = context, config.data.chat == "auto" and self.chat
         if context and (config.eval.max_new_tokens or 0) > context:
-            raise InputError(f"eval.max_new_tokens: is more than the model's whole context of {context}")
+            raise InputError(f"eval.max_new_tokens: is more than the model's whole context of {context}; {_REMEDY}")
 
         from groupwise.models import load_architecture, sees_images  # slow to import
         from groupwise.vision import placeholder_id

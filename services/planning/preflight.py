@@ -1,11 +1,12 @@
 """Everything that can be checked and prepared before a cluster is touched, the quickest checks first."""
 
+import math
 import shutil
 from dataclasses import replace
 
 from groupwise.config.schema import Config
 from groupwise.config.section import suggest
-from groupwise.config.vllm_args import checked_vllm_args
+from groupwise.config.vllm_args import check_max_model_len, checked_vllm_args
 from groupwise.conversation.tools import load_tools
 from groupwise.data.examples import Examples
 from groupwise.data.prompting import Prompter
@@ -120,6 +121,14 @@ def _check_first_images(config: Config, task: Task) -> None:
             raise errors[0]
 
 
+def _check_profile_steps(task: Task) -> list[str]:
+    """Returns notices."""
+    train = task.config.train
+    last = train.steps or math.ceil((train.epochs or 0) * task.order.epoch_size / train.prompts_per_step)
+    late = ", ".join(str(step) for step in task.config.logging.profile_steps if step > last)
+    return [f"logging.profile_steps: the run ends by step {last}, so it will not profile {late}."] if late else []
+
+
 def prepare(config: Config, *, training: bool = True, weights: bool = True) -> Task:
     """The task's `config` has been through `resolve_model`."""
     if training and not config.data.train:
@@ -145,6 +154,7 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
     config = resolve_model(config)
     notices += examine(config.model, weights=weights)
     check_policy_rotary(config)
+    check_max_model_len(config, context_length(config.model))
     if config.lora.targets:
         from groupwise import lora
 
@@ -158,7 +168,7 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
     task = Task(config, train, evaluation, prompter)
     check_embedding(task, tokenizer, embedding)
     task.notices += notices + turn_end_notices(task, tokenizer)
-    task.notices += check_teacher(task) + check_curriculum(task) if training else []
+    task.notices += check_teacher(task) + check_curriculum(task) + _check_profile_steps(task) if training else []
     _check_first_images(config, task)
     if dialogue:
         for part in (*task.train, *task.evaluation):

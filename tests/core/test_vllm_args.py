@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.harness import write_task
 from groupwise import InputError
-from groupwise.config.vllm_args import ANY_VALUE, SOME_VALUES, checked_vllm_args
+from groupwise.config.vllm_args import ANY_VALUE, SOME_VALUES, check_max_model_len, checked_vllm_args
 from groupwise.rundir.directory import RunDirectory
 from groupwise.services.cli.export import export_checkpoint
 from groupwise.services.orchestrator.resume import find_start, saved_config
@@ -41,6 +41,8 @@ def checked(arguments, engine="vllm", **sections):
         ({"compilation_config": '{"backend": "mine"}'}, "compilation_config is refused: it must be a mapping"),
         ({"compilation_config.mode": 0}, "as a nested mapping"),
         ({"logprobs_mode": "raw_logits"}, "logprobs_mode is refused: groupwise sets it"),
+        ({"tensor_model_parallel_size": 2}, "verl's name for rollout.tensor_parallel"),
+        ({"free_cache_engine": True, "swap_space": 4}, "engine is refused: it is not needed.*\n.*it is not needed"),
         ({"gpu-memory-utilisation": 0.5}, "did you mean 'gpu_memory_utilization'"),
         ({"dtype": "half", "seed": 1, "load_format": "dummy"}, "dtype is refused.*\n.*load_format is refused"),
     ],
@@ -48,6 +50,44 @@ def checked(arguments, engine="vllm", **sections):
 def test_argument_that_may_change_the_logprobs_is_refused_by_name_with_its_reason(arguments, message):
     with pytest.raises(InputError, match=message):
         checked(arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "message"),
+    [
+        ("gpu_memory_utilization", ["high", 60, 0, True, float("nan"), [0.5]], "a number above 0 and at most 1$"),
+        ("gpu_memory_utilization", ["0.6"], "a number .*YAML reads this value as text"),
+        ("kv_cache_memory_bytes", ["4G", 0, 0.5, 10**400], "a whole number of bytes"),
+        ("max_num_seqs", [-3, 2.5, True, 2**31], "a whole number from 1"),
+        ("max_model_len", [-1, "auto"], "a whole number from 1"),
+        ("enforce_eager", ["banana", "false"], "true or false"),
+        ("cudagraph_capture_sizes", [8, [0]], "a list"),
+    ],
+)
+def test_value_of_the_wrong_type_or_out_of_range_is_refused(name, values, message):
+    for value in values:
+        with pytest.raises(InputError, match=f"{name} is refused: it must be {message}"):
+            checked({name: value})
+
+
+@pytest.mark.parametrize(
+    ("sections", "context", "needed", "setting"),
+    [
+        ({}, None, 3072, "sampling"),
+        ({}, 2500, 2500, "sampling"),
+        ({"eval": {"max_new_tokens": 4096}}, 8192, 5120, "eval"),
+        ({"episode": {"function": "mine.py:play", "max_context_tokens": 2000}}, 8192, 2000, "sampling"),
+    ],
+)
+def test_max_model_len_must_hold_the_longest_sequence(sections, context, needed, setting):
+    def check(length):
+        lengths = {"data": {"max_prompt_tokens": 1024}, "sampling": {"max_new_tokens": 2048}}
+        rollout = {"engine": "vllm", "vllm_args": {"max_model_len": length}}
+        check_max_model_len(make_config(rollout=rollout, **lengths, **sections), context)
+
+    check(needed)
+    with pytest.raises(InputError, match=rf"may have {needed:,}\. .*{setting}\.max_new_tokens"):
+        check(needed - 1)
 
 
 def test_allowed_arguments_pass_as_they_are_and_a_null_removes_any():
@@ -125,5 +165,7 @@ def test_engine_gets_the_allowed_arguments_and_refuses_what_would_make_it_anothe
     assert made["hf_overrides"].keys() == {"head_dtype", "rope_parameters", "max_position_embeddings"}
     with pytest.raises(InputError, match="quantization is refused"):
         arguments("llama", quantization="fp8")
+    with pytest.raises(InputError, match="max_model_len is refused"):
+        arguments("llama", max_model_len=8)
     with pytest.raises(InputError, match="vLLM ignores the sliding window"):
         arguments("qwen2_moe")

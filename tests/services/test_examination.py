@@ -287,3 +287,22 @@ def test_sampling_stops_at_the_token_that_ends_the_templates_turn(tmp_path, temp
     assert Decoder(make_config(str(folder), data={"chat": False})).stop_ids == set(ends)
     said = notices(folder, data={"max_prompt_tokens": 900})
     assert [re.search(r"ends a turn with (\S+),", each)[1] for each in said] == added
+
+
+def test_max_model_len_that_would_cut_completions_is_refused_unless_vllm_is_not_used(folder):
+    short = {"vllm_args": {"max_model_len": 75}}
+    assert notices(folder, rollout=short | {"engine": "transformers"}) == []
+    with pytest.raises(InputError, match=r"max_model_len is refused: .* may have 76\..*sampling\.max_new_tokens"):
+        notices(folder, rollout=short | {"engine": "auto"})
+
+
+@pytest.mark.parametrize("length", [{"steps": 20}, {"steps": None, "epochs": 1}])
+def test_profile_of_a_step_that_the_run_never_reaches_gets_a_notice(folder, length):
+    [notice] = notices(folder, train=length, logging={"profile_steps": [1, 5000]})
+    assert notice.endswith("so it will not profile 5000.")
+
+
+@pytest.mark.parametrize("section", ["sampling", "eval"])
+def test_completion_longer_than_the_context_is_pointed_to_yarn(folder, section):
+    with pytest.raises(InputError, match=rf"{section}\.max_new_tokens: .*context of 1024; .*model\.yarn_factor"):
+        notices(folder, **{section: {"max_new_tokens": 2000}})

@@ -7,7 +7,7 @@ from typing import Any
 
 from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import ModelConfig
-from groupwise.config.vllm_args import checked_vllm_args
+from groupwise.config.vllm_args import check_max_model_len, checked_vllm_args
 from groupwise.data.images import MAX_IMAGES
 from groupwise.errors import InputError
 from groupwise.hub import is_on_hub
@@ -82,8 +82,9 @@ def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
             f"vLLM ignores the sliding window of {config.model.name} (qwen2_moe); set rollout.engine to transformers"
         )
     _check_rotary(config.model.name, architecture)
+    check_max_model_len(config, context := context_length(config.model))
     tunable: dict[str, Any] = {
-        "max_model_len": min(longest, context_length(config.model) or longest),
+        "max_model_len": min(longest, context or longest),
         "max_num_seqs": config.rollout.max_sequences,
         "enable_prefix_caching": True,
         "disable_log_stats": True,
