@@ -91,6 +91,18 @@ def _its(gpus: int) -> str:
     return "its GPU" if gpus == 1 else f"each of its {gpus} GPUs"
 
 
+def _memory_limits(config: Config, sampler: SamplerMemory, card: int) -> dict[str, str]:
+    """The config's own limits on vLLM's memory, and how much room each one gives."""
+    effects = {
+        "gpu_memory_utilization": f"gives the sampler {sampler.share * card / GIB:.1f} GiB",
+        "kv_cache_memory_bytes": (
+            f"gives the KV cache {sampler.cache / 2**20:,.1f} MiB, and one longest sequence takes "
+            f"{sampler.sequence / 2**20:,.1f}"
+        ),
+    }
+    return {key: effect for key, effect in effects.items() if key in checked_vllm_args(config)}
+
+
 class _GpuPlanner:
     def __init__(self, config: Config, hardware: Hardware, notices: list[str]) -> None:
         self._config, self._hardware, self._notices = config, hardware, notices
@@ -225,7 +237,8 @@ class _GpuPlanner:
         if sampler.possible and not sampler.overcommitted:
             return
         card, beside = self._sampling.gpu_memory, ""
-        remedies = [f"remove rollout.vllm_args.{key}" for key in config.rollout.vllm_args if "memory" in key]
+        limits = _memory_limits(config, sampler, card)
+        remedies = [f"remove rollout.vllm_args.{key}" for key in limits]
         if sampler.sequence > GIB and sampler.weights < card:
             remedies.append(f"lower sampling.max_new_tokens (now {config.sampling.max_new_tokens})")
         wider = next((gpus for gpus in self._possible_splits() if not self._split_over(gpus).overcommitted), 0)
@@ -239,6 +252,7 @@ class _GpuPlanner:
             remedies.append(f"give each sampler {wider} GPUs (rollout.tensor_parallel)")
         elif config.rollout.engine != "vllm":
             remedies.append("use vLLM, which can split it over GPUs")
+        beside += "".join(f"; {key} {effect}" for key, effect in limits.items())
         message = (
             f"on {_its(config.rollout.tensor_parallel)} the weights take {sampler.weights / GIB:.1f} GiB, and it needs "
             f"about {sampler.least / GIB:.1f} with one longest sequence and a weight update; a GPU has {card / GIB:.1f}"

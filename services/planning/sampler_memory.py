@@ -79,8 +79,9 @@ def sampler_memory(config: PlannedConfig, model: ModelProfile, card: int, taken:
     runtime = RUNTIME if config.device == "cuda" else 0
     prefill = arguments.get("max_num_batched_tokens") or (16384 if card >= 70 * GIB else 8192)  # as vLLM chooses
     mlp = model.active / model.size("num_hidden_layers") / hidden  # about the sum of its three widths
-    tokens = min(prefill, config.rollout.max_sequences * model.longest_sampled(config))
-    logits = 3 * 4 * config.rollout.max_sequences * model.size("vocab_size")
+    running = arguments.get("max_num_seqs", config.rollout.max_sequences)
+    tokens = min(prefill, running * model.longest_sampled(config))
+    logits = 3 * 4 * running * model.size("vocab_size")
     working = int(model.width * tokens * (4 * hidden + mlp / gpus)) + logits + runtime
     # Every GPU holds two whole layers while a bucket arrives, and vLLM builds its own part of one once more.
     layer = model.width * max(model.largest, model.largest_layer)

@@ -85,6 +85,25 @@ def test_sampler_is_left_room_to_receive_its_largest_tensor_three_times(plan):
     assert re.match("The sampler may not fit.*remove rollout.vllm_args.gpu_memory_utilization", notice)
 
 
+def test_max_num_seqs_is_planned_in_place_of_max_sequences(plan):
+    def sampler(**rollout):
+        return plan("8x80", SMALL, rollout=rollout).memory.sampler
+
+    assert sampler(vllm_args={"max_num_seqs": 4}) == sampler(max_sequences=4) != sampler()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "room"),
+    [
+        ({"gpu_memory_utilization": 0.02}, r"gives the sampler 1\.6 GiB"),
+        ({"kv_cache_memory_bytes": 2**20}, r"gives the KV cache 1\.0 MiB, and one longest sequence takes 21\.0"),
+    ],
+)
+def test_refusal_says_how_much_room_a_limit_on_vllms_memory_gives(plan, arguments, room):
+    with pytest.raises(InputError, match=f"sampler does not fit.*{room}; remove rollout.vllm_args"):
+        plan("8x80", SMALL, rollout={"tensor_parallel": 1, "vllm_args": arguments})
+
+
 @pytest.mark.parametrize(
     ("name", "per_sequence"),
     [
