@@ -10,7 +10,7 @@ from groupwise.services.planning.model_profile import ModelProfile
 
 RUNTIME = 3 * GIB // 2  # CUDA's context and NCCL's buffers, which are no tensors; assumed, and not measured
 _BLAS_WORKSPACES = 2 * 33 * 2**20  # torch allocates them for the threads of the forward and the backward pass
-_LOSS_BYTES = 2**25  # the objective's own tensors, and the indices of a chunk's kept sets
+_TUNING_BYTES = 2**26  # Inductor flushes the L2 cache with a buffer of its size, 50 MiB on an H100, to time a kernel
 _BYTES_PER_TOKEN = 64  # of the ids, positions and log-probs of a whole step, which are on the GPU throughout
 _ALL_REDUCE_BUCKET = 5 * 10**8  # DeepSpeed's, at stage 0
 
@@ -103,7 +103,7 @@ class _Rank:
         recompute = config.learner.gradient_checkpointing
         for batch in model.fullest_batches(config):
             tower = model.tower_bytes_per_token * sum(group.prompt for group in batch)
-            beside = stepping + _LOSS_BYTES + (tower / 8 if recompute else tower)  # a tower has 12 layers or more
+            beside = stepping + _TUNING_BYTES + (tower / 8 if recompute else tower)  # a tower has 12 layers or more
             measured = model.activations(batch, recompute=recompute, split=split)
             copied = 4 + (model.width if stage >= 2 else 0)  # bytes for each element of a gradient that is reduced
             yield beside + self._gathered() + measured.layers.with_copies(copied)

@@ -121,6 +121,8 @@ def _step_of(batches, config):
         share = divide(
             list(map(Outline.of, own)), config, config.learner.sequence_parallel, shared=_learner.paths.shared
         )
+        if not share[0].minibatches:  # one completion makes no pair
+            continue
         parts = share[0].minibatches[0].micro_batches[0]
         micro_batches.append([replace(part, group=part.group + len(groups)) for part in parts])
         groups += own
