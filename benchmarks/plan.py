@@ -2,7 +2,7 @@
 
 python -m benchmarks.plan [--layers N] [--only TEXT]
 
-It exits with 1 if an estimate is below the real peak.
+It exits with 1 if an estimate is below the real peak. PPO and ZeRO-0 are left out, since their steps branch on values.
 """
 
 import argparse
@@ -43,7 +43,6 @@ FURTHER_SETTINGS = {
     "an entropy bonus": learner(1, 8) | {"objective": {"entropy_coef": 0.01}},
     "Online DPO": learner(1, 8) | {"objective": {"type": "online_dpo"}},
     "padded, whole logits": learner(1, 8, packing="plain", head="plain"),
-    "float32, ZeRO-0": learner(0, 1) | FLOAT32,
     "float32, ZeRO-1 on 8": learner(1, 8) | FLOAT32,
     "float32, ZeRO-2 on 8": learner(2, 8) | FLOAT32,
 }
