@@ -54,7 +54,10 @@ class Suite:
         """The import statements without which no solution can pass."""
         sources = (self.prelude, *(test.get(part, "") for test in self.tests for part in ("imports", "script")))
         found = (each for source in dict.fromkeys(sources) for each in required_imports(parse(source)))
-        return [each for each in dict.fromkeys(found) if not re.match(r"(from|import) solution\b", each)]
+        # The tests may themselves put a module in place.
+        planted = (re.findall(r"sys\.modules(?:\[|\.setdefault\()['\"](\w+)", source) for source in sources)
+        given = "|".join({"solution"}.union(*planted))
+        return [each for each in dict.fromkeys(found) if not re.match(rf"(from|import) ({given})\b", each)]
 
 
 @contextlib.contextmanager

@@ -127,7 +127,9 @@ class UnitTester:
             tests = [{"input": each, "output": "", "by_words": False} for each in untried]
             trial = Suite(tests, frozenset(), prelude="", stub="", is_contest=False)
             outcomes = await self._run(_TRY_IMPORT, trial, len(tests) * self._args.seconds)
-            for statement, outcome in zip(untried, outcomes if isinstance(outcomes, list) else (), strict=False):
+            if isinstance(outcomes, str):  # the sandbox's fault, which the tests themselves will meet and report
+                return
+            for statement, outcome in zip(untried, outcomes, strict=False):
                 if outcome != "time":  # which may be the machine's load
                     self._importable[statement] = outcome == "passed"
         for statement in suite.imports:
