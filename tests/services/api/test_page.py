@@ -150,7 +150,7 @@ def test_completions_stand_side_by_side_as_text_in_their_own_groups(page):
     expect(page.locator(".advantage")).to_have_text(["advantage +0.707", "advantage -0.707"])
     left, right = (each.bounding_box() for each in page.locator(".completion").all())
     assert (left["y"] == right["y"], left["x"] < right["x"]) == (True, True)
-    expect(page.locator("figure canvas")).to_have_count(12)
+    expect(page.locator("figure canvas")).to_have_count(13)
     page.get_by_label("Next group").click()
     expect(page.locator(".prompt")).to_contain_text("Prompt 1 of step 40")
     choose_step(page, 39)
