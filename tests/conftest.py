@@ -59,6 +59,15 @@ def pytest_collection_modifyitems(config, items):
     items[:] = sorted(kept, key=lambda item: LONGEST.index(item.path.stem) if item.path.stem in LONGEST else 99)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _compiler_setting_is_restored():
+    """vLLM's engine on a CPU turns the compiler off for its process, which would change later files' memory plans."""
+    was_set = "TORCH_COMPILE_DISABLE" in os.environ
+    yield
+    if not was_set:
+        os.environ.pop("TORCH_COMPILE_DISABLE", None)
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """A folder for each architecture, made when first asked for."""

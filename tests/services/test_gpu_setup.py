@@ -182,8 +182,7 @@ def test_recurrent_layers_need_the_compiler_where_fla_is_installed(architectures
 def test_train_names_an_unfit_node_whether_it_joins_later_or_is_there_and_starts_no_worker(tmp_path, models):
     config = write_task(tmp_path, models(), device="cuda")
     with Cluster() as cluster:
-        for name in ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"):  # an engine in an earlier test sets the second
-            cluster.env.pop(name, None)
+        cluster.env.pop("TORCHDYNAMO_DISABLE", None)
         cluster.start("head", {"num-cpus": 0, "num-gpus": 0})
         env = cluster.env | {"RAY_ADDRESS": f"127.0.0.1:{cluster.port}"}
         limits = {MAX_NODES: json.dumps([{"count": 1, "resources": {"CPU": 2, "GPU": 1}, "memory_gib": 32}])}

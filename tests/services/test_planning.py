@@ -49,7 +49,7 @@ def test_reasoning_run_is_sized_by_its_longest_sequence(plan):
     }
     assert result.memory.sampler.sequence == 36 * 2 * 8 * 128 * 2 * 32768
     assert result.memory.sampler.sequences in range(10, 13), "about 55 GiB, at 4.5 each"
-    with pytest.raises(InputError, match=r"needs 2\d\d\.\d GiB .* 32,768 tokens; set learner.gradient_checkpointing"):
+    with pytest.raises(InputError, match=r"needs 17\d\.\d GiB .* 32,768 tokens; set learner.gradient_checkpointing"):
         plan("8x80", "Qwen3-8B", **LORA, **REASONING, learner={"gradient_checkpointing": False, "sequence_parallel": 1})
 
 
