@@ -15,7 +15,7 @@ DEMO_OVERRIDES :=
 DEVICE_TESTS := --numprocesses=2 --dist=loadfile -m device --device=emulated
 # The emulation is slow, so `make test` takes one case of each test that the CPU has run, and `make test-device` all.
 SOME_CASES := --one-case-each
-CUDA_TESTS := $(CUDA_BIN)/python -m tests.support.stand_in $(CUDA_BIN)/pytest --numprocesses=2 --device=stand-in
+CUDA_TESTS := $(CUDA_BIN)/python -m tests.support.stand_in $(CUDA_BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder --device=stand-in
 else
 VLLM := --extra vllm
 DEMO_OVERRIDES := device=cuda rollout.engine=vllm

@@ -16,6 +16,7 @@ for variable in ("RAY_ADDRESS", "GROUPWISE_RUNS_DIR"):
     os.environ.pop(variable, None)
 
 LONGEST = [
+    *("test_runs", "test_memory_plan"),  # of `make test-cuda`
     *("test_training", "test_rendered", "test_recovery", "test_ray_jobs", "test_engines"),
     *("test_helm_test", "test_emulated_gpus", "test_selftest", "test_commands", "test_invariance", "test_vision"),
 ]
