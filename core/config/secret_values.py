@@ -26,6 +26,7 @@ _DOUBTFUL_NAME = re.compile(
     re.IGNORECASE,
 )
 _PUBLIC_NAME = re.compile(r"(?<![a-z])(model|name|revision|rubric|pattern|dtype|column)$|_env$", re.IGNORECASE)
+_QUANTITY_NAME = re.compile(r"(?<![a-z])(seed|max|min|num|size|bytes|limit|timeout|steps|tokens)(?![a-z])")
 _ASSIGNMENT = re.compile(  # as in `--key VALUE`, `KEY=VALUE` and `"key": "VALUE"`
     r"(?<![\w-])(?=[\w-]{0,40}?(?:key|token|secret|pass|pwd|auth|credential|cookie))"
     r"(?P<name>(?P<flag>-)?[\w-]++)(?P<sign>['\"]?(?:=|: ?|(?(flag) (?!-)|(?!)))['\"]?(?:(?:bearer|basic|token) )?+)"
@@ -129,6 +130,8 @@ def in_arguments(value: Any, names: Key, hide: Hide, *, by_look: bool = True) ->
     is_doubtful = any(map(_DOUBTFUL_NAME.search, names))
     if not is_doubtful and (not by_look or (names and _PUBLIC_NAME.search(names[-1]) and not _ISSUED.match(text))):
         return in_address(value, hide) if isinstance(value, str) else value
+    if re.fullmatch(r"\d{7,}", text) and not is_doubtful:  # a PIN or an account, unless its name says otherwise
+        return value if any(map(_QUANTITY_NAME.search, names)) else hide(text, False)
     if is_doubtful and not (re.search(r"\s|://", text) or _PATH.fullmatch(text)):
         return hide(text, _is_no_setting(text))
     changed = _in_text(text, hide)

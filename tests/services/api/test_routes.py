@@ -149,6 +149,7 @@ def test_search_goes_through_every_step_in_pages_despite_torn_lines(root, client
         *((key, value, True) for key, value in {"max_tokens": 1000, "scale": 0.125, "enable_thinking": True}.items()),
         *((key, value, True) for key, value in {"model": "Qwen/Qwen3-8B", "effort": "very high"}.items()),
         *((key, "float16", True) for key in ("keyword", "answer_key", "sigma", "pass_threshold", "max_token_len")),
+        *((key, 12345678, True) for key in ("seed", "max_bytes")),
         ("url", "http://judge01:8000/v1", True),
         *((key, "swordfish", False) for key in ("api_key", "hf_token", "Password", "pw", "authorization")),
         *(("x", value, False) for value in ("hunter22", "sk-abcdefghijklmnopqrstuvwxyz", 12345678)),
