@@ -19,12 +19,12 @@ from numpy.typing import NDArray
 
 from benchmarks.work import Work, peak_memory, seconds
 from groupwise import Config
-from groupwise.actor import send_output_to
-from groupwise.learner.process_group import join_ranks
-from groupwise.learner.profiler import Profiler
+from groupwise.learner.backend.process_group import join_ranks
+from groupwise.learner.profiling.profiler import Profiler
+from groupwise.runtime.actor import send_output_to
 from groupwise.services.cluster.actor_env import LOOPBACK_ENV, actor_environment
 from groupwise.weight_sync.channel import Channel
-from groupwise.weight_sync.protocol import Invitation
+from groupwise.weight_sync.protocol import BroadcastSpec
 
 T = TypeVar("T")
 
@@ -101,7 +101,7 @@ class Side:
     def peak_memory(self) -> int:
         return peak_memory(self._config.device)
 
-    def join_bare(self, invitation: Invitation, rank: int) -> None:
+    def join_bare(self, invitation: BroadcastSpec, rank: int) -> None:
         self._bare = Channel(invitation, rank, torch.device(self._config.device, 0))
         size = sum(size for size, _ in self._bare._buckets)
         self._flat = torch.ones(size, dtype=torch.uint8, device=self._bare._device)
@@ -146,7 +146,7 @@ class LearnerSide(Side):
 
     def throughput(self, peak_rate: float | None = None) -> dict[str, float | None]:
         """The last step's, as a run logs it. `peak_rate` replaces the card's own."""
-        from groupwise.learner.throughput import throughput
+        from groupwise.learner.profiling.throughput import throughput
 
         ranks = [replace(rank, peak_rate=peak_rate or rank.peak_rate) for rank in self._learner.work_by_rank()]
         return throughput(ranks, self._config.learner.sequence_parallel)
@@ -188,7 +188,7 @@ class EngineSide(Side):
         self._run = asyncio.Runner().run
         self._engine = self._run(create())
 
-    def join(self, invitation: Invitation) -> None:
+    def join(self, invitation: BroadcastSpec) -> None:
         self._run(self._engine.join(invitation, 1))
 
     def sleep(self) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 import groupwise
 from groupwise.learner.parity import sampler_gaps
-from groupwise.services.cli.local import LocalSampler, LocalScorer, this_machine
+from groupwise.services.local import LocalSampler, LocalScorer, this_machine
 from groupwise.services.planning import preflight
 from groupwise.services.planning.defaults import resolve_sampler
 

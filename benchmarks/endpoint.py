@@ -17,11 +17,11 @@ import numpy as np
 
 from groupwise import Config, Episode
 from groupwise.config.planned import PlannedConfig
-from groupwise.imports import stop_searching_loaded
-from groupwise.models import load_tokenizer
+from groupwise.models.loading import load_tokenizer
 from groupwise.records import Prompt, Request
 from groupwise.rollout.engines.protocol import Decoder, Query, Reply
 from groupwise.rollout.sampler import Sampler
+from groupwise.runtime.imports import stop_searching_loaded
 from tests.support.chats import END, TEMPLATES, call
 
 EPISODES, TURNS = 256, 8

@@ -21,10 +21,10 @@ from benchmarks.apart import Apart, LearnerSide
 from benchmarks.figures import ratio, spread
 from benchmarks.work import Work, configure
 from groupwise import InputError
-from groupwise.actor import send_output_to
+from groupwise.models.vision import FAMILIES as VISION
 from groupwise.records import Request
+from groupwise.runtime.actor import send_output_to
 from groupwise.services.cluster.actor_env import LOOPBACK_ENV
-from groupwise.vision import FAMILIES as VISION
 from tests.support import vision
 from tests.support.families import FAMILIES, write_family
 from tests.support.family_checks import check_parity, connected, parity_config

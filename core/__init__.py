@@ -11,7 +11,7 @@ from groupwise.errors import GroupwiseError, InputError, RunError, TryLater
 from groupwise.records import RunResult
 
 if TYPE_CHECKING:
-    from groupwise.learner.terms import Tokens
+    from groupwise.learner.losses.terms import Tokens
     from groupwise.rollout.episodes.episode import Episode, Turn
     from groupwise.services.train import train
 
@@ -36,7 +36,7 @@ def __getattr__(name: str) -> Any:
 
         return train
     if name == "Tokens":
-        from groupwise.learner.terms import Tokens
+        from groupwise.learner.losses.terms import Tokens
 
         return Tokens
     if name in ("Episode", "Turn"):

@@ -1,6 +1,6 @@
 """The errors that reach a user. Each message names the cause and, where there is one, the fix."""
 
-from groupwise.config.masking import masked
+from groupwise.masking import masked
 
 
 class GroupwiseError(Exception):

@@ -12,21 +12,21 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
 
-from groupwise.actor import Actor
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import RunError
-from groupwise.imports import collector_paused
-from groupwise.learner import out_of_memory
-from groupwise.learner.shares import Share
+from groupwise.learner.backend import out_of_memory
+from groupwise.learner.batching.rank_work import RankWork
 from groupwise.records import PEAK_MEMORY, Group, Metrics
 from groupwise.rundir.checksums import Manifest
-from groupwise.weight_sync.protocol import Invitation
+from groupwise.runtime.actor import Actor
+from groupwise.runtime.imports import collector_paused
+from groupwise.weight_sync.protocol import BroadcastSpec
 
 if TYPE_CHECKING:
+    from groupwise.learner.checkpoint.tensor_files import BackgroundWriter
     from groupwise.learner.learner import Learner
-    from groupwise.learner.profiler import Profiler
+    from groupwise.learner.profiling.profiler import Profiler
     from groupwise.learner.sender import Sender
-    from groupwise.learner.tensor_files import BackgroundWriter
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class LearnerActor(Actor):
     _learner: "Learner"
     _sender: "Sender"
     _writer: "BackgroundWriter"
-    _share: Share
+    _share: RankWork
     _profiler: "Profiler"
 
     def __init__(self, log: Path, config: PlannedConfig, rank: int) -> None:
@@ -96,7 +96,7 @@ class LearnerActor(Actor):
     def _start(self, rendezvous: tuple[str, int], horizon: int, checkpoint: Path | None) -> None:
         import torch
 
-        from groupwise.learner.process_group import join_ranks
+        from groupwise.learner.backend.process_group import join_ranks
         from groupwise.weight_sync.channel import connect_store
 
         config = self._config
@@ -117,7 +117,7 @@ class LearnerActor(Actor):
     async def shares_prompts(self) -> bool:
         return self._learner.paths.shared
 
-    async def receive(self, share: Share, references: Mapping[int, Awaitable[Group]]) -> list[int]:
+    async def receive(self, share: RankWork, references: Mapping[int, Awaitable[Group]]) -> list[int]:
         """Fetches its groups of the next step. Returns the places of those that were lost with their node."""
         fetched = dict(zip(references, await asyncio.gather(*references.values(), return_exceptions=True), strict=True))
         self._share, self._groups = share, {place: each for place, each in fetched.items() if isinstance(each, Group)}
@@ -138,7 +138,7 @@ class LearnerActor(Actor):
         """The peak memory is this rank's: on a GPU its tensors since the last step, on a CPU its process so far."""
         import torch
 
-        from groupwise.learner.throughput import throughput
+        from groupwise.learner.profiling.throughput import throughput
 
         metrics = self._learner.train(self._share, groups, steps_saved)
         metrics |= throughput(self._learner.work_by_rank(), self._config.learner.sequence_parallel)
@@ -152,7 +152,7 @@ class LearnerActor(Actor):
         """Records all that torch's thread does from now on."""
 
         def work() -> None:
-            from groupwise.learner.profiler import Profiler
+            from groupwise.learner.profiling.profiler import Profiler
 
             self._profiler = Profiler(self._config.device)
 
@@ -167,10 +167,10 @@ class LearnerActor(Actor):
             self._counts_nothing = False
             del self._profiler  # it holds every event
 
-    async def invite(self, receivers: int) -> Invitation:
+    async def invite(self, receivers: int) -> BroadcastSpec:
         return await self._run(self._sender.invite, receivers)
 
-    async def connect(self, invitation: Invitation) -> None:
+    async def connect(self, invitation: BroadcastSpec) -> None:
         await self._run(self._sender.connect, invitation)
 
     async def send(self) -> None:
@@ -203,7 +203,7 @@ class LearnerActor(Actor):
         return await self._export(checkpoint, target, merged=False)
 
     async def _export(self, checkpoint: Path, target: Path, *, merged: bool) -> list[str]:
-        from groupwise.learner.export import export
+        from groupwise.learner.checkpoint.export import export
 
         self._counts_nothing = True
         try:

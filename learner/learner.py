@@ -12,32 +12,34 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
-from groupwise import lora
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import InputError, RunError
-from groupwise.learner import critic, snapshots, zero
-from groupwise.learner.deepspeed_compat import full_shape
-from groupwise.learner.flops import ModelFlops
-from groupwise.learner.fusion import fuse
-from groupwise.learner.inputs import Piece, filler
-from groupwise.learner.objectives import Sums, Totals, micro_batch_loss, tally_of
-from groupwise.learner.packing import MicroBatch, lay_out
-from groupwise.learner.policy import Outputs, Policy, experts_per_token, recompute_layers
-from groupwise.learner.reference import FrozenCopy, WithoutAdapter
-from groupwise.learner.router_replay import RouterReplay
+from groupwise.learner.backend import zero
+from groupwise.learner.backend.deepspeed_compat import full_shape
+from groupwise.learner.backend.sequence_parallel import RowSplit
+from groupwise.learner.batching.inputs import GroupSlice, filler
+from groupwise.learner.batching.packing import MicroBatch, lay_out
+from groupwise.learner.batching.rank_work import MiniBatchWork, RankWork, divide
+from groupwise.learner.checkpoint import snapshots
+from groupwise.learner.checkpoint.tensor_files import BackgroundWriter
+from groupwise.learner.losses import critic
+from groupwise.learner.losses.objectives import Sums, Totals, micro_batch_loss, tally_of
+from groupwise.learner.losses.reference import FrozenCopy, WithoutAdapter
+from groupwise.learner.losses.schedules import learning_rate, next_kl_coef
+from groupwise.learner.losses.teacher import create_teacher
+from groupwise.learner.losses.terms import Tokens
+from groupwise.learner.model.fusion import fuse
+from groupwise.learner.model.policy import Outputs, Policy, experts_per_token, recompute_layers
+from groupwise.learner.model.router_replay import RouterReplay
+from groupwise.learner.model.selfcheck import agree_on_paths, check_replay, check_split
+from groupwise.learner.profiling.flops import ModelFlops
+from groupwise.learner.profiling.throughput import RankThroughput, StepMeter
 from groupwise.learner.sampler_check import check_sampler
-from groupwise.learner.schedules import learning_rate, next_kl_coef
-from groupwise.learner.selfcheck import agree_on_paths, check_replay, check_split
-from groupwise.learner.sequence_parallel import RowSplit
-from groupwise.learner.shares import MiniBatchShare, Share, divide
-from groupwise.learner.teacher import create_teacher
-from groupwise.learner.tensor_files import BackgroundWriter
-from groupwise.learner.terms import Tokens
-from groupwise.learner.throughput import RankWork, StepMeter
-from groupwise.models import load_model
-from groupwise.outline import Outline
+from groupwise.models import lora
+from groupwise.models.loading import load_model
 from groupwise.records import Group, Metrics
-from groupwise.tally import Tally
+from groupwise.records.summary import GroupSummary
+from groupwise.records.tally import Tally
 from groupwise.weight_sync.channel import plan_buckets
 from groupwise.weight_sync.contents import sent_tensors
 from groupwise.weight_sync.protocol import TensorSpec
@@ -130,7 +132,7 @@ class Learner:
         self._split = split = RowSplit.among_ranks(config.learner.sequence_parallel)
         if split:
             check_split(
-                lambda batches: [self.engine(each).logprobs for each in batches],
+                lambda batches: [self.engine(batch).logprobs for batch in batches],
                 self.model,
                 config,
                 self.paths,
@@ -175,10 +177,12 @@ class Learner:
 
     def step(self, groups: Sequence[Group], steps_saved: float = 0.0) -> Metrics:
         """`train`, for ranks that each have the whole batch."""
-        shares = divide(list(map(Outline.of, groups)), self.config, dist.get_world_size(), shared=self.paths.shared)
+        shares = divide(
+            list(map(GroupSummary.of, groups)), self.config, dist.get_world_size(), shared=self.paths.shared
+        )
         return self.train(shares[dist.get_rank()], dict(enumerate(groups)), steps_saved)
 
-    def train(self, share: Share, groups: Mapping[int, Group], steps_saved: float = 0.0) -> Metrics:
+    def train(self, share: RankWork, groups: Mapping[int, Group], steps_saved: float = 0.0) -> Metrics:
         """One step. Every rank does its share, and returns the same metrics.
 
         `steps_saved` is by how many steps the run has become shorter than its schedule.
@@ -186,7 +190,7 @@ class Learner:
         objective, state = self.config.objective, self.state
         self._meter.reset()
         with self._meter.phase("layout"):
-            minibatches = [self._prepare(each, groups) for each in share.minibatches]
+            minibatches = [self._prepare(minibatch, groups) for minibatch in share.minibatches]
         with self._meter.phase("old_and_reference"):
             assessment = self._score_before_updates(minibatches)
 
@@ -226,7 +230,7 @@ class Learner:
                 state.reference_step = state.step
         return metrics
 
-    def work_by_rank(self) -> list[RankWork]:
+    def work_by_rank(self) -> list[RankThroughput]:
         """Of the last step. Every rank must call this."""
         ranks: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(ranks, self._meter.work())
@@ -238,9 +242,9 @@ class Learner:
         names = ["loss", *objective.loss_parts, "grad_norm", "entropy", "clip_ratio/region_mean", *_GAP_METRICS]
         return [*names, "kl", *(["teacher/kl"] if self.teacher else [])]
 
-    def _prepare(self, share: MiniBatchShare, groups: Mapping[int, Group]) -> _MiniBatch:
+    def _prepare(self, share: MiniBatchWork, groups: Mapping[int, Group]) -> _MiniBatch:
         laid_out = functools.partial(lay_out, device=self.device, shared=self.paths.shared, split=self._split)
-        piece = functools.partial(Piece.of, has_mixture=self.config.objective.samples_a_mixture)
+        piece = functools.partial(GroupSlice.of, has_mixture=self.config.objective.samples_a_mixture)
         batches = ([piece(part, groups[part.group].rollout) for part in parts] for parts in share.micro_batches)
         passes = [_Pass(laid_out(pieces), real=True) for pieces in batches]
         passes += [_Pass(laid_out([filler()]), real=False) for _ in range(share.fillers)]
@@ -248,19 +252,26 @@ class Learner:
 
     @torch.no_grad()
     def _score_before_updates(self, minibatches: list[_MiniBatch]) -> Metrics:
-        objective, passes = self.config.objective, [each for part in minibatches for each in part.passes]
+        objective, passes = (
+            self.config.objective,
+            [forward_pass for part in minibatches for forward_pass in part.passes],
+        )
         if self.reference is not None and passes:
-            for each, logprobs in zip(passes, self.reference.logprobs([each.batch for each in passes]), strict=True):
+            for each, logprobs in zip(
+                passes, self.reference.logprobs([forward_pass.batch for forward_pass in passes]), strict=True
+            ):
                 each.reference_logprobs = logprobs
                 self.progress += 1
         if self.teacher is not None and passes:
-            for each, logprobs in zip(passes, self.teacher.logprobs([each.batch for each in passes]), strict=True):
+            for each, logprobs in zip(
+                passes, self.teacher.logprobs([forward_pass.batch for forward_pass in passes]), strict=True
+            ):
                 each.teacher_logprobs = logprobs
                 self.progress += 1
         seen = []
         # Without a critic, the first update's own forward pass gives all that the first mini-batch needs.
         first = 0 if objective.has_critic else 1
-        for each in (each for part in minibatches[first:] for each in part.passes):
+        for each in (forward_pass for part in minibatches[first:] for forward_pass in part.passes):
             each.note_start(outputs := self.engine(each.batch))
             if (values := outputs.values) is not None:
                 anchor = outputs.logprobs if each.reference_logprobs is None else each.reference_logprobs
@@ -308,13 +319,19 @@ class Learner:
     def _gradient(self, minibatch: _MiniBatch) -> Tally:
         """Accumulates an update's gradient. Returns what this rank measured."""
         with self._meter.phase("forward_backward"):
-            measured = [(each, self._accumulate(each, minibatch.totals)) for each in minibatch.passes]
+            measured = [
+                (forward_pass, self._accumulate(forward_pass, minibatch.totals)) for forward_pass in minibatch.passes
+            ]
             return tally_of([sums for each, sums in measured if each.real])
 
     def _check_sampler(self, minibatches: list[_MiniBatch]) -> None:
         """After the first gradient, when every pass has the log-probs of the weights that the step began with."""
-        passes = (each for part in minibatches for each in part.passes if each.real)
-        gaps = [each.old_logprobs - each.batch.sampler_logprobs for each in passes if each.old_logprobs is not None]
+        passes = (forward_pass for part in minibatches for forward_pass in part.passes if forward_pass.real)
+        gaps = [
+            forward_pass.old_logprobs - forward_pass.batch.sampler_logprobs
+            for forward_pass in passes
+            if forward_pass.old_logprobs is not None
+        ]
         check_sampler(gaps, self.config, self._over_all_ranks, has_experts=bool(experts_per_token(self.model)))
 
     def _update(self, local: Tally, rate: float) -> Metrics:
@@ -354,7 +371,7 @@ class Learner:
         # A bucket at a time: a gather waits for the whole GPU, so only one overlaps with the last broadcast.
         for _, slots in plan_buckets(self.manifest(), self.bucket_bytes):
             members = {spec.name: tensors[spec.name] for spec, _ in slots}
-            with zero.whole([each for each in members.values() if isinstance(each, torch.nn.Parameter)]):
+            with zero.whole([member for member in members.values() if isinstance(member, torch.nn.Parameter)]):
                 for name, tensor in members.items():
                     self.progress += 1
                     yield name, tensor.data

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from groupwise import lora
 from groupwise.config.planned import PlannedConfig
-from groupwise.learner.batching import Part, plan
-from groupwise.learner.inputs import Piece
-from groupwise.learner.packing import lay_out
-from groupwise.learner.policy import Policy
-from groupwise.learner.router_replay import RouterReplay
-from groupwise.learner.selfcheck import choose_paths
-from groupwise.models import load_model
-from groupwise.outline import Outline
+from groupwise.learner.batching.inputs import GroupSlice
+from groupwise.learner.batching.micro_batches import Part, plan
+from groupwise.learner.batching.packing import lay_out
+from groupwise.learner.model.policy import Policy
+from groupwise.learner.model.router_replay import RouterReplay
+from groupwise.learner.model.selfcheck import choose_paths
+from groupwise.models import lora
+from groupwise.models.loading import load_model
 from groupwise.records import Group, Rollout, Scores
+from groupwise.records.summary import GroupSummary
 
 _TOKENS_AT_ONCE = 2048
 
@@ -33,9 +33,9 @@ def sampler_gaps(config: PlannedConfig, rollouts: Sequence[Rollout]) -> Tensor:
     for place, rollout in enumerate(rollouts):
         scores = Scores.unscored(rollout.completions)
         if sampled := tuple(index for index, length in enumerate(scores.lengths) if length):
-            parts.append(Part(place, Outline.of(Group(rollout, scores)), sampled))
+            parts.append(Part(place, GroupSummary.of(Group(rollout, scores)), sampled))
     batches = (
-        lay_out([Piece.of(part, rollouts[part.group]) for part in each], device, shared=paths.shared)
+        lay_out([GroupSlice.of(part, rollouts[part.group]) for part in each], device, shared=paths.shared)
         for each in plan(parts, _TOKENS_AT_ONCE, 1, shared=paths.shared)[0]
     )
     with torch.no_grad():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import RunError
-from groupwise.tally import Tally
+from groupwise.records.tally import Tally
 
 # A sound run has a few tokens far apart, as where rounding chose another expert. So one token counts for at most
 # `_CAP` times the limit, and `_OUTLIERS` such tokens are forgiven, which also keeps a tiny step from being judged.

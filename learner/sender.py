@@ -5,7 +5,7 @@ from typing import Any
 
 from groupwise.learner.learner import Learner
 from groupwise.weight_sync.channel import Channel, abort, open_store
-from groupwise.weight_sync.protocol import BroadcastError, Invitation
+from groupwise.weight_sync.protocol import BroadcastError, BroadcastSpec
 
 
 class Sender:
@@ -18,7 +18,7 @@ class Sender:
         self._store: Any = None
         self._channel: Channel | None = None
 
-    def invite(self, receivers: int) -> Invitation:
+    def invite(self, receivers: int) -> BroadcastSpec:
         """Drops the present group and opens the store of a new one."""
         if self._channel is not None:
             self._channel.close()
@@ -27,9 +27,11 @@ class Sender:
         self._store, port = open_store(self._host, config.timeouts.broadcast)
         bucket_bytes = self._learner.bucket_bytes
         manifest, colocated = self._learner.manifest(), config.rollout.colocate
-        return Invitation(self._host, port, receivers + 1, manifest, bucket_bytes, config.timeouts.broadcast, colocated)
+        return BroadcastSpec(
+            self._host, port, receivers + 1, manifest, bucket_bytes, config.timeouts.broadcast, colocated
+        )
 
-    def connect(self, invitation: Invitation) -> None:
+    def connect(self, invitation: BroadcastSpec) -> None:
         self._channel = Channel(invitation, 0, self._learner.device, self._store)
 
     def send(self) -> None:

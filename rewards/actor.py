@@ -3,13 +3,13 @@
 import asyncio
 from pathlib import Path
 
-from groupwise.actor import Actor
 from groupwise.config.schema import Config
-from groupwise.outline import Outline
 from groupwise.records import Group, Rollout
+from groupwise.records.summary import GroupSummary
 from groupwise.rewards.inputs import RewardResult, TrainerState
 from groupwise.rewards.model import RewardModel, RewardModelArgs
 from groupwise.rewards.scorer import Scorer
+from groupwise.runtime.actor import Actor
 
 
 class RewardActor(Actor):
@@ -33,10 +33,10 @@ class RewardActor(Actor):
 
     async def score(
         self, rollout: Rollout, state: TrainerState, modelled: dict[str, RewardResult]
-    ) -> tuple[Outline, Group]:
-        """Two return values: the driver reads the outline, and passes the group on by reference."""
+    ) -> tuple[GroupSummary, Group]:
+        """Two return values: the driver reads the summary, and passes the group on by reference."""
         group = await self._scorer.score(rollout, state, modelled)
-        return Outline.of(group), group
+        return GroupSummary.of(group), group
 
 
 class RewardModelActor(Actor):

@@ -6,7 +6,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from groupwise.conversation.reasoning import after_reasoning
+from groupwise.chat.reasoning import after_reasoning
 from groupwise.rewards.maths.choices import chosen_letters, gold_letters
 from groupwise.rewards.maths.equality import as_number, parse, same_union, same_value
 from groupwise.rewards.maths.notation import normalised, read_number

@@ -11,13 +11,13 @@ import pickle
 import time
 from collections.abc import Sequence
 
+from groupwise.chat.toolsets.environment import load_factories
 from groupwise.config.episode import EpisodeConfig
 from groupwise.config.task import Reward
 from groupwise.rewards import functions
 from groupwise.rewards.conventions import UserReward
 from groupwise.rewards.inputs import RewardResult
-from groupwise.toolsets.environment import load_factories
-from groupwise.usercode import Raised, killable_pool
+from groupwise.runtime.usercode import Raised, killable_pool
 
 _TURN = 0.02  # seconds for which one job runs the loop
 _STALL = 0.2  # a job that takes longer was held up by code that does not await

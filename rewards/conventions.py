@@ -12,7 +12,7 @@ from groupwise.config.section import suggest
 from groupwise.errors import whole_characters
 from groupwise.records import Completion, Messages, as_reward
 from groupwise.rewards.inputs import RewardResult, Sample
-from groupwise.usercode import keywords_of
+from groupwise.runtime.usercode import keywords_of
 
 # What each call returned, which may have to be awaited, and how to make a result of those values.
 Calls = tuple[list[Any], Callable[[list[Any]], RewardResult]]
@@ -51,19 +51,22 @@ class TrlReward(UserReward):
         chat = not isinstance(prompt.content, str)
         keywords: dict[str, Any] = {name: [value] * count for name, value in prompt.columns.items()} | {
             "prompts": [copy.deepcopy(prompt.content) for _ in range(count)],
-            "completions": [_messages(each) if chat else each.text for each in sample.completions],
+            "completions": [_messages(completion) if chat else completion.text for completion in sample.completions],
             "completion_ids": [completion.sampled_ids.tolist() for completion in sample.completions],
             "trainer_state": sample.state,
             "log_metric": lambda name, value: logged.append((whole_characters(str(name)), float(value))),
             "log_extra": lambda column, values: extras.update({str(column): [_plain(value) for value in values]}),
         }
-        snapshots = [each.transcript and each.transcript.environment for each in sample.completions]
+        snapshots = [completion.transcript and completion.transcript.environment for completion in sample.completions]
         if prompt.environment is not None and keywords_of(self._function, {"environments": None}):
             if not all(snapshots):
                 raise RuntimeError("the episode has left no environment: it failed, or was not played")
-            keywords["environments"] = [pickle.loads(each) for each in snapshots if each]
-        for name, each in inspect.signature(self._function, follow_wrapped=False).parameters.items():
-            is_needed = each.default is each.empty and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+            keywords["environments"] = [pickle.loads(snapshot) for snapshot in snapshots if snapshot]
+        for name, parameter in inspect.signature(self._function, follow_wrapped=False).parameters.items():
+            is_needed = parameter.default is parameter.empty and parameter.kind in (
+                parameter.POSITIONAL_OR_KEYWORD,
+                parameter.KEYWORD_ONLY,
+            )
             if is_needed and name not in keywords:
                 raise TypeError(f"the row has no column for the argument '{name}'; {suggest(name, list(keywords))}")
 
@@ -104,10 +107,10 @@ class VerlReward(UserReward):
         }
 
     def _call(self, sample: Sample) -> Calls:
-        calls = [self._arguments(sample, each) for each in sample.completions]
+        calls = [self._arguments(sample, completion) for completion in sample.completions]
         if self._batched:
-            calls = [{f"{name}s": [each[name] for each in calls] for name in calls[0]}]
-        returned = [self._function(**keywords_of(self._function, each), **self._settings) for each in calls]
+            calls = [{f"{name}s": [call[name] for call in calls] for name in calls[0]}]
+        returned = [self._function(**keywords_of(self._function, call), **self._settings) for call in calls]
         return returned, lambda values: self._result(list(values[0]) if self._batched else values, sample)
 
     def _result(self, values: list[Any], sample: Sample) -> RewardResult:
@@ -124,14 +127,14 @@ class VerlReward(UserReward):
         result = RewardResult.of(scores, len(sample.completions))
         if len(values) != len(sample.completions):
             return result
-        names = dict.fromkeys(name for each in details for name in each if name != "score")
+        names = dict.fromkeys(name for detail in details for name in detail if name != "score")
         logged = [
             (whole_characters(f"rewards/{self._label}/{name}"), number)
-            for each in details
+            for detail in details
             for name in names
-            if (number := as_reward(each.get(name))) is not None
+            if (number := as_reward(detail.get(name))) is not None
         ]
-        extras = {str(name): [_plain(each.get(name)) for each in details] for name in names}
+        extras = {str(name): [_plain(detail.get(name)) for detail in details] for name in names}
         return replace(result, logged=logged, extras=extras)
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from groupwise.advantages import Values
+from groupwise.algorithms.advantages import Values
 from groupwise.config.objective import Objective
 from groupwise.errors import RunError
 from groupwise.records import as_reward
-from groupwise.usercode import keywords_of, load_function, user_traceback
+from groupwise.runtime.usercode import keywords_of, load_function, user_traceback
 
 _SETTING = "objective.advantage"
 

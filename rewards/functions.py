@@ -22,7 +22,7 @@ from groupwise.rewards.judge import JudgeArgs
 from groupwise.rewards.model import RewardModelArgs
 from groupwise.rewards.remote import RemoteArgs
 from groupwise.rewards.sandbox.unit_tests import UnitTestArgs
-from groupwise.usercode import load_function, load_object
+from groupwise.runtime.usercode import load_function, load_object
 
 
 class EpisodeArgs(Section):
@@ -48,7 +48,8 @@ def arguments(reward: Reward) -> dict[str, Any]:
         if reward.args and not parameters:
             raise InputError(f"reward {reward.label}: {reward.name} takes no args")
         fields: Any = {
-            each.name: (each.annotation, ... if each.default is each.empty else each.default) for each in parameters
+            parameter.name: (parameter.annotation, ... if parameter.default is parameter.empty else parameter.default)
+            for parameter in parameters
         }
         schema = create_model("Arguments", __base__=Section, **fields)
     try:
@@ -59,7 +60,9 @@ def arguments(reward: Reward) -> dict[str, Any]:
 
 def reward_models(config: Config) -> dict[str, RewardModelArgs]:
     """By their labels."""
-    return {each.label: RewardModelArgs(**arguments(each)) for each in config.rewards if each.name == "reward_model"}
+    return {
+        reward.label: RewardModelArgs(**arguments(reward)) for reward in config.rewards if reward.name == "reward_model"
+    }
 
 
 def check_reward(reward: Reward) -> None:

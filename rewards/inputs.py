@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from groupwise.conversation.reasoning import opened_reasoning
+from groupwise.chat.reasoning import opened_reasoning
 from groupwise.records import Completion, Prompt, as_reward
 
 

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 from pydantic import Field
 from pydantic_core import from_json
 
+from groupwise.chat.messages import message_text
+from groupwise.chat.reasoning import after_reasoning
 from groupwise.config.marks import Mark
-from groupwise.conversation.messages import message_text
-from groupwise.conversation.reasoning import after_reasoning
 from groupwise.data.templates import columns_named, filled
 from groupwise.records import Completion, Messages, Prompt, as_reward
 from groupwise.rewards.inputs import RewardResult, Sample
@@ -53,7 +53,7 @@ def read_score(reply: str, graded: str = "") -> float | None:
     with contextlib.suppress(ValueError, KeyError, TypeError):
         return as_reward(from_json(reply.removeprefix("```json").strip("`"))["score"])
     verdicts = list(_VERDICT.finditer(reply := _FENCED.sub("", reply).strip()))
-    verdicts = [each for each in verdicts if each[0].strip() not in graded] or verdicts
+    verdicts = [verdict for verdict in verdicts if verdict[0].strip() not in graded] or verdicts
     if verdicts:
         found = re.match(rf"[ *\[]*{_NUMBER}", verdicts[-1][verdicts[-1].lastindex or 0])
     else:
@@ -85,8 +85,8 @@ class Judge(RemoteService):
             return shown(tagged).strip()
         return _conversation(
             [
-                each | {"content": shown(each["content"])} if each["role"] == "assistant" else each
-                for each in completion.transcript.messages
+                message | {"content": shown(message["content"])} if message["role"] == "assistant" else message
+                for message in completion.transcript.messages
             ]
         )
 
@@ -135,7 +135,7 @@ class Judge(RemoteService):
         responses = list(map(self._response, sample.completions, sample.tagged_texts))
         distinct = list(dict.fromkeys(responses))
         verdicts = await asyncio.gather(*(self._grade(sample.prompt, each, timeout) for each in distinct))
-        scores, reasons = zip(*(verdicts[distinct.index(each)] for each in responses), strict=True)
+        scores, reasons = zip(*(verdicts[distinct.index(response)] for response in responses), strict=True)
         return RewardResult(
             [None if isinstance(each, str) else each for each in scores],
             errors={index: each for index, each in enumerate(scores) if isinstance(each, str)},

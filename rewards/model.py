@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
+from groupwise.chat.messages import message_text
 from groupwise.config.marks import Mark
 from groupwise.config.section import Section, suggest
-from groupwise.conversation.messages import message_text
 from groupwise.errors import InputError
-from groupwise.hub_cache import load_from_cache
+from groupwise.models.hub_cache import load_from_cache
 from groupwise.records import Prompt
 from groupwise.rewards.inputs import RewardResult
 
@@ -36,7 +36,7 @@ class RewardModel:
         import torch
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-        from groupwise.models import avoid_cudnn_attention
+        from groupwise.models.loading import avoid_cudnn_attention
 
         avoid_cudnn_attention()
         origin: dict[str, Any] = {"revision": args.revision, "trust_remote_code": args.trust_remote_code}
@@ -78,7 +78,7 @@ class RewardModel:
 
     def _encode(self, prompt: Prompt, completion: str) -> list[int]:
         messages = [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
-        messages = [each | {"content": message_text(each)} for each in messages]
+        messages = [message | {"content": message_text(message)} for message in messages]
         templated = self._args.with_prompt and bool(self._tokenizer.chat_template)
         if templated:
             text = self._tokenizer.apply_chat_template(

@@ -10,16 +10,16 @@ from typing import Any
 
 from pebble import ProcessExpired
 
+from groupwise.chat.toolsets.environment import load_factories
 from groupwise.config.episode import EpisodeConfig
 from groupwise.config.task import Reward, Scoring
 from groupwise.errors import InputError
-from groupwise.retrying import Attempt, Retrier
 from groupwise.rewards import functions
 from groupwise.rewards.concurrent import ConcurrentCalls
 from groupwise.rewards.conventions import UserReward
 from groupwise.rewards.inputs import RewardResult, Sample
-from groupwise.toolsets.environment import load_factories
-from groupwise.usercode import Raised, killable_pool
+from groupwise.runtime.retrying import Attempt, Retrier
+from groupwise.runtime.usercode import Raised, killable_pool
 
 # In each process of the pool: the loaded rewards, or why one could not be loaded.
 _loaded: dict[str, functions.RewardFunction | InputError] = {}
@@ -61,13 +61,13 @@ class RewardPool:
         self._async_labels: list[str] = []
         self._shared: list[ConcurrentCalls] = []
         self._slots = asyncio.Semaphore(settings.concurrency)
-        self.retriers = {each.label: Retrier(f"reward {each.label}", patience) for each in rewards}
+        self.retriers = {reward.label: Retrier(f"reward {reward.label}", patience) for reward in rewards}
         self.attempts = 0
 
     async def start(self) -> None:
         try:
             self._async_labels = await asyncio.wrap_future(self._pool.schedule(_confirm_loaded))
-            if waiting := [each for each in self._rewards if each.label in self._async_labels]:
+            if waiting := [reward for reward in self._rewards if reward.label in self._async_labels]:
                 self._shared = [ConcurrentCalls(waiting, self._episodes) for _ in range(self._processes)]
                 await asyncio.gather(*(each.start() for each in self._shared))
         except (ProcessExpired, RuntimeError) as error:

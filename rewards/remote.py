@@ -11,12 +11,12 @@ from pydantic import Field, HttpUrl, NonNegativeFloat
 from pydantic_core import from_json
 
 from groupwise.config.marks import Mark
-from groupwise.config.masking import SHORTEST_SECRET, masked, remember
 from groupwise.config.section import Section
 from groupwise.errors import InputError
-from groupwise.outages import Kind, Outage, outage_of_body, outage_of_status, provider_error
-from groupwise.retrying import LONGEST_PAUSE, Attempt, Retrier, backoff
+from groupwise.masking import SHORTEST_SECRET, masked, remember
 from groupwise.rundir.files import encode
+from groupwise.runtime.outages import Kind, Outage, outage_of_body, outage_of_status, provider_error
+from groupwise.runtime.retrying import LONGEST_PAUSE, Attempt, Retrier, backoff
 
 
 class RemoteArgs(Section):

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from dataclasses import replace
 
-from groupwise.advantages import group_advantages, learning_signal, weighted_sum
+from groupwise.algorithms.advantages import group_advantages, learning_signal, weighted_sum
 from groupwise.config.episode import EPISODE_REWARD
 from groupwise.config.schema import Config
 from groupwise.config.task import Reward
@@ -26,7 +26,10 @@ class Scorer:
         self._config = config
         patience = 60 * config.recovery.outage_minutes
         self._pool = RewardPool(
-            [each for each in config.rewards if each.name not in SERVICES], config.scoring, config.episode, patience
+            [reward for reward in config.rewards if reward.name not in SERVICES],
+            config.scoring,
+            config.episode,
+            patience,
         )
         self._graders: dict[str, HttpGrader | Judge | UnitTester] = {}
         for each in config.rewards:
@@ -44,11 +47,11 @@ class Scorer:
         await self._pool.start()
 
     def progress(self) -> int:
-        return self._pool.attempts + sum(each.attempts for each in self._services)
+        return self._pool.attempts + sum(service.attempts for service in self._services)
 
     def waiting_for(self) -> str | None:
         """A reward, grader or teacher that is down, in words."""
-        remote = (each.retrier for each in self._services if isinstance(each, RemoteService))
+        remote = (service.retrier for service in self._services if isinstance(service, RemoteService))
         return next(filter(None, (each.waiting_for for each in (*remote, *self._pool.retriers.values()))), None)
 
     async def score(self, rollout: Rollout, state: TrainerState, modelled: Mapping[str, RewardResult]) -> Group:
@@ -56,7 +59,9 @@ class Scorer:
         # Pixels and routes would be copied for every call.
         prompt = replace(rollout.request.prompt, visuals=Visuals())
         cap = rollout.request.max_new_tokens or self._config.sampling.max_new_tokens
-        sample = Sample(prompt, tuple(replace(each, routes=None) for each in rollout.completions), cap, state)
+        sample = Sample(
+            prompt, tuple(replace(completion, routes=None) for completion in rollout.completions), cap, state
+        )
 
         async def verdict(reward: Reward) -> RewardResult:
             timeout = reward.timeout or self._config.scoring.timeout
@@ -74,23 +79,30 @@ class Scorer:
         return combine(self._config, rollout, verdicts)
 
     async def close(self) -> None:
-        for each in self._services:
-            await each.close()
+        for service in self._services:
+            await service.close()
         self._pool.close()
 
 
 def _returned_by_episodes(sample: Sample, weights: dict[str, float]) -> RewardResult:
     transcripts = [completion.transcript for completion in sample.completions]
-    errors = {index: each.error for index, each in enumerate(transcripts) if each and each.error}
+    errors = {
+        index: transcript.error for index, transcript in enumerate(transcripts) if transcript and transcript.error
+    }
     values = [
-        sum(weights.get(name, 1.0) * score for name, score in each.scores.items())
-        if each and each.scores
-        else each.reward
-        if each
+        sum(weights.get(name, 1.0) * score for name, score in transcript.scores.items())
+        if transcript and transcript.scores
+        else transcript.reward
+        if transcript
         else None
-        for each in transcripts
+        for transcript in transcripts
     ]
-    logged = [(f"rewards/{name}/mean", score) for each in transcripts if each for name, score in each.scores.items()]
+    logged = [
+        (f"rewards/{name}/mean", score)
+        for transcript in transcripts
+        if transcript
+        for name, score in transcript.scores.items()
+    ]
     return RewardResult(values, errors, logged)
 
 
@@ -116,7 +128,9 @@ def combine(config: Config, rollout: Rollout, verdicts: list[RewardResult]) -> G
     if not rewards:  # there is only a teacher, and every completion is usable
         totals = signal = [0.0] * len(rollout.completions)
     if config.objective.advantage:
-        advantages = estimate(config.objective, signal, [len(each.sampled_ids) for each in rollout.completions])
+        advantages = estimate(
+            config.objective, signal, [len(completion.sampled_ids) for completion in rollout.completions]
+        )
     else:
         advantages = group_advantages(signal, config.objective)
     scores = Scores.of(
@@ -131,8 +145,8 @@ def combine(config: Config, rollout: Rollout, verdicts: list[RewardResult]) -> G
         unusable_gold=next((verdict.unusable_gold for verdict in verdicts if verdict.unusable_gold), None),
     )
     lighter = (
-        replace(each, transcript=each.transcript and replace(each.transcript, environment=None))
-        for each in rollout.completions
+        replace(completion, transcript=completion.transcript and replace(completion.transcript, environment=None))
+        for completion in rollout.completions
     )
     rollout = replace(rollout, completions=tuple(lighter))
     return Group(rollout, scores, {column: values for verdict in verdicts for column, values in verdict.extras.items()})

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from groupwise.branches import Branches
 from groupwise.config.schema import Config
 from groupwise.errors import InputError, RunError
 from groupwise.records import Completion, Rollout, TokenIds
+from groupwise.records.branches import Branches
 from groupwise.rewards.remote import RemoteArgs, RemoteError, RemoteService
 
 _TOKENS_COMPARED_AT_ONCE = 4096
@@ -52,7 +52,7 @@ class TeacherServer(RemoteService):
         prompt = rollout.request.prompt
         seen = prompt.token_ids if prompt.hinted_ids is None else prompt.hinted_ids
         self.has_worked = True  # it passed `check` before the run
-        found = await asyncio.gather(*(self._of_completion(seen, each) for each in rollout.completions))
+        found = await asyncio.gather(*(self._of_completion(seen, completion) for completion in rollout.completions))
         pairs = zip(rollout.completions, found, strict=True)
         return replace(rollout, completions=tuple(replace(each, teacher_logprobs=own) for each, own in pairs))
 

@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from groupwise.actor import Actor
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import RunError
-from groupwise.imports import stop_searching_loaded
 from groupwise.records import Request, Rollout
 from groupwise.rollout.sampler import Sampler
-from groupwise.weight_sync.protocol import Invitation
+from groupwise.runtime.actor import Actor
+from groupwise.runtime.imports import stop_searching_loaded
+from groupwise.weight_sync.protocol import BroadcastSpec
 
 _FATAL = re.compile(
     r"EngineCore (?:encountered a fatal error|failed to start).*?\] ([\w.]+(?:Error|Exception): [^\n]*)", re.S
@@ -88,7 +88,7 @@ class RolloutActor(Actor):
         if key in self._results:
             self._results[key].cancel()
 
-    async def join(self, invitation: Invitation, first_rank: int) -> None:
+    async def join(self, invitation: BroadcastSpec, first_rank: int) -> None:
         async with self._transferring:
             await self._sampler.engine.join(invitation, first_rank)
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from groupwise.chat.prompting import prompt_limit
 from groupwise.config.schema import Config
 from groupwise.data import images
-from groupwise.data.prompting import prompt_limit
 from groupwise.errors import InputError
-from groupwise.models import context_length, load_processor, load_skeleton
+from groupwise.models.loading import context_length, load_processor, load_skeleton
+from groupwise.models.vision import FAMILIES, placeholder_id
 from groupwise.records import Picture, Prompt, Visuals
-from groupwise.vision import FAMILIES, placeholder_id
 
 
 class Imager:
@@ -97,7 +97,7 @@ class Imager:
         if not hasattr(self._skeleton.base_model, "get_rope_index"):
             return None
         tokens = torch.tensor([ids])
-        grids = torch.from_numpy(np.concatenate([each.inputs["image_grid_thw"] for each in pictures]))
+        grids = torch.from_numpy(np.concatenate([picture.inputs["image_grid_thw"] for picture in pictures]))
         positions, _ = self._skeleton.base_model.get_rope_index(
             tokens, mm_token_type_ids=(tokens == self._token).int(), image_grid_thw=grids
         )

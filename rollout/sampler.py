@@ -9,12 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from groupwise.chat.dialogue import Dialogue
 from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
-from groupwise.conversation.dialogue import Dialogue
 from groupwise.errors import InputError
 from groupwise.records import Completion, FinishReason, Request, Rollout, TokenIds, Transcript
-from groupwise.retrying import Attempt, Retrier
 from groupwise.rollout.agents.endpoint import Endpoint
 from groupwise.rollout.engines.factory import create_engine
 from groupwise.rollout.engines.protocol import Engine, Query, Reply, SamplingError, stop_ids
@@ -24,6 +23,7 @@ from groupwise.rollout.episodes.runner import EpisodeResources, EpisodeRunner
 from groupwise.rollout.episodes.toolbox import Toolbox
 from groupwise.rollout.episodes.trajectory import Ask, Trajectory
 from groupwise.rollout.episodes.tree import shared_routes, shared_start
+from groupwise.runtime.retrying import Attempt, Retrier
 
 _MAX_ATTEMPTS = 3
 _LINGER = 0.02  # seconds that a turn waits for others to go to the engine with
@@ -32,7 +32,7 @@ _Played = tuple[Trajectory, Transcript | None]
 
 
 def load_dialogue(config: Config) -> Dialogue:
-    from groupwise.models import load_tokenizer
+    from groupwise.models.loading import load_tokenizer
 
     tokenizer = load_tokenizer(config.model)
     return Dialogue(config, tokenizer, stop_ids(config, tokenizer))
@@ -66,7 +66,7 @@ class _Wave:
 
 
 def _episode_resources(config: Config) -> EpisodeResources:
-    from groupwise.models import load_tokenizer
+    from groupwise.models.loading import load_tokenizer
 
     settings, toolbox = config.episode, Toolbox(config)
     uncut = config.with_values({"episode.max_observation_tokens": 2**24, "tools": ()})
@@ -85,7 +85,7 @@ def _episode_resources(config: Config) -> EpisodeResources:
 class Sampler:
     def __init__(self, config: PlannedConfig, engine: Engine | None = None) -> None:
         self.engine = engine or create_engine(config)  # first, or a forked engine would hold the episodes' pipes open
-        from groupwise.models import context_length
+        from groupwise.models.loading import context_length
 
         self._config = config
         self._resources = _episode_resources(config) if config.has_episodes else None

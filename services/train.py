@@ -213,10 +213,10 @@ def _mirroring(
 
 def _identity(config: Config, task: Task) -> dict[str, str]:
     """What must be the same for a run to be resumed."""
-    from groupwise.models import model_identity
+    from groupwise.models.loading import model_identity
 
     identity = {"model": model_identity(config.model), "seed": str(config.seed)} | task.identity()
-    identity |= {key: model_identity(config.for_frozen(each).model) for key, each in config.frozen_models.items()}
+    identity |= {key: model_identity(config.for_frozen(model).model) for key, model in config.frozen_models.items()}
     if (lora := config.lora).rank:
         identity["lora"] = f"rank={lora.rank} alpha={lora.alpha} targets={lora.targets}"
     return identity | ({"model.freeze_vision": "true"} if config.model.freeze_vision else {})

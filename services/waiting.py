@@ -38,7 +38,7 @@ async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
 
 async def together(awaitables: Iterable[Awaitable[T]]) -> list[T]:
     """All the results, or the first error, which cancels the rest. A `TaskGroup` would raise it inside a group."""
-    tasks = [asyncio.ensure_future(each) for each in awaitables]
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:
         return await asyncio.gather(*tasks)
     finally:

@@ -11,8 +11,8 @@ from benchmarks.gpu_bench import Bench, Card
 from benchmarks.gpu_speed import CASES, Timing, against_target, as_asked, config_of
 from benchmarks.trl_learner import TrlSide
 from benchmarks.work import configure
-from groupwise.learner.shares import divide
-from groupwise.outline import Outline
+from groupwise.learner.batching.rank_work import divide
+from groupwise.records.summary import GroupSummary
 
 H100 = Card("NVIDIA H100 80GB HBM3", 1, 80 * 10**9, True, 8e14)
 
@@ -25,7 +25,7 @@ def bench(tmp_path):
 def test_published_work_is_two_micro_batches_of_16384_inputs_that_are_all_in_the_loss():
     case = CASES["0.6B"]
     config = configure("unused", "cpu", learner={"micro_batch_tokens": case.budgets[0]}, **case.work.limits)
-    [share] = divide(list(map(Outline.of, case.work.batch(config))), config, 1, shared=True)
+    [share] = divide(list(map(GroupSummary.of, case.work.batch(config))), config, 1, shared=True)
     [update] = share.minibatches
     assert [[part.tokens for part in parts] for parts in update.micro_batches] == [[16384], [16384]]
     assert update.tokens == 2 * 16384

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from groupwise import transformers_compat
+from groupwise.models import transformers_compat
 from groupwise.services.cluster import ray_compat
 from tests.support import devices, reference
 

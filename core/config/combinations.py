@@ -92,7 +92,7 @@ def _check_frozen_models(config: "Config") -> None:
             "curriculum.skip_equal"
         )
     if (config.eval.best_metric or "").rpartition("/")[2] == "reward" and not any(
-        each.weight for each in config.rewards
+        reward.weight for reward in config.rewards
     ):
         raise ValueError("eval.best_metric: no reward has a weight, so name one's own, as in rewards/accuracy/mean")
     if teacher.url and config.sampling.temperature != 1:

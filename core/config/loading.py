@@ -13,10 +13,10 @@ from pydantic import ValidationError
 
 from groupwise.config.handover import restore_secrets
 from groupwise.config.marks import Key, Mark, walk
+from groupwise.config.nesting import MAX_DEPTH, TOO_DEEP
 from groupwise.config.schema import Config
 from groupwise.config.secrets import quoted
 from groupwise.config.section import is_template_file, is_url
-from groupwise.data.nesting import MAX_DEPTH, TOO_DEEP
 from groupwise.errors import InputError
 
 MAX_CONFIG_BYTES = 2**20

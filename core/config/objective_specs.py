@@ -1,4 +1,4 @@
-"""The table of objectives. A new one is an entry here and a function in `learner/terms.py`."""
+"""The table of objectives. A new one is an entry here and a function in `learner/losses/terms.py`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ _NOT_FOR_PAIRS = (
 
 @dataclass(frozen=True)
 class ObjectiveSpec:
-    term: str | None  # its function in `learner/terms.py`; None for the user's own
+    term: str | None  # its function in `learner/losses/terms.py`; None for the user's own
     defaults: Mapping[str, Any] = field(default_factory=dict)  # where its paper differs from GRPO
     own_keys: tuple[str, ...] = ()  # settings that most objectives do not read
     unused_keys: tuple[str, ...] = ()  # common settings that it has no use for

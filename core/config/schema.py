@@ -288,7 +288,9 @@ class Config(Section):
             return values
         if not isinstance(rewards := values.get("rewards") or [], list | tuple):
             return values
-        names = [each.get("name") if isinstance(each, dict) else getattr(each, "name", each) for each in rewards]
+        names = [
+            reward.get("name") if isinstance(reward, dict) else getattr(reward, "name", reward) for reward in rewards
+        ]
         return values if EPISODE_REWARD in names else values | {"rewards": [*rewards, EPISODE_REWARD]}
 
     @model_validator(mode="after")
@@ -328,7 +330,7 @@ class Config(Section):
         """By their settings, the other models that the learner loads."""
         named = {"teacher": None if self.teacher.url else self.teacher}
         models = named | {"objective.reference_model": self.objective.reference_model}
-        return {key: each for key, each in models.items() if each and each.name}
+        return {key: model for key, model in models.items() if model and model.name}
 
     def for_frozen(self, frozen: FrozenModel) -> Self:
         """A copy whose model is that one. Its `lora` is still to be read from any adapter."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from groupwise.config.marks import Key
-from groupwise.config.masking import URL, in_urls
+from groupwise.masking import URL, in_urls
 
 Hide = Callable[[str, bool], str]
 PLACEHOLDER = re.compile(r"(<hidden-(?:secret|[0-9a-f]{6})>)")
@@ -98,7 +98,7 @@ def _in_text(text: str, hide: Hide) -> str:
     def words(part: str) -> str:
         part = _LOGIN.sub(login, _ASSIGNMENT.sub(assigned, part))
         pieces = PLACEHOLDER.split(_BEARER.sub(lambda key: hide(key[0], True), part))
-        return "".join(each if at % 2 else re.sub(r"[^\s=]+", word, each) for at, each in enumerate(pieces))
+        return "".join(piece if at % 2 else re.sub(r"[^\s=]+", word, piece) for at, piece in enumerate(pieces))
 
     def url(part: str) -> str:
         """Some services have the key as a part of the path."""

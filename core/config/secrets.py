@@ -6,12 +6,12 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from groupwise.child_environment import is_secret_variable, token_variables
+from groupwise.config.child_environment import is_secret_variable, token_variables
 from groupwise.config.marks import Key, Mark, walk
-from groupwise.config.masking import HIDDEN, SHORTEST_SECRET, in_urls, masked, remember
 from groupwise.config.schema import Config
 from groupwise.config.secret_values import PLACEHOLDER, Hide, in_address, in_arguments
 from groupwise.errors import InputError
+from groupwise.masking import HIDDEN, SHORTEST_SECRET, in_urls, masked, remember
 
 _ADDRESSES = Mark.PATH | Mark.MODEL | Mark.DATA
 _FREE_FORM = Mark.SECRETS | Mark.NAMED_SECRETS

@@ -20,8 +20,8 @@ from pydantic import (
 
 from groupwise.config.limits import Cap, Count
 from groupwise.config.marks import Mark
-from groupwise.config.masking import without_user
 from groupwise.config.section import Section, repeated
+from groupwise.masking import without_user
 
 IN_MEMORY = "<memory>"
 
@@ -50,7 +50,7 @@ class Source(Section):
         """Linear between the steps that are given, and constant outside them."""
         weights = self.weight if isinstance(self.weight, dict) else {0: self.weight or 1.0}
         steps = sorted(weights)
-        return float(np.interp(step, steps, [weights[each] for each in steps]))
+        return float(np.interp(step, steps, [weights[step] for step in steps]))
 
     @property
     def public_path(self) -> str:
@@ -100,10 +100,10 @@ class Data(Section):
         """For files of one name, such as aime/test.parquet and math/test.parquet."""
         counts = Counter(source.label for source in sources)
         return tuple(
-            each.model_copy(update={"name": each.name or PurePath(each.public_path).parent.name or None})
-            if counts[each.label] > 1
-            else each
-            for each in sources
+            source.model_copy(update={"name": source.name or PurePath(source.public_path).parent.name or None})
+            if counts[source.label] > 1
+            else source
+            for source in sources
         )
 
     @model_validator(mode="after")

@@ -4,13 +4,13 @@ import statistics
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from groupwise.advantages import standardise
+from groupwise.algorithms.advantages import standardise
 from groupwise.data.order import Draw, chance_drawn
 from groupwise.data.source_schedule import SourceSchedule
 from groupwise.data.task import OverlongPromptError, Task
 from groupwise.errors import InputError, RunError
 from groupwise.records import Metrics, Request, Scores, as_reward
-from groupwise.usercode import keywords_of, load_function, user_traceback
+from groupwise.runtime.usercode import keywords_of, load_function, user_traceback
 
 NO_MEASURE = (
     "The prompts come from a curriculum or in a fixed order, so the training reward is no measure of progress, and may "
@@ -119,9 +119,9 @@ class Curriculum:
             record = self._records.get((draw.source, draw.index), Record())
             self._before_last_step.append((number, draw, record))
             own = scores.every_other(0) if self._task.config.objective.samples_a_mixture else scores
-            rewards = [each for each in own.totals if each is not None]
+            rewards = [total for total in own.totals if total is not None]
             if self._settings.selects and rewards and not self._is_retired(record):
-                is_equal = sum(each is not None for each in scores.totals) > 1 and not any(standardise(scores.totals))
+                is_equal = sum(total is not None for total in scores.totals) > 1 and not any(standardise(scores.totals))
                 streak = record.equal_streak + 1 if is_equal else 0
                 self._note(draw, Record(record.visits + 1, statistics.fmean(rewards), streak, step))
 

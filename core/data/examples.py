@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from groupwise.chat.messages import for_templates, is_message
 from groupwise.config.section import suggest
 from groupwise.config.task import Data, Source
-from groupwise.conversation.messages import for_templates, is_message
 from groupwise.data import images
 from groupwise.data.columns import DecimalMarks, nested, nested_names
 from groupwise.data.tables import Row, Table, column_key

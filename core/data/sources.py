@@ -14,7 +14,7 @@ from groupwise.config.task import Source
 from groupwise.data.tables import DatasetTable, JoinedTable, Table
 from groupwise.data.text_files import TEXT_READERS, in_memory
 from groupwise.errors import InputError
-from groupwise.storage import filesystem
+from groupwise.runtime.storage import filesystem
 
 _HUB_DATASET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)/?")
 
@@ -75,7 +75,7 @@ def _text_table(path: str) -> Table:
 def _matches(pattern: str) -> list[str]:
     """In the order of their names, so that a row keeps its number."""
     if not is_url(pattern):
-        found = [each for each in glob.glob(pattern, recursive=True) if os.path.isfile(each)]
+        found = [path for path in glob.glob(pattern, recursive=True) if os.path.isfile(path)]
     else:
         store, inside = filesystem(pattern)
         try:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from groupwise.data.nesting import MAX_DEPTH, TOO_DEEP, check_nesting
+from groupwise.config.nesting import MAX_DEPTH, TOO_DEEP, check_nesting
 from groupwise.errors import InputError
 
 MAX_ROW_CHARACTERS = 2**26  # the tests of a programming problem can take megabytes

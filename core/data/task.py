@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from groupwise.chat.messages import message_text
+from groupwise.chat.prompting import Prompter
+from groupwise.chat.toolsets.catalogue import Catalogue
 from groupwise.config.schema import Config
 from groupwise.config.task import Source
-from groupwise.conversation.messages import message_text
 from groupwise.data.examples import Examples
 from groupwise.data.order import Draw, Order, evaluation_seeds, held_out, training_seeds
-from groupwise.data.prompting import Prompter
 from groupwise.data.sources import open_table
 from groupwise.data.tables import Table
 from groupwise.errors import GroupwiseError, InputError
 from groupwise.records import Prompt, Request
-from groupwise.toolsets.catalogue import Catalogue
 
 # How much is tokenised before the first step, longest prompts first. The rest is checked as it is drawn.
 _SCREENED_ROWS = 20_000

@@ -62,7 +62,7 @@ def parse_manifest(content: bytes) -> Manifest | None:
     try:
         files = json.loads(content)["files"]
         manifest: Manifest = {
-            name: {"bytes": each["bytes"], "xxh3_128": each["xxh3_128"]} for name, each in files.items()
+            name: {"bytes": file["bytes"], "xxh3_128": file["xxh3_128"]} for name, file in files.items()
         }
     except (ValueError, KeyError, TypeError, AttributeError):
         return None

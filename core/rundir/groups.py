@@ -67,23 +67,23 @@ def group_to_json(group: Group) -> dict[str, Any]:
         "hinted_ids": prompt.hinted_ids,
         "completions": [
             {
-                "token_ids": each.token_ids,
-                "logprobs": each.logprobs,
-                "loss_mask": each.loss_mask,
-                "finish_reason": each.finish_reason,
-                "text": each.text,
-                "transcript": each.transcript and asdict(replace(each.transcript, environment=None)),
-                "forks": each.forks,
-                "kept": each.kept and [each.kept.sizes, each.kept.ids],
-                "teacher_logprobs": each.teacher_logprobs,
+                "token_ids": completion.token_ids,
+                "logprobs": completion.logprobs,
+                "loss_mask": completion.loss_mask,
+                "finish_reason": completion.finish_reason,
+                "text": completion.text,
+                "transcript": completion.transcript and asdict(replace(completion.transcript, environment=None)),
+                "forks": completion.forks,
+                "kept": completion.kept and [completion.kept.sizes, completion.kept.ids],
+                "teacher_logprobs": completion.teacher_logprobs,
             }
-            for each in group.rollout.completions
+            for completion in group.rollout.completions
         ],
         "rewards": scores.rewards,
         "totals": scores.totals,
         "signal": scores.signal,
         "advantages": scores.advantages,
-        "failures": [[each.label, each.completions, each.message] for each in scores.failures],
+        "failures": [[failure.label, failure.completions, failure.message] for failure in scores.failures],
         "logged": scores.logged,
         "extras": group.extras,
     }

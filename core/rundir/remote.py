@@ -15,7 +15,7 @@ from groupwise.rundir import files, ownership
 from groupwise.rundir.checksums import MANIFEST, Manifest, encode_manifest, parse_manifest
 from groupwise.rundir.directory import RunDirectory
 from groupwise.rundir.ownership import UNFINISHED, InTheWayError
-from groupwise.storage import filesystem
+from groupwise.runtime.storage import filesystem
 
 SET_ASIDE = "previous"
 _OWNER = "owner"  # names the trainer that started last; any other stops writing
@@ -158,7 +158,7 @@ class RemoteRun:
     def steps(self) -> list[int]:
         """Of the checkpoints that have a manifest, oldest first."""
         parts = (name.split("/") for name in self.sizes("checkpoints"))
-        return sorted(int(each[1][5:]) for each in parts if each[2:] == [MANIFEST] and each[1][5:].isdecimal())
+        return sorted(int(part[1][5:]) for part in parts if part[2:] == [MANIFEST] and part[1][5:].isdecimal())
 
     def upload(self, source: Path, folder: str, manifest: Manifest) -> None:
         own = self.sizes(folder)

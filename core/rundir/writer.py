@@ -15,17 +15,17 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from groupwise.config.masking import masked
 from groupwise.config.schema import Config
 from groupwise.config.secrets import stored
 from groupwise.errors import InputError, RunError
-from groupwise.log_files import mask_logs, shorten
+from groupwise.masking import masked
 from groupwise.rundir import files, ownership
 from groupwise.rundir.checksums import MANIFEST, Manifest, encode_manifest, manifest_of
 from groupwise.rundir.directory import Checkpoint, Command, RunDirectory, Status
 from groupwise.rundir.lease import Lease, LeaseLostError
 from groupwise.rundir.liveness import RENEW_EVERY, Watch, machine
 from groupwise.rundir.ownership import InTheWayError
+from groupwise.runtime.log_files import mask_logs, shorten
 
 _SET_ASIDE = "previous"
 _MAX_COMMAND_BYTES = 2**16

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
-from groupwise.weight_sync.protocol import BroadcastError, Invitation, TensorSpec, WeightMismatchError
+from groupwise.weight_sync.protocol import BroadcastError, BroadcastSpec, TensorSpec, WeightMismatchError
 
 _ALIGNMENT = 16  # bytes; lets a slice of a bucket be viewed as any dtype
 _ABORT_KEY = "abort"
@@ -148,7 +148,7 @@ def _abort_reason(store: TCPStore) -> str | None:
 class Channel:
     """One member's end of a broadcast group. After any error it is closed, and the group must be rebuilt."""
 
-    def __init__(self, invitation: Invitation, rank: int, device: torch.device, store: TCPStore | None = None):
+    def __init__(self, invitation: BroadcastSpec, rank: int, device: torch.device, store: TCPStore | None = None):
         self._timeout = invitation.timeout
         self._buckets = plan_buckets(invitation.manifest, invitation.bucket_bytes)
         self._bucket_bytes = invitation.bucket_bytes
@@ -179,7 +179,7 @@ class Channel:
                 raise BroadcastError(reason)
             time.sleep(0.002)
 
-    def _connect(self, invitation: Invitation) -> Any:
+    def _connect(self, invitation: BroadcastSpec) -> Any:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         # A connection of its own: a store serves one call at a time, and the abort key must stay readable.

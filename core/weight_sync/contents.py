@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from groupwise import lora
+from groupwise.models import lora
 
 
 def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:

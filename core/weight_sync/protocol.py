@@ -20,7 +20,7 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
-class Invitation:
+class BroadcastSpec:
     host: str
     port: int
     size: int  # the sender, which is rank 0, and every receiver

@@ -105,7 +105,7 @@ def _sizes(expression: Any) -> list[complex]:
         members = expression.args[:2] if getattr(expression, "is_Interval", False) else expression
         return sorted((size for member in members for size in _sizes(member)), key=lambda z: (z.real, z.imag))
     try:
-        point = {each: 0.5 + sum(map(ord, str(each))) % 97 / 61 for each in expression.free_symbols}
+        point = {symbol: 0.5 + sum(map(ord, str(symbol))) % 97 / 61 for symbol in expression.free_symbols}
         return [complex(expression.doit().evalf(30, subs=point))]
     except (TypeError, ValueError, AttributeError, ArithmeticError):
         return []
@@ -132,7 +132,7 @@ def _is_assignment(expression: Any) -> bool:
 def _results(formula: str) -> list[str]:
     """What a chain such as `x = 1/3 ≈ 0.33` arrives at: its last exact value, and any rounding of that."""
     steps = _RELATION.split(formula)
-    if len({number.value for each in steps if (number := read_number(each)) and not number.percent}) > 2:  # 6 = 8 = 7
+    if len({number.value for step in steps if (number := read_number(step)) and not number.percent}) > 2:  # 6 = 8 = 7
         return []
     exact, approximately, rounded = (each.strip() for each in steps[-1].partition("\\approx"))
     if not approximately:
@@ -155,7 +155,11 @@ def same_union(gold: str, alternatives: list[str]) -> bool:
     from sympy import Or
 
     parts = list(map(parse, alternatives))
-    if not all(re.search(r"[<>]|\\[lg]e", each) for each in alternatives) or None in parts or parse(gold) is None:
+    if (
+        not all(re.search(r"[<>]|\\[lg]e", alternative) for alternative in alternatives)
+        or None in parts
+        or parse(gold) is None
+    ):
         return False
     try:
         return _verified(parse(gold), Or(*parts).as_set())

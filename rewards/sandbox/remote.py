@@ -137,7 +137,7 @@ def _contents(value: Any, only_public: bool = False) -> tuple[str, Any]:
         if not field.compare:
             fields.pop(name, None)
     if only_public:
-        fields = {name: each for name, each in fields.items() if not name.startswith("_")}
+        fields = {name: field for name, field in fields.items() if not name.startswith("_")}
     return "fields", (type(value), fields or repr(value))
 
 
@@ -188,13 +188,13 @@ class Peer:
         self._lent: dict[int, Any] = {}
         self._borrowed: dict[int, Any] = {}
         self._error_numbers: dict[type, int] = {}
-        self._streams = [getattr(*each) for each in _STREAMS]
+        self._streams = [getattr(*stream) for stream in _STREAMS]
         self._watched: deque[list[Any]] = deque(maxlen=8)
         self._lock, self._process = RLock(), os.getpid()
         self.operations = _OPERATIONS | {"contents": lambda value: _contents(value, only_public=is_judge)}
 
     def replaced_streams(self) -> dict[int, Any]:
-        now = [getattr(*each) for each in _STREAMS] if self._is_judge else []
+        now = [getattr(*stream) for stream in _STREAMS] if self._is_judge else []
         return {index: stream for index, stream in enumerate(now) if stream is not self._streams[index]}
 
     def _refer(self, value: Any) -> list[Any]:
@@ -234,14 +234,16 @@ class Peer:
                 error: Any = kind.__new__(kind, *args)
                 with contextlib.suppress(Exception):
                     error.__init__(*args)
-                vars(error).update({name: each for name, each in fields.items() if name[:2] != "__"}, _text_=str(text))
+                vars(error).update(
+                    {name: field for name, field in fields.items() if name[:2] != "__"}, _text_=str(text)
+                )
                 return error
         raise ValueError("not a message")
 
     def _mirror(self, number: int, name: str, bases: list[Any]) -> type:
         """A class with the name and the bases of an exception class at the other end, and none of its code."""
         parents = tuple(map(self._resolve, bases))
-        if not parents or not all(isinstance(each, type) and issubclass(each, BaseException) for each in parents):
+        if not parents or not all(isinstance(parent, type) and issubclass(parent, BaseException) for parent in parents):
             raise ValueError("not an exception class")
         kind = type(name, parents, {"__str__": lambda error: vars(error).get("_text_", "")})
         self._error_numbers[kind] = number
@@ -333,7 +335,7 @@ class Peer:
     def _check_access(self, operation: str, args: list[Any]) -> None:
         """The solution may use only what the test gave it, and not the attributes that lead to the test's globals."""
         operands = args[:2] if operation in (*_ARITHMETIC, *_ORDER) else args[:1]
-        if not any(id(each) in self._lent for each in operands) or (operation == "call" and args[3]):
+        if not any(id(operand) in self._lent for operand in operands) or (operation == "call" and args[3]):
             raise TypeError("the test did not give that object")
         if operation == "type":
             raise TypeError("the test did not give that class")

@@ -181,9 +181,9 @@ def reference_solution(columns: dict[str, Any], answer: Any) -> str | None:
 def _text(value: Any) -> str:
     """Standard input or output, which APPS gives as a list of lines too."""
     lines = value if isinstance(value, list) else [value]
-    if not all(isinstance(each, str | int | float) for each in lines):
+    if not all(isinstance(line, str | int | float) for line in lines):
         raise UnusableGoldError(f"an input or an output should be text, or there should be a fn_name: {value!r:.60}")
-    return "\n".join(str(each).removesuffix("\n") for each in lines) + "\n" if lines is value else str(value)
+    return "\n".join(str(line).removesuffix("\n") for line in lines) + "\n" if lines is value else str(value)
 
 
 def _with_integer_keys(argument: Any) -> Any:
@@ -204,7 +204,7 @@ def _known_keys(value: dict[str, Any], known: set[str]) -> dict[str, Any]:
 
 
 def _function_name(*holders: Any) -> str | None:
-    named = (each.get(key) for each in holders if isinstance(each, dict) for key in _FUNCTION_KEYS)
+    named = (holder.get(key) for holder in holders if isinstance(holder, dict) for key in _FUNCTION_KEYS)
     return next((str(name).strip() for name in named if name), None)
 
 
@@ -240,7 +240,7 @@ class _Reader:
         if len(inputs) != len(outputs):
             raise UnusableGoldError("the tests have unequal numbers of inputs and outputs")
         tests = [self._pair(*each, function) for each in zip(inputs, outputs, strict=True)]
-        if function and all(isinstance(each, list) and len(each) == 1 for each in outputs):
+        if function and all(isinstance(output, list) and len(output) == 1 for output in outputs):
             # APPS wraps every result of a Codewars problem, whose starter code is a function, in a list.
             is_wrapped = str(self._row.get("starter_code", "")).lstrip().startswith("def ")
             for test, output in zip(tests, outputs, strict=True):

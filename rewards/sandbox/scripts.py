@@ -159,7 +159,7 @@ class _WithoutRunners(ast.NodeTransformer):
             if isinstance(node, ast.alias) and node.name == "unittest" and node.asname:
                 self._runners.add(f"{node.asname}.main")
             if isinstance(node, ast.ImportFrom) and node.module in ("unittest", "pytest"):
-                self._runners |= {each.asname or each.name for each in node.names if each.name == "main"}
+                self._runners |= {name.asname or name.name for name in node.names if name.name == "main"}
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         if isinstance(node.func, ast.Name | ast.Attribute) and ast.unparse(node.func) in self._runners:
@@ -220,7 +220,7 @@ class _FailureRecorder(ast.NodeTransformer):
         return any(_is_assertion(node) or last_name(node) in self._checkers for node in _nodes(*body))
 
     def _visit_try(self, node: ast.Try | ast.TryStar) -> ast.AST:
-        broad = [each for each in node.handlers if not each.type or used_names(each.type) & _BROAD]
+        broad = [handler for handler in node.handlers if not handler.type or used_names(handler.type) & _BROAD]
         swallowing = [each for each in broad if not any(map(_is_assertion, _nodes(*each.body)))]
         checks = self._checks(node.body)
         for statement in node.body:  # `f(-1); raise Exception("should have raised")`
@@ -238,12 +238,12 @@ class _FailureRecorder(ast.NodeTransformer):
 
     def _visit_with(self, node: ast.With | ast.AsyncWith) -> ast.AST | list[ast.stmt]:
         managers = [each.context_expr for each in node.items]
-        expecting = [each for each in managers if "raises" in last_name(each).lower()]
+        expecting = [manager for manager in managers if "raises" in last_name(manager).lower()]
         if expecting:
             kind = None if "AssertionError" in used_names(expecting[0]) else "AssertionError"
             node.body = self._visit_each(node.body, kind)
             return self._record([node], self._recorded)
-        suppresses = any(last_name(each) == "suppress" and used_names(each) & _BROAD for each in managers)
+        suppresses = any(last_name(manager) == "suppress" and used_names(manager) & _BROAD for manager in managers)
         kind = self._recorded if suppresses and self._checks(node.body) else None
         node.body = self._record(self._visit_each(node.body, self._recorded), kind)
         return node
@@ -293,7 +293,7 @@ def _test_classes(body: list[ast.stmt]) -> list[ast.ClassDef]:
                 cases[each.name] = each
             elif each.name.startswith("Test") and any(name.startswith("test") for name in defined_names(each.body)):
                 others.append(each)
-    mixins = {last_name(base) for each in cases.values() for base in each.bases}
+    mixins = {last_name(base) for case in cases.values() for base in case.bases}
     return [*cases.values(), *(each for each in others if each.name not in mixins)]
 
 
@@ -387,7 +387,7 @@ def prepare(code: str, setup: str = "", entry_point: str = "", declared: frozens
     seeds = [
         ast.unparse(each.func) for each in _nodes(whole) if isinstance(each, ast.Call) and last_name(each) == "seed"
     ]
-    seeded = {"numpy.random" if each.startswith(("np.", "numpy.")) else "random" for each in seeds}
+    seeded = {"numpy.random" if seed.startswith(("np.", "numpy.")) else "random" for seed in seeds}
 
     for node in _nodes(tree) if "type" in free - overridable else ():
         match node:
@@ -401,8 +401,8 @@ def prepare(code: str, setup: str = "", entry_point: str = "", declared: frozens
     return Script(
         script=ast.unparse(ast.fix_missing_locations(ast.Module(body, []))),
         imports="\n".join(imports),
-        functions=list(dict.fromkeys(each.name for each in functions)),
-        classes=[each.name for each in classes],
+        functions=list(dict.fromkeys(function.name for function in functions)),
+        classes=[cls.name for cls in classes],
         overridable=sorted(overridable),
         seeded=sorted(seeded),
         subjects=sorted(subjects | overridable),

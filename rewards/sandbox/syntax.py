@@ -64,9 +64,9 @@ def required_imports(node: ast.AST | None) -> Iterator[str]:
     """A statement for each name that is imported, unless a handler of `ImportError` or a condition guards it."""
     match node:
         case ast.Import(names):
-            yield from (f"import {each.name}" for each in names)
+            yield from (f"import {name.name}" for name in names)
         case ast.ImportFrom(module, names, level):
-            yield from (f"from {'.' * level}{module or ''} import {each.name}" for each in names)
+            yield from (f"from {'.' * level}{module or ''} import {name.name}" for name in names)
         case ast.Try(handlers=handlers) if any(map(_goes_on_without_import, handlers)):
             pass
         case ast.AST() if not isinstance(node, ast.If | ast.expr):

@@ -93,7 +93,7 @@ def _links(path: Path) -> list[str]:
     if not path.is_symlink():
         return []
     target = path.parent / path.readlink()
-    return [*(str(each) for each in target.parents[1:2] if each != Path("/")), *_links(target)]
+    return [*(str(parent) for parent in target.parents[1:2] if parent != Path("/")), *_links(target)]
 
 
 class UnitTester:
@@ -116,9 +116,9 @@ class UnitTester:
         by_code = dict(zip(distinct, results, strict=True))
         outcomes = [by_code[code] if code else ["no code"] for code in codes]
         return RewardResult(
-            [each.count("passed") / len(suite.tests) if isinstance(each, list) else None for each in outcomes],
-            errors={index: each for index, each in enumerate(outcomes) if isinstance(each, str)},
-            extras={"unit_tests": [", ".join(each) if isinstance(each, list) else None for each in outcomes]},
+            [outcome.count("passed") / len(suite.tests) if isinstance(outcome, list) else None for outcome in outcomes],
+            errors={index: outcome for index, outcome in enumerate(outcomes) if isinstance(outcome, str)},
+            extras={"unit_tests": [", ".join(outcome) if isinstance(outcome, list) else None for outcome in outcomes]},
         )
 
     async def _check_imports(self, suite: Suite) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from aiohttp import web
 from pydantic import Field, PositiveInt
 
-from groupwise.conversation.messages import for_templates
+from groupwise.chat.messages import for_templates
 from groupwise.records import Messages
 from groupwise.rollout.agents.session import ChatReply, ChatRequest, ContextLengthError, Session
 from groupwise.rollout.agents.wire import Body, StopStrings, as_events, as_json, joined, text_of, tool_schema
@@ -63,18 +63,18 @@ def _as_messages(message: _Message) -> Messages:
         return [{"role": message.role, "content": message.content}]
     blocks = message.content
     results = [
-        {"role": "tool", "tool_call_id": each.tool_use_id, "content": text_of(each.content)}
-        for each in blocks
-        if each.type == "tool_result"
+        {"role": "tool", "tool_call_id": block.tool_use_id, "content": text_of(block.content)}
+        for block in blocks
+        if block.type == "tool_result"
     ]
     own = {
         "role": message.role,
-        "content": joined((each.text for each in blocks), message.role),
-        "reasoning_content": "".join(each.thinking for each in blocks) or None,
+        "content": joined((block.text for block in blocks), message.role),
+        "reasoning_content": "".join(block.thinking for block in blocks) or None,
         "tool_calls": [
-            {"id": each.id, "name": each.name, "arguments": json.dumps(each.input or {})}
-            for each in blocks
-            if each.type == "tool_use"
+            {"id": block.id, "name": block.name, "arguments": json.dumps(block.input or {})}
+            for block in blocks
+            if block.type == "tool_use"
         ],
     }
     return results if results and not own["content"] else [*results, own]
@@ -83,7 +83,7 @@ def _as_messages(message: _Message) -> Messages:
 def _request(body: _Messages) -> ChatRequest:
     messages = [{"role": "system", "content": system}] if (system := text_of(body.system)) else []
     messages += [each for message in body.messages for each in _as_messages(message)]
-    tools = [tool_schema(each.name, each.description, each.input_schema) for each in body.tools or ()]
+    tools = [tool_schema(tool.name, tool.description, tool.input_schema) for tool in body.tools or ()]
     return ChatRequest(list(map(for_templates, messages)), tools, body.max_tokens, tuple(body.stop_sequences or ()))
 
 
@@ -94,7 +94,7 @@ def _blocks(reply: ChatReply, *, with_thinking: bool) -> list[dict[str, Any]]:
     if reply.content or not reply.calls:
         blocks.append({"type": "text", "text": reply.content})
     return blocks + [
-        {"type": "tool_use", "id": each["id"], "name": each["name"], "input": each["arguments"]} for each in reply.calls
+        {"type": "tool_use", "id": call["id"], "name": call["name"], "input": call["arguments"]} for call in reply.calls
     ]
 
 

@@ -9,14 +9,14 @@ import tempfile
 from typing import IO, Any
 from urllib.parse import urlsplit
 
-from groupwise.child_environment import child_environment
+from groupwise.config.child_environment import child_environment
 from groupwise.config.schema import Config
-from groupwise.outages import Outage
-from groupwise.processes import ProcessTree
 from groupwise.rollout.agents.address import agent_environment
 from groupwise.rollout.episodes.episode import Access
 from groupwise.rollout.episodes.outcome import Outcome
 from groupwise.rundir.files import encode
+from groupwise.runtime.outages import Outage
+from groupwise.runtime.processes import ProcessTree
 
 MAX_OUTPUT_BYTES = 2**26
 _KEPT_BYTES = 2**16

@@ -12,13 +12,13 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from groupwise.config.loading import describe
-from groupwise.data.nesting import check_nesting
+from groupwise.config.nesting import check_nesting
 from groupwise.errors import InputError, RunError
-from groupwise.outages import EPISODE_PREFIX
 from groupwise.rollout.agents import anthropic_api, openai_api
 from groupwise.rollout.agents.address import reached_as
 from groupwise.rollout.agents.session import ContextLengthError, Session
 from groupwise.rollout.episodes.episode import Access
+from groupwise.runtime.outages import EPISODE_PREFIX
 
 MAX_BODY_BYTES = 2**23
 MODEL = "policy"

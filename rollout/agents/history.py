@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from groupwise.conversation.messages import message_text
+from groupwise.chat.messages import message_text
 from groupwise.records import Messages, TokenIds
 
 
@@ -16,8 +16,8 @@ def _key(message: dict[str, Any]) -> tuple[str, str, str]:
 
 def _hints(messages: Messages) -> frozenset[str]:
     """What tells replies of the same text apart, if the client sends it back."""
-    ids = (str(call.get("id")) for each in messages for call in each.get("tool_calls", ()))
-    return frozenset(filter(None, [*ids, *((each.get("reasoning_content") or "").strip() for each in messages)]))
+    ids = (str(call.get("id")) for message in messages for call in message.get("tool_calls", ()))
+    return frozenset(filter(None, [*ids, *((message.get("reasoning_content") or "").strip() for message in messages)]))
 
 
 @dataclass(frozen=True)

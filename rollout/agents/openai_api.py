@@ -9,7 +9,7 @@ from typing import Any, Literal
 from aiohttp import web
 from pydantic import Field, PositiveInt
 
-from groupwise.conversation.messages import for_templates
+from groupwise.chat.messages import for_templates
 from groupwise.errors import InputError
 from groupwise.rollout.agents.session import ChatReply, ChatRequest, ContextLengthError, Session
 from groupwise.rollout.agents.wire import Body, StopStrings, as_events, as_json, text_of, tool_schema
@@ -79,16 +79,16 @@ def _request(body: _Chat) -> ChatRequest:
     messages = [
         for_templates(
             {
-                "role": "system" if each.role == "developer" else each.role,
-                "content": text_of(each.content, each.role),
-                "tool_calls": each.tool_calls,
-                "tool_call_id": each.tool_call_id,
-                "reasoning_content": each.reasoning_content or each.reasoning,
+                "role": "system" if message.role == "developer" else message.role,
+                "content": text_of(message.content, message.role),
+                "tool_calls": message.tool_calls,
+                "tool_call_id": message.tool_call_id,
+                "reasoning_content": message.reasoning_content or message.reasoning,
             }
         )
-        for each in body.messages
+        for message in body.messages
     ]
-    tools = [tool_schema(**dict(each.function)) for each in body.tools or ()]
+    tools = [tool_schema(**dict(tool.function)) for tool in body.tools or ()]
     return ChatRequest(messages, tools, body.max_completion_tokens or body.max_tokens, _stops(body.stop))
 
 

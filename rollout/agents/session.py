@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from groupwise.chat.dialogue import Dialogue
+from groupwise.chat.messages import message_text
+from groupwise.chat.tools import check_tools
 from groupwise.config.schema import Config
-from groupwise.conversation.dialogue import Dialogue
-from groupwise.conversation.messages import message_text
-from groupwise.conversation.tools import check_tools
 from groupwise.errors import GroupwiseError, InputError
 from groupwise.records import Completion, Ending, Messages, TokenIds
 from groupwise.rollout.agents.history import Asked, History
@@ -102,7 +102,9 @@ class Session:
 
     def _shown(self, messages: Messages, start: int) -> Messages:
         """From a place on. A tool's result gets the tool's name, and cannot pass for the template's own tokens."""
-        names = {call.get("id"): call["function"]["name"] for each in messages for call in each.get("tool_calls", ())}
+        names = {
+            call.get("id"): call["function"]["name"] for message in messages for call in message.get("tool_calls", ())
+        }
         shown = []
         for message in messages[start:]:
             message = message | {"content": message_text(message)}
@@ -195,9 +197,9 @@ class Session:
         token_ids = np.concatenate([context, turn.token_ids])
         whole = reply | {"reasoning_content": said.reasoning}
         self._history.record(asked, whole, token_ids, has_reasoning=has_reasoning or bool(said.reasoning))
-        first = next((place for place, each in enumerate(request.messages) if each["role"] == "assistant"), None)
+        first = next((place for place, message in enumerate(request.messages) if message["role"] == "assistant"), None)
         self.messages = [*(request.messages[first:] if first is not None else ()), reply | {"content": turn.text}]
-        calls = [{"id": each["id"]} | each["function"] for each in entries]
+        calls = [{"id": entry["id"]} | entry["function"] for entry in entries]
         is_cut_off = turn.finish_reason == "length"
         return ChatReply(content, said.reasoning, calls, is_cut_off, stop, len(context), len(turn.token_ids))
 

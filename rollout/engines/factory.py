@@ -1,8 +1,8 @@
 """Creates the engine that a config names. Only that one is imported."""
 
 from groupwise.config.planned import PlannedConfig
-from groupwise.imports import collector_paused
 from groupwise.rollout.engines.protocol import Engine
+from groupwise.runtime.imports import collector_paused
 
 
 def create_engine(config: PlannedConfig) -> Engine:

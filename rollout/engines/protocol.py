@@ -7,11 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from groupwise.chat.turn_end import undeclared_turn_end
 from groupwise.config.schema import Config
-from groupwise.conversation.turn_end import undeclared_turn_end
 from groupwise.errors import GroupwiseError
 from groupwise.records import Completion, FinishReason, KeptSets, Routes, TokenIds, Visuals
-from groupwise.weight_sync.protocol import Invitation
+from groupwise.weight_sync.protocol import BroadcastSpec
 
 
 class SamplingError(GroupwiseError):
@@ -52,7 +52,7 @@ class Engine(Protocol):
     def generate(self, queries: Sequence[Query]) -> list[asyncio.Future[Reply]]:
         """Starts queries that belong together. Cancelling a future abandons its query."""
 
-    async def join(self, invitation: Invitation, first_rank: int) -> None:
+    async def join(self, invitation: BroadcastSpec, first_rank: int) -> None:
         """Enters a broadcast group with one rank for each of the engine's devices, leaving any other."""
 
     async def sleep(self) -> None:
@@ -66,7 +66,7 @@ class Engine(Protocol):
 
 def stop_ids(config: Config, tokenizer: Any) -> frozenset[int]:
     """Those of the model's files and of the config, and the token with which the chat template ends a turn."""
-    from groupwise.models import end_token_ids
+    from groupwise.models.loading import end_token_ids
 
     declared = end_token_ids(config.model, tokenizer) | set(config.sampling.stop_token_ids)
     turn_end = undeclared_turn_end(config, tokenizer, declared)
@@ -77,7 +77,7 @@ class Decoder:
     """Turns sampled ids into a `Completion`. The text is for rewards and people, and is never tokenised again."""
 
     def __init__(self, config: Config) -> None:
-        from groupwise.models import load_tokenizer
+        from groupwise.models.loading import load_tokenizer
 
         self._tokenizer = load_tokenizer(config.model)
         self._stop_strings = config.sampling.stop

@@ -4,8 +4,8 @@ import asyncio
 
 import numpy as np
 
-from groupwise.conversation.dialogue import Dialogue
-from groupwise.conversation.messages import message_text
+from groupwise.chat.dialogue import Dialogue
+from groupwise.chat.messages import message_text
 from groupwise.records import Ending, Messages, Prompt, TokenIds
 from groupwise.rollout.episodes.episode import Turn
 from groupwise.rollout.episodes.trajectory import NoRoomError, Trajectory

@@ -10,11 +10,11 @@ from typing import Any
 
 import cloudpickle
 
+from groupwise.chat.tools import Tool
+from groupwise.chat.toolsets.environment import load_factories, tools_of
 from groupwise.config.episode import EpisodeConfig
-from groupwise.conversation.tools import Tool
 from groupwise.rollout.episodes.results import Result, as_text
-from groupwise.toolsets.environment import load_factories, tools_of
-from groupwise.usercode import keywords_of
+from groupwise.runtime.usercode import keywords_of
 
 
 class Instance:

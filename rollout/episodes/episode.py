@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, cast
 
-from groupwise.conversation.calls import ToolCall
+from groupwise.chat.calls import ToolCall
 from groupwise.records import Messages
 
 

@@ -7,18 +7,18 @@ from typing import Any
 
 import cloudpickle
 
-from groupwise.child_environment import child_environment
+from groupwise.chat.messages import message_text
+from groupwise.chat.tools import load_tools
+from groupwise.chat.toolsets.mcp_servers import McpServers
+from groupwise.config.child_environment import child_environment
 from groupwise.config.schema import Config
-from groupwise.conversation.messages import message_text
-from groupwise.conversation.tools import load_tools
 from groupwise.errors import InputError
 from groupwise.records import Messages
 from groupwise.rollout.episodes.environments import Environments, Instance
 from groupwise.rollout.episodes.episode import Access, Episode
 from groupwise.rollout.episodes.outcome import Outcome
 from groupwise.rollout.episodes.results import Result, as_text
-from groupwise.toolsets.mcp_servers import McpServers
-from groupwise.usercode import load_function
+from groupwise.runtime.usercode import load_function
 
 
 def load_episode_function(config: Config) -> Callable[[Episode], Awaitable[Any]] | None:

@@ -26,9 +26,9 @@ import psutil
 
 from groupwise.config.schema import Config
 from groupwise.errors import GroupwiseError, RunError
-from groupwise.processes import ProcessTree
 from groupwise.rollout.agents.address import agent_environment, reached_as
 from groupwise.rollout.episodes.marks import MARKS_BYTES, Marks
+from groupwise.runtime.processes import ProcessTree
 
 _BLOCKED_AFTER = 0.15  # seconds in which the loop has not turned
 _TO_OBEY = 1.0  # seconds for an interrupted episode to let go of the loop
@@ -149,7 +149,7 @@ class Host:
         def used() -> float:
             with contextlib.suppress(psutil.Error):
                 threads = psutil.Process(self._pid).threads() if self._pid else []
-                return sum(each.user_time + each.system_time for each in threads if each.id != self._pid)
+                return sum(thread.user_time + thread.system_time for thread in threads if thread.id != self._pid)
             return 0.0
 
         before = used()

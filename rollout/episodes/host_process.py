@@ -17,10 +17,10 @@ import cloudpickle
 
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
-from groupwise.imports import stop_searching_loaded
 from groupwise.rollout.episodes.guest import Guest, UserCode
 from groupwise.rollout.episodes.marks import MARKS_BYTES, Marks
-from groupwise.usercode import Raised, user_traceback
+from groupwise.runtime.imports import stop_searching_loaded
+from groupwise.runtime.usercode import Raised, user_traceback
 
 _TICK = 0.05
 _THREADS = 1024  # for `asyncio.to_thread`, in which hundreds of agents may wait for a turn

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from groupwise.errors import whole_characters
-from groupwise.outages import Outage
 from groupwise.records import as_reward
+from groupwise.runtime.outages import Outage
 
 _MAX_SCORES = 64
 

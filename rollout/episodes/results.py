@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from groupwise.outages import Outage
+from groupwise.runtime.outages import Outage
 
 
 @dataclass(frozen=True)

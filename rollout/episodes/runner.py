@@ -5,10 +5,10 @@ from collections.abc import Awaitable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from groupwise.chat.dialogue import Dialogue
+from groupwise.chat.toolsets.catalogue import ENVIRONMENT_COLUMN
 from groupwise.config.schema import Config
-from groupwise.conversation.dialogue import Dialogue
 from groupwise.errors import RunError
-from groupwise.outages import Outage
 from groupwise.records import Ending, Request, Transcript
 from groupwise.rollout.agents.command import run_command
 from groupwise.rollout.agents.endpoint import Endpoint
@@ -21,8 +21,8 @@ from groupwise.rollout.episodes.outcome import Outcome
 from groupwise.rollout.episodes.stay import Stay
 from groupwise.rollout.episodes.toolbox import Toolbox
 from groupwise.rollout.episodes.trajectory import Trajectory
-from groupwise.toolsets.catalogue import ENVIRONMENT_COLUMN
-from groupwise.usercode import Raised
+from groupwise.runtime.outages import Outage
+from groupwise.runtime.usercode import Raised
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class EpisodeRunner:
             if self._prompt.tools is None
             else resources.dialogue.with_tools(list(self._prompt.tools))
         )
-        self._offered = [each["function"]["name"] for each in dialogue.tools]
+        self._offered = [tool["function"]["name"] for tool in dialogue.tools]
         self._conversation = Conversation(self._prompt, trajectory, dialogue)
         self._session = Session(config, trajectory, resources.agents_dialogue, resources.vocabulary)
         self._stay = Stay(resources.hosts, self._serve)

@@ -11,18 +11,18 @@ from typing import Any
 import cloudpickle
 from pebble import ProcessExpired, ProcessPool
 
+from groupwise.chat.calls import ToolCall
+from groupwise.chat.tools import Tool, load_tools
 from groupwise.config.functions import Function
 from groupwise.config.schema import Config
-from groupwise.conversation.calls import ToolCall
-from groupwise.conversation.tools import Tool, load_tools
 from groupwise.errors import RunError
-from groupwise.outages import Outage
-from groupwise.retrying import Attempt, Retrier
 from groupwise.rollout.episodes.clock import OutOfTimeError
 from groupwise.rollout.episodes.host import HostLostError
 from groupwise.rollout.episodes.results import Result, as_text
 from groupwise.rollout.episodes.stay import Stay
-from groupwise.usercode import Raised, killable_pool
+from groupwise.runtime.outages import Outage
+from groupwise.runtime.retrying import Attempt, Retrier
+from groupwise.runtime.usercode import Raised, killable_pool
 
 _loaded: dict[str, Tool] = {}  # in each process of the pool
 

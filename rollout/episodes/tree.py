@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from groupwise.branches import common_length
 from groupwise.records import UNKNOWN_EXPERT, Completion, KeptSets, Routes, TokenIds
+from groupwise.records.branches import common_length
 
 
 class TokenTree:
@@ -87,4 +87,4 @@ def shared_start(trees: list[TokenTree], otherwise: TokenIds) -> TokenIds:
     contexts = [tree.first_context for tree in trees if tree.first_context is not None]
     if not contexts:
         return otherwise
-    return contexts[0][: max(min(common_length(contexts[0], each) for each in contexts), 1)]
+    return contexts[0][: max(min(common_length(contexts[0], context) for context in contexts), 1)]

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from groupwise.config.masking import masked
+from groupwise.masking import masked
 from groupwise.rundir import files
 from groupwise.rundir.directory import RunDirectory
 from groupwise.services.api.models import Filters, Found, Matches, Row
@@ -52,7 +52,7 @@ def _passes(row: Row, filters: Filters) -> bool:
     if filters.ending and _ending(row) != filters.ending:
         return False
     texts = _texts([row.get(key) for key in ("prompt", "completion", "messages")])
-    return not filters.text or any(filters.text.casefold() in each.casefold() for each in texts)
+    return not filters.text or any(filters.text.casefold() in text.casefold() for text in texts)
 
 
 @dataclass(frozen=True)

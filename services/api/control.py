@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from groupwise.config.handover import split_secrets
 from groupwise.config.loading import MAX_CONFIG_BYTES, MAX_CONFIG_VALUES, load_config
-from groupwise.data.nesting import check_nesting
+from groupwise.config.nesting import check_nesting
 from groupwise.errors import GroupwiseError, InputError
 from groupwise.rundir import files
 from groupwise.rundir.directory import LIVE_STATES, Command, RunDirectory

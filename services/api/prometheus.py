@@ -38,8 +38,8 @@ def _samples(run: Run) -> Iterator[tuple[str, Iterable[str], float | None]]:
     for name, values in (("groups", run.ledger), ("metric", run.metrics), ("evaluation", run.evaluation)):
         yield from ((name, [key], value) for key, value in values.items())
     for role in get_args(Role):
-        yield "workers", [role], sum(each.role == role and each.state == "ready" for each in run.workers)
-    for labels, count in Counter((each.code, each.severity) for each in run.findings).items():
+        yield "workers", [role], sum(worker.role == role and worker.state == "ready" for worker in run.workers)
+    for labels, count in Counter((finding.code, finding.severity) for finding in run.findings).items():
         yield "findings", labels, count
 
 

@@ -10,8 +10,8 @@ from fastapi import APIRouter, Depends, Header, Query, Request
 from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPBearer
 
-from groupwise.config.masking import masked
 from groupwise.config.secrets import redacted, shown
+from groupwise.masking import masked
 from groupwise.rundir import files
 from groupwise.rundir.directory import LIVE_STATES, Command, RunDirectory
 from groupwise.rundir.series import Series, extremes
@@ -97,7 +97,7 @@ def config(directory: Directory, folder: Folder) -> Row:
 def compare(directory: Directory, folder: Folder, other: Annotated[list[str], Query(max_length=64)]) -> Differences:
     """The settings in which this run and the others differ, with a value for each, this run's first."""
     runs = [directory, *map(folder.find, other)]
-    return Differences(settings=differences([folder.digest(each).settings for each in runs]))
+    return Differences(settings=differences([folder.digest(run).settings for run in runs]))
 
 
 @router.get("/{id}/findings")
@@ -126,7 +126,7 @@ def curves(directory: Directory, folder: Folder, points: Limit = 400) -> Curves:
     history = folder.history(directory, {})
     thinned = {"metrics": history.metrics.thinned(points), "evals": history.evals.thinned(points)}
     return Curves(
-        **{key: {name: each.tolist() for name, each in part.columns.items()} for key, part in thinned.items()}
+        **{key: {name: column.tolist() for name, column in part.columns.items()} for key, part in thinned.items()}
     )
 
 

@@ -91,7 +91,7 @@ class RunsFolder:
     def place(self, name: str) -> Path:
         """Where a run of this id is or would be, which is never outside the folder, even through a link."""
         with contextlib.suppress(OSError, ValueError, RuntimeError):
-            path = next((each / name for each in self._folders if _is_run(each / name)), self.path / name)
+            path = next((folder / name for folder in self._folders if _is_run(folder / name)), self.path / name)
             if "/" not in name and name.isprintable() and name not in ("", ".", ".."):
                 if path.resolve().parent == path.parent:
                     return path
@@ -116,7 +116,7 @@ class RunsFolder:
     def all(self) -> list[Run]:
         """The most recently active first."""
         directories, linked = [], []
-        for name in {name for each in self._folders if each.is_dir() for name in os.listdir(each)}:
+        for name in {name for folder in self._folders if folder.is_dir() for name in os.listdir(folder)}:
             try:
                 directories.append(self.find(name))
             except LinkedRunError as error:
@@ -126,7 +126,7 @@ class RunsFolder:
         for directory in directories:  # so that doubtful heartbeats are all watched at the same time
             with contextlib.suppress(InputError):
                 directory.written_status()
-        for gone in self._digests.keys() - {each.path for each in directories}:
+        for gone in self._digests.keys() - {directory.path for directory in directories}:
             self._digests.pop(gone, None)
         return sorted([*map(self.describe, directories), *linked], key=lambda run: (-run.heartbeat, run.id))
 

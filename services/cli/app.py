@@ -14,10 +14,10 @@ from typing import Annotated
 import typer
 
 from groupwise.config.loading import load_config
-from groupwise.config.masking import masked
 from groupwise.config.schema import Config
 from groupwise.config.secrets import guard_secrets
 from groupwise.errors import GroupwiseError, InputError
+from groupwise.masking import masked
 from groupwise.services.cluster.shared_paths import with_absolute_paths
 from groupwise.services.reporting.output import STANDARD_ERROR, chatter_to, own_output, printable
 
@@ -99,7 +99,7 @@ def check(
 ) -> None:
     """Find mistakes before any GPU is taken."""
     settings = _settings(config, overrides)
-    from groupwise.services.cli import check as command
+    from groupwise.services.checks import check as command
 
     hardware = None if gpus is None else command.described_hardware(gpus)
     with _results() as say:
@@ -176,7 +176,7 @@ def convert(
     gpus: Annotated[int | None, typer.Option(min=1, metavar="N", help="How many GPUs a TRL recipe trains on.")] = None,
 ) -> None:
     """Print a config for a recipe of TRL, open-r1 or verl."""
-    from groupwise.services.cli import convert as command
+    from groupwise.services import convert as command
 
     typer.echo(command.convert(recipe, gpus), nl=False)
 

@@ -57,5 +57,5 @@ def report(answer: Any) -> str:
         names = ("reward", "kl", "entropy", "loss", "grad_norm")
         lines.append("  ".join(f"{name} {number(run.metrics.get(name), '.4g')}" for name in names))
         lines.append(f"{run.queue_depth} groups queued, staleness {number(run.staleness, '.2g')}")
-    lines += [f"{each.name}: {each.state} on {each.node or '?'}" for each in run.workers]
+    lines += [f"{worker.name}: {worker.state} on {worker.node or '?'}" for worker in run.workers]
     return "\n".join(filter(None, [*lines, *map(str, run.findings)]))

@@ -36,7 +36,7 @@ def _cut(values: Sequence[str | None]) -> list[str]:
         (at for at, column in enumerate(zip(*texts, strict=False)) if len(set(column)) > 1), min(map(len, texts))
     )
     start = max(alike - 12, 0)
-    return ["…" * (start > 0) + each[start : start + _WIDEST] + "…" * (len(each) > start + _WIDEST) for each in texts]
+    return ["…" * (start > 0) + text[start : start + _WIDEST] + "…" * (len(text) > start + _WIDEST) for text in texts]
 
 
 def compare(paths: Sequence[Path]) -> str:
@@ -54,10 +54,10 @@ def compare(paths: Sequence[Path]) -> str:
     )
     scores = [
         ["", *map(str, paths)],
-        ["state", *(f"{each.state}, step {each.step}/{each.steps or '?'}" for each in statuses)],
+        ["state", *(f"{status.state}, step {status.step}/{status.steps or '?'}" for status in statuses)],
         ["health", *verdicts],
-        *_scores("train", [each.metrics for each in histories]),
-        *_scores("eval", [each.evals for each in histories]),
+        *_scores("train", [history.metrics for history in histories]),
+        *_scores("eval", [history.evals for history in histories]),
     ]
     settings = [[each.key, *_cut(each.values)] for each in differences(configs)]
     widths = [max(map(len, column)) for column in zip(*scores, *settings, strict=True)]

@@ -5,19 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.config.frozen import TeacherConfig
-from groupwise.config.masking import masked
 from groupwise.config.objective import Objective
 from groupwise.config.schema import Config, LoraConfig
 from groupwise.errors import InputError, RunError
+from groupwise.masking import masked
 from groupwise.records import Group, Metrics, Request, Scores
 from groupwise.rundir.files import encode, parse_rows
-from groupwise.services.cli.check_episodes import refuse_if_all_failed
-from groupwise.services.cli.local import LocalSampler, LocalScorer, this_machine
-from groupwise.services.cli.problems import fail_if_a_reward_always_failed, reward_problems
+from groupwise.services.checks.episodes import refuse_if_all_failed
+from groupwise.services.local import LocalSampler, LocalScorer, this_machine
 from groupwise.services.orchestrator.evaluation import evaluate
 from groupwise.services.planning import preflight
 from groupwise.services.planning.defaults import resolve_sampler
 from groupwise.services.planning.gpu_setup import check_gpu_nodes
+from groupwise.services.reporting.problems import fail_if_a_reward_always_failed, reward_problems
 
 _VERDICTS = ("accuracy", "exact_match", "unit_tests")
 
@@ -25,7 +25,7 @@ _VERDICTS = ("accuracy", "exact_match", "unit_tests")
 def prompt_row(config: Config, group: Group) -> dict[str, Any]:
     """A completion passes if it gets 1 or more from the first reward that checks answers, or else from the first."""
     prompt, scores = group.rollout.request.prompt, group.scores
-    deciding = next((each for each in config.rewards if each.name in _VERDICTS), config.rewards[0])
+    deciding = next((reward for reward in config.rewards if reward.name in _VERDICTS), config.rewards[0])
     verdicts = [value >= 1 for value in scores.rewards[deciding.label] if value is not None]
     return {
         "source": prompt.source,
@@ -33,7 +33,7 @@ def prompt_row(config: Config, group: Group) -> dict[str, Any]:
         "pass_rate": sum(verdicts) / len(verdicts) if verdicts else None,
         "prompt": prompt.text,
         "answer": prompt.answer,
-        "completions": [each.text for each in group.rollout.completions],
+        "completions": [completion.text for completion in group.rollout.completions],
         "rewards": scores.rewards,
     } | ({"extras": group.extras} if group.extras else {})
 
@@ -80,4 +80,6 @@ async def evaluate_model(config: Config, output: Path | None = None) -> tuple[Me
         metrics = await evaluate(task, config.eval, produce, task.notices.append)
     if output:
         output.write_bytes(b"".join(encode(masked(prompt_row(config, group))) for group in passes[0]))
-    return metrics, list(dict.fromkeys(task.notices)) + reward_problems([g.scores for each in passes for g in each])
+    return metrics, list(dict.fromkeys(task.notices)) + reward_problems(
+        [g.scores for forward_pass in passes for g in forward_pass]
+    )

@@ -7,7 +7,7 @@ from pathlib import Path
 from groupwise.config.loading import load_config
 from groupwise.config.schema import Config
 from groupwise.errors import InputError, RunError
-from groupwise.hub import is_on_hub
+from groupwise.models.hub import is_on_hub
 from groupwise.rundir.checksums import checkpoint_damage
 from groupwise.rundir.directory import Checkpoint, RunDirectory
 from groupwise.services.cluster.shared_paths import with_absolute_paths
@@ -20,11 +20,11 @@ _MOVABLE = ("model.name", "model.adapter", "model.chat_template")
 
 def _with_its_own_model(directory: RunDirectory, overrides: Sequence[str]) -> Config:
     """What did not train is read from the model that the run began with, wherever that is now."""
-    from groupwise.models import model_identity
+    from groupwise.models.loading import model_identity
 
     config, recorded = saved_config(directory), directory.identity()["model"]
     if overrides:
-        if other := next((each for each in overrides if each.partition("=")[0] not in _MOVABLE), None):
+        if other := next((override for override in overrides if override.partition("=")[0] not in _MOVABLE), None):
             raise InputError(f"'{other}': an export takes only the new places of {', '.join(_MOVABLE)}")
         config = resolve_model(with_absolute_paths(load_config(directory.config_file, overrides)))
     if is_on_hub(config.model) and recorded.startswith(f"{config.model.name}@"):
@@ -46,7 +46,7 @@ def _whole_checkpoint(directory: RunDirectory, step: int | None) -> tuple[Checkp
     latest = directory.checkpoint(step)
     for checkpoint in reversed(directory.checkpoints()) if step is None else [latest]:
         if not (damage := checkpoint_damage(checkpoint.path)):
-            return checkpoint, [f"A later checkpoint is damaged: {each}." for each in problems]
+            return checkpoint, [f"A later checkpoint is damaged: {problem}." for problem in problems]
         problems.append(damage)
     raise InputError(
         f"{'; '.join(problems)}. Put the file back" + ("" if step is None else ", or choose another --step")
@@ -76,7 +76,7 @@ def export_checkpoint(
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with chatter_to(None), tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            from groupwise.learner.export import export
+            from groupwise.learner.checkpoint.export import export
 
             config = _with_its_own_model(directory, overrides)
             notices = export(config, checkpoint.path, Path(scratch, "model"), merged=not adapter, float32=float32)

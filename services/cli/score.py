@@ -5,32 +5,24 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from groupwise.chat.prompting import Prompter
 from groupwise.config.frozen import TeacherConfig
 from groupwise.config.schema import Config
 from groupwise.config.section import suggest
 from groupwise.config.task import Source
 from groupwise.data.examples import Examples
-from groupwise.data.prompting import Prompter
 from groupwise.data.sources import open_table
 from groupwise.data.tables import Table, column_key
 from groupwise.errors import InputError
-from groupwise.records import Completion, Prompt, Request, Rollout, Scores
+from groupwise.records import Prompt, Request, Rollout, Scores
 from groupwise.rewards.functions import check_reward
-from groupwise.services.cli.local import LocalScorer
-from groupwise.services.cli.problems import fail_if_a_reward_always_failed, reward_problems
+from groupwise.services.local import LocalScorer, written_completion
 from groupwise.services.planning.examination import resolve_model
 from groupwise.services.planning.preflight import check_unit_tests, needs_answer, needs_numbers
+from groupwise.services.reporting.problems import fail_if_a_reward_always_failed, reward_problems
 from groupwise.services.waiting import together
 
 _GROUPS_AT_ONCE = 256
-
-
-def written_completion(text: str, tokenizer: Any) -> Completion:
-    """A completion that was not sampled here, so that its tokens have to come from its text."""
-    ids = np.array(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.int32)
-    return Completion.written(ids, text)
 
 
 def _completion_texts(table: Table) -> Iterator[str]:
@@ -48,7 +40,7 @@ def _completion_texts(table: Table) -> Iterator[str]:
 
 def _rollouts(config: Config, examples: Examples) -> Iterator[Rollout]:
     """Neighbouring rows that differ only in their completion are a group."""
-    from groupwise.models import load_tokenizer
+    from groupwise.models.loading import load_tokenizer
 
     tokenizer = load_tokenizer(config.model)
     prompter = Prompter(config, tokenizer, None)

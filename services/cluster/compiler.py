@@ -19,7 +19,7 @@ def _build_error(compiler: str, source: str, include: str) -> str | None:
     folders = [include, *filter(None, map(os.environ.get, ("TRITON_CUDACRT_PATH", "TRITON_CUDART_PATH")))]
     with tempfile.TemporaryDirectory() as scratch:
         (path := Path(scratch, "trial.c")).write_text(source)
-        command = [compiler, str(path), "-shared", "-fPIC", "-o", f"{path}.so", *(f"-I{each}" for each in folders)]
+        command = [compiler, str(path), "-shared", "-fPIC", "-o", f"{path}.so", *(f"-I{folder}" for folder in folders)]
         try:
             done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         except OSError as error:

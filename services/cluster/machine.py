@@ -52,7 +52,7 @@ def smallest_gpu() -> Gpu | None:
         handles = _handles(nvml)
         gpus = [
             Gpu(int(nvml.nvmlDeviceGetMemoryInfo(each).total), nvml.nvmlDeviceGetCudaComputeCapability(each)[0] >= 8)
-            for each in [each for index, each in enumerate(handles) if str(index) in visible] or handles
+            for each in [handle for index, handle in enumerate(handles) if str(index) in visible] or handles
         ]
     except nvml.NVMLError:
         return None

@@ -56,9 +56,9 @@ def declared(text: str) -> list[Node]:
             '[{"count": 4, "resources": {"CPU": 64, "GPU": 8}, "memory_gib": 800}]'
         ) from None
     return [
-        node_with(each.resources, each.count, int(each.memory_gib * GIB) if each.memory_gib else None)
-        for each in kinds
-        if each.count
+        node_with(kind.resources, kind.count, int(kind.memory_gib * GIB) if kind.memory_gib else None)
+        for kind in kinds
+        if kind.count
     ]
 
 

@@ -14,7 +14,7 @@ from groupwise.config.section import is_template_file, is_url
 from groupwise.config.task import Reward
 from groupwise.errors import InputError
 from groupwise.rundir.directory import RunDirectory
-from groupwise.storage import local_path
+from groupwise.runtime.storage import local_path
 
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 Code = TypeVar("Code", Reward, Function)

@@ -44,7 +44,7 @@ def _features(sample: Sample) -> set[tuple[str, str]]:
     units = list(_UNIT.finditer(text))
     spans = ((first, last) for at, first in enumerate(units) for last in units[at : at + _LONGEST])
     calls = (each for name, arguments in _calls(sample) for each in (f"{name}(", f"{name}({arguments})"))
-    return {("phrase", text[first.start() : last.end()]) for first, last in spans} | {("call", each) for each in calls}
+    return {("phrase", text[first.start() : last.end()]) for first, last in spans} | {("call", call) for call in calls}
 
 
 def _advantage(sample: Sample) -> float:

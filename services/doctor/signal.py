@@ -38,7 +38,7 @@ def solved(metrics: Series) -> bool:
     reward = metrics["reward"][~np.isnan(metrics["reward"])]
     parts = (label for label in reward_labels(metrics, "mean") if not _PENALTY.search(label))
     columns = [metrics[f"rewards/{label}/mean"] for label in parts]
-    if len(reward) < 6 or any((each[-3:] == 0).all() and not (each < 0).any() for each in columns):
+    if len(reward) < 6 or any((column[-3:] == 0).all() and not (column < 0).any() for column in columns):
         return False
     gained = reward.max() - reward[:3].mean()
     return bool(gained > 0.2 * abs(reward.max()) and reward[-3:].mean() >= reward.max() - 0.1 * gained)

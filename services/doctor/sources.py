@@ -22,7 +22,7 @@ def setting(settings: dict[str, Any], path: str, default: Any) -> Any:
 
 def _reward_weights(settings: dict[str, Any]) -> dict[str, float]:
     rewards = settings.get("rewards")
-    whole = (each for each in rewards if isinstance(each, dict)) if isinstance(rewards, list) else ()
+    whole = (reward for reward in rewards if isinstance(reward, dict)) if isinstance(rewards, list) else ()
     return {str(each["label"]): setting({"": each}, ".weight", 1.0) for each in whole if "label" in each}
 
 

@@ -189,7 +189,7 @@ class Checkpointer:
             # Groups with pictures or routes are large, and are sampled again after a resume rather than saved.
             groups = [] if self._config.data.image_column else await fetch(queue.groups, self._config.timeouts.rollout)
             ledger = queue.ledger
-            if len(groups) < len(queue.groups) or any(each.rollout.prompt_routes is not None for each in groups):
+            if len(groups) < len(queue.groups) or any(group.rollout.prompt_routes is not None for group in groups):
                 pending = ledger["pending"] + [draw for draw, *_ in ledger["queued"]]
                 ledger, groups = ledger | {"pending": pending, "queued": []}, []
             rows = map(group_to_json, groups)

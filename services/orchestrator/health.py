@@ -19,7 +19,7 @@ class HealthMonitor:
         self._history = RunHistory(run_logger.directory)
         self._last_seen: dict[tuple[str, str | None, str], int] = {}
         self._findings = diagnose(self._history.current(self._settings)).findings
-        self._excused = {each.code for each in self._findings if each.severity == "error"}
+        self._excused = {finding.code for finding in self._findings if finding.severity == "error"}
         self._first_step = step
 
     def examine(self, step: int) -> None:
@@ -40,15 +40,15 @@ class HealthMonitor:
     def gone_bad(self) -> bool:
         """Whether a checkpoint taken now should not count as healthy."""
         return any(
-            each.severity == "error" or (each.severity == "warning" and each.code in _SPOILING)
-            for each in self._findings
+            finding.severity == "error" or (finding.severity == "warning" and finding.code in _SPOILING)
+            for finding in self._findings
         )
 
     @property
     def good_checkpoints(self) -> set[int | None]:
-        return {each.last_good_checkpoint for each in self._findings}
+        return {finding.last_good_checkpoint for finding in self._findings}
 
     def reason_to_stop(self, step: int) -> Finding | None:
         excused = self._excused if step < self._first_step + _GRACE_STEPS else ()
-        errors = (each for each in self._findings if each.severity == "error" and each.code not in excused)
+        errors = (finding for finding in self._findings if finding.severity == "error" and finding.code not in excused)
         return next(errors, None) if self._stop_on_error else None

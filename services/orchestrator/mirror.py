@@ -122,7 +122,7 @@ class Mirror:
             self._copy_files([folder / name for name in sorted(directory.own_files(folder))])
         self._copy_files([status])  # last, since it may say that the run has finished
         if is_safe and keep:
-            steps = {*protected, *remote.steps()[-keep:], *(each.step for each in checkpoints)}
+            steps = {*protected, *remote.steps()[-keep:], *(checkpoint.step for checkpoint in checkpoints)}
             kept = {self._name_of(directory.checkpoint_dir(step)) for step in steps if step}
             for name in {"/".join(name.split("/")[:2]) for name in remote.sizes("checkpoints")} - kept:
                 remote.remove(name)

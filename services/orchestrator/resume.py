@@ -88,8 +88,8 @@ def _comparable(flat: dict[str, Any]) -> dict[str, Any]:
             flat |= {f"{key}.{name}": args[name] for name in free}
             flat[key] = {name: value for name, value in (args or {}).items() if name not in free}
     if servers := flat.get("episode.mcp"):
-        flat |= {f"episode.mcp.{index}.url": each["url"] for index, each in enumerate(servers)}
-        flat["episode.mcp"] = [each["command"] or "a url" for each in servers]
+        flat |= {f"episode.mcp.{index}.url": server["url"] for index, server in enumerate(servers)}
+        flat["episode.mcp"] = [server["command"] or "a url" for server in servers]
     return flat
 
 

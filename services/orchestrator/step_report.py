@@ -2,7 +2,7 @@
 
 import time
 
-from groupwise.advantages import batch_factor
+from groupwise.algorithms.advantages import batch_factor
 from groupwise.config.schema import Config
 from groupwise.data.task import Task, source_names
 from groupwise.records import PEAK_MEMORY, Metrics

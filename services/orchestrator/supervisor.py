@@ -83,7 +83,7 @@ class Supervisor:
     def status(self) -> Status:
         """Also called from the heartbeat's thread."""
         workers, loop = self._workers.placement.statuses(), self._loop
-        is_live, ready = self.state in LIVE_STATES, {each.role for each in workers if each.state == "ready"}
+        is_live, ready = self.state in LIVE_STATES, {worker.role for worker in workers if worker.state == "ready"}
         unplaced = sorted(self._workers.placement.awaiting_capacity.copy())
         stalled = is_live and unplaced and (self.state == "starting" or ready != set(get_args(Role)))
         awaited = [f"room for {name}" for name in unplaced] + self._workers.outages()

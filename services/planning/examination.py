@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from groupwise import adapter_folder
 from groupwise.config.schema import Config, ModelConfig
 from groupwise.errors import InputError
-from groupwise.hub import commit_of, is_adapter, is_on_hub
+from groupwise.models import adapter_folder
+from groupwise.models.hub import commit_of, is_adapter, is_on_hub
 
 
 def resolve_model(config: Config) -> Config:
@@ -41,8 +41,8 @@ def _pinned(adapter: ModelConfig) -> str:
 
 def examine(model: ModelConfig, *, weights: bool) -> list[str]:
     """Raises `InputError` for a model that cannot be trained as it is. Returns notices."""
-    from groupwise.model_files import stored_tensors
-    from groupwise.models import check_loading, load_architecture, some_of, trial_load
+    from groupwise.models.loading import check_loading, load_architecture, some_of, trial_load
+    from groupwise.models.model_files import stored_tensors
 
     if (stored := stored_tensors(model)) is None and weights and not is_on_hub(model):
         raise InputError(

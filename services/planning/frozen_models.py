@@ -26,7 +26,7 @@ def _naming(setting: str) -> Iterator[None]:
 
 def resolve_frozen_models(config: Config, tokenizer: Any, longest: int, *, weights: bool) -> Config:
     """`longest` is the most tokens of a sequence. Without `weights`, for planning, no server is asked."""
-    from groupwise.models import load_architecture
+    from groupwise.models.loading import load_architecture
 
     outputs = load_architecture(config.model).get_text_config().vocab_size
     for setting, frozen in config.frozen_models.items():
@@ -44,7 +44,7 @@ def resolve_frozen_models(config: Config, tokenizer: Any, longest: int, *, weigh
 
 
 def _compare(frozen: Config, tokenizer: Any, outputs: int, longest: int) -> None:
-    from groupwise.models import context_length, load_architecture, load_tokenizer
+    from groupwise.models.loading import context_length, load_architecture, load_tokenizer
 
     name, ours, theirs = frozen.model.name, tokenizer.get_vocab(), load_tokenizer(frozen.model).get_vocab()
     if differing := ours.items() ^ theirs.items():

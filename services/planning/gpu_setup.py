@@ -16,7 +16,7 @@ def gpu_roles(config: Config) -> set[str]:
 
 
 def _has_recurrent_layers(config: Config) -> bool:
-    from groupwise.models import load_architecture
+    from groupwise.models.loading import load_architecture
 
     return "linear_attention" in (getattr(load_architecture(config.model).get_text_config(), "layer_types", None) or ())
 

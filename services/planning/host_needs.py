@@ -47,10 +47,10 @@ RAY = Part(_PROCESSES, *_RAY)
 def at_the_peak(parts: Iterable[Part], bound: Literal["least", "most"]) -> list[Part]:
     """Those that are held together when most is held."""
     parts = list(parts)
-    moments = [[each for each in parts if each.when in ("always", when)] for when in ("training", "export")]
-    starting = [each for each in parts if each.when == "start"]
+    moments = [[part for part in parts if part.when in ("always", when)] for when in ("training", "export")]
+    starting = [part for part in parts if part.when == "start"]
     if bound == "most":
-        moments.append(starting + [each for each in parts if each.when == "always"])
+        moments.append(starting + [part for part in parts if part.when == "always"])
     else:  # workers start at their own pace, so nothing is sure to be there beside a model that is being loaded
         moments += [[each] for each in starting]
     return max(moments, key=lambda moment: sum(getattr(each, bound) for each in moment))
@@ -94,7 +94,8 @@ class HostNeeds:
         self._sharded = config.learner.zero_stage == 3
         self._policy = _loaded(config, self._model)
         self._frozen = {
-            key: _loaded(config.for_frozen(each), self._model.frozen[key]) for key, each in config.frozen_models.items()
+            key: _loaded(config.for_frozen(model), self._model.frozen[key])
+            for key, model in config.frozen_models.items()
         }
 
     def _groups(self, steps: float) -> Part:
@@ -145,11 +146,11 @@ class HostNeeds:
             return
         if self._sharded or not config.learner.offload_reference:
             models += self._copies()
-        most = max(each.maybe_copied for each in models)
+        most = max(model.maybe_copied for model in models)
         if self._sharded:  # a resume writes the checkpoint over the mapped weights
             most = max(most, self._model.width * self._model.trained)
         remedy = _SMALLER if self._sharded or self._ranks == 1 else "set learner.zero_stage to 3, where one rank loads"
-        yield Part("loading the model", max(each.surely_copied for each in models), most, remedy, "start")
+        yield Part("loading the model", max(model.surely_copied for model in models), most, remedy, "start")
 
     def _offloaded(self) -> Iterator[Part]:
         learner, width = self._config.learner, self._model.width
@@ -173,18 +174,18 @@ class HostNeeds:
         config, model, stage = self._config, self._model, self._config.learner.zero_stage
         models = [self._policy, *self._copies()]
         if self._sharded:
-            weights = planned = sum(each.whole for each in models) / self._ranks
+            weights = planned = sum(model.whole for model in models) / self._ranks
         else:
             written = model.width * model.trained
-            weights = max(written, self._policy.surely_copied) + sum(each.surely_copied for each in models[1:])
-            planned = max(written, self._policy.maybe_copied) + sum(each.maybe_copied for each in models[1:])
-        mapped = 0 if self._sharded else max(sum(each.whole for each in models) - planned, 0)
+            weights = max(written, self._policy.surely_copied) + sum(model.surely_copied for model in models[1:])
+            planned = max(written, self._policy.maybe_copied) + sum(model.maybe_copied for model in models[1:])
+        mapped = 0 if self._sharded else max(sum(model.whole for model in models) - planned, 0)
         optimizer = (12 / self._ranks if stage else 8) * model.trained
         state = self._memory.learner.state - mapped
         if config.learner.offload_optimizer:  # the learner's own plan leaves out what is offloaded
             state += (16 + 2 * model.width) * model.trained / self._ranks
         if config.learner.offload_reference:
-            state += sum(each.whole for each in models[1:]) / (self._ranks if self._sharded else 1)
+            state += sum(model.whole for model in models[1:]) / (self._ranks if self._sharded else 1)
         remedy = _SMALLER if config.lora.rank else "train a LoRA adapter (lora.rank)"
         least = weights + optimizer
         yield Part("the learner's weights and optimizer", least, max(state, least), remedy)
@@ -241,7 +242,7 @@ class HostNeeds:
         yield _process(_WITH_TORCH, cuda=self._cuda)
         if self._cuda:
             models = [policy, *filter(None, [reference])]
-            least, most = max(each.surely_copied for each in models), max(each.maybe_copied for each in models)
+            least, most = max(model.surely_copied for model in models), max(model.maybe_copied for model in models)
             yield Part("loading the model", least, most, self._fewer_samplers(), "start")
             if config.rollout.colocate:
                 asleep = (policy.whole if config.lora.rank else 0) + (reference.whole if reference else 0)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from groupwise.config.planned import PlannedConfig
-from groupwise.learner.zero_buffers import PREFETCH, REDUCE_BUCKET, STEP_GROUP
+from groupwise.learner.backend.zero_buffers import PREFETCH, REDUCE_BUCKET, STEP_GROUP
 from groupwise.services.planning.hardware import GIB
 from groupwise.services.planning.model_profile import ModelProfile
 
@@ -109,7 +109,7 @@ class _Rank:
             yield beside + self._gathered() + measured.layers.with_copies(copied)
             yield beside + self._gathered(in_head=True) + measured.head.with_copies(copied)
             visits = config.learner.offload_reference and stage != 3
-            for copy in (each for each in self._copies if visits or each is not model):
+            for copy in (copy for copy in self._copies if visits or copy is not model):
                 forward = copy.activations(batch, backward=False, split=split)
                 gathered = 2 * copy.width * (copy.largest + PREFETCH) if stage == 3 else 0
                 yield (

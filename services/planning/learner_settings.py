@@ -38,7 +38,9 @@ def fastest(config: Config, model: ModelProfile, hardware: Hardware, room: float
     ladders = []
     for stage, recompute in itertools.product(_stages(config), (False, True)):
         options = [settle(config, {_STAGE: stage, _RECOMPUTE: recompute, _BUDGET: budget}) for budget in _BUDGETS]
-        enough = next(i for i, each in enumerate(options) if seconds(each) <= _WORTH_MORE_MEMORY * seconds(options[-1]))
+        enough = next(
+            i for i, option in enumerate(options) if seconds(option) <= _WORTH_MORE_MEMORY * seconds(options[-1])
+        )
         ladders.append(options[max(enough, _BUDGETS.index(DEFAULT_BUDGET)) :: -1])
     best = None
     for ladder in sorted(ladders, key=lambda ladder: seconds(ladder[0])):

@@ -23,8 +23,8 @@ def loaded(model: ModelConfig, parameters: int, *, has_experts: bool = False) ->
     """By its files' headers if they are on this machine, and otherwise by its config."""
     import torch
 
-    from groupwise.model_files import stored_tensors, weight_files
-    from groupwise.models import load_architecture
+    from groupwise.models.loading import load_architecture
+    from groupwise.models.model_files import stored_tensors, weight_files
 
     dtype = getattr(torch, model.dtype)
     whole = dtype.itemsize * parameters
@@ -43,7 +43,7 @@ def loaded_reward_model(args: RewardModelArgs) -> tuple[Loaded, int] | None:
     import torch
     from transformers import AutoModelForSequenceClassification
 
-    from groupwise.models import load_architecture
+    from groupwise.models.loading import load_architecture
 
     model = ModelConfig(
         name=args.model,

@@ -4,15 +4,15 @@ import functools
 import logging
 from typing import TYPE_CHECKING, Any
 
-from groupwise.adapter_folder import with_its_shape
+from groupwise.chat.prompting import prompt_limit
 from groupwise.config.frozen import FrozenModel
 from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
-from groupwise.data.prompting import prompt_limit
+from groupwise.models.adapter_folder import with_its_shape
 
 if TYPE_CHECKING:
-    from groupwise.learner.activations import Activations
-    from groupwise.learner.worst_case import BatchShape
+    from groupwise.learner.memory.activations import Activations
+    from groupwise.learner.memory.worst_case import BatchShape
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class ModelProfile:
         """`config` has its device and dtype resolved."""
         from torch import nn
 
-        from groupwise.learner.activations import ActivationMeter, layer_configs  # slow to import
+        from groupwise.learner.memory.activations import ActivationMeter, layer_configs  # slow to import
 
         self._meter = meter = ActivationMeter(config)
         model = meter.model
@@ -32,23 +32,23 @@ class ModelProfile:
         self._layer_configs = layer_configs(model)
         self.width = 2 if config.model.dtype == "bfloat16" else 4  # bytes of a weight
         self.tower_bytes_per_token = self.width * _tower_values(model, config)
-        sizes = [each.numel() for each in model.parameters()]
-        trained = [each.numel() for each in model.parameters() if each.requires_grad]
+        sizes = [parameter.numel() for parameter in model.parameters()]
+        trained = [parameter.numel() for parameter in model.parameters() if parameter.requires_grad]
         self.parameters: int = sum(sizes)
         self.largest: int = max(sizes)
         self.trained, self.largest_trained = sum(trained), max(trained)
-        self.largest_layer: int = max((sum(p.numel() for p in each.parameters()) for each in meter.layers), default=0)
+        self.largest_layer: int = max((sum(p.numel() for p in layer.parameters()) for layer in meter.layers), default=0)
         self.outside_linear_layers: int = sum(
-            each.numel()
+            parameter.numel()
             for module in model.modules()
             if not isinstance(module, nn.Linear | nn.Embedding)
-            for each in module.parameters(recurse=False)
+            for parameter in module.parameters(recurse=False)
         )
         experts = [each for name, each in model.named_parameters() if ".experts." in name and each.ndim == 3]
         chosen = self.size("num_experts_per_tok")
-        self.active = self.parameters - sum(each.numel() - each[:chosen].numel() for each in experts)
+        self.active = self.parameters - sum(expert.numel() - expert[:chosen].numel() for expert in experts)
         # By their settings, the teacher and the reference, where they are other models.
-        self.frozen = {key: ModelProfile(_of_frozen(config, each)) for key, each in config.frozen_models.items()}
+        self.frozen = {key: ModelProfile(_of_frozen(config, model)) for key, model in config.frozen_models.items()}
 
     def reference(self, config: Config) -> "ModelProfile | None":
         """The learner's copy of a reference model. With LoRA, the starting model needs none."""
@@ -61,7 +61,7 @@ class ModelProfile:
 
     def size(self, name: str) -> int:
         """A number in the architecture: 0 if it has none, and the largest if its layers differ."""
-        values = [getattr(each, name, None) for each in self._layer_configs]
+        values = [getattr(config, name, None) for config in self._layer_configs]
         return max(int(max(each) if isinstance(each, list | tuple) else each or 0) for each in values)
 
     def longest_prompt(self, config: Config) -> int:
@@ -78,7 +78,7 @@ class ModelProfile:
         return min(longest, getattr(self.text, "max_position_embeddings", None) or longest)
 
     def fullest_batches(self, config: PlannedConfig) -> list["BatchShape"]:
-        from groupwise.learner.worst_case import fullest_batches
+        from groupwise.learner.memory.worst_case import fullest_batches
 
         return fullest_batches(
             config, self.longest_prompt(config), self.text.vocab_size, shared=self._meter.paths.shared
@@ -87,7 +87,7 @@ class ModelProfile:
     @functools.cached_property
     def unmeasurable(self) -> str | None:
         """Why the model does not run on the meta device, if it does not."""
-        from groupwise.learner.worst_case import GroupShape
+        from groupwise.learner.memory.worst_case import GroupShape
 
         try:
             self._meter.measure((GroupShape(4, (4, 4)),), recompute=True)
@@ -99,7 +99,7 @@ class ModelProfile:
     def activations(
         self, batch: "BatchShape", *, recompute: bool = False, backward: bool = True, split: int = 1
     ) -> "Activations":
-        from groupwise.learner.activations import Activations, Phase
+        from groupwise.learner.memory.activations import Activations, Phase
 
         if self.unmeasurable:  # what a plain dense model of this size keeps, which is seldom too much
             hidden, layers = self.size("hidden_size"), self.size("num_hidden_layers")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from groupwise.config.objective import Objective
 from groupwise.errors import InputError, RunError
 from groupwise.rewards.estimator import estimate, load_estimator
-from groupwise.usercode import keywords_of
+from groupwise.runtime.usercode import keywords_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,7 +24,7 @@ def try_objective(objective: Objective) -> None:
             for rewards in _GROUPS:
                 estimate(objective, rewards, _LENGTHS)
         if not objective.spec.term:
-            from groupwise.learner.objectives import load_term  # slow to import
+            from groupwise.learner.losses.objectives import load_term  # slow to import
 
             taken |= load_term(objective)[1].keys()
             _try_loss(objective)
@@ -37,8 +37,8 @@ def try_objective(objective: Objective) -> None:
 def _try_loss(objective: Objective) -> None:
     import torch
 
-    from groupwise.learner.objectives import term_of
-    from groupwise.learner.terms import Tokens
+    from groupwise.learner.losses.objectives import term_of
+    from groupwise.learner.losses.terms import Tokens
 
     generator, owners = (
         torch.Generator().manual_seed(0),

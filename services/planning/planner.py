@@ -7,7 +7,7 @@ from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
 from groupwise.config.vllm_args import checked_vllm_args
 from groupwise.errors import InputError
-from groupwise.learner.split_limits import why_not_split_rows
+from groupwise.learner.model.split_limits import why_not_split_rows
 from groupwise.services.planning import learner_settings
 from groupwise.services.planning.defaults import fill, resolve_device, settle
 from groupwise.services.planning.hardware import GIB, Hardware
@@ -81,10 +81,12 @@ def make_plan(config: Config, hardware: Hardware, *, planning: bool = False) -> 
 
 
 def _why_not_split_rows(config: Config, ranks: int) -> str | None:
-    from groupwise.models import load_architecture
+    from groupwise.models.loading import load_architecture
 
     models = (config, *map(config.for_frozen, config.frozen_models.values()))
-    return next(filter(None, (why_not_split_rows(each, load_architecture(each.model), ranks) for each in models)), None)
+    return next(
+        filter(None, (why_not_split_rows(model, load_architecture(model.model), ranks) for model in models)), None
+    )
 
 
 def _its(gpus: int) -> str:
@@ -117,7 +119,7 @@ class _GpuPlanner:
 
     def plan(self) -> Plan:
         splits = self._splits()
-        fitting = (self._fit_learner(each, sharing) for sharing in self._row_splits() for each in splits)
+        fitting = (self._fit_learner(split, sharing) for sharing in self._row_splits() for split in splits)
         config = next((each for each in fitting if each), None) or learner_settings.most_frugal(
             self._divide_gpus(splits[-1], self._rank_counts(splits[-1])[-1], self._config.learner.least_ranks)
         )
@@ -207,7 +209,7 @@ class _GpuPlanner:
             if ranks % sharing == 0 or counts[-1] == ranks > sharing
         )
         room = _USABLE * self._learner_room
-        found = (learner_settings.fastest(each, self._model, self._hardware, room) for each in layouts)
+        found = (learner_settings.fastest(layout, self._model, self._hardware, room) for layout in layouts)
         return next((each for each in found if each), None)
 
     def _refuse(self, message: str, hardware: Hardware) -> None:

@@ -4,22 +4,22 @@ import math
 import shutil
 from dataclasses import replace
 
+from groupwise.chat.prompting import Prompter
+from groupwise.chat.tools import load_tools
 from groupwise.config.schema import Config
 from groupwise.config.section import suggest
 from groupwise.config.vllm_args import check_max_model_len, checked_vllm_args
-from groupwise.conversation.tools import load_tools
 from groupwise.data.examples import Examples
-from groupwise.data.prompting import Prompter
 from groupwise.data.tables import column_key
 from groupwise.data.task import Task, read_examples
 from groupwise.errors import InputError
-from groupwise.imports import collector_paused
 from groupwise.records import EpisodeCounts, Scores
 from groupwise.rewards.builtin import NEEDS_ANSWER, NEEDS_MATH
 from groupwise.rewards.functions import arguments, check_reward
 from groupwise.rewards.sandbox.unit_tests import WITHOUT_BUBBLEWRAP, UnitTestArgs, bubblewrap, check_columns
 from groupwise.rollout.episodes.guest import load_episode_function
 from groupwise.rollout.sampler import load_dialogue
+from groupwise.runtime.imports import collector_paused
 from groupwise.services.planning.examination import examine, resolve_model
 from groupwise.services.planning.frozen_models import resolve_frozen_models
 from groupwise.services.planning.objective_trial import try_objective
@@ -47,9 +47,9 @@ def _check_best_metric(config: Config, sources: list[str]) -> None:
     sample = replace(sample, episodes=(EpisodeCounts(1, 0, 0, "done"),) * config.has_episodes)
     known = list(evaluation_metrics([sample]))
     if name.startswith("sources/") or name in sources:
-        source = next((each for each in sources if name.startswith(f"sources/{each}/")), None)
+        source = next((source for source in sources if name.startswith(f"sources/{source}/")), None)
         if source is None or len(sources) < 2:
-            choices = ", ".join(f"sources/{each}/reward" for each in sources) if len(sources) > 1 else "reward"
+            choices = ", ".join(f"sources/{source}/reward" for source in sources) if len(sources) > 1 else "reward"
             raise InputError(f"eval.best_metric: an evaluation has no '{name}'; write it like {choices}")
         name = name.removeprefix(f"sources/{source}/")
     may_be_logged = any(":" in reward.name for reward in config.rewards) and not name.startswith(
@@ -62,7 +62,7 @@ def _check_best_metric(config: Config, sources: list[str]) -> None:
 def check_unit_tests(config: Config, sources: list[Examples]) -> list[str]:
     """Returns notices."""
     notices = []
-    for args in (UnitTestArgs(**arguments(each)) for each in config.rewards if each.name == "unit_tests"):
+    for args in (UnitTestArgs(**arguments(reward)) for reward in config.rewards if reward.name == "unit_tests"):
         if sources:
             check_columns(args, sorted({name for examples in sources for name in examples.column_names}))
         notices += [] if bubblewrap(args) else [WITHOUT_BUBBLEWRAP]
@@ -77,8 +77,8 @@ def _check_columns(config: Config, sources: list[Examples]) -> None:
 
 
 def _check_vision(config: Config, sources: list[Examples]) -> None:
-    from groupwise.models import sees_images
-    from groupwise.vision import FAMILIES
+    from groupwise.models.loading import sees_images
+    from groupwise.models.vision import FAMILIES
 
     column, model = config.data.image_column, config.model
     columns = sorted({name for examples in sources for name in examples.column_names})
@@ -149,14 +149,19 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
     notices = check_unit_tests(config, [*train, *evaluation])
 
     with collector_paused():
-        from groupwise.models import context_length, load_architecture, load_skeleton, load_tokenizer  # slow to import
+        from groupwise.models.loading import (  # slow to import
+            context_length,
+            load_architecture,
+            load_skeleton,
+            load_tokenizer,
+        )
 
     config = resolve_model(config)
     notices += examine(config.model, weights=weights)
     check_policy_rotary(config)
     check_max_model_len(config, context_length(config.model))
     if config.lora.targets:
-        from groupwise import lora
+        from groupwise.models import lora
 
         (lora.add if config.model.adapter else lora.targets)(load_skeleton(config.model), config)
     _check_vision(config, [*train, *evaluation])

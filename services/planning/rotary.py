@@ -21,7 +21,7 @@ def _switching_length(architecture: Any) -> int | None:
 
 def check_rotary(model: ModelConfig, longest: int, limits: str) -> None:
     """`longest` is the most tokens that the settings named in `limits` allow a sequence."""
-    from groupwise.models import load_architecture  # slow to import
+    from groupwise.models.loading import load_architecture  # slow to import
 
     if (length := _switching_length(load_architecture(model))) and longest > length:
         raise InputError(

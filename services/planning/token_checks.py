@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from groupwise.conversation.turn_end import undeclared_turn_end
+from groupwise.chat.turn_end import undeclared_turn_end
 from groupwise.data.task import OverlongPromptError, Task
 from groupwise.errors import InputError
 
@@ -38,7 +38,7 @@ def check_embedding(task: Task, tokenizer: Any, size: int) -> None:
 
 
 def turn_end_notices(task: Task, tokenizer: Any) -> list[str]:
-    from groupwise.models import end_token_ids  # slow to import
+    from groupwise.models.loading import end_token_ids  # slow to import
 
     config = task.config
     declared = end_token_ids(config.model, tokenizer) | set(config.sampling.stop_token_ids)

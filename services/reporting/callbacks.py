@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from groupwise.config.functions import Callback
 from groupwise.config.section import suggest
 from groupwise.errors import InputError, RunError
-from groupwise.usercode import load_object, user_traceback
+from groupwise.runtime.usercode import load_object, user_traceback
 
 Hook = Literal["on_step", "on_evaluation", "on_checkpoint", "on_end"]
 _HOOKS = list(get_args(Hook))

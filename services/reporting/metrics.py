@@ -5,10 +5,10 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import get_args
 
-from groupwise.advantages import Values, standardise
+from groupwise.algorithms.advantages import Values, standardise
 from groupwise.config.objective import Objective
 from groupwise.records import Ending, Metrics, Scores
-from groupwise.tally import Tally
+from groupwise.records.tally import Tally
 
 _Z_95 = statistics.NormalDist().inv_cdf(0.975)
 
@@ -79,7 +79,9 @@ def group_metrics(groups: Sequence[Scores]) -> Metrics:
     tally = Tally()
     comparable = (scores for scores in groups if len(_present(_rewards(scores))) > 1)
     tally.observe("frac_reward_zero_std", (not any(standardise(scores.totals)) for scores in comparable))
-    tally.observe("completions/frac_identical_groups", (each.distinct == 1 for each in groups if len(each.totals) > 1))
+    tally.observe(
+        "completions/frac_identical_groups", (group.distinct == 1 for group in groups if len(group.totals) > 1)
+    )
     return tally.values()
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from groupwise.config.masking import masked
 from groupwise.errors import whole_characters
+from groupwise.masking import masked
 
 STANDARD_ERROR = 2
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

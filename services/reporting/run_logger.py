@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from groupwise.config.masking import masked
 from groupwise.config.secrets import scrubbed
+from groupwise.masking import masked
 from groupwise.records import Metrics
 from groupwise.rundir.files import encode
 from groupwise.rundir.writer import RunWriter

@@ -65,13 +65,13 @@ class Reference:
         return Check("gradient", True, f"all {len(errors)} tensors are within {errors[worst]:.2g} of a plain reference")
 
     def _gap(self, weights: Tensors, rollout: Rollout) -> float:
-        sampled = torch.cat([torch.tensor(each.logprobs) for each in rollout.completions])
+        sampled = torch.cat([torch.tensor(completion.logprobs) for completion in rollout.completions])
         return float((torch.cat(self._logprobs(weights, rollout)) - sampled).abs().mean())
 
     @torch.no_grad()
     def check_parity(self, rollouts: Mapping[str, Rollout], weights: Tensors) -> Check:
         """By sampler, what each sampled after it was sent these weights."""
-        sent = {name: each.to(getattr(torch, self._dtype)).float() for name, each in weights.items()}
+        sent = {name: weight.to(getattr(torch, self._dtype)).float() for name, weight in weights.items()}
         gaps = {sampler: self._gap(sent, rollout) for sampler, rollout in rollouts.items()}
         sampler = max(gaps, key=gaps.__getitem__)
         gap, rollout, limit = gaps[sampler], rollouts[sampler], _PARITY_TOLERANCE[self._dtype]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from groupwise.learner.worst_case import made_up_groups
+from groupwise.learner.memory.worst_case import made_up_groups
 from groupwise.records import PEAK_MEMORY
 from groupwise.services.planning.hardware import GIB
 from groupwise.services.planning.planner import MemoryPlan

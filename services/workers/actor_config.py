@@ -8,7 +8,9 @@ def for_actors(config: PlannedConfig, *, with_rewards: bool = False, with_episod
     """Without in-memory data, nor the user's callables where they are not needed."""
     config = with_paths(config, relative_to_job)
     rewards = (
-        config.rewards if with_rewards else tuple(each.model_copy(update={"function": None}) for each in config.rewards)
+        config.rewards
+        if with_rewards
+        else tuple(reward.model_copy(update={"function": None}) for reward in config.rewards)
     )
     if not with_episodes:
         config = config.with_values({"tools": (), "episode.function": None})

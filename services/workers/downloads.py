@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from groupwise.actor import Actor
 from groupwise.config.frozen import FrozenModel
 from groupwise.config.schema import Config, ModelConfig
-from groupwise.hub import is_on_hub
+from groupwise.models.hub import is_on_hub
+from groupwise.runtime.actor import Actor
 from groupwise.services.workers.handle import WorkerHandle
 
 

@@ -10,10 +10,10 @@ from typing import Concatenate, Generic, Literal, ParamSpec, TypeVar
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from groupwise.actor import Actor
 from groupwise.config.schema import TimeoutsConfig
 from groupwise.errors import GroupwiseError
 from groupwise.rundir.directory import Role, WorkerState, WorkerStatus
+from groupwise.runtime.actor import Actor
 from groupwise.services.cluster.cluster import Reference, RemoteActor
 
 A_co = TypeVar("A_co", bound=Actor, covariant=True)

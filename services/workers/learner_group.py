@@ -9,7 +9,7 @@ from typing import TypeVar
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import GroupwiseError
 from groupwise.learner.actor import LearnerActor
-from groupwise.learner.shares import divide
+from groupwise.learner.batching.rank_work import divide
 from groupwise.records import PEAK_MEMORY, Group, Metrics
 from groupwise.rundir.checksums import Manifest
 from groupwise.services.cluster.cluster import Reference, Reservation
@@ -20,7 +20,7 @@ from groupwise.services.workers.downloads import Downloads
 from groupwise.services.workers.handle import Timeout, WorkerHandle, WorkerLostError
 from groupwise.services.workers.placement import Placement
 from groupwise.services.workers.producers import Scored
-from groupwise.weight_sync.protocol import Invitation
+from groupwise.weight_sync.protocol import BroadcastSpec
 
 T = TypeVar("T")
 Rank = WorkerHandle[LearnerActor]
@@ -107,9 +107,9 @@ class LearnerGroup:
         if references == self._received:
             return set()
         self._received = []
-        outlines = [group.outline for group in groups]
+        summaries = [group.summary for group in groups]
         work = divide(
-            outlines, self._config, len(self._ranks), shared=self._shared, checks_sampler=self._checks_sampler
+            summaries, self._config, len(self._ranks), shared=self._shared, checks_sampler=self._checks_sampler
         )
         shares = dict(zip(self._ranks, work, strict=True))
 
@@ -149,10 +149,10 @@ class LearnerGroup:
                 affected.setdefault(problem, []).append(rank.name)
         return [f"{', '.join(names)}: {problem}" for problem, names in affected.items()]
 
-    async def invite(self, receivers: int) -> Invitation:
+    async def invite(self, receivers: int) -> BroadcastSpec:
         return await self._first(lambda rank: rank.send(LearnerActor.invite, receivers), "a broadcast group")
 
-    async def connect(self, invitation: Invitation) -> None:
+    async def connect(self, invitation: BroadcastSpec) -> None:
         await self._first(lambda rank: rank.send(LearnerActor.connect, invitation), "a broadcast group")
 
     def send_weights(self) -> list[Awaitable[None]]:

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from ray.exceptions import RayError
 
-from groupwise.actor import Actor
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import InputError, RunError
 from groupwise.rundir.directory import Role, WorkerStatus
+from groupwise.runtime.actor import Actor
 from groupwise.services.cluster import nodes
 from groupwise.services.cluster.actor_env import actor_environment
 from groupwise.services.cluster.cluster import Cluster, Reservation
@@ -71,7 +71,7 @@ class Placement:
     async def await_capacity(self, group: Reservation, what: str) -> None:
         started = time.monotonic()
         need = ", ".join(
-            f"{sum(each[kind] for each in group.bundle_specs):g} {kind}" if kind in ("CPU", "GPU") else f"on {kind}"
+            f"{sum(spec[kind] for spec in group.bundle_specs):g} {kind}" if kind in ("CPU", "GPU") else f"on {kind}"
             for kind in sorted(group.bundle_specs[0])
         )
         try:

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from groupwise.actor import Actor
 from groupwise.rundir.directory import Role
+from groupwise.runtime.actor import Actor
 from groupwise.services.cluster.cluster import Reservation
 from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.waiting import Changes, cancel

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from groupwise.actor import Actor
 from groupwise.config.schema import Config
-from groupwise.outline import Outline
 from groupwise.records import Group, Metrics, Request, Rollout, Scores
+from groupwise.records.summary import GroupSummary
 from groupwise.rewards.actor import RewardActor, RewardModelActor
 from groupwise.rewards.inputs import RewardResult, TrainerState
 from groupwise.rollout.actor import RolloutActor
+from groupwise.runtime.actor import Actor
 from groupwise.services.cluster.cluster import Cluster, Reference, by_reference
 from groupwise.services.waiting import Changes, together
 from groupwise.services.workers.handle import WorkerHandle, WorkerLostError
@@ -32,20 +32,22 @@ class Scored:
     """What the driver holds of a group."""
 
     version: int
-    outline: Outline
+    summary: GroupSummary
     reference: Reference[Group]
     sampling_time: float = 0.0  # seconds from the request to the last token
     scoring_time: float = 0.0
 
     @property
     def scores(self) -> Scores:
-        return self.outline.scores
+        return self.summary.scores
 
 
 async def fetch(references: Sequence[Reference[Group]], timeout: float) -> list[Group]:
     """The groups that can still be had: one is lost if the node that scored it is."""
-    results = await asyncio.gather(*(asyncio.wait_for(each, timeout) for each in references), return_exceptions=True)
-    return [each for each in results if isinstance(each, Group)]
+    results = await asyncio.gather(
+        *(asyncio.wait_for(reference, timeout) for reference in references), return_exceptions=True
+    )
+    return [result for result in results if isinstance(result, Group)]
 
 
 class Producers:
@@ -57,13 +59,13 @@ class Producers:
         # A scorer ends its own slow calls, so one that is silent for longer is itself stuck. It may have to
         # start a process for a call first, and between two calls of a grader it pauses for up to 30 s.
         slowest = max(
-            (each.timeout or config.scoring.timeout for each in config.rewards), default=config.scoring.timeout
+            (reward.timeout or config.scoring.timeout for reward in config.rewards), default=config.scoring.timeout
         )
         self._scoring_patience = slowest + config.timeouts.rollout
 
     def restore(self, group: Group) -> Scored:
         """For a group that the driver has itself, as from a checkpoint."""
-        return Scored(group.rollout.version, Outline.of(group), self._cluster.put(group))
+        return Scored(group.rollout.version, GroupSummary.of(group), self._cluster.put(group))
 
     def serving(self, version: int = 0) -> list[Sampler]:
         """The samplers that have this version or a later one. A new sampler has none at first."""
@@ -132,11 +134,11 @@ class Producers:
         models = self._pools.reward_models
         results = await together(self._model_reward(pool, rollout) for pool in models.values())
         modelled = dict(zip(models, results, strict=True))
-        outline, group = await self._ask(
+        summary, group = await self._ask(
             self._pools.scorers,
             lambda worker: worker.send_for_pair(RewardActor.score, by_reference(rollout), state, modelled),
         )
-        return Scored(version, outline, group, sampled - started, time.monotonic() - sampled)
+        return Scored(version, summary, group, sampled - started, time.monotonic() - sampled)
 
     async def _model_reward(self, pool: WorkerPool[RewardModelActor], rollout: Reference[Rollout]) -> RewardResult:
         result, _ = await self._ask(

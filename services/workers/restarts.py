@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from groupwise.config.schema import RecoveryConfig
 from groupwise.errors import InputError, RunError
-from groupwise.hub import HubError
+from groupwise.models.hub import HubError
 from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.workers.handle import OutageError, UnplacedError, WorkerLostError
 
@@ -84,7 +84,7 @@ class Restarts:
         losses = self._losses[name]
         losses.append(loss)
         if len(losses) > self._max_restarts:
-            first = next((each for each in losses if each.raised), losses[0])
+            first = next((loss for loss in losses if loss.raised), losses[0])
             raise RunError(
                 f"{first}; gave up after {len(losses) - 1} restarts without a new step (recovery.max_restarts)"
             )

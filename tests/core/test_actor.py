@@ -3,7 +3,8 @@ import pickle
 
 import pytest
 
-from groupwise import RunError, actor
+from groupwise import RunError
+from groupwise.runtime import actor
 
 
 class TwoArgumentsError(Exception):

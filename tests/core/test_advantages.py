@@ -3,7 +3,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from groupwise.advantages import batch_factor, group_advantages, learning_signal, weighted_sum
+from groupwise.algorithms.advantages import batch_factor, group_advantages, learning_signal, weighted_sum
 from groupwise.config.objective import Objective
 from tests.support.tiny import make_completion, make_config, make_group
 

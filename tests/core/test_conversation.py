@@ -5,8 +5,8 @@ from typing import Literal
 import pytest
 
 from groupwise import InputError
+from groupwise.chat.tools import Tool
 from groupwise.config.functions import Function
-from groupwise.conversation.tools import Tool
 from groupwise.rollout.sampler import load_dialogue
 from tests.support.chats import save_chat_tokenizer
 from tests.support.tiny import make_config

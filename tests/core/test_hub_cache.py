@@ -10,9 +10,10 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from transformers import AutoModelForCausalLM
 
 from benchmarks.harness import write_task
-from groupwise import load_config, lora
-from groupwise.hub import download_weights
-from groupwise.models import (
+from groupwise import load_config
+from groupwise.models import lora
+from groupwise.models.hub import download_weights
+from groupwise.models.loading import (
     end_token_ids,
     load_model,
     load_processor,

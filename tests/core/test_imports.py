@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from groupwise.imports import collector_paused
+from groupwise.runtime.imports import collector_paused
 
 
 def test_collector_runs_again_after_a_failed_import_and_not_before_the_outermost_pause_ends():

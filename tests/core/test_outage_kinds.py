@@ -8,7 +8,7 @@ import urllib.request
 import pytest
 
 from groupwise import TryLater
-from groupwise.outages import current_outage
+from groupwise.runtime.outages import current_outage
 from tests.support.flaky import flaky_service
 
 QUESTION = {"model": "m", "messages": [{"role": "user", "content": "?"}], "max_tokens": 1}

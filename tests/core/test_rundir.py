@@ -126,9 +126,8 @@ def test_copy_of_a_live_run_is_free(writer, tmp_path):
 
 
 def test_log_keeps_its_start_and_its_end_under_a_limit_while_it_is_written(tmp_path):
-    code = (
-        "import sys, time, pathlib, groupwise.actor as a; a.send_output_to(pathlib.Path(sys.argv[1])); print('first')"
-    )
+    code = "import sys, time, pathlib, groupwise.runtime.actor as a; a.send_output_to(pathlib.Path(sys.argv[1]))"
+    code += "; print('first')"
     code += "; [print('x' * 10**5) for _ in range(600)]; time.sleep(0.6); print('last')"
     subprocess.run([sys.executable, "-u", "-c", code, tmp_path / "log"], check=True)
     log = (tmp_path / "log").read_text()

@@ -7,11 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from groupwise import Config, InputError, load_config
-from groupwise.child_environment import child_environment
-from groupwise.config import masking
+from groupwise import Config, InputError, load_config, masking
+from groupwise.config.child_environment import child_environment
 from groupwise.config.secrets import guard_secrets, scrubbed, secrets_of, shown, stored
-from groupwise.log_files import mask_logs
+from groupwise.runtime.log_files import mask_logs
 from groupwise.services.orchestrator.resume import differences, flatten, learning_changes, ranking_changes
 
 BASE = {"model": {"name": "org/model"}, "data": {"train": "rows.jsonl"}, "rewards": ["accuracy"]}

@@ -7,8 +7,8 @@ import re
 import pytest
 
 from groupwise import InputError
-from groupwise.conversation.calls import UNREADABLE, Said, ToolCall, calling
-from groupwise.conversation.dialogue import Dialogue
+from groupwise.chat.calls import UNREADABLE, ParsedTurn, ToolCall, calling
+from groupwise.chat.dialogue import Dialogue
 from tests.support.chats import TEMPLATES, save_chat_tokenizer
 from tests.support.tiny import make_completion, make_config, make_tokenizer
 
@@ -255,24 +255,24 @@ def test_calls_as_models_really_write_them(chat, name):
 def test_content_keeps_an_unreadable_call_and_prose(chat):
     qwen, broken = chat("qwen3"), json_call("{")
     said = qwen.read(f"<think>\nHm.\n</think>\n\nFirst. {broken}{json_call(NAILS)}")
-    assert said == Said(f"First. {broken}", "Hm.", (UNREADABLE, ONE))
-    assert qwen.read(" and so on.<|im_start|>") == Said(" and so on.", "", ())
-    assert qwen.bare.read([], make_completion([5], json_call(NAILS))) == Said(json_call(NAILS), "", ())
+    assert said == ParsedTurn(f"First. {broken}", "Hm.", (UNREADABLE, ONE))
+    assert qwen.read(" and so on.<|im_start|>") == ParsedTurn(" and so on.", "", ())
+    assert qwen.bare.read([], make_completion([5], json_call(NAILS))) == ParsedTurn(json_call(NAILS), "", ())
     prose = 'She is {"name": "Ada", "age": 36}, I think.'
-    assert chat("llama3_1").read(prose) == Said(prose, "", ())
+    assert chat("llama3_1").read(prose) == ParsedTurn(prose, "", ())
 
 
 def test_reasoning_that_the_prompt_opened_makes_no_calls(chat):
     chat = chat("glm4_7")
     call = json_call("get-time")
-    assert chat.read(call, chat.context) == Said("", call, ())
-    assert chat.read(f"Hm.</think>{call}", chat.context) == Said("", "Hm.", (OTHER,))
+    assert chat.read(call, chat.context) == ParsedTurn("", call, ())
+    assert chat.read(f"Hm.</think>{call}", chat.context) == ParsedTurn("", "Hm.", (OTHER,))
 
 
 def test_gpt_oss_answers_in_its_final_channel_and_is_closed_once(chat):
     chat = chat("gptoss")
     text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Twelve."
-    assert chat.bare.read([], make_completion([5], text)) == Said("Twelve.", "Hm.", ())
+    assert chat.bare.read([], make_completion([5], text)) == ParsedTurn("Twelve.", "Hm.", ())
     assert chat.between("<|return|>", [QUESTION]) == "<|start|>user<|message|>How many?<|end|><|start|>assistant"
     result = '<|start|>functions.{} to=assistant<|channel|>commentary<|message|>"7"<|end|>'
     answers = [{"role": "tool", "name": name, "content": "7"} for name in "ab"]
@@ -305,7 +305,7 @@ def test_conversation_is_rendered_with_its_own_tools(chat):
 
 def test_tags_round_a_known_syntax_are_learned_from_the_template(chat):
     source = (TEMPLATES / "qwen2_5.jinja").read_text().replace("tool_call>", "action>")
-    assert chat("qwen2_5", source=source).read(f"So.<action>{NAILS}</action>") == Said("So.", "", (ONE,))
+    assert chat("qwen2_5", source=source).read(f"So.<action>{NAILS}</action>") == ParsedTurn("So.", "", (ONE,))
 
 
 def test_response_template_reads_calls_that_the_chat_template_does_not_write(chat):
@@ -313,8 +313,8 @@ def test_response_template_reads_calls_that_the_chat_template_does_not_write(cha
     fields = {"tool_calls": call | {"transform": {"function": "{content}"}}, "content": {}}
     declared = {"start_anchor": "assistant\n", "fields": fields}
     lfm = chat("lfm2", response_template=declared)
-    assert lfm.read(f"So.<do>{NAILS}</do>") == Said("So.", "", (ONE,))
-    assert lfm.read("<do>{</do>") == Said("<do>{</do>", "", (UNREADABLE,))
+    assert lfm.read(f"So.<do>{NAILS}</do>") == ParsedTurn("So.", "", (ONE,))
+    assert lfm.read("<do>{</do>") == ParsedTurn("<do>{</do>", "", (UNREADABLE,))
     assert lfm.read(f"<think><do>{NAILS}</do></think>No.").calls == ()
     cut = make_completion([5], f"<do>{NAILS}", finish_reason="length")
     assert lfm.dialogue.calls([], cut) == [UNREADABLE]
@@ -340,4 +340,4 @@ def test_unknown_format_is_refused_unless_a_response_template_reads_it(chat):
     call = {"open": "<do>", "close": "</do>", "repeats": True, "content": "json", "transform": transform}
     declared = {"start_anchor": "assistant:", "fields": {"tool_calls": call, "content": {}}}
     said = chat("", source=source, response_template=declared).read('<do>{"run": "stock", "with": {"count": 7}}</do>')
-    assert said == Said("", "", (COUNT,))
+    assert said == ParsedTurn("", "", (COUNT,))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from groupwise.weight_sync.channel import Channel, check_manifest, open_store, plan_buckets
-from groupwise.weight_sync.protocol import BroadcastError, Invitation, TensorSpec, WeightMismatchError
+from groupwise.weight_sync.protocol import BroadcastError, BroadcastSpec, TensorSpec, WeightMismatchError
 from tests.support import devices
 
 pytestmark = pytest.mark.device
@@ -25,7 +25,7 @@ MANIFEST = tuple(TensorSpec(name, tuple(t.shape), str(t.dtype).removeprefix("tor
 def group(pool, size, timeout=10.0, present=None, bucket=100):
     store, port = open_store("127.0.0.1", timeout)
     through_host = devices.too_few_gpus_for(size)
-    invitation = Invitation("127.0.0.1", port, size, MANIFEST, bucket, timeout, through_host)
+    invitation = BroadcastSpec("127.0.0.1", port, size, MANIFEST, bucket, timeout, through_host)
 
     def member(rank):
         device = devices.device(rank if devices.chosen() == "cuda" and not through_host else 0)

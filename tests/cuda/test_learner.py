@@ -9,8 +9,8 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 from torch.profiler import ProfilerActivity, profile
 
-from groupwise.learner.head import ChunkedHead, LogitTransform, tokens_in_a_chunk
 from groupwise.learner.learner import Learner
+from groupwise.learner.model.head import ChunkedHead, LogitTransform, tokens_in_a_chunk
 from tests.support import stand_in
 from tests.support.ranks import probe_config
 from tests.support.tiny import make_batch
@@ -95,7 +95,7 @@ def test_head_reads_its_logits_twice_forward_and_once_backward_and_keeps_no_floa
 
 @pytest.mark.parametrize("packing", ["plain", "auto"], ids=["padded", "blocks"])
 def test_attention_does_not_take_cudnn_which_plans_for_each_shape(model, monkeypatch, packing):
-    monkeypatch.setattr("groupwise.learner.attention.can_fuse", lambda *_: False)
+    monkeypatch.setattr("groupwise.learner.model.attention.can_fuse", lambda *_: False)
     torch.backends.cuda.enable_cudnn_sdp(True)  # as in a new process
     config = probe_config(model, **BFLOAT16, learner={"zero_stage": 1, "packing": packing})
     learner = Learner(config, horizon=1)

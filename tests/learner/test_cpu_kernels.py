@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from groupwise.learner import cpu_kernels
 from groupwise.learner.learner import Learner
+from groupwise.learner.model import cpu_kernels
 from tests.support.ranks import probe_config, read_all
 from tests.support.tiny import make_batch
 

@@ -9,12 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from groupwise.learner import attention, recurrent
-from groupwise.learner.activations import ActivationMeter
-from groupwise.learner.export import export
+from groupwise.learner.checkpoint.export import export
 from groupwise.learner.learner import Learner
-from groupwise.learner.worst_case import GroupShape
-from groupwise.models import sees_images
+from groupwise.learner.memory.activations import ActivationMeter
+from groupwise.learner.memory.worst_case import GroupShape
+from groupwise.learner.model import attention, recurrent
+from groupwise.models.loading import sees_images
 from groupwise.services.planning.examination import resolve_model
 from tests.support import reference
 from tests.support.families import FAMILIES, stored

@@ -8,13 +8,13 @@ import torch
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from groupwise.learner import attention, compiling, fusion
-from groupwise.learner.flash_calls import SEQUENCE_PADDING, FlashCalls
-from groupwise.learner.inputs import Piece, filler
+from groupwise.learner.batching.inputs import GroupSlice, filler
+from groupwise.learner.batching.packing import lay_out
 from groupwise.learner.learner import Learner
-from groupwise.learner.packing import lay_out
-from groupwise.learner.worst_case import GroupShape, made_up_groups
-from groupwise.models import load_model
+from groupwise.learner.memory.worst_case import GroupShape, made_up_groups
+from groupwise.learner.model import attention, compiling, fusion
+from groupwise.learner.model.flash_calls import SEQUENCE_PADDING, FlashCalls
+from groupwise.models.loading import load_model
 from tests.support import reference
 from tests.support.emulation import kernels as emulated
 from tests.support.families import FAMILIES
@@ -65,7 +65,7 @@ def test_ragged_layout_gives_the_plain_gradient(models, families, flash_calls, n
 @pytest.mark.parametrize(("prompt", "completion", "keys"), [(600, 5, 600 + 32 * 4 + 600), (3, 600, 3 + 32 * 602)])
 def test_prompts_keys_are_copied_only_while_that_is_the_lesser_work(prompt, completion, keys):
     [group] = made_up_groups((GroupShape(prompt, (completion,) * 32),))
-    piece = Piece(group.rollout.request.prompt.token_ids, group.rollout.completions, group.scores.advantages)
+    piece = GroupSlice(group.rollout.request.prompt.token_ids, group.rollout.completions, group.scores.advantages)
     layout = lay_out([piece], torch.device("cpu"), shared=True).layout
     calls = FlashCalls(layout, None)
     starts = [call.extents[1] for call in (*calls.causal, *calls.to_prompts)]

@@ -233,7 +233,7 @@ def test_resumed_learner_equals_an_unbroken_one(models, tmp_path, kind):
 
 
 def test_chunks_of_the_head_change_nothing(models, monkeypatch):
-    from groupwise.learner import head
+    from groupwise.learner.model import head
 
     batches, expected = baseline(models("gemma2"), "grpo")
     monkeypatch.setitem(head._CHUNK_LOGITS, devices.kind(), 7 * 264)
@@ -258,7 +258,7 @@ def accumulate(config, gradients_by_rank):
     """Through the engine alone: each backward pass gives every one of five weights the listed gradient."""
     import torch.distributed as dist
 
-    from groupwise.learner.zero import ZeroEngine
+    from groupwise.learner.backend.zero import ZeroEngine
 
     dtype = getattr(torch, config.model.dtype)
     module = torch.nn.Linear(5, 1, bias=False, dtype=dtype)

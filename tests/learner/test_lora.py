@@ -8,7 +8,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from groupwise import InputError
-from groupwise.learner.export import export
+from groupwise.learner.checkpoint.export import export
 from groupwise.learner.learner import Learner
 from groupwise.services.planning.examination import resolve_model
 from tests.support import reference

@@ -8,10 +8,10 @@ import torch
 from groupwise.config.objective import Objective
 from groupwise.config.objective_specs import SPECS
 from groupwise.config.schema import OptimizerConfig
-from groupwise.learner.head import ChunkedHead, LogitTransform
-from groupwise.learner.objectives import Totals, k3, micro_batch_loss
-from groupwise.learner.schedules import learning_rate, next_kl_coef
-from groupwise.learner.terms import Tokens
+from groupwise.learner.losses.objectives import Totals, k3, micro_batch_loss
+from groupwise.learner.losses.schedules import learning_rate, next_kl_coef
+from groupwise.learner.losses.terms import Tokens
+from groupwise.learner.model.head import ChunkedHead, LogitTransform
 
 
 def tokens(logprobs, advantages, owners=None, old=None, sampler=None, reference=None):

@@ -6,8 +6,10 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from groupwise.learner import selfcheck, snapshots, zero
+from groupwise.learner.backend import zero
+from groupwise.learner.checkpoint import snapshots
 from groupwise.learner.learner import Learner
+from groupwise.learner.model import selfcheck
 from tests.support import reference
 from tests.support.ranks import probe_config, read_all, train
 from tests.support.tiny import make_batch

@@ -51,15 +51,15 @@ def test_loss_and_gradient_equal_the_plain_reference(models, objective):
     "name", ["llama_tied", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "gemma2", "granite", "gpt2"]
 )
 def test_architecture_gives_its_own_logprobs_and_gradient_on_the_fast_path(models, name):
-    from groupwise.learner.inputs import Piece
+    from groupwise.learner.batching.inputs import GroupSlice
+    from groupwise.learner.batching.packing import lay_out
     from groupwise.learner.learner import Learner
-    from groupwise.learner.packing import lay_out
 
     config = probe_config(models(name))
     batch, model, learner = make_batch(config), reference.load(models(name)), Learner(config, horizon=1)
     assert (learner.paths.shared, learner.paths.chunked, learner.paths.notices) == (True, True, ())
 
-    pieces = [Piece(g.rollout.request.prompt.token_ids, g.rollout.completions, g.scores.advantages) for g in batch]
+    pieces = [GroupSlice(g.rollout.request.prompt.token_ids, g.rollout.completions, g.scores.advantages) for g in batch]
     with torch.no_grad():
         ours = learner.engine(lay_out(pieces, learner.device, shared=True))[0].cpu()
         own = [
@@ -88,7 +88,7 @@ def test_recurrent_model_takes_the_plain_path_with_a_notice(models):
 
 
 def test_self_check_finds_an_unusual_head_and_an_unusual_attention(models):
-    from groupwise.learner.selfcheck import choose_paths
+    from groupwise.learner.model.selfcheck import choose_paths
 
     model = reference.load(models())
     model.lm_head.register_forward_hook(lambda _module, _inputs, logits: logits * 1.5)
@@ -121,26 +121,27 @@ def test_auxiliary_loss_is_refused_for_a_dense_model(models):
 
 
 def flip_sign(monkeypatch):
-    from groupwise.learner import terms
+    from groupwise.learner.losses import terms
 
     clipped = terms._clipped
     monkeypatch.setattr(terms, "_clipped", lambda *args: dataclasses.replace(clipped(*args), loss=-clipped(*args).loss))
 
 
 def drop_mask(monkeypatch):
-    from groupwise.learner.inputs import Piece
+    from groupwise.learner.batching.inputs import GroupSlice
 
-    of = Piece.of
+    of = GroupSlice.of
 
     def unmasked(part, rollout, **options):
         completions = tuple(dataclasses.replace(each, loss_mask=each.loss_mask | True) for each in rollout.completions)
         return of(part, dataclasses.replace(rollout, completions=completions), **options)
 
-    monkeypatch.setattr(Piece, "of", unmasked)
+    monkeypatch.setattr(GroupSlice, "of", unmasked)
 
 
 def mean_per_micro_batch(monkeypatch):
-    from groupwise.learner import learner, objectives
+    from groupwise.learner import learner
+    from groupwise.learner.losses import objectives
 
     def local(tokens, balance, totals, *rest):
         batches = 4
@@ -151,7 +152,7 @@ def mean_per_micro_batch(monkeypatch):
 
 
 def ignore_temperature(monkeypatch):
-    from groupwise.learner.head import LogitTransform
+    from groupwise.learner.model.head import LogitTransform
 
     monkeypatch.setattr(LogitTransform, "of", lambda *_: LogitTransform(1.0, None, 1.0))
 

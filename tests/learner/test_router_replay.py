@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from groupwise import InputError
-from groupwise.learner import router_replay
 from groupwise.learner.learner import Learner
+from groupwise.learner.model import router_replay
+from groupwise.models.routing import RouteRecorder, expert_blocks
 from groupwise.records import Request
 from groupwise.rollout.engines.protocol import Query
 from groupwise.rollout.engines.transformers.engine import TransformersEngine
 from groupwise.rollout.episodes.tree import TokenTree
 from groupwise.rollout.sampler import Sampler
-from groupwise.routing import RouteRecorder, expert_blocks
 from tests.support import reference
 from tests.support.ranks import probe_config, train
 from tests.support.sync import Pair

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 
 from groupwise import RunError
+from groupwise.learner.batching.rank_work import divide
 from groupwise.learner.learner import Learner
 from groupwise.learner.sampler_check import check_sampler
-from groupwise.learner.shares import divide
-from groupwise.outline import Outline
 from groupwise.records import Request
+from groupwise.records.summary import GroupSummary
 from groupwise.rollout.sampler import Sampler
 from tests.support.ranks import read_all
 from tests.support.tiny import make_config, make_group, make_prompt
@@ -37,8 +37,8 @@ def outcomes(config, *batches):
     learner, found = Learner(config, horizon=10), []
     for groups in batches:
         before, error = read_all(learner, "weights"), None
-        outlines = list(map(Outline.of, groups))
-        shares = divide(outlines, config, dist.get_world_size(), shared=learner.paths.shared, checks_sampler=True)
+        summaries = list(map(GroupSummary.of, groups))
+        shares = divide(summaries, config, dist.get_world_size(), shared=learner.paths.shared, checks_sampler=True)
         try:
             learner.train(shares[dist.get_rank()], dict(enumerate(groups)))
         except RunError as raised:

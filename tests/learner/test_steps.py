@@ -94,7 +94,7 @@ def test_non_finite_update_is_skipped_counted_and_fatal_if_it_goes_on(models, st
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_bfloat16_keeps_small_updates_in_its_masters(stage):
-    from groupwise.learner.zero import ZeroEngine
+    from groupwise.learner.backend.zero import ZeroEngine
 
     module = torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
     module.weight.data.fill_(1)
@@ -162,7 +162,7 @@ def test_resumed_learner_equals_an_unbroken_one_exactly(models, tmp_path, stage,
 @pytest.mark.slow
 @pytest.mark.parametrize(("two", "one"), [(3, 0), (1, 3), (2, 1)])
 def test_checkpoint_moves_between_rank_counts_and_stages(tmp_path, two_ranks, two, one):
-    from groupwise.learner.export import export
+    from groupwise.learner.checkpoint.export import export
     from tests.support.tiny import make_model
 
     folder = make_model(tmp_path / "odd", "qwen2", vocab_size=265, hidden_size=63)  # so that shards need padding

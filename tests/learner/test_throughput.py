@@ -8,14 +8,14 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
-from groupwise import lora
-from groupwise.learner.flops import ModelFlops, input_tokens
-from groupwise.learner.inputs import Piece
+from groupwise.learner.batching.inputs import GroupSlice
+from groupwise.learner.batching.packing import lay_out
 from groupwise.learner.learner import Learner
-from groupwise.learner.packing import lay_out
-from groupwise.learner.peak_rates import peak_rate
-from groupwise.learner.profiler import Profiler
-from groupwise.learner.throughput import RankWork, StepMeter, throughput
+from groupwise.learner.profiling.flops import ModelFlops, input_tokens
+from groupwise.learner.profiling.peak_rates import peak_rate
+from groupwise.learner.profiling.profiler import Profiler
+from groupwise.learner.profiling.throughput import RankThroughput, StepMeter, throughput
+from groupwise.models import lora
 from tests.support import reference
 from tests.support.published import PUBLISHED
 from tests.support.tiny import make_batch, make_completion, make_config
@@ -26,7 +26,7 @@ CPU = torch.device("cpu")
 def laid_out(prompt, lengths, shared=True):
     """No two completions begin alike."""
     completions = tuple(make_completion(np.full(length, 10 + index)) for index, length in enumerate(lengths))
-    return lay_out([Piece(np.ones(prompt, np.int32), completions, (1.0,) * len(lengths))], CPU, shared=shared)
+    return lay_out([GroupSlice(np.ones(prompt, np.int32), completions, (1.0,) * len(lengths))], CPU, shared=shared)
 
 
 def without_weights(kind, **settings):
@@ -80,7 +80,7 @@ def test_shared_prompt_counts_once_a_padded_one_in_each_row_and_padding_never(mo
 def test_prime_rls_published_speed_comes_to_its_published_mfu():
     kind, sizes = PUBLISHED["Qwen3-0.6B"]
     flops = ModelFlops.of(without_weights(kind, **sizes)).count(laid_out(1, [16384]))
-    work = RankWork(16384, flops, 16384 / 11896, peak_rate("NVIDIA H100 80GB HBM3", "bfloat16"))
+    work = RankThroughput(16384, flops, 16384 / 11896, peak_rate("NVIDIA H100 80GB HBM3", "bfloat16"))
     assert throughput([work], 1)["learner/mfu"] == pytest.approx(0.1108, abs=1e-4)
 
 
@@ -125,23 +125,23 @@ def test_two_ranks_are_credited_with_the_work_of_one(models, two_ranks, split):
 
 
 def test_speed_is_over_the_slowest_rank_and_null_where_a_term_is_unknown():
-    fast, slow = RankWork(30, 600, 1.0, 100.0), RankWork(10, 200, 4.0, 300.0)
+    fast, slow = RankThroughput(30, 600, 1.0, 100.0), RankThroughput(10, 200, 4.0, 300.0)
     assert throughput([fast, slow], 1) == {"learner/tokens_per_second": 10, "learner/mfu": 0.5}
     for unknown in (replace(slow, peak_rate=None), replace(slow, flops=None)):
         assert throughput([fast, unknown], 1) == {"learner/tokens_per_second": 10, "learner/mfu": None}
-    assert set(throughput([RankWork(0, 0, 0.1, 100.0)], 1).values()) == {None}
+    assert set(throughput([RankThroughput(0, 0, 0.1, 100.0)], 1).values()) == {None}
 
 
 def test_time_of_the_updates_includes_the_wait_for_the_gpu_and_not_the_reference_pass(monkeypatch):
     clock, queued = [0.0], []
-    monkeypatch.setattr("groupwise.learner.throughput.time.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("groupwise.learner.profiling.throughput.time.perf_counter", lambda: clock[0])
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA H100 PCIe")
     monkeypatch.setattr(torch.cuda, "synchronize", lambda _: clock.insert(0, clock[0] + queued.pop()))
     meter = StepMeter(None, torch.device("cuda", 0), "bfloat16")
     for name, seconds in (("layout", 1), ("old_and_reference", 10), ("forward_backward", 100), ("optimizer", 1000)):
         with meter.phase(name):
             queued.append(seconds)
-    assert meter.work() == RankWork(0, None, 1101, 756e12)
+    assert meter.work() == RankThroughput(0, None, 1101, 756e12)
 
 
 def test_profile_of_a_gpu_that_shows_no_kernel_is_kept_and_says_so(tmp_path):

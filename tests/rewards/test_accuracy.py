@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from groupwise.conversation.reasoning import opened_reasoning
+from groupwise.chat.reasoning import opened_reasoning
 from groupwise.rewards.answers import UnusableGoldError, is_correct
 
 SUPERSCRIPTS = str.maketrans("0123456789-", "⁰¹²³⁴⁵⁶⁷⁸⁹⁻")

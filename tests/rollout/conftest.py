@@ -5,13 +5,13 @@ import asyncio
 import cloudpickle
 import pytest
 
+from groupwise.chat.prompting import Prompter
+from groupwise.chat.toolsets.catalogue import Catalogue
 from groupwise.config.task import Source
-from groupwise.data.prompting import Prompter
 from groupwise.records import Request
 from groupwise.rewards.inputs import TrainerState
 from groupwise.rewards.scorer import Scorer
 from groupwise.rollout.sampler import Sampler
-from groupwise.toolsets.catalogue import Catalogue
 from tests.support.chats import END, ScriptedEngine, save_chat_tokenizer
 from tests.support.tiny import make_config, make_prompt
 

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
-from groupwise.branches import Branches
+from groupwise.records.branches import Branches
 from groupwise.rollout.agents.history import Asked, History
 from groupwise.services.reporting.metrics import reward_metrics
 from tests.support.chats import ScriptedEngine, call
@@ -219,7 +219,7 @@ def test_branches_may_together_be_longer_than_the_models_context(play, monkeypat
         assert ["choices" in each for each in answers] == [True, True, True, False]
         assert "the model's context" in answers[-1]["error"]["message"]
 
-    monkeypatch.setattr("groupwise.models.context_length", lambda _: 1000)
+    monkeypatch.setattr("groupwise.models.loading.context_length", lambda _: 1000)
     assert len(only(play(["One."], function=agent)).token_ids) > 1000
 
 

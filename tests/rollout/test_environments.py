@@ -8,11 +8,11 @@ import threading
 import pytest
 
 from groupwise import InputError
+from groupwise.chat.toolsets.catalogue import Catalogue
 from groupwise.config.task import Source
 from groupwise.rollout.agents.command import run_command
 from groupwise.rollout.episodes.episode import Access
 from groupwise.rollout.episodes.guest import UserCode
-from groupwise.toolsets.catalogue import Catalogue
 from tests.support.chats import call, results
 from tests.support.tiny import make_config
 

@@ -11,9 +11,9 @@ import urllib.request
 import pytest
 
 from groupwise import RunError, TryLater
+from groupwise.chat.toolsets.mcp_servers import McpServers
 from groupwise.config.episode import McpServer
-from groupwise.outages import ServiceAwayError
-from groupwise.toolsets.mcp_servers import McpServers
+from groupwise.runtime.outages import ServiceAwayError
 from tests.rollout import conftest
 from tests.support.chats import call, results
 from tests.support.flaky import flaky_service

@@ -13,8 +13,8 @@ import torch
 from pydantic import ValidationError
 
 from groupwise import Config, InputError
+from groupwise.chat.prompting import Prompter
 from groupwise.config.planned import PlannedConfig
-from groupwise.data.prompting import Prompter
 from groupwise.records import Request
 from groupwise.rollout.engines.protocol import SamplingError
 from groupwise.rollout.episodes.guest import load_episode_function

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from groupwise import InputError
-from groupwise.learner.export import export
+from groupwise.learner.checkpoint.export import export
 from groupwise.rollout.engines.factory import create_engine
 from groupwise.services.planning.examination import resolve_model
 from groupwise.weight_sync.protocol import WeightMismatchError

@@ -8,7 +8,7 @@ import torch
 import transformers
 from PIL import Image
 
-from groupwise.learner.export import export
+from groupwise.learner.checkpoint.export import export
 from groupwise.records import Request, Rollout
 from groupwise.rewards.inputs import RewardResult
 from groupwise.rewards.scorer import combine

@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.harness import write_task
 from groupwise import InputError, load_config
-from groupwise.learner.export import export
-from groupwise.models import context_length, load_architecture, load_model, model_folder
+from groupwise.learner.checkpoint.export import export
+from groupwise.models.loading import context_length, load_architecture, load_model, model_folder
 from groupwise.rollout.engines.transformers.mixture import load_reference
 from groupwise.services.orchestrator.resume import flatten, learning_changes
 from groupwise.services.planning.examination import resolve_model

@@ -1,6 +1,6 @@
 import pytest
 
-from groupwise import actor
+from groupwise.runtime import actor
 from groupwise.services.cluster import connect
 from tests.support.scenario import Scenario, local_cluster
 

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.harness import write_task
 from groupwise import load_config
-from groupwise.services.cli.check import check
+from groupwise.services.checks.check import check
 
 REWARDS = """
 import re

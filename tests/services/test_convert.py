@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 from groupwise import InputError, load_config
-from groupwise.services.cli.convert import convert
-from groupwise.services.cli.convert.trl_keys import DEFAULTS, KEYS
+from groupwise.services.convert import convert
+from groupwise.services.convert.trl_keys import DEFAULTS, KEYS
 
 BASE = {"model_name_or_path": "org/model", "dataset_name": "org/maths"}
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from groupwise import InputError, load_config
-from groupwise.services.cli.convert import convert
-from groupwise.services.cli.convert.shell import commands_of
+from groupwise.services.convert import convert
+from groupwise.services.convert.shell import commands_of
 
 ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{name}" for name in ("actor", "rollout", "model"))
 BASE = f"algorithm.adv_estimator=grpo data.train_files=/sums/train.parquet {MODEL}.path=org/model {ROLLOUT}.n=4"

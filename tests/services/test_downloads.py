@@ -12,8 +12,8 @@ import pytest
 from huggingface_hub import constants
 
 from groupwise import InputError
-from groupwise.actor import Actor
-from groupwise.hub import download_weights
+from groupwise.models.hub import download_weights
+from groupwise.runtime.actor import Actor
 from groupwise.services.planning.examination import resolve_model
 from groupwise.services.workers import downloads
 from groupwise.services.workers.downloads import downloads_by_role

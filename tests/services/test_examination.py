@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.harness import write_task
 from groupwise import InputError, load_config
-from groupwise.models import load_model
+from groupwise.models.loading import load_model
 from groupwise.rollout.engines.protocol import Decoder
-from groupwise.services.cli.check import check, described_hardware
+from groupwise.services.checks.check import check, described_hardware
 from groupwise.services.cli.evaluate import evaluate_model
 from groupwise.services.cli.score import score_file
 from groupwise.services.planning.preflight import prepare

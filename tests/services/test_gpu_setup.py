@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from benchmarks.harness import Trainer, write_task
 from groupwise import Config, InputError
-from groupwise.services.cli import local
+from groupwise.services import local
 from groupwise.services.cli.app import app
 from groupwise.services.cluster import machine, ray_compat
 from groupwise.services.cluster.compiler import compiler_problem

@@ -8,7 +8,7 @@ import pytest
 
 from groupwise import Config, InputError
 from groupwise.config.schema import ModelConfig
-from groupwise.models import load_model
+from groupwise.models.loading import load_model
 from groupwise.services.cluster import nodes
 from groupwise.services.cluster.machine import host_memory
 from groupwise.services.planning.defaults import settle

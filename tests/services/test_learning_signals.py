@@ -24,7 +24,7 @@ from groupwise.rewards.inputs import TrainerState
 from groupwise.rewards.scorer import Scorer
 from groupwise.rundir.files import encode
 from groupwise.rundir.groups import group_from_json, group_to_json
-from groupwise.services.cli.check import described_hardware
+from groupwise.services.checks.check import described_hardware
 from groupwise.services.doctor.diagnosis import diagnose
 from groupwise.services.doctor.sources import read_history
 from groupwise.services.planning import preflight

@@ -7,8 +7,8 @@ import pytest
 
 from groupwise import Config, InputError
 from groupwise.config import handover
-from groupwise.learner import out_of_memory
-from groupwise.services.cli.check import described_hardware
+from groupwise.learner.backend import out_of_memory
+from groupwise.services.checks.check import described_hardware
 from groupwise.services.cluster import nodes
 from groupwise.services.cluster.actor_env import actor_environment
 from groupwise.services.planning import defaults

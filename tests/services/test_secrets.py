@@ -14,8 +14,7 @@ from fastapi.testclient import TestClient
 from typer.testing import CliRunner
 
 from benchmarks.harness import Trainer, write_task
-from groupwise import InputError, load_config
-from groupwise.config import masking
+from groupwise import InputError, load_config, masking
 from groupwise.rundir import checksums, files
 from groupwise.services.api.app import create_app
 from groupwise.services.api.runs import RunsFolder

@@ -11,12 +11,12 @@ import time
 import httpx
 
 from groupwise.errors import RunError
-from groupwise.hub import cannot_load
 from groupwise.learner.actor import LearnerActor
+from groupwise.models.hub import cannot_load
 from groupwise.records import Rollout
 from groupwise.rollout.actor import RolloutActor
 from groupwise.rollout.engines.protocol import SamplingError
-from groupwise.weight_sync.protocol import Invitation, TensorSpec
+from groupwise.weight_sync.protocol import BroadcastSpec, TensorSpec
 from tests.support.local_cluster import DiedError
 from tests.support.tiny import make_completion
 
@@ -170,7 +170,7 @@ class FakeLearnerActor(LearnerActor):
         return problem
 
     async def invite(self, receivers):
-        return Invitation("", 0, 1 + receivers, (TensorSpec("weight", (3, 5), "bfloat16"),), 1, 1)
+        return BroadcastSpec("", 0, 1 + receivers, (TensorSpec("weight", (3, 5), "bfloat16"),), 1, 1)
 
     async def connect(self, invitation):
         pass

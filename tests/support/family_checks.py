@@ -6,9 +6,9 @@ import re
 
 import torch
 
-from groupwise import lora
-from groupwise.learner.export import export
+from groupwise.learner.checkpoint.export import export
 from groupwise.learner.learner import Learner
+from groupwise.models import lora
 from groupwise.rollout.engines.factory import create_engine
 from groupwise.weight_sync.contents import persistent_buffers
 from tests.support import reference

@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 from groupwise import Config
-from groupwise.actor import send_output_to
+from groupwise.runtime.actor import send_output_to
 from groupwise.services.cluster.actor_env import actor_environment
 from tests.support import stand_in
 from tests.support.tiny import merged
@@ -34,7 +34,7 @@ class Peaks:
 
 def plan(model, gpus, prompt, group_size, completion, **sections):
     """What `check --gpus` chooses for steps of 128 prompts."""
-    from groupwise.services.cli.check import described_hardware
+    from groupwise.services.checks.check import described_hardware
     from groupwise.services.planning.planner import make_plan
 
     settings = {
@@ -55,7 +55,7 @@ def layout(config):
 
 def ordinary_batches(config, prompt):
     """Shapes that the plan has not chosen: whole groups with the longest, with short and with random lengths."""
-    from groupwise.learner.worst_case import GroupShape
+    from groupwise.learner.memory.worst_case import GroupShape
 
     size, longest, generator = config.sampling.group_size, config.sampling.max_new_tokens, np.random.default_rng(0)
 
@@ -74,7 +74,7 @@ def ordinary_batches(config, prompt):
 
 def without_weights(settings, *, weights=True, images=True):
     """Its tensors are address space that nothing touches."""
-    from groupwise.models import load_model
+    from groupwise.models.loading import load_model
 
     model = load_model(settings, weights=False, images=images).to_empty(device="cpu")
     model.tie_weights()
@@ -83,7 +83,7 @@ def without_weights(settings, *, weights=True, images=True):
 
 def _expected_paths(model, config, _device):
     """Under ZeRO-3 the self-check would run the whole model on the CPU."""
-    from groupwise.learner.activations import expected_paths
+    from groupwise.learner.memory.activations import expected_paths
 
     return expected_paths(model, config)
 
@@ -93,10 +93,13 @@ def _start(config):
     send_output_to(Path(config.model.name, "log"))
     import torch.distributed as dist
 
-    from groupwise.learner.process_group import join_ranks
+    from groupwise.learner.backend.process_group import join_ranks
 
     join_ranks("cuda", dist.HashStore(), 0, config.learner.workers)
-    from groupwise.learner import learner, reference, selfcheck, tensor_files
+    from groupwise.learner import learner
+    from groupwise.learner.checkpoint import tensor_files
+    from groupwise.learner.losses import reference
+    from groupwise.learner.model import selfcheck
 
     gc.freeze()
     mock.patch.object(tensor_files, "write_file").start()
@@ -111,15 +114,15 @@ def _start(config):
 
 def _step_of(batches, config):
     """A share and its groups, with the first micro-batch that the driver would make of each batch."""
-    from groupwise.learner.shares import MiniBatchShare, Share, divide
-    from groupwise.learner.worst_case import made_up_groups
-    from groupwise.outline import Outline
+    from groupwise.learner.batching.rank_work import MiniBatchWork, RankWork, divide
+    from groupwise.learner.memory.worst_case import made_up_groups
+    from groupwise.records.summary import GroupSummary
 
     groups, micro_batches = [], []
     for batch in batches:
         own = made_up_groups(batch, kept=config.renormalises)
         share = divide(
-            list(map(Outline.of, own)), config, config.learner.sequence_parallel, shared=_learner.paths.shared
+            list(map(GroupSummary.of, own)), config, config.learner.sequence_parallel, shared=_learner.paths.shared
         )
         if not share[0].minibatches:  # one completion makes no pair
             continue
@@ -127,7 +130,7 @@ def _step_of(batches, config):
         micro_batches.append([replace(part, group=part.group + len(groups)) for part in parts])
         groups += own
     lengths = [length for group in groups for length in group.scores.lengths]
-    return Share([MiniBatchShare(micro_batches, 0, len(lengths), sum(lengths))], 0.0), dict(enumerate(groups))
+    return RankWork([MiniBatchWork(micro_batches, 0, len(lengths), sum(lengths))], 0.0), dict(enumerate(groups))
 
 
 def _peaks(config, batches, limit):

@@ -26,7 +26,7 @@ def join_group(path, rank, size):
     import torch.distributed as dist
 
     torch.set_num_threads(1)
-    from groupwise.learner.process_group import join_ranks
+    from groupwise.learner.backend.process_group import join_ranks
 
     join_ranks(devices.kind(), dist.FileStore(str(path), size), rank, size, timedelta(seconds=90))
     import groupwise.learner.learner  # noqa: F401

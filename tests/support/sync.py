@@ -5,9 +5,9 @@ import dataclasses
 
 import torch
 
-from groupwise.learner.inputs import Piece
+from groupwise.learner.batching.inputs import GroupSlice
+from groupwise.learner.batching.packing import lay_out
 from groupwise.learner.learner import Learner
-from groupwise.learner.packing import lay_out
 from groupwise.learner.sender import Sender
 from groupwise.records import Request
 from groupwise.rewards.inputs import RewardResult
@@ -63,7 +63,9 @@ class Pair:
     def gaps(self, rollouts):
         """For each sampled token, how far the sampler's log-prob is from the learner's present one."""
         pieces = [
-            Piece(p.token_ids, r.completions, (0.0,) * len(r.completions), p.visuals, prompt_routes=r.prompt_routes)
+            GroupSlice(
+                p.token_ids, r.completions, (0.0,) * len(r.completions), p.visuals, prompt_routes=r.prompt_routes
+            )
             for r in rollouts
             for p in [r.request.prompt]
         ]

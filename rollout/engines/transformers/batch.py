@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 
 from groupwise.config.schema import SamplingConfig
-from groupwise.packed_ids import IdPacker
+from groupwise.records.packed_ids import IdPacker
 from groupwise.rollout.engines.protocol import Query
 from groupwise.rollout.engines.transformers.mixture import Mixture
 

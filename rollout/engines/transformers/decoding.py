@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, DynamicLayer
 
-from groupwise.transformers_compat import sdpa_attention
+from groupwise.models.transformers_compat import sdpa_attention
 
 SPARE_TOKENS = 64
 

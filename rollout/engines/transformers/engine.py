@@ -13,10 +13,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from groupwise import lora
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import RunError
-from groupwise.models import load_model
+from groupwise.models import lora
+from groupwise.models.loading import load_model
+from groupwise.models.routing import RouteRecorder
 from groupwise.records import KeptSets
 from groupwise.rollout.engines.protocol import Decoder, Query, Reply, SamplingError
 from groupwise.rollout.engines.transformers.batch import Batch, Sampled
@@ -24,10 +25,9 @@ from groupwise.rollout.engines.transformers.decoding import share_key_heads
 from groupwise.rollout.engines.transformers.mixture import Mixture, load_reference
 from groupwise.rollout.engines.transformers.prefill import Prefiller
 from groupwise.rollout.engines.transformers.routes import RowRoutes
-from groupwise.routing import RouteRecorder
 from groupwise.weight_sync.channel import Channel, check_manifest
 from groupwise.weight_sync.contents import sent_tensors
-from groupwise.weight_sync.protocol import BroadcastError, Invitation
+from groupwise.weight_sync.protocol import BroadcastError, BroadcastSpec
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class TransformersEngine:
                     job.result.set_exception(error)
             return True
 
-        mixture = Mixture(self._reference, queries, self._device) if any(each.mixture for each in queries) else None
+        mixture = Mixture(self._reference, queries, self._device) if any(query.mixture for query in queries) else None
         batch = Batch(queries, self._config.sampling, is_over, mixture)
 
         def at_token_boundary(*_: Any, **__: Any) -> Tensor:
@@ -159,7 +159,7 @@ class TransformersEngine:
             **({} if inputs.cache is None else {"past_key_values": inputs.cache}),
         )
 
-    async def join(self, invitation: Invitation, first_rank: int) -> None:
+    async def join(self, invitation: BroadcastSpec, first_rank: int) -> None:
         if self._channel is not None:
             self._channel.close()
             self._channel = None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from groupwise.config.frozen import FrozenModel
 from groupwise.config.planned import PlannedConfig
-from groupwise.models import load_frozen
+from groupwise.models.loading import load_frozen
 from groupwise.rollout.engines.protocol import Query
 from groupwise.rollout.engines.transformers.prefill import Prefiller
 from groupwise.rollout.engines.transformers.routes import RowRoutes

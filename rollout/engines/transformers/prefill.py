@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from groupwise import vision
+from groupwise.models import vision
+from groupwise.models.transformers_compat import is_stateful
 from groupwise.records import TokenIds
 from groupwise.rollout.engines.protocol import Query
 from groupwise.rollout.engines.transformers.decoding import make_room
 from groupwise.rollout.engines.transformers.routes import RowRoutes
-from groupwise.transformers_compat import is_stateful
 
 States = list[Tensor]  # each layer's keys and then its values, as [heads, tokens, d]
 
@@ -76,7 +76,7 @@ class Prefiller:
         states = _states(batch.cache, row)
         real = torch.nn.functional.pad(batch.mask[row], (0, states[0].shape[1] - batch.mask.shape[1]), value=1).bool()
         self._kept[_key(query, np.append(query.token_ids, np.array(sampled, np.int32)))] = [
-            each[:, real] for each in states
+            state[:, real] for state in states
         ]
         while len(self._kept) > self._capacity:
             self._kept.popitem(last=False)

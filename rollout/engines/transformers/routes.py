@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from groupwise.models.routing import RouteRecorder
 from groupwise.records import Routes
 from groupwise.rollout.engines.protocol import Query
-from groupwise.routing import RouteRecorder
 
 
 class RowRoutes:

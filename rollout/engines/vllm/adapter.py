@@ -8,11 +8,11 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
-from groupwise import lora
-from groupwise.adapter_folder import PREFIX, SETTINGS, WEIGHTS
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import InputError
-from groupwise.models import load_model, load_skeleton, some_of
+from groupwise.models import lora
+from groupwise.models.adapter_folder import PREFIX, SETTINGS, WEIGHTS
+from groupwise.models.loading import load_model, load_skeleton, some_of
 from groupwise.rollout.engines.vllm import vllm_compat
 from groupwise.weight_sync.protocol import WeightMismatchError
 
@@ -36,7 +36,7 @@ def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
             f"lora.targets: vLLM would ignore an adapter on {_BYPASSED}; set lora.targets to "
             f"[{', '.join(sorted(names - {_BYPASSED}))}], or {REMEDY}"
         )
-    room = next((each for each in _RANKS if each >= (config.lora.rank or 0)), None)
+    room = next((rank for rank in _RANKS if rank >= (config.lora.rank or 0)), None)
     if room is None:
         raise InputError(f"lora.rank: vLLM takes at most {_RANKS[-1]}; lower it, or {REMEDY}")
     names |= {second for first, second in vllm_compat.SECOND_NAMES.items() if first in names}
@@ -49,7 +49,7 @@ def install(worker: Any, config: PlannedConfig, tensors: dict[str, Tensor]) -> N
     settings = {"r": config.lora.rank, "lora_alpha": config.lora.alpha, "target_modules": targets}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, SETTINGS).write_text(json.dumps(settings))
-        save_file({name: each.to("cpu", copy=True) for name, each in tensors.items()}, Path(folder, WEIGHTS))
+        save_file({name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}, Path(folder, WEIGHTS))
         unused = vllm_compat.replace_adapter(worker, folder)
     if unused:
         raise WeightMismatchError(

@@ -10,10 +10,10 @@ from groupwise.config.schema import ModelConfig
 from groupwise.config.vllm_args import check_max_model_len, checked_vllm_args
 from groupwise.data.images import MAX_IMAGES
 from groupwise.errors import InputError
-from groupwise.hub import is_on_hub
-from groupwise.models import config_overrides, context_length, load_architecture, load_tokenizer, model_folder
+from groupwise.models.hub import is_on_hub
+from groupwise.models.loading import config_overrides, context_length, load_architecture, load_tokenizer, model_folder
+from groupwise.models.vision import family_of
 from groupwise.rollout.engines.vllm import adapter, kept
-from groupwise.vision import family_of
 
 
 def _is_hybrid(architecture: Any) -> bool:

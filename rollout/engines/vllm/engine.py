@@ -33,7 +33,7 @@ from groupwise.rollout.engines.vllm.vllm_compat import (
     starting_engine_through,
     tokens_input,
 )
-from groupwise.weight_sync.protocol import BroadcastError, Invitation, WeightMismatchError
+from groupwise.weight_sync.protocol import BroadcastError, BroadcastSpec, WeightMismatchError
 
 
 def read_routes(recorded: Any, inputs: int) -> Routes:
@@ -139,7 +139,7 @@ class VllmEngine:
         version = self.version  # even if it waits past an update, it may read this version's cache
         try:
             results = self._llm.generate(prompt, parameters, str(next(self._request_ids)), lora_request=self._adapter)
-            [result] = [each async for each in results]
+            [result] = [result async for result in results]
         except Exception as error:
             if self._llm.errored:
                 raise
@@ -164,7 +164,7 @@ class VllmEngine:
         kept = {key: getattr(self._config, key) for key in ("model", "lora", "seed")}
         return pickle.dumps(PlannedConfig.model_construct(**kept))
 
-    async def join(self, invitation: Invitation, first_rank: int) -> None:
+    async def join(self, invitation: BroadcastSpec, first_rank: int) -> None:
         await self._on_workers("groupwise_join", pickle.dumps(invitation), self._pickled_config(), first_rank)
 
     async def sleep(self) -> None:

@@ -4,8 +4,8 @@ import threading
 from concurrent.futures import Future
 from multiprocessing import connection, context
 
-from groupwise.actor import die_with_parent
-from groupwise.imports import stop_searching_loaded
+from groupwise.runtime.actor import die_with_parent
+from groupwise.runtime.imports import stop_searching_loaded
 
 
 class _EngineProcess(context.ForkProcess):

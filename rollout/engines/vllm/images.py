@@ -32,13 +32,13 @@ def _item(picture: Picture, dtype: torch.dtype) -> Any:
 
 def with_pictures(token_ids: list[int], pictures: tuple[Picture, ...], dtype: torch.dtype, salt: str) -> Any:
     places = [
-        PlaceholderRange(each.span.start, len(each.span), torch.from_numpy(np.isin(each.span, each.slots)))
-        for each in pictures
+        PlaceholderRange(picture.span.start, len(picture.span), torch.from_numpy(np.isin(picture.span, picture.slots)))
+        for picture in pictures
     ]
     return mm_input(
         token_ids,
-        MultiModalKwargsItems({"image": [_item(each, dtype) for each in pictures]}),
-        {"image": [f"{salt}-{each.digest}" for each in pictures]},  # it caches the tower's output by these
+        MultiModalKwargsItems({"image": [_item(picture, dtype) for picture in pictures]}),
+        {"image": [f"{salt}-{picture.digest}" for picture in pictures]},  # it caches the tower's output by these
         {"image": places},
         cache_salt=salt,
     )

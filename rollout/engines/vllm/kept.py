@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from groupwise.config.schema import Config
-from groupwise.packed_ids import IdPacker
 from groupwise.records import KeptSets
+from groupwise.records.packed_ids import IdPacker
 
 _TIES = 16  # top-k keeps all that are level with the last, which in bfloat16 is common
 

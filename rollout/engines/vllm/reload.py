@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from groupwise.models import some_of
+from groupwise.models.loading import some_of
 from groupwise.rollout.engines.vllm import vllm_compat
 from groupwise.weight_sync.protocol import WeightMismatchError
 
@@ -75,7 +75,7 @@ class _Proof:
             self._awaited -= fresh.keys()
 
     def _check(self, tensors: dict[str, Tensor]) -> None:
-        self._unwritten += [name for name, each in tensors.items() if each.sum(dtype=torch.float32).isnan()]
+        self._unwritten += [name for name, tensor in tensors.items() if tensor.sum(dtype=torch.float32).isnan()]
 
     def unwritten(self) -> list[str]:
         for tensors in (self._in_place, *self._filling.values()):

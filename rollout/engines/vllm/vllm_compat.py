@@ -128,7 +128,9 @@ def reloading(worker: Any, on_memory: Callable[[Any], None] = lambda _: None) ->
     from vllm.model_executor.model_loader.reload import layerwise
 
     model, materialize = model_of(worker), layerwise.materialize_layer
-    repacking = [each for each in model.modules() if getattr(each, "quant_method", None) or has_only_constants(each)]
+    repacking = [
+        module for module in model.modules() if getattr(module, "quant_method", None) or has_only_constants(module)
+    ]
     part = SimpleNamespace(modules=lambda: repacking)
 
     def give_memory(layer: Any, info: Any) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from groupwise import lora
-from groupwise.actor import die_with_parent
 from groupwise.config.planned import PlannedConfig
-from groupwise.models import load_skeleton
+from groupwise.models import lora
+from groupwise.models.loading import load_skeleton
+from groupwise.models.transformers_compat import as_in_checkpoint
 from groupwise.rollout.engines.vllm import adapter, reload, vllm_compat
-from groupwise.transformers_compat import as_in_checkpoint
+from groupwise.runtime.actor import die_with_parent
 from groupwise.weight_sync.channel import Channel, NamedTensors, check_manifest
 from groupwise.weight_sync.contents import persistent_buffers, sent_tensors
 from groupwise.weight_sync.protocol import BroadcastError, WeightMismatchError

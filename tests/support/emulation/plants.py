@@ -5,7 +5,7 @@ import threading
 
 WITHHELD = "model.layers.2.mlp.up_proj.weight"
 MODULES = {
-    "host_tensor": "groupwise.learner.packing",
+    "host_tensor": "groupwise.learner.batching.packing",
     "withheld_tensor": "groupwise.rollout.engines.transformers.engine",
     "blocked_broadcast": "groupwise.rollout.engines.transformers.engine",
 }

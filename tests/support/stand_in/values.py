@@ -92,7 +92,7 @@ PATCHES = {
     "vllm.distributed.device_communicators.cuda_wrapper": runtime_is_ours,
     "vllm.v1.worker.gpu.async_utils": sampled_tokens,
     "deepspeed.runtime.zero.partitioned_param_coordinator": ranks_agree,
-    "groupwise.learner.fusion": fused_kernels_agree,
-    "groupwise.learner.selfcheck": fast_paths_agree,
-    "groupwise.learner.zero": updates_are_counted,
+    "groupwise.learner.model.fusion": fused_kernels_agree,
+    "groupwise.learner.model.selfcheck": fast_paths_agree,
+    "groupwise.learner.backend.zero": updates_are_counted,
 }

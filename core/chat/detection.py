@@ -1,0 +1,110 @@
+"""Finding the format of a model's tool calls: its chat template writes known calls, and a reader has to return them."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from groupwise.chat.calls import ToolCall, calling
+from groupwise.chat.formats import CHANNELS, Declared, Inline, Marked, Reader, Unmarked, read_turn
+from groupwise.chat.reasoning import CLOSES
+from groupwise.chat.syntaxes import SYNTAXES, Syntax, json_object
+from groupwise.chat.template import QUESTION, SAID, ChatTemplate, common_start
+from groupwise.chat.values import Cursor
+from groupwise.errors import InputError
+
+_SIMPLE = ToolCall("probe_tool", {"text": "probe_value"})
+_OTHER = ToolCall("other_tool", {"text": "other_value"})
+_HARD = ToolCall(
+    "probe_tool",
+    {
+        "text": '  it\'s "two",\nlines \\n é}\n',
+        "digits": "12",
+        "count": 7,
+        "flag": True,
+        "nothing": None,
+        "nested": {"list": [1.5, "it's", None, False]},
+    },
+)
+_TYPES = {"text": "string", "digits": "string", "count": "integer", "flag": "boolean", "nested": "object"}
+_PARAMETERS = {
+    "type": "object",
+    "properties": {key: {"type": kind, "description": "."} for key, kind in _TYPES.items()}
+    | {"nothing": {"type": "integer", "nullable": True, "description": "."}},
+}
+PROBE_TOOLS: list[dict[str, Any]] = [
+    {"type": "function", "function": {"name": each.name, "description": ".", "parameters": _PARAMETERS}}
+    for each in (_SIMPLE, _OTHER)
+]
+_NOTHING = re.compile("(?!)")
+_CUT_TAG = re.compile(r"(?:<[^<>]*|\[[^\[\]]*)\Z")
+
+
+def reader_without_tools(template: ChatTemplate) -> Reader:
+    return next((channel for channel in CHANNELS if channel.mark in template.source), None) or Inline()
+
+
+def _written(template: ChatTemplate, calls: Sequence[ToolCall]) -> str:
+    """The turn of a model that makes these calls as its template would."""
+    prompt = template.text([QUESTION], PROBE_TOOLS).rpartition(QUESTION["content"])[2]
+    text = template.ended(calling(calls), PROBE_TOOLS).rpartition(QUESTION["content"])[2]
+    closing = template.ended({"role": "assistant", "content": SAID}, PROBE_TOOLS).rpartition(SAID)[2]
+    turn = text[len(_CUT_TAG.sub("", common_start(prompt, text))) :]
+    return template.stops.split(turn.removesuffix(closing) if not template.stops.search(turn) else turn)[0]
+
+
+def _span(syntax: Syntax, text: str, call: ToolCall) -> tuple[int, int]:
+    """Where the text has this call in this syntax."""
+    for start in range(text.rfind(call.name), -1, -1):
+        cursor = Cursor(text, start)
+        with suppress(ValueError):
+            if syntax(cursor) == call:
+                return start, cursor.position
+    raise ValueError("the call is in another syntax")
+
+
+def _candidates(template: ChatTemplate, one: str) -> Iterator[Reader]:
+    yield from (channel for channel in CHANNELS if channel.mark in template.source)
+    for syntax in SYNTAXES:
+        try:
+            start, end = _span(syntax, one, _SIMPLE)
+        except ValueError:
+            continue
+        separator = None
+        with suppress(InputError, ValueError):  # a template may allow one call only
+            two = _written(template, [_SIMPLE, _OTHER])
+            separator = two[_span(syntax, two, _SIMPLE)[1] : _span(syntax, two, _OTHER)[0]]
+        if opening := CLOSES.split(one[:start])[-1].strip():
+            yield Marked(syntax, opening, separator, one[end:])
+        elif syntax is json_object:
+            yield Unmarked()
+
+
+def _reads_back(reader: Reader, text: str, calls: Sequence[ToolCall]) -> bool:
+    said = read_turn(reader, text, {each.name: _PARAMETERS for each in (_SIMPLE, _OTHER)}, _NOTHING)
+    # As JSON, where 1 is not true.
+    found, wanted = ([json.dumps(vars(each), sort_keys=True) for each in side] for side in (said.calls, calls))
+    return found == wanted and not said.content
+
+
+def detect_reader(template: ChatTemplate) -> Reader:
+    """Raises `ValueError` with the reason if nothing reads the template's calls."""
+    declared = Declared(template.tokenizer, PROBE_TOOLS) if template.declares_responses else None
+    one = _written(template, [_SIMPLE])
+    if _SIMPLE.name not in one:
+        if declared:
+            return declared
+        raise ValueError("the template does not write calls")
+    trials = [(one, [_SIMPLE])] + [(_written(template, [each]), [each]) for each in (_HARD, ToolCall(_OTHER.name, {}))]
+    with suppress(InputError):
+        if _OTHER.name in (two := _written(template, [_SIMPLE, _OTHER])):
+            trials.append((two, [_SIMPLE, _OTHER]))
+    candidates = list(_candidates(template, one))
+    for reader in candidates:
+        if all(_reads_back(reader, *trial) for trial in trials):
+            return reader
+    # Second, since a response template tends to know one spelling only, and ends a call at a tag inside a string.
+    if declared and all(_reads_back(declared, *trial) for trial in (trials if candidates else trials[:1])):
+        return declared
+    raise ValueError("its calls do not read back as they were written" if candidates else "its format is unknown")

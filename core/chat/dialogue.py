@@ -1,0 +1,146 @@
+"""A conversation as tokens: rendering it, reading the model's turns, and what comes between two turns."""
+
+import copy
+import functools
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from groupwise.chat.calls import UNREADABLE, ParsedTurn, ToolCall
+from groupwise.chat.detection import PROBE_TOOLS, detect_reader, reader_without_tools
+from groupwise.chat.formats import HARMONY, Declared, Reader, read_turn
+from groupwise.chat.messages import message_text
+from groupwise.chat.prompting import Prompter
+from groupwise.chat.reasoning import opened_reasoning
+from groupwise.chat.template import QUESTION, ChatTemplate, Schemas
+from groupwise.config.schema import Config
+from groupwise.errors import InputError
+from groupwise.records import Completion, Messages
+
+__all__ = ["Dialogue", "ParsedTurn"]
+
+_LONGEST_TOKEN = 64  # characters; what lies beyond so many for each allowed token is cut without being tokenised
+_MARKER_TOKENS = 24  # at the end of a context, enough for the marker that opens reasoning
+_WAY_OUT = "choose a model that was trained to call tools, set model.chat_template, or use episode.function"
+
+
+def _any_of(texts: Sequence[str]) -> re.Pattern[str]:
+    return re.compile("|".join(re.escape(text) for text in texts if len(text) > 1) or "(?!)")
+
+
+def _completed(schema: dict[str, Any]) -> dict[str, Any]:
+    """With the fields that OpenAI's API lets a client leave out, and that some templates need."""
+    function = {key: value for key, value in schema["function"].items() if value is not None}
+    parameters = {"type": "object", "properties": {}} | function.get("parameters", {})
+    return schema | {"function": {"description": ""} | function | {"parameters": parameters}}
+
+
+def _for_harmony(message: dict[str, Any]) -> dict[str, Any]:
+    """gpt-oss's template calls reasoning `thinking`, and takes no content beside it in a turn with a call."""
+    if not (reasoning := message.get("reasoning_content")):
+        return message
+    if message.get("tool_calls") and message.get("content"):
+        return message | {"thinking": f"{reasoning}\n{message_text(message)}", "content": ""}
+    return message | {"thinking": reasoning}
+
+
+class Dialogue:
+    """A model's side of a conversation, with some tools. Raises `InputError` if the model cannot use them."""
+
+    def __init__(self, config: Config, tokenizer: Any, stop_ids: frozenset[int]) -> None:
+        self._tokenizer, self._model = tokenizer, config.model.name
+        self._prompter = Prompter(config, tokenizer, None)
+        self._template = ChatTemplate(self._prompter, tokenizer, stop_ids)
+        self._limit = config.episode.max_observation_tokens
+        added = tokenizer.added_tokens_decoder.values()
+        self._tags = _any_of([each.content for each in added if each.special or "<" in each.content])
+        self._controls = _any_of([each.content for each in added if each.special])
+        self._plain_reader = reader_without_tools(self._template)
+        # Copies share these caches.
+        self._call_format = functools.cache(self._detect_call_format)
+        self._variant = functools.lru_cache(256)(self._make_variant)
+        self._set_tools(self._prompter.tools)
+
+    def with_tools(self, schemas: Schemas) -> "Dialogue":
+        """The same model with these tools, in OpenAI's shape."""
+        return self._variant(json.dumps(schemas))
+
+    def _make_variant(self, schemas: str) -> "Dialogue":
+        variant = copy.copy(self)
+        variant._set_tools(json.loads(schemas))
+        return variant
+
+    def _detect_call_format(self) -> tuple[Reader, bool]:
+        """The reader of calls, and whether the template needs the tools to write their results."""
+        try:
+            if self._prompter.chat and "probe_tool" in self._template.text([QUESTION], PROBE_TOOLS):
+                return detect_reader(self._template), self._template.check_results(PROBE_TOOLS)
+        except (ValueError, InputError) as error:
+            raise InputError(
+                f"tools: cannot tell from its chat template how {self._model} calls a tool ({error}); "
+                f"give its tokenizer a response_template, {_WAY_OUT}"
+            ) from None
+        raise InputError(f"tools: {self._model} has no chat template that shows it any tools; {_WAY_OUT}")
+
+    def _set_tools(self, schemas: Schemas) -> None:
+        self.tools = self._shown = schemas
+        self._parameters = {schema["function"]["name"]: schema["function"].get("parameters") for schema in schemas}
+        self._reader, self._results_need_tools = self._call_format() if schemas else (self._plain_reader, False)
+        if isinstance(self._reader, Declared):
+            self._reader = replace(self._reader, schemas=schemas)
+        if not schemas:
+            return
+        with suppress(InputError):
+            self._template.text([QUESTION], schemas)
+            return
+        self._shown = list(map(_completed, schemas))
+        try:
+            self._template.text([QUESTION], self._shown)
+        except InputError as error:
+            raise InputError(f"tools: {self._model} cannot be shown these tools ({error})") from None
+
+    def render(self, messages: Messages) -> list[int]:
+        """A whole conversation, up to where the model goes on. A last message of its own is continued."""
+        if not self._prompter.chat:
+            raise InputError("a conversation needs a chat template; see data.chat and model.chat_template")
+        messages = [messages[0], *map(self._template.in_place, messages[1:])]
+        if self._plain_reader is HARMONY:
+            messages = list(map(_for_harmony, messages))
+        continued = messages[-1]["role"] == "assistant"
+        if continued and messages[-1].get("tool_calls"):
+            raise InputError("the conversation ends with a tool call; add the tool's answer, or take the call away")
+        options = {"add_generation_prompt": not continued, "continue_final_message": continued}
+        return list(self._prompter.tokenise([self._template.text(messages, self._shown, **options)])[0].tolist())
+
+    def read(self, context: Sequence[int], turn: Completion) -> ParsedTurn:
+        """The turn that the model wrote after this context. Without tools, it has no calls."""
+        opened = opened_reasoning(self._tokenizer.decode(context[-_MARKER_TOKENS:]))
+        said = read_turn(self._reader, opened + turn.text, self._parameters, self._controls)
+        if isinstance(self._reader, Declared) and said.calls and turn.finish_reason == "length":
+            # transformers' parser closes a call that was cut off, with the arguments that it has so far.
+            return ParsedTurn(turn.text, said.reasoning, (*said.calls[:-1], UNREADABLE))
+        return said
+
+    def calls(self, context: Sequence[int], turn: Completion) -> list[ToolCall]:
+        return list(self.read(context, turn).calls) if self.tools else []
+
+    def escaped(self, text: str) -> str:
+        """With a zero-width space inside whatever would become one of the template's tokens."""
+        return self._tags.sub(lambda tag: f"{tag[0][0]}\u200b{tag[0][1:]}", text.encode(errors="replace").decode())
+
+    def as_observation(self, text: str) -> str:
+        """Escaped, and within its limit."""
+        text = self.escaped(text[: self._limit * _LONGEST_TOKEN])
+        if 4 * len(text) < self._limit:  # even at a token for each byte
+            return text
+        ids = self._template.encode(text)
+        return text if len(ids) <= self._limit else self._tokenizer.decode(ids[: self._limit]) + "…"
+
+    def between(self, last_token: int | None, observations: Messages) -> list[int]:
+        """The end of a turn if the model wrote none, the observations, and the opening of the next turn."""
+        if not self._prompter.chat:
+            return self._template.encode(self.escaped("".join(observation["content"] for observation in observations)))
+        return self._template.between(last_token, observations, self._shown if self._results_need_tools else None)

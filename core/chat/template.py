@@ -1,0 +1,142 @@
+"""A model's chat template with its stop tokens, and the tokens that it puts between two turns."""
+
+import functools
+import itertools
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from groupwise.chat.calls import ToolCall, calling
+from groupwise.chat.prompting import Prompter
+from groupwise.errors import InputError
+from groupwise.records import Messages
+
+Schemas = list[dict[str, Any]]
+
+SAID = "probe_said"
+QUESTION = {"role": "user", "content": "probe_question"}
+# Stop tokens of GLM and Gemma that open the next message, and so cannot stand in for one another.
+_OPENERS = ("<|user|>", "<|observation|>", "<|tool_response>")
+# The tokens with which gpt-oss, GLM and Gemma hand over to a tool.
+_HANDOVER = re.compile(r"<\|call\|>|<\|observation\|>|<\|tool_response>")
+
+
+def common_start(first: str, second: str) -> str:
+    return "".join(a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
+
+
+@dataclass(frozen=True)
+class _StandIn:
+    """A message in the place of the model's turn, since templates rewrite turns, such as by dropping reasoning."""
+
+    message: dict[str, Any]
+    marks: int  # how often the template writes `SAID` for it
+    ending: str  # what the model writes after the last of them, before any stop token
+    closes: bool  # whether the token after that only closes the turn
+
+
+class ChatTemplate:
+    def __init__(self, prompter: Prompter, tokenizer: Any, stop_ids: frozenset[int]) -> None:
+        self.tokenizer, self._prompter, self._stop_ids = tokenizer, prompter, stop_ids
+        self.source = str(tokenizer.chat_template) if prompter.chat else ""
+        self.declares_responses = bool(getattr(tokenizer, "response_template", None))
+        stops = {each: tokenizer.decode([each]) for each in stop_ids}
+        self.stops = re.compile("|".join(re.escape(stop) for stop in stops.values() if stop) or "(?!)")
+        written = self.source + (str(tokenizer.eos_token) if "eos_token" in self.source else "")
+        self._closers = {each for each, text in stops.items() if text in written and text not in _OPENERS}
+        self._stand_in = functools.lru_cache(1024)(self._make_stand_in)
+
+    def text(self, messages: Messages, tools: Schemas | None = None, **options: Any) -> str:
+        options["tools"] = tools or None
+        return self._prompter.template(messages, **options)
+
+    def ended(self, turn: dict[str, Any], tools: Schemas | None = None) -> str:
+        """A conversation that ends with this turn."""
+        return self.text([QUESTION, turn], tools, add_generation_prompt=False)
+
+    def encode(self, text: str) -> list[int]:
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if backend and not (backend.truncation or backend.padding):  # twice as quick, and it wakes no other thread
+            return list(backend.encode(text, add_special_tokens=False).ids)
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    @functools.cached_property
+    def _shows_late_system(self) -> bool:
+        late = [QUESTION, {"role": "assistant", "content": SAID}, {"role": "system", "content": "probe_system"}]
+        try:
+            return "probe_system" in self.text(late).rpartition(SAID)[2]
+        except InputError:
+            return False
+
+    def in_place(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Many templates drop, move or refuse a system message after the start. They are given it as the user's."""
+        return message | {"role": "user"} if message["role"] == "system" and not self._shows_late_system else message
+
+    def check_results(self, tools: Schemas) -> bool:
+        """Whether the template needs the tools to write a result. Raises `ValueError` if a result cannot follow."""
+        results = [{"role": "tool", "name": tools[0]["function"]["name"], "content": "probe_result"}]
+        turn, text = self._after_turn(results, tools, opens_turn=True)
+        if "probe_result" not in text:
+            raise ValueError("the template does not write results")
+        if (handover := _HANDOVER.search(turn.ending + text)) and not self.stops.match(handover[0]):
+            raise ValueError(f"{handover[0]} ends a call but is no stop token, so add it to sampling.stop_token_ids")
+        with suppress(InputError):
+            return text != self._after_turn(results, None, opens_turn=True)[1]
+        return True
+
+    def between(self, last_token: int | None, observations: Messages, tools: Schemas | None) -> list[int]:
+        runs = self._runs([self.in_place(observation) for observation in observations])
+        ids: list[int] = []
+        for number, run in enumerate(runs):
+            turn, text = self._after_turn(run, tools, opens_turn=run is runs[-1])
+            # A turn that was cut off lacks what would have stood before its stop token.
+            if not number and last_token not in self._stop_ids and "tool_calls" not in turn.message:
+                text = turn.ending + text
+            new = self.encode(text)
+            closed = bool(number) or last_token in self._closers
+            ids += new[1:] if new[:1] == [last_token] or (closed and turn.closes) else new
+        return ids
+
+    @functools.cached_property
+    def _writes_one_call(self) -> bool:
+        turn = self._stand_in(("probe_tool", "other_tool"))
+        return "tool_calls" in turn.message and turn.marks < 2
+
+    def _runs(self, observations: Messages) -> list[Messages]:
+        """A template that writes one call a turn would give every result the name of that call."""
+        runs: list[Messages] = [[]]
+        for observation in observations:
+            names = [earlier["name"] for earlier in runs[-1] if earlier["role"] == "tool"]
+            if observation["role"] == "tool" and names and names[0] != observation["name"] and self._writes_one_call:
+                runs.append([])
+            runs[-1].append(observation)
+        return runs
+
+    def _after_turn(self, observations: Messages, tools: Schemas | None, *, opens_turn: bool) -> tuple[_StandIn, str]:
+        """The text from a turn's stop token onwards."""
+        names = tuple(observation["name"] for observation in observations if observation["role"] == "tool")
+        turn, ids = self._stand_in(names), (ToolCall(name, {}).entry(i)["id"] for i, name in enumerate(names))
+        answers = [
+            observation | {"tool_call_id": next(ids)} if observation["role"] == "tool" else observation
+            for observation in observations
+        ]
+        whole = self.text([QUESTION, turn.message, *answers], tools, add_generation_prompt=opens_turn)
+        tail = whole.split(SAID, turn.marks)[-1]
+        return turn, tail[len(common_start(turn.ending, tail)) :]
+
+    def _make_stand_in(self, names: tuple[str, ...]) -> _StandIn:
+        message = {"role": "assistant", "content": SAID}
+        text = self.ended(message)
+        plain_closing = text.rpartition(SAID)[2]
+        calls = [ToolCall(name, {"key": SAID}) for name in names]
+        # A template may allow one call a turn, or know nothing of calls.
+        for turn in (calling(calls), calling(calls[:1])) if calls else ():
+            with suppress(InputError):
+                if SAID in (written := self.ended(turn)):
+                    message, text = turn, written
+                    break
+        closing = text.rpartition(SAID)[2]
+        stop = self.stops.search(closing)
+        ending = closing[: stop.start()] if stop else closing.removesuffix(plain_closing)
+        return _StandIn(message, text.count(SAID), ending, bool(stop and stop[0] not in _OPENERS))

@@ -1,0 +1,128 @@
+"""LoRA, through PEFT, the same way for the learner and the engines."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from groupwise.config.schema import Config
+from groupwise.errors import InputError
+from groupwise.models.adapter_folder import PREFIX, read_tensors
+from groupwise.models.transformers_compat import is_conv1d
+from groupwise.models.vision import in_tower, in_whole_model, tower
+
+_TRAINED, _INITIAL = "default", "initial"  # PEFT's names for the adapters of one model
+
+
+def targets(model: Any, config: Config) -> list[str]:
+    """The paths of the linear layers to adapt. The head is never one: it may be the embedding too."""
+    left_alone = {model.get_output_embeddings(), *(module for part in tower(model) for module in part.modules())}
+    linear = {
+        path: path.rpartition(".")[2]
+        for path, module in model.named_modules()
+        if (isinstance(module, nn.Linear) or is_conv1d(module)) and module not in left_alone
+    }
+    if config.model.adapter:
+        paths = list(dict.fromkeys(name.rpartition(".lora_")[0] for name in _initial_tensors(model, config)))
+        if unknown := [path for path in paths if path not in linear]:
+            raise InputError(
+                f"the adapter {config.model.adapter} changes {unknown[0]}, which is no linear layer of the language "
+                f"model in {config.model.name}; if that is its base, merge the adapter into it first"
+            )
+        return paths
+    names = sorted(set(linear.values()))
+    if unknown := [name for name in config.lora.targets if name not in names]:
+        raise InputError(f"lora.targets: '{unknown[0]}' cannot be adapted; choose from {', '.join(names)}")
+    return [path for path, name in linear.items() if name in (config.lora.targets or names)]
+
+
+def _initial_tensors(model: Any, config: Config) -> dict[str, Tensor]:
+    assert config.model.adapter
+    stored = read_tensors(config.model.adapter)
+    named = {in_whole_model(model, name.removeprefix(PREFIX)): tensor for name, tensor in stored.items()}
+    # Training on text with every linear layer as a target leaves adapters on the tower, which change nothing.
+    idle = (name for name, each in named.items() if ".lora_B." in name and in_tower(model, name) and not each.any())
+    dropped = {name.replace(".lora_B.", matrix) for name in idle for matrix in (".lora_A.", ".lora_B.")}
+    return {name: tensor for name, tensor in named.items() if name not in dropped}
+
+
+def add(model: Any, config: Config, *, as_reference: bool = False) -> Any:
+    """Changes the model in place, so that only the adapter trains. Returns PEFT's wrapper round it.
+
+    The adapter starts from `model.adapter`, if there is one, and `as_reference` keeps a frozen copy of that.
+    """
+    from peft import LoraConfig, get_peft_model
+
+    # By whole paths, also in what is saved: PEFT reads a bare `up_proj` as the fused experts' weights too.
+    paths = targets(model, config)
+
+    def settings() -> Any:
+        return LoraConfig(task_type="CAUSAL_LM", r=config.lora.rank, lora_alpha=config.lora.alpha, target_modules=paths)
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        wrapper = get_peft_model(model, settings(), autocast_adapter_dtype=False, revision=config.model.revision)
+        if config.model.adapter and as_reference:
+            wrapper.add_adapter(_INITIAL, settings(), autocast_adapter_dtype=False)
+    wrapper.peft_config[_TRAINED].target_modules = paths
+    if config.model.adapter:
+        initial = _initial_tensors(model, config)
+        for name, parameter in (each for kind in wrapper.peft_config for each in tensors(model, kind).items()):
+            value = initial.get(name.removeprefix(PREFIX))
+            if value is None or value.shape != parameter.shape:
+                raise InputError(f"the adapter {config.model.adapter} does not fit {config.model.name} at {name}")
+            parameter.data.copy_(value)
+    return wrapper.eval()
+
+
+def layers(model: nn.Module) -> dict[str, Any]:
+    """PEFT's, by their paths."""
+    return {path: module for path, module in model.named_modules() if hasattr(module, "base_layer")}
+
+
+def tensors(model: nn.Module, adapter: str = _TRAINED) -> dict[str, nn.Parameter]:
+    """An adapter's weights, by the names that they have in PEFT's files. Empty for a model without one."""
+    return {
+        f"{PREFIX}{path}.{matrix}.weight": getattr(layer, matrix)[adapter].weight
+        for path, layer in layers(model).items()
+        for matrix in ("lora_A", "lora_B")
+    }
+
+
+@torch.no_grad()
+def change_of(layer: Any) -> Tensor:
+    """What the adapter adds to a layer's weight."""
+    change: Tensor = layer.get_delta_weight(_TRAINED)
+    return change
+
+
+@torch.no_grad()
+def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The weights of the same model without an adapter. Merged ones are copies, so the base is never rounded."""
+    for name, parameter in model.named_parameters():
+        path, adapted, leaf = name.partition(".base_layer.")
+        if adapted:
+            yield f"{path}.{leaf}", parameter + change_of(model.get_submodule(path)) if leaf == "weight" else parameter
+        elif ".lora_" not in name:
+            yield name, parameter
+
+
+@contextlib.contextmanager
+def as_at_the_start(model: nn.Module) -> Iterator[None]:
+    """Meanwhile the model is the one that training began with: its base, and any adapter that it came with."""
+
+    def switch(layer: Any, on: bool) -> None:
+        if _INITIAL in layer.lora_A:
+            layer.set_adapter(_TRAINED if on else _INITIAL, inference_mode=not on)
+        else:
+            layer.enable_adapters(on)
+
+    for layer in layers(model).values():
+        switch(layer, False)
+    try:
+        yield
+    finally:
+        for layer in layers(model).values():
+            switch(layer, True)

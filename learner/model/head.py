@@ -1,0 +1,191 @@
+"""Log-probs and entropies from hidden states, without ever holding a micro-batch's logits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from groupwise.learner.model import compiling
+from groupwise.learner.model.kept import KeptMasks
+from groupwise.models.float32_head import Float32Head, float32_logits
+
+Projection = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+# Logits held at once, and how many of them go through the softmax together: on a CPU, what the cache holds.
+_CHUNK_LOGITS = {"cpu": 2**27, "cuda": 2**28}
+_SOFTMAX_LOGITS = {"cpu": 2**19, "cuda": 2**28}
+
+
+class Statistics(NamedTuple):
+    logprobs: Tensor  # over the kept set, if there is one
+    entropy: Tensor  # over the whole vocabulary
+    log_kept: Tensor  # the log of the kept set's probability, without a gradient; 0 if there is none
+
+
+def plain_statistics(logits: Tensor, targets: Tensor, kept: KeptMasks | None) -> Statistics:
+    logprobs = logits.log_softmax(-1)
+    chosen, entropy = logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
+    log_kept = logprobs.where(kept.of(logits), -torch.inf).logsumexp(-1) if kept else torch.zeros_like(chosen)
+    return Statistics(chosen - log_kept, entropy, log_kept.detach())
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What happens between the head and the softmax: the model's own scale and cap, then the temperature."""
+
+    scale: float
+    softcap: float | None
+    temperature: float
+
+    @classmethod
+    def of(cls, architecture: Any, temperature: float) -> "LogitTransform":
+        text = architecture.get_text_config()
+        scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
+        return cls(scale, getattr(text, "final_logit_softcapping", None), temperature)
+
+    def apply(self, raw: Tensor) -> Tensor:
+        logits = raw.float()
+        if self.softcap:
+            return (logits * (self.scale / self.softcap)).tanh_().mul_(self.softcap / self.temperature)
+        return logits if self.scale == self.temperature else logits * (self.scale / self.temperature)
+
+    def slope(self, transformed: Tensor) -> Tensor | float:
+        linear = self.scale / self.temperature
+        return linear * (1 - (transformed * (self.temperature / self.softcap)) ** 2) if self.softcap else linear
+
+
+def tokens_in_a_chunk(vocabulary: int) -> int:
+    """On a GPU."""
+    return max(_CHUNK_LOGITS["cuda"] // vocabulary, 1)
+
+
+def _chunks(hidden: Tensor, weight: Tensor, logits: dict[str, int]) -> list[slice]:
+    rows = max(logits["cpu" if hidden.is_cpu else "cuda"] // len(weight), 1)
+    return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
+
+
+def _statistics(raw: Tensor, targets: Tensor, mask: Tensor | None, transform: LogitTransform) -> tuple[Tensor, ...]:
+    """Those of `Statistics`, and then the softmax's largest logit and its denominator, both over any kept set.
+
+    As it is written, a compiled kernel reads the logits twice and stores none. With `log_softmax` it does neither.
+    """
+    logits = transform.apply(raw)
+    top = logits.amax(-1)
+    shifted = logits - top[:, None]
+    total = (weights := shifted.exp()).sum(-1)
+    entropy, log_kept = total.log() - weights.mul_(shifted).sum(-1) / total, torch.zeros_like(total)
+    if mask is not None:
+        whole_top, whole_total, top = top, total, (logits := logits.where(mask, -torch.inf)).amax(-1)
+        total = logits.sub_(top[:, None]).exp_().sum(-1)
+        log_kept = top - whole_top + (total / whole_total).log()
+    chosen = transform.apply(raw.gather(1, targets[:, None]))[:, 0] - top - total.log()
+    return chosen, entropy, log_kept, top, total
+
+
+def _gradient(
+    raw: Tensor,
+    targets: Tensor,
+    top: Tensor,
+    total: Tensor,
+    pull: Tensor,
+    entropy: Tensor,
+    entropy_pull: Tensor | None,
+    mask: Tensor | None,
+    transform: LogitTransform,
+) -> Tensor:
+    """By the raw logits: d logp_t / d z = onehot(t) - p, with p over any kept set, and d H / d z = -p (log p + H)."""
+    logits = transform.apply(raw)
+    shifted = (logits if mask is None else logits.where(mask, -torch.inf)) - top[:, None]
+    grad = shifted.exp_().mul_((-pull / total)[:, None])
+    if entropy_pull is not None:
+        logprobs = logits.log_softmax(-1)
+        grad -= logprobs.exp().mul_(entropy_pull[:, None]).mul_(logprobs.add_(entropy[:, None]))
+    if torch.compiler.is_compiling():  # a scatter would end the fused kernel
+        grad = grad + pull[:, None] * (torch.arange(raw.shape[1], device=raw.device) == targets[:, None])
+    else:
+        grad.scatter_add_(1, targets[:, None], pull[:, None])
+    slope = transform.slope(logits)
+    return (grad.mul_(slope) if isinstance(slope, Tensor) or slope != 1 else grad).to(raw.dtype)
+
+
+def _run(function: Callable[..., Any], rows: tuple[Tensor | None, ...], transform: LogitTransform) -> Any:
+    """On a GPU as one kernel, so that float32 logits never reach memory. Where that cannot be built, as it is."""
+    if not compiling.compiles_on("cpu" if rows[0] is not None and rows[0].is_cpu else "cuda"):
+        return function(*rows, transform)
+    with torch._dynamo.config.patch(suppress_errors=True):
+        return compiling.run_compiled(function, rows, (transform,))
+
+
+class _ChunkedLogprobs(torch.autograd.Function):
+    """The backward pass computes the logits again, except for the chunk that it starts with."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        kept: KeptMasks | None,
+        transform: LogitTransform,
+        project: Projection,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        per_token = [hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(5)]
+        for chunk in reversed(_chunks(hidden, weight, _CHUNK_LOGITS)):
+            raw = project(hidden[chunk], weight, bias)
+            for rows in _chunks(raw, weight, _SOFTMAX_LOGITS):
+                mask = kept.of(raw[rows], chunk.start + rows.start) if kept else None
+                found = _run(_statistics, (raw[rows], targets[chunk][rows], mask), transform)
+                for whole, part in zip(per_token, found, strict=True):
+                    whole[chunk][rows] = part
+        chosen, entropy, log_kept, top, total = per_token
+        ctx.save_for_backward(hidden, weight, bias, targets, top, total, entropy)
+        ctx.kept, ctx.transform, ctx.project, ctx.first_chunk = kept, transform, project, [raw]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(log_kept)
+        return chosen, entropy, log_kept
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, top, total, entropy = ctx.saved_tensors
+        pull, entropy_pull = torch.zeros_like(entropy) if grads[0] is None else grads[0], grads[1]
+        hidden_grad = torch.empty_like(hidden)
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        for chunk in _chunks(hidden, weight, _CHUNK_LOGITS):
+            # The logits, until their gradient replaces them.
+            grad = ctx.first_chunk.pop() if ctx.first_chunk else ctx.project(hidden[chunk], weight, bias)
+            for rows in (parts := _chunks(grad, weight, _SOFTMAX_LOGITS)):
+                per_token = (targets, top, total, pull, entropy, entropy_pull)
+                per_row = (each if each is None else each[chunk][rows] for each in per_token)
+                mask = ctx.kept.of(grad[rows], chunk.start + rows.start) if ctx.kept else None
+                if len(parts) == 1:  # as on a GPU, where copying it back would take as long as the kernel
+                    grad = _run(_gradient, (grad, *per_row, mask), ctx.transform)
+                else:
+                    grad[rows] = _run(_gradient, (grad[rows], *per_row, mask), ctx.transform)
+            grad = grad.to(weight.dtype)
+            hidden_grad[chunk] = grad @ weight
+            if weight_grad is not None:
+                weight_grad += grad.T @ hidden[chunk]
+            if bias_grad is not None:
+                bias_grad += grad.sum(0, dtype=torch.float32)
+        rounded = (each if each is None else each.to(weight.dtype) for each in (weight_grad, bias_grad))
+        return hidden_grad, *rounded, None, None, None, None
+
+
+class ChunkedHead(nn.Module):
+    """Shares the model's head. As a module of its own, ZeRO-3 gathers the weight for both of its passes."""
+
+    def __init__(self, head: nn.Linear, transform: LogitTransform) -> None:
+        super().__init__()
+        self.weight, self.bias = head.weight, head.bias
+        self._transform = transform
+        self._project: Projection = float32_logits if isinstance(head, Float32Head) else nn.functional.linear
+
+    def forward(self, hidden: Tensor, targets: Tensor, kept: KeptMasks | None = None) -> Statistics:
+        function: Any = _ChunkedLogprobs
+        return Statistics(
+            *function.apply(hidden, self.weight, self.bias, targets, kept, self._transform, self._project)
+        )

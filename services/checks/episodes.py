@@ -1,0 +1,86 @@
+"""What `groupwise check --sample` says of the episodes that it has played."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from groupwise.config.planned import PlannedConfig
+from groupwise.errors import GroupwiseError, InputError
+from groupwise.records import Group, Metrics, Transcript
+
+Say = Callable[[str], None]
+_SHOWN_REASONS = 5
+_COSTLY_FORKS = 0.25  # of all tokens
+_WIDEST_GAP = {"float32": ("largest", 1e-3), "bfloat16": ("mean", 0.1)}
+
+
+def _transcripts(groups: list[Group]) -> list[Transcript]:
+    return [
+        completion.transcript for group in groups for completion in group.rollout.completions if completion.transcript
+    ]
+
+
+def refuse_if_all_failed(groups: list[Group], kind: type[GroupwiseError] = InputError) -> None:
+    played = _transcripts(groups)
+    if played and all(each.error for each in played):
+        raise kind(
+            f"every one of {len(played)} episodes failed. The first, which ended with "
+            f"'{played[0].ending}':\n{played[0].error}"
+        )
+
+
+def describe_episodes(groups: list[Group], metrics: Metrics, say: Say) -> list[str]:
+    """Returns warnings."""
+    endings = Counter(each.ending for each in _transcripts(groups))
+    ended = ", ".join(f"{count} {ending}" for ending, count in endings.most_common())
+    say(f"  {metrics['episodes/mean_turns']:.1f} turns an episode; endings: {ended}")
+    return _calls(groups, metrics, say) + _forks(groups, metrics, say)
+
+
+def _calls(groups: list[Group], metrics: Metrics, say: Say) -> list[str]:
+    calls, failing = metrics["tools/call_frequency"], metrics["tools/failure_frequency"]
+    if failing is None:
+        if not any(group.rollout.request.prompt.tools for group in groups):
+            return []
+        return ["No episode called a tool, so these samples would teach nothing about them; ask for one in the prompt."]
+    unread = [text for each in _transcripts(groups) for text in each.unparsed]
+    say(f"  {calls:.1f} tool calls an episode, of which {failing:.0%} failed; {len(unread)} did not parse")
+    if unread:
+        say(f"    the first in: {unread[0]!r:.300}")
+    return [f"{failing:.0%} of the tool calls failed."] if failing > 0.5 else []
+
+
+def _forks(groups: list[Group], metrics: Metrics, say: Say) -> list[str]:
+    forks = [fork for each in _transcripts(groups) for fork in each.forks]
+    if not forks:
+        say("  No history forked: each episode is one sequence.")
+        return []
+    tokens = sum(
+        len(group.rollout.request.prompt.token_ids)
+        + sum(len(completion.token_ids) for completion in group.rollout.completions)
+        for group in groups
+    )
+    share = sum(fork["tokens"] for fork in forks) / tokens
+    say(f"  {metrics['episodes/mean_branches']:.1f} branches an episode; their contexts are {share:.0%} of the tokens")
+    for (turn, reason), count in Counter((fork["turn"], fork["reason"]) for fork in forks).most_common(_SHOWN_REASONS):
+        say(f"    {count} × the history forks at turn {turn}: {reason}")
+    advice = "Where the agent need not rewrite its history, have it only append to it."
+    return (
+        [f"Forks cost {share:.0%} of the tokens that the learner computes. {advice}"] if share > _COSTLY_FORKS else []
+    )
+
+
+def describe_parity(config: PlannedConfig, groups: list[Group], say: Say) -> list[str]:
+    """Whether the learner's own forward pass gives the sampled tokens the sampler's log-probs. Returns warnings."""
+    if not config.has_sampler_parity:
+        return []
+    from groupwise.learner.parity import sampler_gaps
+
+    gaps = sampler_gaps(config, [group.rollout for group in groups]).abs()
+    measured = {"mean": float(gaps.mean()), "largest": float(gaps.max())}
+    kind, limit = _WIDEST_GAP[config.model.dtype]
+    verdict = "reproduces" if measured[kind] <= limit else "does not reproduce"
+    found = (
+        f"on {len(gaps):,} tokens the gap is {measured['mean']:.1e} on average, and {measured['largest']:.1e} at most"
+    )
+    say(f"  The learner {verdict} the sampler's log-probs: {found}")
+    return [] if measured[kind] <= limit else [f"The learner {verdict} the sampler's log-probs: {found}."]
