@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -59,6 +60,19 @@ def _results() -> Iterator[Callable[[str], None]]:
 def _warn(notices: list[str]) -> None:
     for notice in notices:
         typer.echo(f"warning: {printable(notice)}", err=True)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"groupwise {metadata.version('groupwise')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -170,15 +184,21 @@ def score(
     _warn(notices)
 
 
-@app.command()
+@app.command(context_settings={"ignore_unknown_options": True})  # such as Hydra's --config-name
 def convert(
-    recipe: Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML file of TRL or verl, or a verl script.")],
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="RECIPE | SCRIPT [ARG]... | KEY=VALUE...",
+            help="A YAML file of TRL or verl, a verl script and its arguments, or verl's overrides.",
+        ),
+    ],
     gpus: Annotated[int | None, typer.Option(min=1, metavar="N", help="How many GPUs a TRL recipe trains on.")] = None,
 ) -> None:
     """Print a config for a recipe of TRL, open-r1 or verl."""
-    from groupwise.services import convert as command
+    from groupwise.services.convert import command
 
-    typer.echo(command.convert(recipe, gpus), nl=False)
+    typer.echo(command.convert(arguments, gpus), nl=False)
 
 
 @app.command()

@@ -1,5 +1,7 @@
-"""Tells which trainer a file is for, and converts it."""
+"""`groupwise convert`: tells which trainer a recipe is for, and converts it."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from groupwise.config.loading import read_yaml
@@ -11,18 +13,21 @@ from groupwise.services.convert.verl import VerlConversion
 MAX_SCRIPT_LENGTH = 200_000
 
 
-def convert(path: Path, gpus: int | None = None) -> str:
-    """The text of a config. Only TRL's batch sizes depend on `gpus`."""
+def convert(arguments: Sequence[str], gpus: int | None = None) -> str:
+    """The text of a config, for verl's overrides or for a file and its arguments. Only TRL needs `gpus`."""
+    path = Path(arguments[0])
     try:
+        if ("=" in arguments[0] or arguments[0].startswith("-")) and not os.path.exists(path):
+            return VerlConversion(verl_input.from_overrides(arguments, Path())).render(Path("the command line"))
         if (script := _read_script(path)) is not None:
-            return VerlConversion(verl_input.from_script(script, path)).render(path)
+            return VerlConversion(verl_input.from_script(script, path, arguments[1:])).render(path)
+        if arguments[1:]:
+            raise InputError(f"{path} is no script, so it takes no arguments such as {arguments[1]!r:.60}")
         recipe = read_yaml(path)
         if verl_input.is_config(recipe):
             return VerlConversion(verl_input.from_config(path)).render(path)
     except RecursionError:
-        raise InputError(f"{path} is nested too deeply, or refers to itself") from None
-    if gpus is None:
-        raise InputError(f"{path} is read as a TRL recipe, whose batches are per GPU; say how many with --gpus N")
+        raise InputError(f"{path!s:.200} is nested too deeply, or refers to itself") from None
     return TrlConversion(recipe, gpus).render(path)
 
 

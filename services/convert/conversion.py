@@ -13,11 +13,11 @@ from typing import Any
 import yaml
 
 from groupwise.config.loading import validate
-from groupwise.config.schema import Config
 from groupwise.errors import InputError
 from groupwise.rewards.functions import check_reward
 
-_LONG_FOR_SEQUENCE_LEVEL = 256  # tokens; `benchmarks.correction` measures what is lost
+_LONG_COMPLETION = 256  # tokens; `benchmarks.correction` measures what a correction by sequence loses there
+SCHEDULES = {name: name for name in ("constant", "linear", "cosine")}
 
 Refusal = tuple[tuple[Any, ...], str]  # the values that are harmless, and the objection to any other
 
@@ -27,7 +27,8 @@ class KeyTable:
     """What is known about a trainer's keys. In `refused` and `not_needed`, `*` stands for any text."""
 
     trainer: str
-    defaults: Mapping[str, Any]  # of the keys that are carried over
+    copied: Mapping[str, tuple[str, Any]]  # from a key to its name here, and its default
+    defaults: Mapping[str, Any]  # of the other keys; one that is always read, and off by default, is left out
     refused: Mapping[str, Refusal]
     not_needed: Mapping[str, str]  # from a reason to its keys
 
@@ -43,28 +44,16 @@ class KeyTable:
                 return reason
         return None
 
-    def names(self) -> list[str]:
-        unneeded = (name for names in self.not_needed.values() for name in names.split())
-        return [name for name in (*self.defaults, *self.refused, *unneeded) if "*" not in name]
-
-
-def _warnings(config: Config) -> list[str]:
-    objective, length = config.objective, config.sampling.max_new_tokens
-    if objective.correction == "none" or objective.correction_level != "sequence" or length < _LONG_FOR_SEQUENCE_LEVEL:
-        return []
-    warning = (
-        f"Warning: the recipe's sampler correction is by sequence, which at {length:,} tokens can erase much of the "
-        "gradient, the more the longer a completion is. Set objective.correction_level to token, or watch "
-        "sampling/importance_sampling_ratio/mean."
-    )
-    return textwrap.wrap(warning, 118)
+    def default(self, key: str) -> Any:
+        return self.copied[key][1] if key in self.copied else self.defaults.get(key)
 
 
 class Conversion(ABC):
     """Builds a config from a recipe, and keeps track of the keys that were read."""
 
-    def __init__(self, recipe: dict[str, Any], keys: KeyTable, summary: str) -> None:
-        self._recipe, self._keys, self._summary = recipe, keys, summary
+    def __init__(self, recipe: dict[str, Any], keys: KeyTable) -> None:
+        self._recipe, self._keys = recipe, keys
+        self.summary = f", with the defaults of {keys.trainer} written out."
         self._used: set[str] = set()
         self.config: dict[str, Any] = {}
         self.notes: list[str] = []
@@ -82,7 +71,7 @@ class Conversion(ABC):
         """The recipe's value, or the trainer's default."""
         self._used.add(key)
         value = self._recipe.get(key)
-        return self._keys.defaults[key] if value is None else value
+        return self._keys.default(key) if value is None else value
 
     def number(self, key: str) -> float:
         try:
@@ -107,13 +96,30 @@ class Conversion(ABC):
     def refuse(self, key: str, objection: str) -> None:
         self.refusals.append(f"{self.full_name(key)}: {objection}")
 
+    def require(self, *keys: str) -> None:
+        self.refusals += [f"{self.full_name(key)}: is missing" for key in keys if not self[key]]
+
     def put(self, path: str, value: Any) -> None:
         section, _, key = path.rpartition(".")
         if value is not None:
             (self.config.setdefault(section, {}) if section else self.config)[key] = value
 
+    def put_batches(self, prompts: int, minibatches: int, updates: int) -> None:
+        self.put("train.prompts_per_step", prompts)
+        self.put("objective.minibatches", minibatches)
+        self.put("objective.updates_per_batch", updates)
+        self.put("train.max_staleness", 0)
+        self.notes.append("max_staleness 0 is synchronous, as the recipe is; 1 lets sampling overlap with training.")
+
+    def put_lora(self, rank: int, alpha: float, targets: Any) -> None:
+        self.config["lora"] = {"rank": rank, "alpha": alpha}
+        if targets not in ("all-linear", ["all-linear"]):
+            self.put("lora.targets", [targets] if isinstance(targets, str) else targets)
+
     def render(self, path: Path) -> str:
         """The config as YAML, under comments that hold the notes and the keys that were not needed."""
+        for key, (name, default) in self._keys.copied.items():
+            self.put(name, self.number(key) if isinstance(default, float) else self[key])
         self.run()
         unneeded = self._leftovers()
         if self.refusals:
@@ -123,16 +129,25 @@ class Conversion(ABC):
         for reward in config.rewards:
             if ":" not in reward.name:
                 check_reward(reward)
+        objective, length = config.objective, config.sampling.max_new_tokens
+        if objective.correction != "none" and objective.correction_level == "sequence" and length >= _LONG_COMPLETION:
+            self.notes.append(
+                f"Warning: the recipe's sampler correction is by sequence, which at {length:,} tokens can erase much "
+                "of the gradient, the more the longer a completion is. Set objective.correction_level to token, or "
+                "watch sampling/importance_sampling_ratio/mean."
+            )
         ordered = {key: self.config[key] for key in type(config).model_fields if key in self.config}
-        comments = [f"Converted from {path.name!r}{self._summary}", *self.notes, *_warnings(config)]
-        for reason, keys in unneeded.items():
-            comments += textwrap.wrap(f"Not needed, as {reason}: {', '.join(keys)}", 118, break_long_words=False)
-        header = "".join(f"# {''.join(c if c.isprintable() else ' ' for c in line)}\n" for line in comments)
+        comments = [f"Converted from {path.name!r}{self.summary}", *self.notes]
+        comments += [f"Not needed, as {reason}: {', '.join(keys)}" for reason, keys in unneeded.items()]
+        lines = (line for comment in comments for line in textwrap.wrap(comment, 118, break_long_words=False))
+        header = "".join(f"# {''.join(c if c.isprintable() else ' ' for c in line)}\n" for line in lines)
         return header + yaml.safe_dump(ordered, sort_keys=False, allow_unicode=True, width=110)
 
     def _leftovers(self) -> dict[str, list[str]]:
         """The keys that were not needed, by reason. Those that cannot be honoured join the refusals."""
         unneeded: dict[str, list[str]] = {}
+        known = {*self._used, *self._keys.defaults, *self._keys.refused}
+        known.update(*map(str.split, self._keys.not_needed.values()))
         for key, value in ((str(key), value) for key, value in self._recipe.items() if key not in self._used):
             refusal = self._keys.refusal_for(key)
             if refusal and value not in (None, *refusal[0]):
@@ -141,7 +156,7 @@ class Conversion(ABC):
                 unneeded.setdefault(reason, []).append(self.full_name(key))
             else:
                 # Finding the nearest name is slow, and a file of some other kind has thousands of unknown keys.
-                names = self._keys.names() if len(self.refusals) < 50 else []
+                names = [name for name in known if "*" not in name] if len(self.refusals) < 50 else []
                 near = map(self.full_name, get_close_matches(key.lower(), names, n=1, cutoff=0.75))
                 self.refuse(key, f"is no key of {self._keys.trainer}" + "".join(f"; did you mean '{n}'?" for n in near))
         return unneeded

@@ -1,54 +1,38 @@
 """Hydra's conventions: the values of overrides, flat keys, and `${...}` interpolation."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
-from groupwise.services.convert.shell_expansion import MAX_VALUE_LENGTH, portable
-from groupwise.services.convert.unknown import unknown, why_unknown
-
-_TOKEN = re.compile(
-    r"""\s*('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\[\]{},]|(?:\$\{[^{}]*\}|\\.|[^\[\]{},'"\\])+|\S)""", re.DOTALL
-)
+MAX_VALUE_LENGTH = 100_000
+_KEY = r"(?<=[{,])\s*(?P<key>[\w./-]+)\s*:(?=.*\})"
+_QUOTED = r"""\s*(?P<quoted>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_BARE = r"""\s*(?P<bare>(?!\s)(?:\$\{[^{}]*\}|\\.|[^\[\]{},'"\\])+)"""
 _INTEGER = re.compile(r"[+-]?(0|[1-9](_?[0-9]){0,30})")
 _FLOAT = re.compile(r"[+-]?((\d+\.\d*|\.\d+)([eE][+-]?\d+)?|\d+[eE][+-]?\d+)")
 _INTERPOLATION = re.compile(r"(?<!\\)\$\{([^{}]*)\}")
 
 
+class UnknownValueError(Exception):
+    """Says why a value cannot be worked out. It takes that value's place, and is reported only if the key matters."""
+
+
 def parse_value(text: str) -> Any:
-    """What follows the `=` of an override."""
-    tokens = _TOKEN.findall(text)[::-1]
+    """What follows the `=` of an override. Lists and mappings nest as in JSON, so only their items are respelled."""
     try:
-        value = _value(tokens) if tokens else ""
-    except (IndexError, ValueError):
-        tokens = [text]
-    if tokens:
-        return unknown(why_unknown(text) or f"{text!r:.60} is not a single value in Hydra's syntax")
-    return value
+        return json.loads(re.sub(f"{_KEY}|{_QUOTED}|{_BARE}", _as_json, text.strip(), flags=re.DOTALL) or '""')
+    except ValueError:
+        return UnknownValueError(f"{text!r:.60} is not a single value in Hydra's syntax")
 
 
-def _value(tokens: list[str]) -> Any:
-    token = tokens.pop()
-    if token in ("[", "{"):
-        items: list[Any] = []
-        while tokens[-1] != ("]" if token == "[" else "}"):
-            if items and tokens.pop() != ",":
-                raise ValueError(token)
-            items.append(_value(tokens) if token == "[" else _entry(tokens))
-        tokens.pop()
-        return items if token == "[" else dict(items)
-    if token in ("]", "}", ",", "'", '"'):
-        raise ValueError(token)
-    if token[0] in "'\"":
-        return portable(token[1:-1].replace("\\" + token[0], token[0]))
-    return _scalar(re.sub(r"\\([\\()\[\]{}:=, \t])", r"\1", token.strip()))
-
-
-def _entry(tokens: list[str]) -> tuple[str, Any]:
-    key, rest = tokens.pop().split(":", 1)
-    if rest.strip():
-        tokens.append(rest.strip())
-    return key.strip(), _value(tokens)
+def _as_json(token: re.Match[str]) -> str:
+    if quoted := token["quoted"]:
+        return json.dumps(quoted[1:-1].replace("\\" + quoted[0], quoted[0]))
+    if token["key"]:
+        return json.dumps(token["key"]) + ":"
+    return json.dumps(_scalar(re.sub(r"\\([\\()\[\]{}:=, \t])", r"\1", token["bare"].strip())))
 
 
 def _scalar(text: str) -> Any:
@@ -56,7 +40,7 @@ def _scalar(text: str) -> Any:
         return int(text)
     if _FLOAT.fullmatch(text):
         return float(text)
-    return {"true": True, "false": False, "null": None}.get(text.lower(), portable(text))
+    return {"true": True, "false": False, "null": None}.get(text.lower(), text)
 
 
 def flatten(value: Any, key: str = "") -> dict[str, Any]:
@@ -80,54 +64,51 @@ def with_floats(value: Any) -> Any:
 
 
 def resolve(values: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Flat values with their interpolations filled in, or unknown where that is impossible."""
-    resolver = _Resolver({**defaults, **values})
-    return {key: resolver.get(key) for key in values}
+    """Flat values with their interpolations filled in, or an `UnknownValueError` where that is impossible."""
+    known = {**defaults, **values}
 
-
-class _Resolver:
-    def __init__(self, values: dict[str, Any]) -> None:
-        self._values = values
-        self._resolved: dict[str, Any] = {}
-
-    def get(self, key: str) -> Any:
-        if key not in self._resolved:
-            self._resolved[key] = unknown("its interpolation refers to itself")
-            self._resolved[key] = self._fill(self._values[key], key)
-        return self._resolved[key]
-
-    def _fill(self, value: Any, key: str) -> Any:
-        if isinstance(value, list | dict):
-            items = {name: self._fill(item, key) for name, item in _items(value)}
-            filled = items if isinstance(value, dict) else list(items.values())
-            return filled if len(str(filled)) <= MAX_VALUE_LENGTH else unknown("it is too long")
-        if value == "???":
-            return unknown("??? stands for a value that is still to be given")
-        if not isinstance(value, str):
-            return value
-        while found := _INTERPOLATION.search(value):
-            target = self._look_up(found[1].strip(), key)
-            if found[0] == value:
-                return target
-            literal = str(target).replace("${", "\\${")  # what is filled in is not interpolated again
-            value = value[: found.start()] + literal + value[found.end() :]
-            if len(value) > MAX_VALUE_LENGTH:
-                return unknown("it is too long")
-        return value.replace("\\${", "${")
-
-    def _look_up(self, expression: str, key: str) -> Any:
+    @cache
+    def look_up(expression: str, key: str) -> Any:
         function, arguments = expression.split(":", 1) if ":" in expression else ("", expression)
         name, has_fallback, fallback = (part.strip() for part in arguments.partition(","))
         if dots := len(name) - len(name.lstrip(".")):
             name = ".".join([*key.split(".")[:-dots], name[dots:]])
-        if function in ("", "oc.select") and name in self._values:
-            return self.get(name)
+        if function in ("", "oc.select") and name in known:
+            return _fill(known[name], name, look_up)
         if function in ("oc.select", "oc.env") and has_fallback:
-            return parse_value(fallback)
+            return _fill(parse_value(fallback), key, look_up)
         if function == "oc.env" and name in ("HOME", "PWD"):
             return "~" if name == "HOME" else "."
-        return unknown(why_unknown(expression) or f"the interpolation of {expression:.60} has no value here")
+        raise UnknownValueError(f"the interpolation of {expression:.60} has no value here")
+
+    resolved = {}
+    for key, value in values.items():
+        try:
+            resolved[key] = _fill(value, key, look_up)
+        except UnknownValueError as error:
+            resolved[key] = error
+        except RecursionError:
+            resolved[key] = UnknownValueError("its interpolation refers to itself")
+    return resolved
 
 
-def _items(value: list[Any] | dict[Any, Any]) -> list[tuple[Any, Any]]:
-    return list(value.items() if isinstance(value, dict) else enumerate(value))
+def _fill(value: Any, key: str, look_up: Callable[[str, str], Any]) -> Any:
+    if isinstance(value, UnknownValueError):
+        raise value
+    if value == "???":
+        raise UnknownValueError("??? stands for a value that is still to be given")
+    if isinstance(value, dict):
+        value = {name: _fill(item, key, look_up) for name, item in value.items()}
+    elif isinstance(value, list):
+        value = [_fill(item, key, look_up) for item in value]
+    elif isinstance(value, str):
+        while len(value) <= MAX_VALUE_LENGTH and (found := _INTERPOLATION.search(value)):
+            target = look_up(found[1].strip(), key)
+            if found[0] == value:
+                return target
+            literal = str(target).replace("${", "\\${")  # what is filled in is not interpolated again
+            value = value[: found.start()] + literal + value[found.end() :]
+        value = value.replace("\\${", "${")
+    if len(str(value)) > MAX_VALUE_LENGTH:
+        raise UnknownValueError("it is too long")
+    return value

@@ -4,28 +4,45 @@ from typing import Any
 
 from groupwise.services.convert.conversion import KeyTable, Refusal
 
-# The keys that are carried over, with the value that TRL or open-r1 uses when a recipe is silent.
+# The keys that only change their name, with the value that TRL or open-r1 uses when a recipe is silent.
+COPIED: dict[str, tuple[str, Any]] = {
+    "output_dir": ("output_dir", None),
+    "seed": ("seed", 42),
+    "model_name_or_path": ("model.name", None),
+    "model_revision": ("model.revision", None),
+    "trust_remote_code": ("model.trust_remote_code", False),
+    "chat_template": ("model.chat_template", None),
+    "chat_template_kwargs": ("model.chat_template_kwargs", None),
+    "dataset_prompt_column": ("data.prompt_column", "prompt"),
+    "system_prompt": ("data.system_prompt", None),
+    "shuffle_dataset": ("data.shuffle", True),
+    "max_prompt_length": ("data.max_prompt_tokens", 4096),
+    "num_generations": ("sampling.group_size", 8),
+    "max_completion_length": ("sampling.max_new_tokens", 512),
+    "temperature": ("sampling.temperature", 1.0),
+    "top_p": ("sampling.top_p", 1.0),
+    "repetition_penalty": ("sampling.repetition_penalty", 1.0),
+    "beta": ("objective.kl_coef", 0.0),
+    "use_bias_correction_kl": ("objective.kl_ratio", True),
+    "delta": ("objective.dual_clip", None),
+    "mask_truncated_completions": ("objective.mask_truncated", False),
+    "entropy_coef": ("objective.entropy_coef", 0.0),
+    "router_aux_loss_coef": ("objective.aux_coef", None),
+    "learning_rate": ("optimizer.lr", 1e-6),
+    "adam_epsilon": ("optimizer.eps", 1e-8),
+    "weight_decay": ("optimizer.weight_decay", 0.0),
+    "max_grad_norm": ("optimizer.max_grad_norm", 1.0),
+    "gradient_checkpointing": ("learner.gradient_checkpointing", None),
+    "vllm_tensor_parallel_size": ("rollout.tensor_parallel", 1),
+    "save_total_limit": ("checkpoint.keep", None),
+}
+# The defaults of the keys that `TrlConversion` translates.
 DEFAULTS: dict[str, Any] = {
-    "output_dir": None,
-    "seed": 42,
-    "model_name_or_path": None,
-    "model_revision": None,
-    "trust_remote_code": False,
     "bf16": True,
     "dtype": "float32",
-    "torch_dtype": None,
-    "chat_template": None,
-    "chat_template_kwargs": None,
-    "system_prompt": None,
-    "dataset_name": None,
-    "dataset_config": None,
-    "dataset_prompt_column": "prompt",
     "dataset_train_split": "train",
     "dataset_test_split": "test",
-    "max_prompt_length": 4096,
     "reward_funcs": ["accuracy", "format", "tag_count"],
-    "reward_weights": None,
-    "reward_model_name_or_path": None,
     "cosine_min_value_wrong": 0.0,
     "cosine_max_value_wrong": -0.5,
     "cosine_min_value_correct": 0.5,
@@ -33,21 +50,10 @@ DEFAULTS: dict[str, Any] = {
     "cosine_max_len": 1000,
     "repetition_n_grams": 3,
     "repetition_max_penalty": -1.0,
-    "soft_punish_cache": None,
-    "shuffle_dataset": True,
-    "num_generations": 8,
-    "max_completion_length": 512,
-    "temperature": 1.0,
-    "top_p": 1.0,
     "top_k": 0,
-    "repetition_penalty": 1.0,
     "loss_type": "dapo",
     "importance_sampling_level": "token",
-    "beta": 0.0,
-    "use_bias_correction_kl": True,
     "epsilon": 0.2,
-    "epsilon_high": None,
-    "delta": None,
     "sapo_temperature_pos": 1.0,
     "sapo_temperature_neg": 1.05,
     "vespo_k_pos": 2.0,
@@ -56,65 +62,48 @@ DEFAULTS: dict[str, Any] = {
     "vespo_lambda_neg": 2.0,
     "scale_rewards": "group",
     "multi_objective_aggregation": "sum_then_normalize",
-    "mask_truncated_completions": False,
-    "entropy_coef": 0.0,
-    "router_aux_loss_coef": None,
     "use_peft": False,
     "use_rslora": False,
     "lora_r": 16,
     "lora_alpha": 32,
     "lora_dropout": 0.05,
-    "lora_target_modules": None,
     "use_vllm": False,
-    "vllm_tensor_parallel_size": 1,
     "vllm_importance_sampling_correction": True,
     "vllm_importance_sampling_mode": "sequence_mask",
     "vllm_importance_sampling_clip_max": 3.0,
-    "vllm_importance_sampling_cap": None,
     "per_device_train_batch_size": 8,
     "gradient_accumulation_steps": 1,
-    "generation_batch_size": None,
-    "steps_per_generation": None,
     "num_iterations": 1,
     "num_train_epochs": 3.0,
     "max_steps": -1,
-    "gradient_checkpointing": None,
     "optim": "adamw_torch_fused",
-    "learning_rate": 1e-6,
     "adam_beta1": 0.9,
     "adam_beta2": 0.999,
-    "adam_epsilon": 1e-8,
-    "weight_decay": 0.0,
-    "max_grad_norm": 1.0,
     "lr_scheduler_type": "linear",
     "lr_scheduler_kwargs": {},
     "warmup_ratio": 0.0,
     "warmup_steps": 0,
     "eval_strategy": "no",
-    "eval_steps": None,
     "save_strategy": "steps",
     "save_steps": 500,
-    "save_total_limit": None,
     "report_to": "none",
     "wandb_project": "huggingface",
 }
 
 _OFF: tuple[Any, ...] = (False, [], {})
-_QUANTISED = (_OFF, "quantised training is not supported")
 # Keys that would change what is learned, and have no counterpart: the values that are harmless, and the objection.
 REFUSED: dict[str, Refusal] = {
     "use_dora": (_OFF, "of PEFT's methods, only plain LoRA is supported"),
     "lora_modules_to_save": (_OFF, "with LoRA, only the adapter trains"),
     "lora_target_parameters": (_OFF, "only linear layers can be adapted"),
-    "load_in_4bit": _QUANTISED,
-    "load_in_8bit": _QUANTISED,
+    "load_in_[48]bit": (_OFF, "quantised training is not supported"),
     "fp16": (_OFF, "float16 is not supported; use bf16"),
+    "mixed_precision": (("no", "bf16", False), "float16 and float8 are not supported; use bf16"),
     "cast_lm_head_to_fp32": (_OFF, "the head runs in the model's dtype, as the sampler's does"),
     "model_init_kwargs": (_OFF, "set the model's dtype, revision and trust_remote_code by their own keys"),
     "min_p": (_OFF, "min-p sampling is not supported"),
     "generation_kwargs": (_OFF, "write these under sampling instead"),
-    "vllm_structured_outputs_regex": ((), "constrained sampling is not supported; use the regex reward"),
-    "vllm_guided_decoding_regex": ((), "constrained sampling is not supported; use the regex reward"),
+    "vllm_*_regex": ((), "constrained sampling is not supported; use the regex reward"),
     "vllm_importance_sampling_clip_min": (_OFF, "the correction has an upper cap only"),
     "off_policy_mask_threshold": ((), "there is no such mask; see objective.correction"),
     "top_entropy_quantile": ((1,), "all tokens are trained on"),
@@ -135,7 +124,9 @@ REFUSED: dict[str, Refusal] = {
 NOT_NEEDED = {
     "groupwise places its own workers and engines": """
         vllm_* deepspeed fsdp* ddp_* accelerator_config parallelism_config local_rank use_cpu cache_implementation
-        ds3_gather_for_generation use_transformers_* transformers_* ignore_bias_buffers""",
+        ds3_gather_for_generation use_transformers_* transformers_* ignore_bias_buffers accelerate_config config_file
+        num_machines machine_rank main_process_* gpu_ids multi_gpu use_deepspeed use_fsdp zero_stage rdzv_*
+        nproc_per_node nnodes node_rank master_addr master_port""",
     "the learner packs to a token budget with its own kernels": """
         attn_implementation use_liger_* liger_* torch_compile* torch_empty_cache_steps tf32 use_cache label_*
         auto_find_batch_size pad_to_multiple_of gradient_checkpointing_kwargs average_tokens_across_devices
@@ -153,8 +144,8 @@ NOT_NEEDED = {
     "prompts are read directly, in an order set by the seed": """
         dataloader_* data_seed remove_unused_columns dataset_num_proc""",
     "it belongs to a feature that is switched off": """
-        lora_task_type bnb_* use_bnb_nested_quant ref_model_* entropy_coef_* entropy_target code_*
-        parallel_code_exec_per_proc e2b_* morph_* ioi_provider max_completion_len env""",
+        lora_task_type lora_target_modules bnb_* use_bnb_nested_quant ref_model_* entropy_coef_* entropy_target code_*
+        parallel_code_exec_per_proc e2b_* morph_* ioi_provider max_completion_len soft_punish_cache env""",
 }
 
-KEYS = KeyTable("TRL or open-r1", DEFAULTS, REFUSED, NOT_NEEDED)
+KEYS = KeyTable("TRL or open-r1", COPIED, DEFAULTS, REFUSED, NOT_NEEDED)

@@ -5,9 +5,9 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from groupwise.errors import InputError
-from groupwise.services.convert.conversion import Conversion
-from groupwise.services.convert.unknown import why_unknown
-from groupwise.services.convert.verl_keys import DEFAULTS, KEYS, OVERLONG_SECTIONS, PREFIX, VERSION, full_name
+from groupwise.services.convert.conversion import SCHEDULES, Conversion
+from groupwise.services.convert.hydra import UnknownValueError
+from groupwise.services.convert.verl_keys import KEYS, PREFIX, VERSION, full_name
 
 _LOSSES = {"vanilla": "grpo", "gspo": "gspo_token", "cispo": "cispo", "sapo": "sapo"}
 _NORMALIZERS = {"token-mean": "token", "seq-mean-token-mean": "completion", "seq-mean-token-sum-norm": "constant"}
@@ -17,25 +17,18 @@ _REPLACED_BATCHES = 9  # stands in for no limit; DAPO's recipe samples at most 1
 
 
 class VerlConversion(Conversion):
-    """Keys are written here without `actor_rollout_ref.`, and shown to the user with it."""
+    """Converts verl's settings. Keys are written here without `actor_rollout_ref.`, and shown to the user with it."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         if stray := next((key for key in settings if full_name(key) != key), None):
             raise InputError(f"{stray}: is no key of verl {VERSION}; did you mean '{full_name(stray)}'?")
         short = {full_name(key.removeprefix(PREFIX)): key.removeprefix(PREFIX) for key in settings}
         recipe = {short.get(key, key): value for key, value in settings.items()}
-        super().__init__(recipe, KEYS, f", with the defaults of verl {VERSION} written out.")
-        self._unknown: dict[str, str] = {}
+        self._unknown = {key: value for key, value in recipe.items() if isinstance(value, UnknownValueError)}
+        super().__init__(recipe | {key: KEYS.default(key) for key in self._unknown}, KEYS)
 
     def full_name(self, key: str) -> str:
         return full_name(key)
-
-    def __getitem__(self, key: str) -> Any:
-        value = super().__getitem__(key)
-        if cause := why_unknown(value):
-            self._unknown[key] = cause
-            return DEFAULTS[key]
-        return value
 
     def _flag(self, key: str) -> bool:
         if self[key] not in (None, True, False):  # verl would take any text, such as 'no', for true
@@ -44,80 +37,60 @@ class VerlConversion(Conversion):
 
     def _spelling(self, *keys: str) -> str:
         """Of the keys that versions of verl have for one setting, the first that is set, or else the last."""
-        return next(iter([key for key in keys if self[key] != DEFAULTS[key]]), keys[-1])
+        return next(iter([key for key in keys if self[key] != KEYS.default(key)]), keys[-1])
 
     def _mapping(self, section: str) -> dict[str, Any] | None:
         """The keys under a section whose content is the user's own, nested again."""
         mapping: dict[str, Any] = {}
-        for key, value in self._recipe.items():
-            if key != section and not key.startswith(section + "."):
-                continue
-            self._used.add(key)
-            if cause := why_unknown(value):
-                self._unknown[key] = cause
-            elif key == section and value is not None:
-                self.refuse(key, "must be a mapping")
-            elif key != section:
-                *parents, name = key.removeprefix(section + ".").split(".")
-                node = mapping
-                for parent in parents:
-                    if not isinstance(node.get(parent), dict):
-                        node[parent] = {}
-                    node = node[parent]
-                node[name] = value
+        if self[section] is not None:
+            self.refuse(section, "must be a mapping")
+        for key in (key for key in self._recipe if key.startswith(section + ".")):
+            *parents, name = key.removeprefix(section + ".").split(".")
+            node = mapping
+            for parent in parents:
+                if not isinstance(node.get(parent), dict):
+                    node[parent] = {}
+                node = node[parent]
+            node[name] = self[key]
         return mapping or None
 
     def run(self) -> None:
-        for convert_part in (
-            self._model,
-            self._data,
-            self._sampling,
-            self._batches,
-            self._advantages,
-            self._loss,
-            self._kl,
-            self._correction,
-            self._rewards,
-            self._dynamic_sampling,
-            self._lora,
-            self._optimizer,
-            self._evaluation,
-            self._reporting,
-        ):
-            convert_part()
-        if self._unknown:
-            self.refusals.clear()  # they may follow from a default that stood in for an unknown value
-        for key, value in self._recipe.items():
-            if KEYS.refusal_for(key) and (cause := why_unknown(value)):
-                self._unknown[key] = cause
-                self._used.add(key)
-        for key, cause in self._unknown.items():
-            self.refuse(key, f"cannot be worked out: {cause}")
+        self._model()
+        self._data()
+        self._batches()
+        self._advantages()
+        self._loss()
+        self._kl()
+        self._correction()
+        self._rewards()
+        self._dynamic_sampling()
+        self._lora()
+        self._optimizer()
+        self._evaluation()
+        self._reporting()
+        if needed := [key for key in self._unknown if key in self._used or KEYS.refusal_for(key)]:
+            # Other refusals may follow from a default that stood in for an unknown value.
+            self.refusals = [f"{full_name(key)}: cannot be worked out: {self._unknown[key]}" for key in needed]
 
     def _model(self) -> None:
-        if not self["model.path"]:
-            self.refuse("model.path", "is missing")
-        self.put("seed", self["data.seed"])
-        self.put("model.name", self["model.path"])
+        self.require("model.path", "data.train_files")
         self.put("model.dtype", self.choice("rollout.dtype", {"bfloat16": "bfloat16", "float32": "float32"}))
         trusted = [self._flag("model.trust_remote_code"), self._flag("data.trust_remote_code")]
         self.put("model.trust_remote_code", any(trusted))
-        self.put("model.chat_template", self["model.custom_chat_template"])
         self.put("model.chat_template_kwargs", self._mapping("data.apply_chat_template_kwargs"))
         self.put("model.processor_kwargs", self._mapping("data.mm_processor_kwargs"))
         self.put("model.freeze_vision", self._flag("actor.freeze_vision_tower") or None)
+        # R3 replays the sampler's routes, as groupwise does. R2 replays those of the learner's first pass.
+        if self[replay := self._spelling("actor.router_replay.mode", "actor.megatron.router_replay.mode")]:
+            self.put("learner.router_replay", self.choice(replay, {"disabled": None, "R3": True}))
 
     def _data(self) -> None:
-        if not self["data.train_files"]:
-            self.refuse("data.train_files", "is missing")
         self.put("data.train", self._sources("data.train_files"))
         self.put("data.eval", self._sources("data.val_files"))
-        self.put("data.prompt_column", self["data.prompt_key"])
         self.put("data.answer_column", "reward_model.ground_truth")
-        self.put("data.source_column", self["data.reward_fn_key"])
         # A full dump names a column for every medium, whether or not the data has it.
         is_chosen = "data.image_key" in self._recipe and "data.video_key" not in self._recipe
-        if self["data.image_key"] != DEFAULTS["data.image_key"] or is_chosen:
+        if self["data.image_key"] != KEYS.default("data.image_key") or is_chosen:
             self.put("data.image_column", self["data.image_key"])
         self.put("data.shuffle", self._flag("data.shuffle"))
         self.put("data.max_prompt_tokens", self.count("data.max_prompt_length"))
@@ -145,27 +118,18 @@ class VerlConversion(Conversion):
             names = [f"{name}_{number}" for number, name in enumerate(names, 1)]
         return [{"path": path, "name": name} for path, name in zip(paths, names, strict=True)]
 
-    def _sampling(self) -> None:
+    def _batches(self) -> None:
+        """verl counts both sizes of batch in prompts, and a step is one batch, as here."""
         if self.count("rollout.n") < 2:
             self.refuse("rollout.n", "must be at least 2, since a completion is compared with its group")
         self._max_tokens = self.count(self._spelling("rollout.response_length", "data.max_response_length"))
-        self.put("sampling.group_size", self.count("rollout.n"))
         self.put("sampling.max_new_tokens", self._max_tokens)
-        self.put("sampling.temperature", self.number("rollout.temperature"))
-        self.put("sampling.top_p", self.number("rollout.top_p"))
         self.put("sampling.top_k", max(int(self.number("rollout.top_k")), 0))
-
-    def _batches(self) -> None:
-        """verl counts both sizes in prompts, and a step is one batch, as here."""
         batch, mini = self.count("data.train_batch_size"), self.count("actor.ppo_mini_batch_size")
         if batch % mini:
             self.refuse("actor.ppo_mini_batch_size", f"{mini} does not divide data.train_batch_size, {batch}")
         self._updates = batch // mini * self.count("actor.ppo_epochs")
-        self.put("train.prompts_per_step", batch)
-        self.put("objective.minibatches", batch // mini)
-        self.put("objective.updates_per_batch", self._updates)
-        self.put("train.max_staleness", 0)
-        self.notes.append("max_staleness 0 is synchronous, as verl is; 1 lets sampling overlap with training.")
+        self.put_batches(batch, batch // mini, self._updates)
         epochs = self.count("trainer.total_epochs")
         if self["trainer.total_training_steps"] is None:
             self.put("train.epochs", epochs)
@@ -203,7 +167,6 @@ class VerlConversion(Conversion):
             self.refuse("actor.loss_scale_factor", f"the constant is the longest completion, {self._max_tokens}")
         if self.number("actor.entropy_coeff") and self._normalizer != "token":
             self.refuse("actor.entropy_coeff", "the bonus is a mean over tokens, so it needs loss_agg_mode token-mean")
-        self.put("objective.entropy_coef", self.number("actor.entropy_coeff"))
 
     def _clips(self, *, dual: bool) -> None:
         # verl reads clip_ratio only for a side that is set to null.
@@ -276,13 +239,12 @@ class VerlConversion(Conversion):
         if all("dapo" in file for file in files):
             self.notes.append("accuracy has weight 2, as verl scores DAPO's data -1 or 1. For other data, set it to 1.")
             return {"name": "accuracy", "weight": 2.0}
-        self.notes.append(
-            "verl scores math_dapo, math and aime -1 or 1; for such a data_source give accuracy weight 2."
-        )
+        self.notes.append("verl scores math_dapo, math and aime -1 or 1; for those, give accuracy weight 2.")
         return {"name": "accuracy"}
 
     def _overlong(self) -> list[dict[str, Any]]:
-        enabled = [section for section in OVERLONG_SECTIONS if self._flag(f"{section}.enable")]
+        newer = (f"{name}.reward_kwargs.overlong_buffer_cfg" for name in ("reward_model", "reward"))
+        enabled = [section for section in ("reward_model.overlong_buffer", *newer) if self._flag(f"{section}.enable")]
         if not enabled:
             return []
         end = self._spelling("reward_model.reward_kwargs.max_resp_len", "reward.reward_kwargs.max_resp_len")
@@ -313,30 +275,22 @@ class VerlConversion(Conversion):
                 self.refuse("model.lora_adapter_path", "KL is measured from the model with this adapter, not without")
             self.put("model.adapter", adapter)
         elif self.number("model.lora_rank") > 0:
-            self.put("lora.rank", self.count("model.lora_rank"))
-            self.put("lora.alpha", self.number("model.lora_alpha"))
             targets = self["model.target_modules"]
             if isinstance(targets, str) and not re.fullmatch(r"[\w-]+", targets):
                 self.refuse("model.target_modules", "a pattern is not supported; list names such as q_proj")
-            elif targets not in ("all-linear", ["all-linear"]):
-                self.put("lora.targets", [targets] if isinstance(targets, str) else targets)
+            self.put_lora(self.count("model.lora_rank"), self.number("model.lora_alpha"), targets)
 
     def _optimizer(self) -> None:
-        rate = self.number("actor.optim.lr")
-        self.put("optimizer.lr", rate)
-        self.put("optimizer.betas", self["actor.optim.betas"])
-        self.put("optimizer.weight_decay", self.number("actor.optim.weight_decay"))
         clip = self._spelling("actor.optim.grad_clip", "actor.optim.clip_grad", "actor.grad_clip")
         self.put("optimizer.max_grad_norm", self.number(clip))
-        if clip == "actor.grad_clip" and self.number(clip) != DEFAULTS[clip]:
+        if clip == "actor.grad_clip" and self.number(clip) != KEYS.default(clip):
             self.notes.append(f"max_grad_norm is actor.grad_clip, which older verl reads and {VERSION} ignores.")
-        style = self._spelling(
-            "actor.optim.warmup_style", "actor.optim.lr_decay_style", "actor.optim.lr_scheduler_type"
-        )
-        schedule = self.choice(style, {name: name for name in ("constant", "linear", "cosine")})
+        megatron = "actor.optim.lr_decay_style"
+        style = self._spelling("actor.optim.warmup_style", megatron, "actor.optim.lr_scheduler_type")
+        schedule = self.choice(style, SCHEDULES)
         self.put("optimizer.schedule", schedule)
-        if schedule != "constant" and style == "actor.optim.lr_decay_style":  # Megatron's
-            self.put("optimizer.min_lr_ratio", self.number("actor.optim.min_lr") / (rate or 1))
+        if schedule != "constant" and style == megatron:
+            self.put("optimizer.min_lr_ratio", self.number("actor.optim.min_lr") / (self.number("actor.optim.lr") or 1))
         elif schedule != "constant":
             self.put("optimizer.min_lr_ratio", self.number("actor.optim.min_lr_ratio"))
         # verl moves its schedule once a step, however many updates that has.
@@ -348,11 +302,11 @@ class VerlConversion(Conversion):
     def _evaluation(self) -> None:
         if not self["data.val_files"]:
             return
-        self.config["eval"] = {"every": self._every("trainer.test_freq")}
+        self.config["eval"] = {"every": self._if_positive("trainer.test_freq")}
         temperature = self.number("rollout.val_kwargs.temperature")
         self.put("eval.temperature", temperature)
-        if self.number("data.val_max_samples") > 0:
-            self.put("eval.max_prompts", self.count("data.val_max_samples"))
+        if limit := self._if_positive("data.val_max_samples"):
+            self.put("eval.max_prompts", limit)
             self.notes.append("eval.max_prompts takes the first prompts; verl draws them at random.")
         if not temperature:
             return
@@ -363,16 +317,16 @@ class VerlConversion(Conversion):
         if not self._flag("rollout.val_kwargs.do_sample"):
             self.notes.append(f"Evaluation samples, as in verl {VERSION}; older verl was greedy without do_sample.")
 
-    def _every(self, key: str) -> int | None:
+    def _if_positive(self, key: str) -> int | None:
         return self.count(key) if self.number(key) > 0 else None
 
     def _reporting(self) -> None:
-        self.config["checkpoint"] = {"every": self._every("trainer.save_freq")}
-        self.put("checkpoint.keep", self._every("trainer.max_actor_ckpt_to_keep"))
+        self.config["checkpoint"] = {"every": self._if_positive("trainer.save_freq")}
+        self.put("checkpoint.keep", self._if_positive("trainer.max_actor_ckpt_to_keep"))
         if self.config["checkpoint"]["every"] and "keep" not in self.config["checkpoint"]:
             self.notes.append("verl keeps every checkpoint; here checkpoint.keep says how many stay.")
         project, experiment = self._label("trainer.project_name"), self._label("trainer.experiment_name")
-        if self._recipe.get("trainer.default_local_dir") is not None:
+        if self["trainer.default_local_dir"] is not None or "trainer.default_local_dir" in self._unknown:
             self.put("output_dir", self._label("trainer.default_local_dir"))
         elif project and experiment:
             self.put("output_dir", f"checkpoints/{project}/{experiment}")
@@ -384,8 +338,7 @@ class VerlConversion(Conversion):
 
     def _label(self, key: str) -> str | None:
         """A value that does not change what is learned. It often holds the date, and is then left out."""
-        value = super().__getitem__(key)
-        if cause := why_unknown(value):
+        value = str(self[key])
+        if cause := self._unknown.pop(key, None):
             self.notes.append(f"{key} is left out: {cause}.")
-            return None
-        return str(value)
+        return None if cause else value

@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 from groupwise import InputError, load_config
-from groupwise.services.convert import convert
-from groupwise.services.convert.trl_keys import DEFAULTS, KEYS
+from groupwise.services.convert.command import convert
+from groupwise.services.convert.trl_keys import KEYS
 
 BASE = {"model_name_or_path": "org/model", "dataset_name": "org/maths"}
 
@@ -14,7 +14,7 @@ BASE = {"model_name_or_path": "org/model", "dataset_name": "org/maths"}
 def converted(tmp_path):
     def run(gpus=1, **recipe):
         (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(BASE | recipe))
-        (tmp_path / "config.yaml").write_text(text := convert(tmp_path / "recipe.yaml", gpus))
+        (tmp_path / "config.yaml").write_text(text := convert([str(tmp_path / "recipe.yaml")], gpus))
         return load_config(tmp_path / "config.yaml"), text
 
     return run
@@ -90,7 +90,11 @@ def test_open_r1_recipe_keeps_its_meaning(converted):
         "Think: first\n# then answer",
         "{{ messages[0].content }}",
     )
-    assert [(each.name, each.weight) for each in config.rewards] == [("accuracy", 1), ("format", 0.5), ("cosine", 2)]
+    assert [(reward.name, reward.weight) for reward in config.rewards] == [
+        ("accuracy", 1),
+        ("format", 0.5),
+        ("cosine", 2),
+    ]
     assert (config.data.train[0].config, config.data.eval, config.data.answer_column) == ("default", (), "solution")
     assert (config.objective.correction, config.objective.correction_level, config.objective.correction_cap) == (
         "truncate",
@@ -136,6 +140,19 @@ def test_trls_steps_are_updates(converted):
     assert converted(warmup_steps=30)[0].optimizer.warmup_updates == 30
 
 
+def test_accelerates_num_processes_is_the_number_of_gpus_unless_one_is_given(converted):
+    launcher = {"num_processes": 4, "num_machines": 1, "accelerate_config": "zero2", "mixed_precision": "bf16"}
+    assert converted(gpus=None, **launcher)[0].train.prompts_per_step == 4  # 8 completions a GPU, in groups of 8
+    assert converted(gpus=3, **launcher)[0].train.prompts_per_step == 3
+    with pytest.raises(InputError, match="mixed_precision: float16"):
+        converted(mixed_precision="fp16")
+
+
+def test_the_settings_of_sapo_and_vespo_go_with_their_loss_only(converted):
+    assert converted(loss_type="sapo", sapo_temperature_neg=2, vespo_k_pos=5)[0].objective.sapo_tau_neg == 2
+    assert converted(loss_type="vespo", sapo_temperature_neg=2, vespo_k_pos=5)[0].objective.vespo_k_pos == 5
+
+
 def test_objectives_are_translated(converted):
     gspo = converted(loss_type="dr_grpo", importance_sampling_level="sequence", scale_rewards=False)[0].objective
     assert (gspo.type, gspo.normalizer, gspo.advantage_scale, gspo.clip_low) == ("gspo", "constant", "none", 0.2)
@@ -164,10 +181,10 @@ def test_every_key_of_the_installed_trl_is_known_with_its_default(tmp_path):
         for kind in (GRPOConfig, ModelConfig, ScriptArguments)
         for field in dataclasses.fields(kind)
     }
-    assert [key for key in fields if not KEYS.reason_for(key)] == []
-    assert {key: DEFAULTS[key] for key in fields if key in DEFAULTS and fields[key] is not None} == {
-        key: default for key, default in fields.items() if key in DEFAULTS and default is not None
+    listed = {key: default for key, default in fields.items() if key in KEYS.copied or key in KEYS.defaults}
+    assert {key: KEYS.default(key) for key in listed if listed[key] is not None} == {
+        key: default for key, default in listed.items() if default is not None
     }
-    spelled_out = {key: value for key, value in fields.items() if value is not dataclasses.MISSING} | BASE
+    spelled_out = {key: None if value is dataclasses.MISSING else value for key, value in fields.items()} | BASE
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(spelled_out))
-    assert "type: dapo" in convert(tmp_path / "recipe.yaml", 1)
+    assert "type: dapo" in convert([str(tmp_path / "recipe.yaml")], 1)

@@ -1,19 +1,24 @@
-import subprocess
+import shlex
+import shutil
+import socket
+from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from typer.testing import CliRunner
 
 from groupwise import InputError, load_config
-from groupwise.services.convert import convert
-from groupwise.services.convert.shell import commands_of
+from groupwise.services.cli.app import app
+from groupwise.services.convert import hydra, sandbox
+from groupwise.services.convert.command import convert
+from tests.support.needs import require
 
 ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{name}" for name in ("actor", "rollout", "model"))
 BASE = f"algorithm.adv_estimator=grpo data.train_files=/sums/train.parquet {MODEL}.path=org/model {ROLLOUT}.n=4"
 LAUNCH = f"python3 -m verl.trainer.main_ppo {BASE}"
 ONE_UPDATE = f"{ACTOR}.ppo_mini_batch_size=1024"
 CORRECTION = "algorithm.rollout_correction"
+ROUTES = f"{ROLLOUT}.enable_rollout_routing_replay=True"
 NESTED = {
     "algorithm": {"adv_estimator": "grpo"},
     "data": {"train_files": "/sums/train.parquet"},
@@ -22,18 +27,28 @@ NESTED = {
 
 
 @pytest.fixture
-def converted(tmp_path):
-    def run(text, name="run.sh"):
-        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        (tmp_path / "converted.yaml").write_text(output := convert(tmp_path / name))
+def loaded(tmp_path):
+    def run(*arguments):
+        (tmp_path / "converted.yaml").write_text(output := convert(list(map(str, arguments))))
         return load_config(tmp_path / "converted.yaml"), output
 
     return run
 
 
 @pytest.fixture
-def launched(converted):
-    return lambda *overrides: converted(" \\\n  ".join([LAUNCH, *overrides]))[0]
+def converted(tmp_path, loaded):
+    def run(text, name="run.sh", *arguments):
+        if name.endswith(".sh"):
+            require(Path(shutil.which("bwrap") or "bwrap"), "install bubblewrap")
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return loaded(tmp_path / name, *arguments)
+
+    return run
+
+
+@pytest.fixture
+def launched(loaded):
+    return lambda *overrides: loaded(*shlex.split(" ".join([BASE, *overrides])))[0]
 
 
 @pytest.fixture
@@ -44,28 +59,6 @@ def refusal(converted):
         return str(caught.value)
 
     return run
-
-
-@pytest.mark.parametrize(
-    "script",
-    [
-        """a='x y'; b="$a z"  # two words\nshow $a "$a" '$a' \\$a k=$b"q" "" a#b "it's" "\\"\\n" ab\\\ncd""",
-        'e=; show ${u:-1} ${e:-2} "${e-3}" ${u:-"a b"} "${u:-${v:-in}ner}" ${w:=4} $w ${w:+5} ${u:+6} $e ${1:-7} "$@"',
-        "a=7; b=a; show $((a*(2+1))) $(((a + 1) * 2)) $((-a/2)) $((-a%2)) $(($a+${a})) $((2**10)) $((b+1)) $((0x10))",
-        'A=(\n one # first\n "t wo"\n); A+=(k="3 4"); E=(); show "${A[@]}" ${A[@]} "${A[*]}" $A ${A[1]} "${E[@]}"',
-        'A=(a b); E=(); show "x${A[@]}y" ${E[@]+"${E[@]}"} ${A[@]+"${A[@]}"}',
-        "m=b; if [ $m = a ]; then x=1; elif [[ $m == b* ]] && ! [ 3 -lt 2 ]; then x=2; else x=3; fi; show $x",
-        'm=ab; case $m in "a*") x=1;; c|a*) x=2;; *) x=3;; esac; [ -z "$x" ] || y=4; false && y=5; show $x $y',
-        "x=1; (x=2); x=3 true; x=4 | true; export y=$x z=2; z+=0; x=5 show $x $y $z 2>&1",
-        'x=1; f() { local x=2; y=$1; shift; show $x "$@"; return; y=no; }; f a b c; show $x $y',
-        "x=1; : <<'END'\nx=2 ' (\nEND\neval \"y=$x\"; set -- p q; unset x; show ${x:-gone} $y $2; exit; show never",
-    ],
-)
-def test_arguments_are_those_that_bash_would_pass(script):
-    program = "show() { printf '%s\\0' \"$@\"; }\n" + script
-    bash = subprocess.run(["/bin/bash", "-c", program], env={}, capture_output=True, text=True, check=True, timeout=20)
-    shown = [word for words in commands_of(script, "script") if words[0] == "show" for word in words[1:]]
-    assert shown == bash.stdout.split("\0")[:-1]
 
 
 def test_a_dapo_script_keeps_its_meaning(converted):
@@ -84,12 +77,12 @@ def test_a_dapo_script_keeps_its_meaning(converted):
           trainer.logger=['console','tensorboard'] trainer.experiment_name=try-$(date +%s) trainer.nnodes=$NODES \\
           trainer.test_freq=7 trainer.save_freq=9 trainer.total_training_steps=70 "$@" 2>&1 | tee log
     """
-    config, text = converted(script.replace("\n", "\r\n"))
+    config, text = converted("\ufeff" + script.replace("\n", "\r\n"))
     objective, evaluation = config.objective, config.eval
     assert (config.train.prompts_per_step, objective.minibatches, objective.updates_per_batch) == (48, 4, 8)
     assert (objective.clip_low, objective.clip_high, objective.dual_clip) == (0.2, 0.3, 8)
     assert (objective.dynamic_sampling, config.optimizer.warmup_updates) == (3 * 96 - 48, 5 * 8)
-    assert [(each.name, each.weight, each.args) for each in config.rewards] == [
+    assert [(reward.name, reward.weight, reward.args) for reward in config.rewards] == [
         ("accuracy", 2, None),
         ("soft_overlong", 0.5, {"buffer_tokens": 600}),
     ]
@@ -159,6 +152,10 @@ def test_verls_defaults_are_written_out(launched):
             {"rank": 8, "alpha": 16, "targets": ("q_proj", "v_proj")},
         ),
         (f"data.val_files=v.parquet {ROLLOUT}.val_kwargs.n=8", "eval", {"completions": 1, "every": None}),
+        (f"{ACTOR}.megatron.router_replay.mode=R3 {ROUTES}", "learner", {"router_replay": True}),
+        (f"{ACTOR}.router_replay.mode=R3 {ROUTES}", "learner", {"router_replay": True}),
+        (f"{ACTOR}.router_replay.mode=disabled {ROUTES}", "learner", {"router_replay": "auto"}),
+        ("trainer.resume_from_path=saved/", "train", {"epochs": 30}),
         ("data.image_key=images", "data", {"image_column": "images"}),
         ("data.image_key=images data.video_key=videos", "data", {"image_column": None}),
         ("+data.apply_chat_template_kwargs.think=False", "model", {"chat_template_kwargs": {"think": False}}),
@@ -177,9 +174,9 @@ def test_a_custom_reward_keeps_its_arguments(launched, section):
 
 def test_only_dapos_reward_manager_applies_the_overlong_buffer(launched):
     buffer = "+reward.reward_kwargs.overlong_buffer_cfg='{enable:true,len:100,penalty_factor:1}'"
-    assert [each.name for each in launched(buffer).rewards] == ["accuracy"]
+    assert [reward.name for reward in launched(buffer).rewards] == ["accuracy"]
     rewards = launched(buffer, "reward.reward_manager.name=dapo").rewards
-    assert [(each.name, each.weight) for each in rewards] == [("accuracy", 1), ("soft_overlong", 1)]
+    assert [(reward.name, reward.weight) for reward in rewards] == [("accuracy", 1), ("soft_overlong", 1)]
 
 
 @pytest.mark.parametrize(
@@ -206,56 +203,154 @@ def test_only_dapos_reward_manager_applies_the_overlong_buffer(launched):
         (f"{ACTOR}.optim.lr=fast", f"{ACTOR}.optim.lr: 'fast' is not a number"),
         (f"{ACTOR}.use_kl_loss=no", "neither true nor false"),
         (f"{ACTOR}.optim.lr=1e-6,1e-5", "is not a single value"),
-        ("data.train_files=/d/{a,b}.parquet", "braces are not expanded"),
-        ("data.train_files=/mnt$HOME/a.parquet", "$HOME is known only at the start"),
-        ("data.shuffle=$SHUFFLE", "data.shuffle: cannot be worked out: $SHUFFLE has no value"),
-        ("$MORE", "an argument of the trainer cannot be worked out: $MORE"),
+        (f"{ACTOR}.router_replay.mode=R2", "'R2' has no counterpart; choose from disabled, R3"),
+        ("trainer.resume_mode=resume_path trainer.resume_from_path=saved/", "checkpoints cannot be resumed"),
+        ("reward_model.overlong_buffer.enabel=True", "did you mean 'reward_model.overlong_buffer.enable'"),
+        ("data.shuffle", "does not set a key"),
         ("--config-name mine", "--config-name mine is not one of verl's own"),
         ("--config-path=/elsewhere --config-name=ppo_trainer", "there is no /elsewhere/ppo_trainer.yaml"),
     ],
 )
-def test_what_has_no_counterpart_is_refused_by_name(refusal, overrides, message):
-    assert message in refusal(f"{LAUNCH} {overrides}")
+def test_what_has_no_counterpart_is_refused_by_name(launched, overrides, message):
+    with pytest.raises(InputError) as caught:
+        launched(overrides)
+    assert message in str(caught.value)
 
 
 @pytest.mark.parametrize(
-    ("before", "cause"),
+    ("text", "value"),
     [
-        ("", "$n has no value"),
-        ("n=$(nproc)", "$(nproc) on line 1"),
-        ("n=$((`nproc` * 2))", "`nproc` on line 1"),
-        ("m=18; n=${m#1}", "${m#1} on line 1"),
-        ("n=$((1 / 0))", "not plain arithmetic"),
-        ("n=2\nif [ -d /big ]; then n=8; fi", "$n is set under a condition on line 2"),
-        ("n=2; nvidia-smi && n=8", "`nvidia-smi` is not run"),
-        ("n=2; case $KIND in big) n=8;; esac", "$KIND has no value"),
-        ("n=2; f() { [ -d /big ] && return; n=8; }; f", "under a condition in f"),
-        ("for n in 2 8; do :; done", "in the loop on line 1"),
-        ("n=2; a=2; b=2; while more; do n=$a; a=$b; b=8; done", "in the loop"),
-        ("n=2; ((n++))", "set by a command"),
-        ("n=2; read n", "set by a command"),
-        ("source ./sizes.sh; n=${n:-2}", "sources sizes.sh"),
+        ("", ""),
+        ("a b:c", "a b:c"),
+        ("[1, 1e-3, 007, True, null, 'x, y', s3://b/k ]", [1, 0.001, "007", True, None, "x, y", "s3://b/k"]),
+        ("{a:1, b : {c: [d]}, e: 'it\\'s'}", {"a": 1, "b": {"c": ["d"]}, "e": "it's"}),
+        ("[${a.b}, x\\,y]", ["${a.b}", "x,y"]),
+        ('"1"', "1"),
     ],
 )
-def test_a_value_that_only_running_would_give_is_refused_where_it_matters(converted, refusal, before, cause):
-    message = refusal(f"{before}\n{LAUNCH} {ROLLOUT}.n=$n")
-    assert f"{ROLLOUT}.n: cannot be worked out" in message
-    assert cause in message
+def test_an_override_has_the_value_that_hydra_gives_it(text, value):
+    assert hydra.parse_value(text) == value
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f'{LAUNCH} data.seed=7 "${{@:1}}"',
+        f"m=x17; {LAUNCH} data.seed=${{m#x1}}",
+        f"for n in 3 4; do ((s += n)); done; {LAUNCH} data.seed=$s",
+        f"{LAUNCH} data.seed=$(basename /runs/seed_7 | cut -d_ -f2)",
+        f'start() {{ {LAUNCH} "$@"; }}; start data.seed=7',
+        f'COMMAND=({LAUNCH} data.seed=7); echo "${{COMMAND[@]}}"; eval "${{COMMAND[@]}}"',
+        f"exec /opt/env/bin/{LAUNCH} data.seed=7",
+        f"set +x; PS4=; nohup {LAUNCH} data.seed=7 > logs/run.log 2>&1 &",
+        f"exec > >(tee log) 2>&1; echo starting; srun -N 2 torchrun --no-python {LAUNCH} data.seed=7",
+        f"bash -c '{LAUNCH} data.seed=7'",
+        f"set -eu; cd /code; mkdir out; source ~/.bashrc; pkill -f verl.trainer.main_ppo; {LAUNCH} data.seed=7",
+        f"[[ -f /sums/train.parquet ]] || exit 1; until ray status; do sleep 1; done; {LAUNCH} data.seed=7",
+        f"s=$(python -c 'import torch_npu' && echo 1 || echo 7); {LAUNCH} data.seed=$s",
+        f": ${{TOKEN:?}}; {LAUNCH} data.seed=7; exit; {LAUNCH}",
+    ],
+)
+def test_a_script_is_read_as_bash_runs_it(converted, script):
+    assert converted(script)[0].seed == 7
+
+
+def test_text_reaches_the_config_unchanged(converted):
+    template = "é ✓ it's\n\t\\n \x1b $HOME {{ x }}"
+    override = shlex.quote(f'{MODEL}.custom_chat_template="{template}"')
+    assert converted(f"{LAUNCH} {override}")[0].model.chat_template == template
+
+
+def test_a_long_command_is_whole_though_its_pipeline_runs_beside_it(converted):
+    padding = " ".join(f"trainer.ray_{number}='a b'" for number in range(2000))
+    _, text = converted(f"{LAUNCH} {padding} | for n in {{1..30}}; do tee log; done")
+    assert all(f"trainer.ray_{number}" in text.replace(",", " ").split() for number in range(0, 2000, 7))
+
+
+def test_a_script_gets_the_arguments_that_follow_it(converted, refusal):
+    script = f'root=$1; shift; {LAUNCH} data.train_files=$root/a.parquet "$@"'
+    config, _ = converted(script, "run.sh", "/data", "data.seed=7")
+    assert (config.data.train[0].path, config.seed) == ("/data/a.parquet", 7)
+    assert "$1: unbound variable" in refusal(script)
+
+
+def test_paths_from_the_home_the_working_directory_and_the_script_hold_on_any_machine(converted, tmp_path):
+    files = '"[$HOME/a.parquet, $(pwd)/b.parquet, $(cd "$(dirname "$0")" && pwd)/c.parquet]"'
+    _, text = converted(f"{LAUNCH} data.train_files={files}")
+    paths = [source["path"] for source in yaml.safe_load(text)["data"]["train"]]
+    assert paths == ["~/a.parquet", "./b.parquet", f"{tmp_path}/c.parquet"]
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "",
+        "n=$(nproc)",
+        "n=$(date +%d)",
+        "n=$USER",
+        "n=${HOSTNAME#*-}",
+        "n=/mnt$HOME",
+        "cd /elsewhere; n=$PWD",
+        "n=$((GPUS * 2))",
+        "n=$((`nvidia-smi -L | wc -l` * 2))",
+        "n=$(free | awk '/Mem/ {print $2}')",
+        "n=$(cat size.txt)",
+        "n=$(<size.txt)",
+        "n=2; if [ -d /big ]; then n=8; fi",
+        "n=2; [[ ! -f /big ]] || n=8",
+        "n=2; nvidia-smi && n=8",
+        "n=2; command -v nvidia-smi && n=8",
+        'n=2; [ -n "$BIG" ] && n=8',
+        "n=2; f() { test -d /big && return; n=8; }; f",
+        "source ./sizes.sh; n=${n:-2}",
+    ],
+)
+def test_a_value_that_depends_on_the_machine_is_refused_only_where_it_matters(converted, refusal, before):
+    assert f"{ROLLOUT}.n: cannot be worked out: it depends on" in refusal(f"{before}\n{LAUNCH} {ROLLOUT}.n=$n")
     assert converted(f"{before}\n{LAUNCH} trainer.nnodes=$n")[0].sampling.group_size == 4
 
 
 def test_an_override_added_under_a_condition_is_refused_only_if_it_matters(converted, refusal):
     script = "MORE=(data.seed=5); if [ -d /big ]; then MORE+=(%s); fi\n" + LAUNCH + ' "${MORE[@]}"'
-    assert converted(script % "trainer.nnodes=2")[0].seed == 5
+    assert converted(script % 'ray_kwargs.ray_init.runtime_env.py_executable="env A=1 python"')[0].seed == 5
     assert "total_epochs: cannot be worked out" in refusal(script % "trainer.total_epochs=2")
-    either = f"if [ -d /big ]; then X=trainer.nnodes=2; else X=trainer.total_epochs=2; fi; {LAUNCH} $X"
-    assert "cannot be worked out" in refusal(either)
+    assert "val_only: cannot be worked out" in refusal(script % "trainer.val_only=True")
+    assert "an argument of the trainer cannot be worked out" in refusal(f"{LAUNCH} $MORE")
 
 
-def test_nothing_is_run_and_the_environment_is_not_read(converted, tmp_path, monkeypatch):
+def test_a_script_has_none_of_the_users_files_variables_or_network(converted, tmp_path, monkeypatch):
     monkeypatch.setenv("SEED", "9")
-    config, _ = converted(f"touch {tmp_path}/ran; x=$(touch {tmp_path}/ran)\n{LAUNCH} data.seed=${{SEED:-3}}")
-    assert (config.seed, (tmp_path / "ran").exists()) == (3, False)
+    (tmp_path / "secret").write_text("8")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        script = f"""
+            read SEED < {tmp_path}/secret
+            echo > {tmp_path}/written && SEED=1
+            echo > /written && SEED=2
+            echo >> $0 && SEED=4
+            echo > /dev/tcp/127.0.0.1/{server.getsockname()[1]} && SEED=5
+            {LAUNCH} data.seed=${{SEED:-3}}
+        """
+        assert converted(script)[0].seed == 3
+    assert not (tmp_path / "written").exists()
+
+
+def test_without_bubblewrap_no_script_runs_but_overrides_convert(tmp_path, monkeypatch):
+    (script := tmp_path / "run.sh").write_text(f"echo > {tmp_path}/ran; {LAUNCH}")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(InputError, match=r"install it.*groupwise convert KEY=VALUE"):
+        convert([str(script)])
+    result = CliRunner().invoke(app, ["convert", "--config-name", "ppo_trainer", *BASE.split()])
+    assert yaml.safe_load(result.stdout)["sampling"]["group_size"] == 4
+    (tmp_path / "bwrap").write_text("#!/bin/sh\necho No permissions >&2; exit 1")
+    (tmp_path / "bwrap").chmod(0o755)
+    with pytest.raises(InputError, match=r"does not work here \(No permissions\)"):
+        convert([str(script)])
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_script_that_does_not_end_is_stopped(refusal, monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.5)
+    assert "did not end within 0.5 seconds" in refusal(f"/bin/sleep 60; {LAUNCH}")
 
 
 def test_a_config_is_composed_and_interpolated_as_hydra_would(converted, tmp_path):
@@ -306,31 +401,18 @@ def test_a_config_that_cannot_be_resolved_is_refused(refusal, extra, message):
         (f"echo {LAUNCH}", "reaches no command"),
         (f"{LAUNCH}\n{LAUNCH}", "has 2 commands"),
         ("python -m verl.trainer.sft_trainer a=1", "starts verl.trainer.sft_trainer"),
-        (f'true\n{LAUNCH} a="b', 'line 2: expected a closing "'),
-        (f"if true; then {LAUNCH}", "expected `fi`"),
+        (f'true\n{LAUNCH} a="b', "line 2: unexpected EOF"),
+        (f"if true; then {LAUNCH}", "syntax error"),
+        (f'[ "${{DATA:-}}" ] || {{ echo DATA must be set; exit 1; }}; {LAUNCH}', "DATA must be set"),
+        (f"{LAUNCH}; /usr/bin/yes", "prints too much"),
         (b"\xff\xfe", "not text in UTF-8"),
         pytest.param(LAUNCH + "\n" * 200_000, "200,000 characters", id="long"),
-        pytest.param("x=" + "$(" * 2000, "nested too deeply", id="deep"),
-        pytest.param("x=ab\n" + "x=$x$x\n" * 40, "100,000 characters", id="doubling"),
-        pytest.param("".join(f"f{n}() {{ f{n + 1}; f{n + 1}; }}\n" for n in range(40)) + "f0", "10,000", id="calls"),
+        pytest.param("x=" + "$(" * 2000, "reaches no command", id="deep"),
+        pytest.param("x=ab\n" + "x=$x$x\n" * 40, "too much", id="doubling"),
     ],
 )
 def test_a_script_that_cannot_be_read_gets_a_reason(refusal, script, message):
     assert message in refusal(script)
-
-
-PIECES = """if then else fi for do done case in esac ;; ; && || | & ( ) { } [[ ]] (( )) $( ${ $(( ' " ` \\ # << >
-    x= x+= $x ${x[@]} ${x:- $@ $1 f() f eval local shift unset set -- return ! 1 , [ ] ="""
-
-
-@settings(max_examples=300, derandomize=True, deadline=None)
-@given(st.lists(st.sampled_from([*PIECES.split(), *" " * 20, *"\n" * 5]), max_size=25))
-def test_no_script_gives_a_traceback(pieces):
-    try:
-        commands = commands_of("".join(pieces), "script")
-    except InputError:
-        return
-    assert all(commands)
 
 
 def test_only_a_trl_recipe_needs_the_number_of_gpus(refusal):
