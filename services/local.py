@@ -31,11 +31,11 @@ def _usable_gpus() -> list[Gpu]:
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0  # it counts those of too old a driver too
-    return [Gpu(each.total_memory, each.major >= 8) for each in map(torch.cuda.get_device_properties, range(count))]
+    return [Gpu(card.total_memory, card.major >= 8) for card in map(torch.cuda.get_device_properties, range(count))]
 
 
 def this_machine() -> Hardware:
-    """GPUs that torch cannot use are not counted. `check_gpu_nodes` says why, so that none is left idle unnoticed."""
+    """This machine's hardware, without GPUs that torch cannot use. `check_gpu_nodes` reports those."""
     setup = own_gpus()
     gpus = [] if setup and setup.driver_problem else _usable_gpus()
     node = Node(os.cpu_count() or 1, len(gpus), gpu=min(gpus, default=None), memory=host_memory(), setup=setup)
@@ -43,8 +43,8 @@ def this_machine() -> Hardware:
 
 
 @contextlib.asynccontextmanager
-async def _announcing_outages(waiting_for: Callable[[], str | None], config: Config) -> AsyncIterator[None]:
-    """These commands have no status to show a wait in."""
+async def _announcing_outages(waiting_for: Callable[[], str | None], minutes: float) -> AsyncIterator[None]:
+    """Prints each outage that is waited for, since these commands have no status file to show it in."""
 
     async def announce() -> None:
         shown = set[str | None]([None])
@@ -52,8 +52,8 @@ async def _announcing_outages(waiting_for: Callable[[], str | None], config: Con
             await asyncio.sleep(0.5)
             if (outage := waiting_for()) not in shown:
                 shown.add(outage)
-                minutes = f"{config.recovery.outage_minutes:g} minutes (recovery.outage_minutes)"
-                print(f"Waiting for {outage}, for up to {minutes}.", file=sys.stderr, flush=True)
+                limit = f"{minutes:g} minutes (recovery.outage_minutes)"
+                print(f"Waiting for {outage}, for up to {limit}.", file=sys.stderr, flush=True)
 
     task = asyncio.create_task(announce())
     try:
@@ -63,6 +63,8 @@ async def _announcing_outages(waiting_for: Callable[[], str | None], config: Con
 
 
 class LocalScorer:
+    """Scores rollouts with a config's rewards and reward models, without Ray."""
+
     def __init__(self, config: Config) -> None:
         self._scorer = Scorer(config)
         self._models = {
@@ -73,15 +75,13 @@ class LocalScorer:
     @classmethod
     @contextlib.asynccontextmanager
     async def open(cls, config: Config) -> AsyncIterator["LocalScorer"]:
-        scorer = cls(config)
+        scorer, seconds = cls(config), config.timeouts.startup
         try:
             try:
-                await asyncio.wait_for(scorer._scorer.start(), config.timeouts.startup)
+                await asyncio.wait_for(scorer._scorer.start(), seconds)
             except TimeoutError:
-                raise RunError(
-                    f"waited {config.timeouts.startup:g} s for the rewards to load (timeouts.startup)"
-                ) from None
-            async with _announcing_outages(scorer._scorer.waiting_for, config):
+                raise RunError(f"waited {seconds:g} s for the rewards to load (timeouts.startup)") from None
+            async with _announcing_outages(scorer._scorer.waiting_for, config.recovery.outage_minutes):
                 yield scorer
         finally:
             await scorer._scorer.close()
@@ -93,8 +93,10 @@ class LocalScorer:
 
 
 class LocalSampler:
-    def __init__(self, config: Config, sampler: Sampler, scorer: LocalScorer) -> None:
-        self._patience, self._sampler, self._scorer = config.timeouts.rollout, sampler, scorer
+    """Samples and scores groups with an engine in this process."""
+
+    def __init__(self, timeout: float, sampler: Sampler, scorer: LocalScorer) -> None:
+        self._timeout, self._sampler, self._scorer = timeout, sampler, scorer
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -106,8 +108,8 @@ class LocalSampler:
         except RuntimeError as error:
             raise RunError(f"the {config.rollout.engine} engine did not start: {error}") from error
         try:
-            async with _announcing_outages(sampler.waiting_for, config):
-                yield cls(config, sampler, scorer)
+            async with _announcing_outages(sampler.waiting_for, config.recovery.outage_minutes):
+                yield cls(config.timeouts.rollout, sampler, scorer)
         finally:
             sampler.close()
 
@@ -124,13 +126,12 @@ class LocalSampler:
 
         async def watch() -> None:
             progress, since = None, time.monotonic()
-            while time.monotonic() - since < self._patience:
+            while time.monotonic() - since < self._timeout:
                 await asyncio.sleep(0.5)
                 if (now := self._sampler.progress()) != progress or all(rollout.done() for rollout in rollouts):
                     progress, since = now, time.monotonic()
             raise RunError(
-                f"the engine made no progress for {self._patience:g} s while completions were awaited "
-                "(timeouts.rollout)"
+                f"the engine made no progress for {self._timeout:g} s while completions were awaited (timeouts.rollout)"
             )
 
         try:

@@ -1,4 +1,4 @@
-"""`groupwise serve`: the application, and the server round it."""
+"""`groupwise serve`: the FastAPI application and its server."""
 
 import os
 import socket
@@ -17,9 +17,9 @@ from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from groupwise.config.secrets import redacted
 from groupwise.errors import InputError
 from groupwise.services.api.control import ConflictError
-from groupwise.services.api.deadline import WithDeadline
-from groupwise.services.api.guard import TOKEN_VARIABLE, Guard, is_loopback
-from groupwise.services.api.jobs import ClusterError, Jobs
+from groupwise.services.api.deadline import DeadlineProtocol
+from groupwise.services.api.guard import TOKEN_VARIABLE, AuthMiddleware, is_loopback
+from groupwise.services.api.jobs import ClusterError, RayJobsClient
 from groupwise.services.api.prometheus import exposition
 from groupwise.services.api.routes import router
 from groupwise.services.api.runs import RunsFolder, UnknownRunError
@@ -34,7 +34,7 @@ _STATUSES = {UnknownRunError: 404, ConflictError: 409, OSError: 409, InputError:
 def _problem(_: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):  # FastAPI's own answer repeats the input, secrets and all
         status = 422
-        detail = "\n".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:20])
+        detail = "\n".join(f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors()[:20])
     else:
         status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
         detail = f"the runs folder cannot be used: {error}" if isinstance(error, OSError) else str(error)
@@ -46,7 +46,7 @@ def create_app(folder: RunsFolder, token: str | None) -> FastAPI:
     app = FastAPI(title="groupwise", version=metadata.version("groupwise"), docs_url=None, redoc_url=None)
     app.state.folder = folder
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_BODY_BYTES)
-    app.add_middleware(Guard, token=token)
+    app.add_middleware(AuthMiddleware, token=token)
     for kind in (*_STATUSES, RequestValidationError):
         app.add_exception_handler(kind, _problem)
     app.include_router(router)
@@ -80,7 +80,7 @@ def serve(runs: Path, host: str, port: int, ray: str | None) -> None:
     if (runs / "status.json").exists():
         raise InputError(f"--runs: {runs} is one run; give the folder that holds it")
     try:
-        app = create_app(RunsFolder(runs, Jobs(ray) if ray else None), token)
+        app = create_app(RunsFolder(runs, RayJobsClient(ray) if ray else None), token)
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except httpx.InvalidURL as error:
         raise InputError(f"--ray {redacted(str(ray))}: {error}") from None
@@ -89,5 +89,5 @@ def serve(runs: Path, host: str, port: int, ray: str | None) -> None:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     url = httpx.URL(scheme="http", host=host, port=listener.getsockname()[1])
     print(f"Serving {runs} at {url}" + ("" if token else f", read-only without {TOKEN_VARIABLE}"), flush=True)
-    settings = uvicorn.Config(app, http=WithDeadline, ws="none", log_level="warning", timeout_graceful_shutdown=2)
+    settings = uvicorn.Config(app, http=DeadlineProtocol, ws="none", log_level="warning", timeout_graceful_shutdown=2)
     uvicorn.Server(settings).run([listener])

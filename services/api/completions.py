@@ -11,7 +11,7 @@ from pydantic_core import from_json
 from groupwise.masking import masked
 from groupwise.rundir import files
 from groupwise.rundir.directory import RunDirectory
-from groupwise.services.api.models import Filters, Found, Matches, Row
+from groupwise.services.api.models import Filters, MatchingGroup, Row, SearchResults
 
 _HEAD = 1024  # bytes of a row that hold its ids
 _MATCHES_A_PAGE = 8
@@ -19,7 +19,7 @@ _BYTES_A_PAGE = 64 * 2**20
 
 
 def _ids(line: bytes) -> tuple[Any, Any, Any] | None:
-    """Without parsing the tokens, which are most of a row."""
+    """A row's source, prompt id and group id, without parsing its tokens, which are most of it."""
     try:
         head = from_json(line[:_HEAD].decode(errors="ignore"), allow_partial=True)
     except ValueError:
@@ -28,7 +28,7 @@ def _ids(line: bytes) -> tuple[Any, Any, Any] | None:
 
 
 def _ending(row: Row) -> str:
-    """In the same words for an episode as for a single turn."""
+    """How a completion ended, in the same words for an episode as for a single turn."""
     ending = str(row.get("ending") or row.get("finish_reason"))
     return {"tokens": "length", "done": "stop"}.get(ending, ending)
 
@@ -38,7 +38,7 @@ def _texts(value: Any) -> Iterator[str]:
         yield value
     elif isinstance(value, list | dict):
         parts = (
-            value if isinstance(value, list) else (each for key, each in value.items() if key not in ("role", "type"))
+            value if isinstance(value, list) else (item for key, item in value.items() if key not in ("role", "type"))
         )
         yield from itertools.chain.from_iterable(map(_texts, parts))
 
@@ -56,21 +56,22 @@ def _passes(row: Row, filters: Filters) -> bool:
 
 
 @dataclass(frozen=True)
-class Completions:
+class CompletionSearch:
+    """Searches a run's saved completions for groups that match the filters."""
+
     directory: RunDirectory
     filters: Filters
     secrets: list[str]
 
     def steps(self) -> list[int]:
-        """Those that have saved completions."""
+        """The steps that have saved completions."""
         prefix = "eval-" if self.filters.evaluation else "step-"
         names = (path.stem.removeprefix(prefix) for path in self.directory.samples_dir.glob(f"{prefix}*.jsonl"))
         return sorted(int(name) for name in names if name.isdecimal())
 
     def _file(self, step: int) -> Path:
-        return (self.directory.evaluation_samples_file if self.filters.evaluation else self.directory.samples_file)(
-            step
-        )
+        directory = self.directory
+        return directory.evaluation_samples_file(step) if self.filters.evaluation else directory.samples_file(step)
 
     def _rows(self, lines: list[bytes]) -> list[Row]:
         return [masked(row, self.secrets) for row in files.parse_rows(lines)]
@@ -88,20 +89,20 @@ class Completions:
                 if lines:
                     yield lines
 
-    def group(self, step: int, index: int) -> Found:
+    def group(self, step: int, index: int) -> MatchingGroup:
         rows, total = list[Row](), 0
         for total, lines in enumerate(self._groups(step), 1):
             if total == index + 1:
                 rows = self._rows(lines)
-        return Found(step=step, total=total, rows=rows)
+        return MatchingGroup(step=step, total=total, rows=rows)
 
-    def search(self, before: int) -> Matches:
+    def search(self, before: int) -> SearchResults:
         """The first matching group of each step, the latest first."""
-        items, read = list[Found](), 0
-        for step in reversed([each for each in self.steps() if each < before]):
+        items, read = list[MatchingGroup](), 0
+        for step in reversed([saved for saved in self.steps() if saved < before]):
             if len(items) == _MATCHES_A_PAGE or read > _BYTES_A_PAGE:
-                return Matches(items=items, next=step + 1)
+                return SearchResults(items=items, next=step + 1)
             read += self._file(step).stat().st_size
             if (found := self.group(step, 0)).total:
                 items.append(found)
-        return Matches(items=items, next=None)
+        return SearchResults(items=items, next=None)

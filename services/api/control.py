@@ -26,7 +26,7 @@ _one_at_a_time = threading.Lock()  # across replicas, the run's lease refuses a 
 
 
 class ConflictError(GroupwiseError):
-    """The request is sound, but the run or the service is in no state for it."""
+    """A valid request that the state of the run or the service does not allow."""
 
 
 def _run_id(submission: Submission) -> str:
@@ -38,7 +38,7 @@ def _run_id(submission: Submission) -> str:
 
 
 def _check_size(config: dict[str, Any]) -> None:
-    """Before it is written as YAML, which takes far longer."""
+    """Refuses an oversized config before it is written as YAML, which is slow."""
     check_nesting(config, "config")
     if len(text := json.dumps(config)) > MAX_CONFIG_BYTES:
         raise InputError("config is over the limit of 1 MiB")

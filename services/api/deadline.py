@@ -1,4 +1,4 @@
-"""Ends connections whose request never arrives whole. uvicorn would wait for one for ever."""
+"""Closes connections whose request does not arrive in time. uvicorn would wait for one for ever."""
 
 import asyncio
 from typing import Any
@@ -10,8 +10,8 @@ HEADER_SECONDS = 10.0
 BODY_SECONDS = 60.0
 
 
-class WithDeadline(H11Protocol):
-    """The clock starts when the connection is made or its last answer is sent, and no trickle of bytes resets it."""
+class DeadlineProtocol(H11Protocol):
+    """uvicorn's HTTP protocol with a time limit for receiving a request, which arriving bytes do not extend."""
 
     _timer: asyncio.TimerHandle | None = None
 

@@ -1,4 +1,4 @@
-"""Who may ask what. It stands in front of the routes, so that no body is read for a stranger."""
+"""Access control. It runs before the routes, so the body of an unauthorised request is never read."""
 
 import ipaddress
 import secrets
@@ -43,7 +43,7 @@ async def _is_for_localhost(scope: Scope, receive: Receive) -> bool:
     return bool(passed)
 
 
-class Guard:
+class AuthMiddleware:
     """Middleware that checks the token or, without one, allows only reading from this machine."""
 
     def __init__(self, app: ASGIApp, token: str | None) -> None:

@@ -14,10 +14,12 @@ _STOP_WAIT = "600"  # seconds for `ray job stop` to allow a checkpoint; Ray's ow
 
 
 class ClusterError(GroupwiseError):
-    pass
+    """Ray's Jobs API failed or refused a request."""
 
 
-class Jobs:
+class RayJobsClient:
+    """A client of Ray's Jobs API that submits, stops and checks the jobs of runs."""
+
     def __init__(self, address: str) -> None:
         self._client = httpx.Client(base_url=address, timeout=3, trust_env=False)
 

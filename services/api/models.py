@@ -14,7 +14,7 @@ FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-
 
 
 class Run(BaseModel):
-    """The fields of `status.json`, and what follows from the run's other files."""
+    """A run's state: the fields of `status.json`, and what is derived from its other files."""
 
     id: str
     state: RunState | Literal["unreadable"]
@@ -42,6 +42,8 @@ class Run(BaseModel):
 
 
 class RunSummary(BaseModel):
+    """A run's entry in the list of runs."""
+
     id: str
     state: RunState | Literal["unreadable"]
     verdict: Verdict
@@ -55,42 +57,56 @@ class RunSummary(BaseModel):
 
 
 class Runs(BaseModel):
+    """The list of runs."""
+
     runs: list[RunSummary]
 
 
 class Page(BaseModel):
+    """One page of rows."""
+
     items: list[Row]
     next: int | None = Field(description="Pass this as `after` to get what follows; null if nothing does yet.")
 
 
 class Samples(Page):
+    """One page of a step's saved completions."""
+
     step: int
     total: int
 
 
 class Curves(BaseModel):
+    """A run's training and evaluation metrics, as columns."""
+
     metrics: dict[str, list[float | None]]
     evals: dict[str, list[float | None]]
 
 
 class Line(BaseModel):
+    """One metric's points on a chart."""
+
     steps: list[int]
     values: list[float]
 
 
 class Lines(BaseModel):
+    """Every metric's points on a chart, for a range of steps."""
+
     metrics: dict[str, Line]
     evals: dict[str, Line]
     stretch: int = Field(description="Of each so many steps, a line has the lowest and the highest value.")
 
 
 class Differences(BaseModel):
+    """The settings in which runs differ."""
+
     settings: list[Difference]
 
 
 @dataclass(frozen=True)
 class Filters:
-    """Which saved completions are wanted."""
+    """The conditions that saved completions must meet."""
 
     evaluation: bool = False
     text: str = ""
@@ -101,18 +117,24 @@ class Filters:
     max_reward: float | None = None
 
 
-class Found(BaseModel):
+class MatchingGroup(BaseModel):
+    """One group of completions that matches a search."""
+
     step: int
     total: int = Field(description="How many of the step's groups match.")
     rows: list[Row] = Field(description="The matching completions of one of them.")
 
 
-class Matches(BaseModel):
-    items: list[Found]
+class SearchResults(BaseModel):
+    """One page of a search's results."""
+
+    items: list[MatchingGroup]
     next: int | None = Field(description="Pass this as `before` to search on; null if there is no earlier step.")
 
 
 class Submission(BaseModel):
+    """A request to start or resume a run."""
+
     model_config = ConfigDict(extra="forbid")
 
     id: FileName | None = Field(default=None, description="By default the last part of the config's output_dir.")
@@ -121,15 +143,21 @@ class Submission(BaseModel):
 
 
 class Scale(BaseModel):
+    """A request to change the number of rollout workers."""
+
     model_config = ConfigDict(extra="forbid")
 
     rollout_workers: int = Field(ge=1, le=4096, strict=True)
 
 
 class Receipt(BaseModel):
+    """The answer to a command that was sent to a run."""
+
     id: str = Field(description="That of the `command` event with which the trainer answers.")
     acknowledged: bool
 
 
 class Problem(BaseModel):
+    """The body of an error response."""
+
     detail: str

@@ -26,7 +26,7 @@ _GAUGES = {
 
 
 def _samples(run: Run) -> Iterator[tuple[str, Iterable[str], float | None]]:
-    """A run that has ended keeps only four, so that old runs do not swamp the scraper."""
+    """A run's gauges. One that has ended keeps only four, so that old runs do not swamp the scraper."""
     yield "state", [run.state], 1
     yield "health", [run.verdict.health], 1
     yield "step", [], run.step

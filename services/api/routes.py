@@ -16,15 +16,14 @@ from groupwise.rundir import files
 from groupwise.rundir.directory import LIVE_STATES, Command, RunDirectory
 from groupwise.rundir.series import Series, extremes
 from groupwise.services.api import control
-from groupwise.services.api.completions import Completions
+from groupwise.services.api.completions import CompletionSearch
 from groupwise.services.api.models import (
     Curves,
     Differences,
     Filters,
-    Found,
     Line,
     Lines,
-    Matches,
+    MatchingGroup,
     Page,
     Problem,
     Receipt,
@@ -34,6 +33,7 @@ from groupwise.services.api.models import (
     RunSummary,
     Samples,
     Scale,
+    SearchResults,
     Submission,
 )
 from groupwise.services.api.runs import RunsFolder
@@ -46,7 +46,7 @@ _LARGEST = 2**53
 
 router = APIRouter(
     prefix="/v1/runs",
-    dependencies=[Depends(HTTPBearer(auto_error=False))],  # for the schema; `Guard` is what checks
+    dependencies=[Depends(HTTPBearer(auto_error=False))],  # for the schema; `AuthMiddleware` is what checks
     responses={status: {"model": Problem} for status in (400, 401, 403, 404, 409, 422, 502)},
 )
 
@@ -89,7 +89,7 @@ def status(id: str, folder: Folder) -> Run:
 @router.get("/{id}/config")
 def config(directory: Directory, folder: Folder) -> Row:
     """The resolved config, without what may be a secret."""
-    settings: Row = shown(folder.digest(directory).settings)
+    settings: Row = shown(folder.snapshot(directory).settings)
     return settings
 
 
@@ -97,12 +97,12 @@ def config(directory: Directory, folder: Folder) -> Row:
 def compare(directory: Directory, folder: Folder, other: Annotated[list[str], Query(max_length=64)]) -> Differences:
     """The settings in which this run and the others differ, with a value for each, this run's first."""
     runs = [directory, *map(folder.find, other)]
-    return Differences(settings=differences([folder.digest(run).settings for run in runs]))
+    return Differences(settings=differences([folder.snapshot(run).settings for run in runs]))
 
 
 @router.get("/{id}/findings")
 def findings(directory: Directory, folder: Folder) -> Diagnosis:
-    return folder.digest(directory).diagnosis
+    return folder.snapshot(directory).diagnosis
 
 
 def _by_step(path: Path, after: int, limit: int) -> Page:
@@ -149,21 +149,21 @@ def lines(
     return Lines(metrics=metrics, evals=evals, stretch=stretch)
 
 
-def _completions(directory: Directory, folder: Folder, filters: Annotated[Filters, Depends()]) -> Completions:
-    return Completions(directory, filters, folder.digest(directory).secrets)
+def _completions(directory: Directory, folder: Folder, filters: Annotated[Filters, Depends()]) -> CompletionSearch:
+    return CompletionSearch(directory, filters, folder.snapshot(directory).secrets)
 
 
-Saved = Annotated[Completions, Depends(_completions)]
+Search = Annotated[CompletionSearch, Depends(_completions)]
 
 
 @router.get("/{id}/group")
-def group(saved: Saved, step: Position, index: Position = 0) -> Found:
+def group(saved: Search, step: Position, index: Position = 0) -> MatchingGroup:
     """One of the groups of a step, or of its evaluation, that match the filters."""
     return saved.group(step, index)
 
 
 @router.get("/{id}/search")
-def search(saved: Saved, before: Position = _LARGEST) -> Matches:
+def search(saved: Search, before: Position = _LARGEST) -> SearchResults:
     """The first matching group of each step, from the latest back. A page may be empty and yet have a `next`."""
     return saved.search(before)
 
@@ -178,15 +178,15 @@ def samples(
     tokens: Annotated[bool, Query(description="Whether to include token ids and log-probs.")] = True,
 ) -> Samples:
     """A step's saved completions, group by group."""
-    step = step or folder.digest(directory).metrics.get("step", 0)
+    step = step or folder.snapshot(directory).metrics.get("step", 0)
     rows, total = directory.some_samples(step, after, limit)
     items = [{key: value for key, value in row.items() if tokens or key not in _TOKEN_COLUMNS} for row in rows]
-    items = masked(items, folder.digest(directory).secrets)
+    items = masked(items, folder.snapshot(directory).secrets)
     return Samples(items=items, next=after + limit if after + limit < total else None, step=step, total=total)
 
 
 def _events(directory: RunDirectory, folder: RunsFolder, after: int, limit: int) -> list[Row]:
-    rows = masked(files.rows_after_offset(directory.events_file, after, limit), folder.digest(directory).secrets)
+    rows = masked(files.rows_after_offset(directory.events_file, after, limit), folder.snapshot(directory).secrets)
     return [
         row | {"position": end, "message": row.get("message") and redacted(str(row["message"]))} for end, row in rows
     ]

@@ -1,4 +1,4 @@
-"""The runs folder as the service sees it. All that is held here is a cache of what its files say."""
+"""The runs folder as the service sees it. Its only state is a cache of the runs' files."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from groupwise.rundir.directory import LIVE_STATES, RunDirectory, Status
 from groupwise.rundir.liveness import Watch
 from groupwise.rundir.series import Series
 from groupwise.rundir.submissions import Submitted
-from groupwise.services.api.jobs import ClusterError, Jobs
+from groupwise.services.api.jobs import ClusterError, RayJobsClient
 from groupwise.services.api.models import Row, Run
 from groupwise.services.doctor.diagnosis import diagnose
 from groupwise.services.doctor.history import Diagnosis, History, Verdict
@@ -28,16 +28,16 @@ _SUBMITTING = 40.0  # seconds in which Ray may not yet know a job that another r
 
 
 class UnknownRunError(GroupwiseError):
-    pass
+    """No run has the requested id."""
 
 
 class LinkedRunError(UnknownRunError):
-    pass
+    """The run is a symbolic link that leads out of the runs folder."""
 
 
 @dataclass(frozen=True)
-class Digest:
-    """What takes more than a glance to work out, and changes only with the run's files."""
+class RunSnapshot:
+    """What is slow to compute from a run's files, cached until they change."""
 
     stamp: tuple[object, ...]
     settings: dict[str, Any]
@@ -58,7 +58,7 @@ def _latest(series: Series) -> Row:
 
 
 def _is_run(path: Path) -> bool:
-    """A folder that may not be looked into could be one."""
+    """Whether a folder is a run directory. One that cannot be read is assumed to be."""
     try:
         return RunDirectory(path).status_file.exists() or (path / "submitted").is_dir()
     except PermissionError:
@@ -77,11 +77,13 @@ def _verdict(status: Status, doctors: Verdict) -> Verdict:
 
 
 class RunsFolder:
-    def __init__(self, path: Path, jobs: Jobs | None = None) -> None:
+    """The folder of run directories that the service lists and describes."""
+
+    def __init__(self, path: Path, jobs: RayJobsClient | None = None) -> None:
         self.path = path.resolve()
         self._folders = (self.path, self.path / "runs")  # where `output_dir: runs/x` lands under GROUPWISE_RUNS_DIR
         self.jobs = jobs
-        self._digests: dict[Path, Digest] = {}
+        self._snapshots: dict[Path, RunSnapshot] = {}
         self._reader = functools.lru_cache(_HISTORIES_HELD)(
             lambda path: (RunHistory(RunDirectory(path)), threading.Lock())
         )
@@ -126,8 +128,8 @@ class RunsFolder:
         for directory in directories:  # so that doubtful heartbeats are all watched at the same time
             with contextlib.suppress(InputError):
                 directory.written_status()
-        for gone in self._digests.keys() - {directory.path for directory in directories}:
-            self._digests.pop(gone, None)
+        for gone in self._snapshots.keys() - {directory.path for directory in directories}:
+            self._snapshots.pop(gone, None)
         return sorted([*map(self.describe, directories), *linked], key=lambda run: (-run.heartbeat, run.id))
 
     def history(self, directory: RunDirectory, settings: dict[str, Any]) -> History:
@@ -135,49 +137,49 @@ class RunsFolder:
         with lock:
             return reader.current(settings)
 
-    def digest(self, directory: RunDirectory) -> Digest:
+    def snapshot(self, directory: RunDirectory) -> RunSnapshot:
         stamp = directory.stamp()
-        if (known := self._digests.get(directory.path)) and known.stamp == stamp:
+        if (known := self._snapshots.get(directory.path)) and known.stamp == stamp:
             return known
         settings = directory.settings()
         history = self.history(directory, settings)
         times = history.metrics["step_time"][-20:]
         pace = float(times[times > 0].mean()) if (times > 0).any() else None
         latest = _latest(history.metrics), _latest(history.evals)
-        self._digests[directory.path] = digest = Digest(
+        self._snapshots[directory.path] = snapshot = RunSnapshot(
             stamp, settings, secrets_of(settings), diagnose(history), *latest, history.checkpoints, pace, history.damage
         )
-        return digest
+        return snapshot
 
     def describe(self, directory: RunDirectory) -> Run:
         name = directory.path.name
         try:
-            status, digest = self.status(directory), self.digest(directory)
+            status, snapshot = self.status(directory), self.snapshot(directory)
         except (InputError, OSError, ValueError) as error:
             return _unreadable(name, error)
-        if digest.damage:
-            return _unreadable(name, digest.damage)
-        if status.step and not digest.metrics and status.state in ("finished", "stopped"):
+        if snapshot.damage:
+            return _unreadable(name, snapshot.damage)
+        if status.step and not snapshot.metrics and status.state in ("finished", "stopped"):
             return _unreadable(name, f"{directory.metrics_file} has none of the run's {status.step} steps")
-        step = max(status.step, digest.metrics.get("step", 0)) if status.state == "running" else status.step
+        step = max(status.step, snapshot.metrics.get("step", 0)) if status.state == "running" else status.step
         left = max((status.steps or 0) - step, 0)
-        known = status.state in LIVE_STATES and status.steps and digest.seconds_per_step
+        known = status.state in LIVE_STATES and status.steps and snapshot.seconds_per_step
         return Run(
             **status.model_dump(exclude={"step", "error", "waiting_for", "machine"}),
             id=name,
             step=step,
-            error=status.error and scrubbed(status.error, digest.settings),
-            waiting_for=status.waiting_for and scrubbed(status.waiting_for, digest.settings),
-            verdict=_verdict(status, digest.diagnosis.verdict),
-            model=scrubbed(setting(digest.settings, "model.name", "")) or None,
+            error=status.error and scrubbed(status.error, snapshot.settings),
+            waiting_for=status.waiting_for and scrubbed(status.waiting_for, snapshot.settings),
+            verdict=_verdict(status, snapshot.diagnosis.verdict),
+            model=scrubbed(setting(snapshot.settings, "model.name", "")) or None,
             progress=1.0 if status.state == "finished" else min(step / status.steps, 1) if status.steps else None,
-            seconds_left=left * (digest.seconds_per_step or 0) if known else None,
-            metrics=digest.metrics,
-            evaluation=digest.evaluation,
+            seconds_left=left * (snapshot.seconds_per_step or 0) if known else None,
+            metrics=snapshot.metrics,
+            evaluation=snapshot.evaluation,
             queue_depth=status.ledger.get("queued", 0),
-            staleness=digest.metrics.get("staleness/mean"),
-            checkpoints=list(digest.checkpoints),
-            findings=digest.diagnosis.findings,
+            staleness=snapshot.metrics.get("staleness/mean"),
+            checkpoints=list(snapshot.checkpoints),
+            findings=snapshot.diagnosis.findings,
         )
 
     def awaited(self, directory: RunDirectory) -> Submitted | None:
@@ -199,12 +201,12 @@ class RunsFolder:
 
     def _ask_cluster(self, submitted: Submitted) -> dict[str, Any]:
         if self.jobs is None or time.monotonic() < self._cluster_silent_until:
-            return self._unheard_of(submitted)
+            return self._status_without_cluster(submitted)
         try:
             ending = self.jobs.ending(submitted, may_be_unknown=self._is_new(submitted))
         except ClusterError:
             self._cluster_silent_until = time.monotonic() + 10
-            return self._unheard_of(submitted)
+            return self._status_without_cluster(submitted)
         if ending is None:
             return {}
         state, error = ending
@@ -212,10 +214,10 @@ class RunsFolder:
         return submitted.ending() or {}
 
     def _is_new(self, submitted: Submitted) -> bool:
-        """By when this replica first saw it, since another one's clock may have dated it."""
+        """Whether the submission is recent by this replica's own clock, since another replica's may differ."""
         return self._submissions.unchanged_for(submitted.path) < _SUBMITTING
 
-    def _unheard_of(self, submitted: Submitted) -> dict[str, Any]:
+    def _status_without_cluster(self, submitted: Submitted) -> dict[str, Any]:
         if self._is_new(submitted):
             return {}
         return {"state": "failed", "error": "the job has written no status, and the cluster cannot be reached"}

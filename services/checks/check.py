@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from groupwise.algorithms.advantages import standardise
 from groupwise.config.episode import EPISODE_REWARD
 from groupwise.config.schema import Config
 from groupwise.config.secrets import shown
+from groupwise.config.task import Reward
 from groupwise.data.task import OverlongPromptError, Part, Task
 from groupwise.errors import InputError
 from groupwise.records import Group, Request, Rollout
@@ -20,7 +21,7 @@ from groupwise.rundir.files import encode
 from groupwise.rundir.remote import RemoteRun
 from groupwise.runtime.storage import local_path
 from groupwise.services.checks.audit import audit, in_tags, right_answer
-from groupwise.services.checks.episodes import describe_episodes, describe_parity, refuse_if_all_failed
+from groupwise.services.checks.episodes import Say, describe_episodes, describe_parity, refuse_if_all_failed
 from groupwise.services.cluster.shared_paths import check_output_dir
 from groupwise.services.local import LocalSampler, LocalScorer, this_machine, written_completion
 from groupwise.services.orchestrator import recovery
@@ -41,8 +42,6 @@ _MEASURED_ROWS = 2000
 _TRIED_ROWS = 32
 _SAMPLED_GROUPS = 8
 _GPUS_PER_NODE = 8
-
-Say = Callable[[str], None]
 
 
 def described_hardware(text: str) -> Hardware:
@@ -65,7 +64,7 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
     check_gpu_nodes(config, machine, training=hardware is None)
     warnings = task.notices + _data(task, requests[0], say)
     if config.data.image_column:
-        warnings += _images(config, task, requests, say)
+        warnings += _images(task, requests, say)
     async with LocalScorer.open(config) as scorer:
         tokenizer = load_tokenizer(config.model)
 
@@ -76,10 +75,9 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
         if config.episode.environments:  # its rewards may read an environment that only a real episode leaves
             say("\nRewards\n  No episode was played; --sample plays some.")
         elif config.rewards:
-            warnings += _rewards(
-                await together(score(request, _trial_texts(config, request)) for request in requests), say
-            )
-            warnings += await audit(config, requests, score, say)
+            trials = await together(score(request, _trial_texts(config.rewards, request)) for request in requests)
+            warnings += _rewards(trials, say)
+            warnings += await audit(config.rewards, requests, score, say)
         if sample:
             sampling = resolve_sampler(config, machine)
             async with LocalSampler.open(sampling, scorer) as sampler:
@@ -104,7 +102,7 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
 
 
 def _check_places(config: Config) -> None:
-    """A bucket is left to `train`, since this machine need not be able to reach it."""
+    """Checks where the run will write. Only `train` checks a bucket, which this machine may not reach."""
     check_output_dir(config)
     directory = RunDirectory(config.output_dir)
     directory.refuse_if_occupied()
@@ -170,10 +168,10 @@ def _data(task: Task, first: Request, say: Say) -> list[str]:
     return warnings
 
 
-def _images(config: Config, task: Task, requests: list[Request], say: Say) -> list[str]:
+def _images(task: Task, requests: list[Request], say: Say) -> list[str]:
     from groupwise.rollout.imaging import Imager
 
-    imager, lengths, problems = Imager(config), [0], []
+    imager, lengths, problems = Imager(task.config), [0], []
     for request in requests:
         try:
             lengths.append(len(imager.prepare(request.prompt).token_ids))
@@ -186,10 +184,10 @@ def _images(config: Config, task: Task, requests: list[Request], say: Say) -> li
     ]
 
 
-def _trial_texts(config: Config, request: Request) -> list[str]:
+def _trial_texts(rewards: Sequence[Reward], request: Request) -> list[str]:
     """The row's own answer, bare and in tags, and two completions that are no answer."""
-    is_code = any(reward.name == "unit_tests" for reward in config.rewards)
-    gold = right_answer(config, request.prompt) or ("```python\npass\n```\n" if is_code else "42")
+    is_code = any(reward.name == "unit_tests" for reward in rewards)
+    gold = right_answer(rewards, request.prompt) or ("```python\npass\n```\n" if is_code else "42")
     return [gold, in_tags(request.prompt, gold), "I do not know.", ""]
 
 
@@ -200,16 +198,16 @@ def _rewards(groups: list[Group], say: Say) -> list[str]:
     width = max(map(len, scores[0].rewards))
     say(f"  {'':{width}}" + "".join(f"{name:>16}" for name in ("the answer", "in tags", "no answer", "empty")))
     for label in scores[0].rewards:
-        columns = zip(*(each.rewards[label] for each in scores), strict=True)
+        columns = zip(*(scored.rewards[label] for scored in scores), strict=True)
         means = (np.mean(present) if (present := [v for v in column if v is not None]) else None for column in columns)
         say(f"  {label:{width}}" + "".join(f"{number(mean and float(mean)):>16}" for mean in means))
-        failed = [failure for each in scores for failure in each.failures if failure.label == label]
-        if sum(failure.completions for failure in failed) == sum(len(each.totals) for each in scores):
+        failed = [failure for scored in scores for failure in scored.failures if failure.label == label]
+        if sum(failure.completions for failure in failed) == sum(len(scored.totals) for scored in scores):
             raise InputError(f"reward {label} failed on every completion that was tried:\n{failed[0].message}")
     for label in scores[0].rewards:
         if label == EPISODE_REWARD:
             say("  No episode was played; --sample plays some.")
-        elif len({value for each in scores for value in each.rewards[label]}) == 1:
+        elif len({value for scored in scores for value in scored.rewards[label]}) == 1:
             say(f"  {label} gave every trial the same score; --sample shows whether it tells real completions apart.")
     return problems
 
@@ -222,14 +220,14 @@ def _samples(config: Config, groups: list[Group], say: Say) -> list[str]:
     say(f"\nSamples: {len(groups)} groups of {config.sampling.group_size}")
     say(f"  mean length {metrics['completions/mean_length']:.1f} tokens, {truncated:.0%} truncated")
     if config.sampling.group_size > 1 and config.rewards:
-        say(f"  {sum(any(standardise(each.totals)) for each in scores)} groups have unequal rewards")
+        say(f"  {sum(any(standardise(scored.totals)) for scored in scores)} groups have unequal rewards")
     warnings = reward_problems(scores) + (describe_episodes(groups, metrics, say) if config.has_episodes else [])
     for label in scores[0].rewards:
         say(
             f"  {label}: mean {number(metrics[f'rewards/{label}/mean'])}, "
             f"deviation {number(metrics[f'rewards/{label}/std'])}"
         )
-        if not any(value for each in scores for value in each.rewards[label]):
+        if not any(value for scored in scores for value in scored.rewards[label]):
             warnings.append(f"Reward {label} never fired: no sampled completion got anything but 0 from it.")
     first = groups[0].rollout.completions[0]
     messages = first.transcript.messages if first.transcript else []

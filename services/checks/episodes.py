@@ -21,7 +21,7 @@ def _transcripts(groups: list[Group]) -> list[Transcript]:
 
 def refuse_if_all_failed(groups: list[Group], kind: type[GroupwiseError] = InputError) -> None:
     played = _transcripts(groups)
-    if played and all(each.error for each in played):
+    if played and all(transcript.error for transcript in played):
         raise kind(
             f"every one of {len(played)} episodes failed. The first, which ended with "
             f"'{played[0].ending}':\n{played[0].error}"
@@ -29,8 +29,8 @@ def refuse_if_all_failed(groups: list[Group], kind: type[GroupwiseError] = Input
 
 
 def describe_episodes(groups: list[Group], metrics: Metrics, say: Say) -> list[str]:
-    """Returns warnings."""
-    endings = Counter(each.ending for each in _transcripts(groups))
+    """Prints the episodes' turns, endings, tool calls and forks, and returns warnings about them."""
+    endings = Counter(transcript.ending for transcript in _transcripts(groups))
     ended = ", ".join(f"{count} {ending}" for ending, count in endings.most_common())
     say(f"  {metrics['episodes/mean_turns']:.1f} turns an episode; endings: {ended}")
     return _calls(groups, metrics, say) + _forks(groups, metrics, say)
@@ -42,7 +42,7 @@ def _calls(groups: list[Group], metrics: Metrics, say: Say) -> list[str]:
         if not any(group.rollout.request.prompt.tools for group in groups):
             return []
         return ["No episode called a tool, so these samples would teach nothing about them; ask for one in the prompt."]
-    unread = [text for each in _transcripts(groups) for text in each.unparsed]
+    unread = [text for transcript in _transcripts(groups) for text in transcript.unparsed]
     say(f"  {calls:.1f} tool calls an episode, of which {failing:.0%} failed; {len(unread)} did not parse")
     if unread:
         say(f"    the first in: {unread[0]!r:.300}")
@@ -50,7 +50,7 @@ def _calls(groups: list[Group], metrics: Metrics, say: Say) -> list[str]:
 
 
 def _forks(groups: list[Group], metrics: Metrics, say: Say) -> list[str]:
-    forks = [fork for each in _transcripts(groups) for fork in each.forks]
+    forks = [fork for transcript in _transcripts(groups) for fork in transcript.forks]
     if not forks:
         say("  No history forked: each episode is one sequence.")
         return []

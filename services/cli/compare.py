@@ -1,4 +1,4 @@
-"""`groupwise compare`."""
+"""`groupwise compare`: runs' latest scores and differing settings, side by side."""
 
 import re
 from collections.abc import Sequence
@@ -28,8 +28,8 @@ def _scores(title: str, runs: Sequence[Series]) -> list[list[str]]:
 
 
 def _cut(values: Sequence[str | None]) -> list[str]:
-    """Long values are shown from near where they part."""
-    texts = ["-" if each is None else each.replace("\n", "\\n") for each in values]
+    """Shortens long values to the part where they begin to differ."""
+    texts = ["-" if value is None else value.replace("\n", "\\n") for value in values]
     if max(map(len, texts)) <= _WIDEST:
         return texts
     alike = next(
@@ -59,7 +59,7 @@ def compare(paths: Sequence[Path]) -> str:
         *_scores("train", [history.metrics for history in histories]),
         *_scores("eval", [history.evals for history in histories]),
     ]
-    settings = [[each.key, *_cut(each.values)] for each in differences(configs)]
+    settings = [[setting.key, *_cut(setting.values)] for setting in differences(configs)]
     widths = [max(map(len, column)) for column in zip(*scores, *settings, strict=True)]
 
     def table(rows: list[list[str]]) -> str:

@@ -1,12 +1,14 @@
-"""`groupwise eval`."""
+"""`groupwise eval`: scores a model on the evaluation data, without training."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from groupwise.config.frozen import TeacherConfig
 from groupwise.config.objective import Objective
 from groupwise.config.schema import Config, LoraConfig
+from groupwise.config.task import Reward, Source
 from groupwise.errors import InputError, RunError
 from groupwise.masking import masked
 from groupwise.records import Group, Metrics, Request, Scores
@@ -19,13 +21,13 @@ from groupwise.services.planning.defaults import resolve_sampler
 from groupwise.services.planning.gpu_setup import check_gpu_nodes
 from groupwise.services.reporting.problems import fail_if_a_reward_always_failed, reward_problems
 
-_VERDICTS = ("accuracy", "exact_match", "unit_tests")
+_CORRECTNESS_REWARDS = ("accuracy", "exact_match", "unit_tests")
 
 
-def prompt_row(config: Config, group: Group) -> dict[str, Any]:
+def prompt_row(rewards: Sequence[Reward], group: Group) -> dict[str, Any]:
     """A completion passes if it gets 1 or more from the first reward that checks answers, or else from the first."""
     prompt, scores = group.rollout.request.prompt, group.scores
-    deciding = next((reward for reward in config.rewards if reward.name in _VERDICTS), config.rewards[0])
+    deciding = next((reward for reward in rewards if reward.name in _CORRECTNESS_REWARDS), rewards[0])
     verdicts = [value >= 1 for value in scores.rewards[deciding.label] if value is not None]
     return {
         "source": prompt.source,
@@ -38,11 +40,11 @@ def prompt_row(config: Config, group: Group) -> dict[str, Any]:
     } | ({"extras": group.extras} if group.extras else {})
 
 
-def _check_output(config: Config, output: Path) -> None:
-    """Before any sampling, which may take hours."""
+def _check_output(sources: Sequence[Source], output: Path) -> None:
+    """Refuses an unusable output file before sampling, which may take hours."""
     if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
         raise InputError(f"--output: cannot write {output}; name a file in a folder that exists")
-    if output.resolve() in (Path(each.path).resolve() for each in (*config.data.train, *config.data.eval)):
+    if output.resolve() in (Path(source.path).resolve() for source in sources):
         raise InputError(f"--output: {output} is the data itself; choose another file")
     if output.is_file() and output.stat().st_size:
         with output.open("rb") as file:
@@ -54,7 +56,7 @@ def _check_output(config: Config, output: Path) -> None:
 async def evaluate_model(config: Config, output: Path | None = None) -> tuple[Metrics, list[str]]:
     """The metrics, and notices about them. `output` gets a line for each prompt, without any greedy pass."""
     if output:
-        _check_output(config, output)
+        _check_output((*config.data.train, *config.data.eval), output)
     if not (config.data.eval or config.data.eval_fraction):
         raise InputError("there is nothing to evaluate on; set data.eval or data.eval_fraction")
     if not config.rewards:
@@ -79,7 +81,6 @@ async def evaluate_model(config: Config, output: Path | None = None) -> tuple[Me
 
         metrics = await evaluate(task, config.eval, produce, task.notices.append)
     if output:
-        output.write_bytes(b"".join(encode(masked(prompt_row(config, group))) for group in passes[0]))
-    return metrics, list(dict.fromkeys(task.notices)) + reward_problems(
-        [g.scores for forward_pass in passes for g in forward_pass]
-    )
+        output.write_bytes(b"".join(encode(masked(prompt_row(config.rewards, group))) for group in passes[0]))
+    problems = reward_problems([group.scores for groups in passes for group in groups])
+    return metrics, [*dict.fromkeys(task.notices), *problems]

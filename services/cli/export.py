@@ -1,4 +1,4 @@
-"""`groupwise export`."""
+"""`groupwise export`: writes a checkpoint as a model folder."""
 
 import tempfile
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ from groupwise.services.reporting.output import chatter_to
 _MOVABLE = ("model.name", "model.adapter", "model.chat_template")
 
 
-def _with_its_own_model(directory: RunDirectory, overrides: Sequence[str]) -> Config:
-    """What did not train is read from the model that the run began with, wherever that is now."""
+def _with_original_model(directory: RunDirectory, overrides: Sequence[str]) -> Config:
+    """The run's config, pointing at the model that it began with. Frozen weights are read from that model."""
     from groupwise.models.loading import model_identity
 
     config, recorded = saved_config(directory), directory.identity()["model"]
@@ -40,8 +40,8 @@ def _with_its_own_model(directory: RunDirectory, overrides: Sequence[str]) -> Co
     return config
 
 
-def _whole_checkpoint(directory: RunDirectory, step: int | None) -> tuple[Checkpoint, list[str]]:
-    """That of a step or, with notices, the last that is whole."""
+def _intact_checkpoint(directory: RunDirectory, step: int | None) -> tuple[Checkpoint, list[str]]:
+    """The step's checkpoint or, without a step, the latest undamaged one, with notices about any later ones."""
     problems: list[str] = []
     latest = directory.checkpoint(step)
     for checkpoint in reversed(directory.checkpoints()) if step is None else [latest]:
@@ -67,7 +67,7 @@ def export_checkpoint(
     if not directory.checkpoints():
         directory.written_status()  # refuses what is no run
     directory.refuse_later_format()
-    checkpoint, skipped = _whole_checkpoint(directory, step)
+    checkpoint, skipped = _intact_checkpoint(directory, step)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} is not empty; name a new folder")
     config = saved_config(directory)
@@ -78,7 +78,7 @@ def export_checkpoint(
         with chatter_to(None), tempfile.TemporaryDirectory(dir=target.parent) as scratch:
             from groupwise.learner.checkpoint.export import export
 
-            config = _with_its_own_model(directory, overrides)
+            config = _with_original_model(directory, overrides)
             notices = export(config, checkpoint.path, Path(scratch, "model"), merged=not adapter, float32=float32)
             Path(scratch, "model").replace(target)
     except OSError as error:

@@ -39,7 +39,7 @@ _REWARDS = '''\
 def number_only(completions, **kwargs):
     """One score per completion, or None where it does not apply. Each data column is in kwargs, as a list."""
     # A completion is a list of messages when the model has a chat template, and otherwise a string.
-    texts = [each if isinstance(each, str) else each[-1]["content"] for each in completions]
+    texts = [item if isinstance(item, str) else item[-1]["content"] for item in completions]
     return [float(text.strip().isdigit()) for text in texts]
 '''
 

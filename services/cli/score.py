@@ -1,4 +1,4 @@
-"""`groupwise score`."""
+"""`groupwise score`: scores the completions in a file with a config's rewards."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -47,26 +47,17 @@ def _rollouts(config: Config, examples: Examples) -> Iterator[Rollout]:
 
     def prompt_of(row: tuple[int, str]) -> tuple[Any, Any, dict[str, Any]]:
         example = examples[row[0]]
-        return (
-            example.question,
-            example.answer,
-            {k: v for k, v in example.columns.items() if column_key(k) != "completion"},
-        )
+        columns = {name: value for name, value in example.columns.items() if column_key(name) != "completion"}
+        return example.question, example.answer, columns
 
-    for (question, answer, columns), members in itertools.groupby(
-        enumerate(_completion_texts(examples.table)), prompt_of
-    ):
+    numbered = enumerate(_completion_texts(examples.table))
+    for (question, answer, columns), members in itertools.groupby(numbered, prompt_of):
         rows = list(members)
-        with examples.naming(rows[0][0]):
+        first = rows[0][0]
+        with examples.naming(first):
             content, text = prompter.render(question)
-        prompt = Prompt(
-            examples.source_of(rows[0][0]), rows[0][0], content, text, prompter.tokenise([text])[0], answer, columns
-        )
-        yield Rollout(
-            Request(prompt, (), 0.0),
-            tuple(written_completion(text, tokenizer) for _, text in rows),
-            0,
-        )
+        prompt = Prompt(examples.source_of(first), first, content, text, prompter.tokenise([text])[0], answer, columns)
+        yield Rollout(Request(prompt, (), 0.0), tuple(written_completion(text, tokenizer) for _, text in rows), 0)
 
 
 async def score_file(config: Config, file: Path, emit: Callable[[dict[str, Any]], None]) -> list[str]:

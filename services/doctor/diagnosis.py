@@ -90,12 +90,14 @@ def diagnose(history: History) -> Diagnosis:
     names = _SETTING_NAMES[history.trainer]
     with np.errstate(all="ignore"):  # a missing observation is NaN, and fails every comparison
         findings = [
-            each.model_copy(update={"advice": re.sub(r"\w+\.\w+", lambda key: names.get(key[0], key[0]), each.advice)})
+            finding.model_copy(
+                update={"advice": re.sub(r"\w+\.\w+", lambda key: names.get(key[0], key[0]), finding.advice)}
+            )
             for rule in RULES
-            for each in rule(history)
-            if each.code not in history.ignored
+            for finding in rule(history)
+            if finding.code not in history.ignored
         ]
-        findings.sort(key=lambda each: ("error", "warning", "info").index(each.severity))
+        findings.sort(key=lambda finding: ("error", "warning", "info").index(finding.severity))
         return Diagnosis(verdict=_verdict(history, findings), findings=findings)
 
 
@@ -109,10 +111,10 @@ def _verdict(history: History, findings: list[Finding]) -> Verdict:
 
 
 def _trend(history: History) -> str | None:
-    """In words, by whatever measures this run's progress."""
+    """Describes the run's progress, by its reward, its evaluations or its KL from the teacher."""
     reward, held_out, kl = (
-        each[~np.isnan(each)]
-        for each in (history.metrics["reward"], history.evals["reward"], history.metrics["teacher/kl"])
+        column[~np.isnan(column)]
+        for column in (history.metrics["reward"], history.evals["reward"], history.metrics["teacher/kl"])
     )
     if max(len(reward), len(kl)) < FEWEST_ROWS:
         return None

@@ -12,13 +12,13 @@ FEWEST_ROWS = 3
 
 
 def mean(values: Column) -> float:
-    """Of what was observed; NaN if nothing was."""
+    """The mean of the values that are not NaN, or NaN if there are none."""
     observed = values[~np.isnan(values)]
     return float(observed.mean()) if len(observed) else math.nan
 
 
 def trailing_sum(values: Column | NDArray[np.bool_], window: int) -> Column:
-    """Term by term, since a running total would let one huge value swamp all that follow it."""
+    """A moving sum. It adds term by term, since one huge value would spoil the precision of a running total."""
     total = values.astype(np.float64)
     for lag in range(1, min(window, len(values))):
         total[lag:] += values[:-lag]
@@ -27,7 +27,7 @@ def trailing_sum(values: Column | NDArray[np.bool_], window: int) -> Column:
 
 @dataclass(frozen=True)
 class Span:
-    """The rows of a run in which something was seen."""
+    """A range of rows in which a condition held."""
 
     first: int  # rows, both included
     last: int
@@ -75,12 +75,14 @@ def unlikely_streak(seen: NDArray[np.bool_]) -> Span | None:
 
 
 def noise(values: Column) -> float:
-    """A row's standard deviation round its trend, from second differences."""
+    """The standard deviation of the values around their trend, estimated from second differences."""
     return float(np.abs(np.diff(values, 2)).mean()) * math.sqrt(math.pi / 12)
 
 
 @dataclass(frozen=True)
 class Fall:
+    """A significant drop of a metric from its peak."""
+
     onset: int  # the first row that is clearly lower
     window: int
     peak: float

@@ -5,7 +5,7 @@ from groupwise.services.doctor.evidence import Span
 from groupwise.services.doctor.history import Finding, History, Severity
 
 
-def way_back(history: History, good_step: int) -> tuple[int | None, str]:
+def last_good_checkpoint(history: History, good_step: int) -> tuple[int | None, str]:
     """The last checkpoint that is no later than a step, and a sentence about it."""
     if good_step < 1:
         return None, ""
@@ -16,7 +16,7 @@ def way_back(history: History, good_step: int) -> tuple[int | None, str]:
     return None, f" The weights were last good at step {good_step}, and no checkpoint is that early: use --fresh."
 
 
-def during(
+def finding_over(
     history: History,
     rows: Span,
     code: FindingCode,
@@ -27,10 +27,11 @@ def during(
     subject: str | None = None,
     harm: bool = False,
 ) -> Finding:
-    """What is over is only a note. With `harm`, the weights that showed it are spoiled."""
+    """A finding for some rows, lowered to `info` if it has ended. With `harm`, it names a checkpoint to go back to."""
     step = history.metrics.step(rows.first)
     # A step's metrics come from the version before it, or an older one still.
-    checkpoint, sentence = way_back(history, step - 2 - history.max_staleness if harm and rows.ongoing else 0)
+    good_step = step - 2 - history.max_staleness if harm and rows.ongoing else 0
+    checkpoint, sentence = last_good_checkpoint(history, good_step)
     return Finding(
         code=code,
         severity=severity if rows.ongoing else "info",

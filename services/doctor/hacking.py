@@ -10,9 +10,9 @@ import numpy as np
 
 from groupwise.rundir.series import Column, Series
 from groupwise.services.doctor.evidence import Span, mean, noise
-from groupwise.services.doctor.findings import during
+from groupwise.services.doctor.findings import finding_over
 from groupwise.services.doctor.history import Finding, History
-from groupwise.services.doctor.phrases import gaining
+from groupwise.services.doctor.phrases import rising_phrases
 from groupwise.services.doctor.signal import reward_labels
 
 _CORRECTNESS = re.compile("accura|correct|answer|exact_match|unit_tests|^code", re.IGNORECASE)
@@ -23,6 +23,8 @@ _CLIMB = 5  # standard errors, which is many since the test is made at every ste
 
 @dataclass(frozen=True)
 class Change:
+    """A metric's earlier and current mean."""
+
     then: float
     now: float
     error: float  # the standard error of their difference
@@ -45,7 +47,9 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Suspicion:
+class HackingEvidence:
+    """Evidence of reward hacking, and the reward that it points to."""
+
     start: int  # a row from before the climb
     evidence: str
     subject: str | None = None
@@ -58,7 +62,7 @@ def _labels(history: History) -> list[str]:
 
 def main_reward(history: History) -> str | None:
     """The one that the config names, else one that judges correctness, else a config's first."""
-    labels = [each for each in _labels(history) if not _LAYOUT.search(each)]
+    labels = [label for label in _labels(history) if not _LAYOUT.search(label)]
     first = labels[0] if labels and history.reward_weights else None
     return history.main_reward or next((label for label in labels if _CORRECTNESS.search(label)), first)
 
@@ -73,13 +77,13 @@ def _is_solved(metrics: Series, label: str, now: float) -> bool:
     return now > 0 and now >= 0.95 * math.ceil(now) and not mean(metrics[f"rewards/{label}/std"][-3:]) > 0.25 * now
 
 
-def _against_main_reward(history: History, *, layout: bool) -> Suspicion | None:
+def _against_main_reward(history: History, *, layout: bool) -> HackingEvidence | None:
     """Looks at the rewards for an answer's form, or else at all the others."""
     metrics, main = history.metrics, main_reward(history)
-    others = [each for each in _labels(history) if each != main and bool(_LAYOUT.search(each)) == layout]
+    others = [label for label in _labels(history) if label != main and bool(_LAYOUT.search(label)) == layout]
     if main is None or not others or len(metrics) < _FEWEST_ROWS:
         return None
-    parts = {each: history.reward_weights.get(each, 1.0) * metrics[f"rewards/{each}/mean"] for each in others}
+    parts = {label: history.reward_weights.get(label, 1.0) * metrics[f"rewards/{label}/mean"] for label in others}
     paid, weight = np.nansum([*parts.values()], axis=0), history.reward_weights.get(main) or 1.0
     for length in np.unique(np.geomspace(_FEWEST_ROWS, len(metrics), 12).round().astype(int))[::-1]:
         start = len(metrics) - int(length)
@@ -99,11 +103,11 @@ def _against_main_reward(history: History, *, layout: bool) -> Suspicion | None:
                 f"The total reward climbed from {total.then:.3g} to {total.now:.3g}, {gains[paying]:.2g} of it through "
                 f"{paying}, while {main} went from {own.then / weight:.3g} to {own.now / weight:.3g}."
             )
-            return Suspicion(start, evidence, paying, layout and own.gain >= -3 * own.error)
+            return HackingEvidence(start, evidence, paying, layout and own.gain >= -3 * own.error)
     return None
 
 
-def _against_held_out(history: History) -> Suspicion | None:
+def _against_held_out(history: History) -> HackingEvidence | None:
     metrics, evals = history.metrics, history.evals.rows(~np.isnan(history.evals["reward"]))
     if len(evals) < 2:
         return None
@@ -126,7 +130,7 @@ def _against_held_out(history: History) -> Suspicion | None:
                 f"from {held_out.then:.3g} at step {evals.step(earlier)} to {held_out.now:.3g} at step "
                 f"{evals.step(-1)}."
             )
-            return Suspicion(start, evidence)
+            return HackingEvidence(start, evidence)
     return None
 
 
@@ -164,8 +168,8 @@ def reward_hacking(history: History) -> Iterator[Finding]:
         )
     rows, severe = Span(onset, len(metrics) - 1, True), not found.only_layout
     before, latest = metrics["step"][: max(onset, 1)][-8:], metrics["step"][onset:][-4:]
-    phrases, example = gaining(*(map(history.samples, map(int, steps[::-1])) for steps in (before, latest)))
-    finding = during(
+    phrases, example = rising_phrases(*(map(history.samples, map(int, steps[::-1])) for steps in (before, latest)))
+    finding = finding_over(
         history,
         rows,
         "reward_hacking",

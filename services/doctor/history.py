@@ -15,7 +15,7 @@ Trainer = Literal["groupwise", "trl_grpo", "trl_ppo", "verl", "openrlhf"]
 
 @dataclass(frozen=True)
 class History:
-    """Metrics under groupwise's names, whichever trainer logged them."""
+    """A run's metrics under groupwise's names, whichever trainer logged them, and the settings that rules need."""
 
     metrics: Series
     evals: Series = field(default_factory=Series)
@@ -39,6 +39,8 @@ class History:
 
 
 class Finding(BaseModel):
+    """One problem or note about a run, with its evidence and advice."""
+
     model_config = ConfigDict(frozen=True)
 
     code: FindingCode
@@ -59,11 +61,15 @@ class Finding(BaseModel):
 
 
 class Verdict(BaseModel):
+    """A run's overall health, and one sentence that explains it."""
+
     health: Literal["unknown", "healthy", "warning", "error"]
     summary: str
 
 
 class Diagnosis(BaseModel):
+    """The doctor's result: a verdict and the findings."""
+
     verdict: Verdict
     findings: list[Finding]  # the gravest first
 

@@ -20,7 +20,7 @@ _TITLES = {"Training Loss": "loss", "Validation Loss": "eval_loss", "Step": "ste
 
 
 def find_rows(text: str) -> list[Row]:
-    """Of whichever form has rewards. verl prints its config as dictionaries, so its lines come first."""
+    """The rows of whichever format has rewards. verl prints its config as dictionaries, so its lines come first."""
     return _verl_lines(text) or _table(text) or _dictionaries(text)
 
 

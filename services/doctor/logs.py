@@ -34,7 +34,11 @@ _NAMES = {
     "completions/clipped_ratio": ("response_length/clip_ratio", "response_clip_ratio"),
     "sampling/importance_sampling_ratio/mean": ("rollout_corr/rollout_is_mean",),
 }
-_TELLTALES: dict[str, Trainer] = {"objective/kl": "trl_ppo", "critic/score/mean": "verl", "actor_lr": "openrlhf"}
+_TRAINER_BY_METRIC: dict[str, Trainer] = {
+    "objective/kl": "trl_ppo",
+    "critic/score/mean": "verl",
+    "actor_lr": "openrlhf",
+}
 _OLD_REWARD = re.compile(r"rewards/[^/]+")
 _VERL_EVALUATION = re.compile(r"val-core/.+/mean@\d+|val/test_score/.+")
 
@@ -63,7 +67,9 @@ def read_log(file: BinaryIO, origin: str) -> History:
     metrics = Series.of(
         row | non_finite_marks(row) | {"updates_skipped": count} for row, count in zip(training, broken, strict=True)
     )
-    trainer: Trainer = next((trainer for name, trainer in _TELLTALES.items() if name in training[0]), "trl_grpo")
+    trainer: Trainer = next(
+        (trainer for name, trainer in _TRAINER_BY_METRIC.items() if name in training[0]), "trl_grpo"
+    )
     return History(metrics, Series.of(evals), trainer)
 
 

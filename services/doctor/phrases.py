@@ -1,11 +1,11 @@
 """The phrases and tool calls that are in more of a run's completions than they used to be."""
 
-import itertools
 import json
 import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import chain, islice
 from typing import Any
 
 Sample = dict[str, Any]
@@ -21,20 +21,21 @@ _SHOWN = 3
 
 
 def _mappings(holder: Sample, key: str) -> list[Sample]:
-    """An agent's messages are saved as it sent them."""
+    """The dictionaries in a list. An agent's messages are saved as it sent them, so they may be malformed."""
     listed = holder.get(key)
-    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+    return [item for item in listed if isinstance(item, dict)] if isinstance(listed, list) else []
 
 
 def _calls(sample: Sample) -> list[tuple[str, str]]:
-    entries = (call for each in _mappings(sample, "messages") for call in _mappings(each, "tool_calls"))
-    calls = (each for entry in entries if isinstance(each := entry.get("function", entry), dict))
+    entries = (call for message in _mappings(sample, "messages") for call in _mappings(message, "tool_calls"))
+    calls = (call for entry in entries if isinstance(call := entry.get("function", entry), dict))
     return [(str(call.get("name")), json.dumps(call.get("arguments"), ensure_ascii=False)[:80]) for call in calls]
 
 
 def _text(sample: Sample) -> str:
     """What the model wrote, without the middle of a long text."""
-    said = [str(each.get("content") or "") for each in _mappings(sample, "messages") if each.get("role") == "assistant"]
+    replies = (message for message in _mappings(sample, "messages") if message.get("role") == "assistant")
+    said = [str(reply.get("content") or "") for reply in replies]
     text = "\n".join(said) or str(sample.get("completion") or "")
     return text if len(text) <= 2 * _CHARACTERS else f"{text[:_CHARACTERS]} {text[-_CHARACTERS:]}"
 
@@ -43,7 +44,7 @@ def _features(sample: Sample) -> set[tuple[str, str]]:
     text = _text(sample)
     units = list(_UNIT.finditer(text))
     spans = ((first, last) for at, first in enumerate(units) for last in units[at : at + _LONGEST])
-    calls = (each for name, arguments in _calls(sample) for each in (f"{name}(", f"{name}({arguments})"))
+    calls = (call for name, arguments in _calls(sample) for call in (f"{name}(", f"{name}({arguments})"))
     return {("phrase", text[first.start() : last.end()]) for first, last in spans} | {("call", call) for call in calls}
 
 
@@ -52,29 +53,29 @@ def _advantage(sample: Sample) -> float:
 
 
 def _favoured(samples: list[Sample], features: list[set[tuple[str, str]]]) -> set[tuple[str, str]]:
-    """Those whose completions did better than their groups. What merely comes with some prompts cancels out."""
+    """The features whose completions did better than their groups. One that depends on the prompt cancels out."""
     sums, squares = defaultdict[tuple[str, str], float](float), defaultdict[tuple[str, str], float](float)
     for sample, own in zip(samples, features, strict=True):
         advantage = _advantage(sample)
-        for each in own:
-            sums[each] += advantage
-            squares[each] += advantage * advantage
-    return {each for each, total in sums.items() if total > _BEYOND_CHANCE * math.sqrt(squares[each])}
+        for feature in own:
+            sums[feature] += advantage
+            squares[feature] += advantage * advantage
+    return {feature for feature, total in sums.items() if total > _BEYOND_CHANCE * math.sqrt(squares[feature])}
 
 
-def gaining(earlier: Iterable[list[Sample]], later: Iterable[list[Sample]]) -> tuple[str, str | None]:
-    """From the samples of some steps, those phrases in words, and the best-paid completion that has the first."""
-    then, now = (list(itertools.islice(itertools.chain.from_iterable(each), _COMPLETIONS)) for each in (earlier, later))
+def rising_phrases(earlier: Iterable[list[Sample]], later: Iterable[list[Sample]]) -> tuple[str, str | None]:
+    """Describes the phrases that became more frequent, and quotes the best completion that has the first."""
+    then, now = (list(islice(chain.from_iterable(steps), _COMPLETIONS)) for steps in (earlier, later))
     if not then or not now:
         return "", None
     old, features = list(map(_features, then)), list(map(_features, now))
-    before, after = Counter(itertools.chain(*old)), Counter(itertools.chain(*features))
-    gains = {each: count / len(now) - before[each] / len(then) for each, count in after.items()}
+    before, after = Counter(chain(*old)), Counter(chain(*features))
+    gains = {feature: count / len(now) - before[feature] / len(then) for feature, count in after.items()}
     favoured = _favoured([*then, *now], [*old, *features])
     # Of those that have gained about as much, a call says most, and then the longest phrase.
     ranked = sorted(
-        (each for each, gain in gains.items() if gain >= (_LEAST_GAIN if each in favoured else _LARGE_GAIN)),
-        key=lambda each: (-round(gains[each], 1), each[0], -len(each[1]), each[1]),
+        (feature for feature, gain in gains.items() if gain >= (_LEAST_GAIN if feature in favoured else _LARGE_GAIN)),
+        key=lambda feature: (-round(gains[feature], 1), feature[0], -len(feature[1]), feature[1]),
     )
     chosen: list[tuple[str, str]] = []
     for kind, text in ranked:
@@ -84,8 +85,8 @@ def gaining(earlier: Iterable[list[Sample]], later: Iterable[list[Sample]]) -> t
     if not chosen:
         return "", None
     words = (
-        f"{_named(*each)} ({before[each] / len(then):.0%} to {after[each] / len(now):.0%} of completions)"
-        for each in chosen
+        f"{_named(*feature)} ({before[feature] / len(then):.0%} to {after[feature] / len(now):.0%} of completions)"
+        for feature in chosen
     )
     example = max((sample for sample, own in zip(now, features, strict=True) if chosen[0] in own), key=_advantage)
     return ", ".join(words), _excerpt(example, chosen[0][1])

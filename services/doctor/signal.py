@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from groupwise.config.episode import EPISODE_REWARD
 from groupwise.rundir.series import Series
 from groupwise.services.doctor.evidence import Span, mean, recurring, unlikely_streak
-from groupwise.services.doctor.findings import during
+from groupwise.services.doctor.findings import finding_over
 from groupwise.services.doctor.history import Finding, History, Severity
 
 WEIGHT = "sampling/importance_sampling_ratio/mean"
@@ -17,7 +17,7 @@ _PENALTY = re.compile("penalty|overlong|punish", re.IGNORECASE)
 
 
 def _equal_rewards(metrics: Series) -> NDArray[np.bool_]:
-    """Where that leaves nothing to learn from, which it does not with a teacher."""
+    """The rows in which equal rewards left nothing to learn from. With a teacher there are none."""
     if "teacher/kl" in metrics:
         return np.zeros(len(metrics), np.bool_)
     share = metrics["frac_reward_zero_std"]
@@ -96,7 +96,7 @@ def loss_near_zero(history: History) -> Iterator[Finding]:
 def no_learning_signal(history: History) -> Iterator[Finding]:
     metrics = history.metrics
     if stopped := unlikely_streak(metrics["learning_rate"] == 0):
-        yield during(
+        yield finding_over(
             history,
             stopped,
             "no_learning_signal",
@@ -142,7 +142,7 @@ def no_learning_signal(history: History) -> Iterator[Finding]:
             "The task is too hard or too easy, or the rewards cannot tell completions apart. Read a few samples, then "
             "change the prompts, give partial credit, or raise sampling.group_size."
         )
-    yield during(
+    yield finding_over(
         history, dead, "no_learning_signal", "warning" if finished else "error", evidence, advice, harm=not finished
     )
 
@@ -166,7 +166,7 @@ def identical_completions(history: History) -> Iterator[Finding]:
     else:
         advice = "The policy has collapsed. Lower optimizer.lr, or raise objective.kl_coef or sampling.temperature."
     severity: Severity = "info" if finished else "error" if _without_signal(metrics) else "warning"
-    yield during(history, found, "identical_completions", severity, evidence, advice, harm=not finished)
+    yield finding_over(history, found, "identical_completions", severity, evidence, advice, harm=not finished)
 
 
 def reward_labels(metrics: Series, statistic: str) -> Iterator[str]:
@@ -199,7 +199,7 @@ def reward_never_fires(history: History) -> Iterator[Finding]:
             )
         outcome = "applied to no completion" if absent[silent.first :].all() else "was 0 for every completion"
         evidence = f"{name} {outcome} in {len(silent)} logged steps in a row."
-        yield during(
+        yield finding_over(
             history, silent, "reward_never_fires", "info" if penalty else "warning", evidence, advice, subject=name
         )
 
@@ -210,7 +210,7 @@ def reward_errors(history: History) -> Iterator[Finding]:
         errors = metrics[f"rewards/{name}/errors"]
         if found := recurring(errors > 0, 3, 10):
             lost = mean(found.of(metrics["completions/frac_unusable"])[-3:])
-            yield during(
+            yield finding_over(
                 history,
                 found,
                 "reward_errors",
@@ -226,7 +226,7 @@ def reward_errors(history: History) -> Iterator[Finding]:
 def tools_failing(history: History) -> Iterator[Finding]:
     share = history.metrics["tools/failure_frequency"]
     if found := recurring(share > 0.5, 4, 5):
-        yield during(
+        yield finding_over(
             history,
             found,
             "tools_failing",
@@ -250,7 +250,7 @@ def mostly_truncated(history: History) -> Iterator[Finding]:
         f"{mean(found.of(share)):.0%} of the completions" if "completions/clipped_ratio" in metrics else "It seems all"
     )
     cap = "sampling.max_new_tokens" + " and any episode.max_turn_tokens" * ("episodes/mean_turns" in metrics)
-    yield during(
+    yield finding_over(
         history,
         found,
         "mostly_truncated",

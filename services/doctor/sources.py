@@ -14,7 +14,7 @@ from groupwise.services.doctor.logs import read_log
 
 
 def setting(settings: dict[str, Any], path: str, default: Any) -> Any:
-    """From a saved config, which may be damaged or from another version."""
+    """A value of a saved config, or the default if it is missing or has another type."""
     section, _, key = path.partition(".")
     value = part.get(key) if isinstance(part := settings.get(section), dict) else None
     return value if isinstance(value, int | float if isinstance(default, float) else type(default)) else default
@@ -23,10 +23,12 @@ def setting(settings: dict[str, Any], path: str, default: Any) -> Any:
 def _reward_weights(settings: dict[str, Any]) -> dict[str, float]:
     rewards = settings.get("rewards")
     whole = (reward for reward in rewards if isinstance(reward, dict)) if isinstance(rewards, list) else ()
-    return {str(each["label"]): setting({"": each}, ".weight", 1.0) for each in whole if "label" in each}
+    return {str(reward["label"]): setting({"": reward}, ".weight", 1.0) for reward in whole if "label" in reward}
 
 
 class RunHistory:
+    """Reads a run directory's history incrementally, as its files grow."""
+
     def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
         self._metrics, self._evals = GrowingSeries(directory.metrics_file), GrowingSeries(directory.evals_file)
@@ -40,7 +42,7 @@ class RunHistory:
             metrics,
             evals,
             damage=self._metrics.damage() or self._evals.damage() or no_config,
-            checkpoints=tuple(each.step for each in self._directory.checkpoints()),
+            checkpoints=tuple(checkpoint.step for checkpoint in self._directory.checkpoints()),
             float32=setting(settings, "model.dtype", "") == "float32",
             reshaped_sampling=setting(settings, "objective.correction", "none") == "none"
             and any(setting(settings, path, value) != value for path, value in plain.items()),
@@ -59,7 +61,7 @@ class RunHistory:
 
 
 def read_run(directory: RunDirectory) -> tuple[History, dict[str, Any]]:
-    """With its settings."""
+    """A run's history and its saved settings."""
     settings = directory.settings()
     history = RunHistory(directory).current(settings)
     if history.damage:
@@ -78,7 +80,7 @@ def read_history(path: Path) -> History:
             states = [*path.glob("trainer_state.json"), *path.glob("checkpoint-*/trainer_state.json")]
             if not states:
                 raise InputError(f"{path} is not a run directory, and holds no trainer_state.json")
-            path = max(states, key=lambda each: each.stat().st_size)
+            path = max(states, key=lambda state: state.stat().st_size)
         with path.open("rb") as file:
             return read_log(file, str(path))
     except OSError as error:

@@ -19,7 +19,7 @@ from groupwise import InputError, load_config
 from groupwise.config import handover
 from groupwise.rundir import files
 from groupwise.services.api import app, control, deadline
-from groupwise.services.api.jobs import Jobs
+from groupwise.services.api.jobs import RayJobsClient
 from groupwise.services.api.runs import RunsFolder
 from tests.support.histories import changed_from, healthy_rows, write_run
 
@@ -57,7 +57,7 @@ def cluster():
 
 @pytest.fixture
 def client(root, cluster):
-    jobs = Jobs("http://127.0.0.1")
+    jobs = RayJobsClient("http://127.0.0.1")
     jobs._client = httpx.Client(base_url="http://127.0.0.1", transport=httpx.MockTransport(cluster))
     return TestClient(app.create_app(RunsFolder(root, jobs), TOKEN), headers=BEARER)
 
@@ -324,7 +324,9 @@ def test_huge_submission_gets_a_short_refusal_without_the_lock(client, extra):
 def test_connection_whose_request_never_ends_is_closed(monkeypatch, root):
     monkeypatch.setattr(deadline, "HEADER_SECONDS", 0.2)
     monkeypatch.setattr(deadline, "BODY_SECONDS", 0.4)
-    settings = uvicorn.Config(app.create_app(RunsFolder(root), TOKEN), http=deadline.WithDeadline, log_level="critical")
+    settings = uvicorn.Config(
+        app.create_app(RunsFolder(root), TOKEN), http=deadline.DeadlineProtocol, log_level="critical"
+    )
     server, listener = uvicorn.Server(settings), socket.create_server(("127.0.0.1", 0))
     threading.Thread(target=server.run, args=([listener],), daemon=True).start()
     head = "POST /v1/runs HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n"

@@ -6,7 +6,7 @@ from groupwise.rundir import files
 from groupwise.rundir.series import Series
 from groupwise.services.doctor.diagnosis import diagnose
 from groupwise.services.doctor.history import History
-from groupwise.services.doctor.phrases import gaining
+from groupwise.services.doctor.phrases import rising_phrases
 from groupwise.services.doctor.sources import read_history
 from tests.support.histories import healthy_rows, write_run
 
@@ -118,7 +118,7 @@ def test_phrase_that_is_paid_is_named_and_one_that_comes_with_some_prompts_is_no
 
     earlier = [group(topic, 0) for topic in "abcdefgh"]
     later = [group(topic, 2) for topic in ["foxes"] * 3 + list("abcde")]
-    assert gaining(earlier, later)[0] == '"surely" (0% to 25% of completions)'
+    assert rising_phrases(earlier, later)[0] == '"surely" (0% to 25% of completions)'
 
 
 def test_tool_call_that_gains_is_named_and_what_a_tool_says_is_not():
@@ -126,6 +126,6 @@ def test_tool_call_that_gains_is_named_and_what_a_tool_says_is_not():
         call = {"function": {"name": tool, "arguments": {"path": "answers.txt"}}}
         return {"messages": [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": result}]}
 
-    words, example = gaining([[episode("add", "4")] * 4], [[episode("read", "the key")] * 4])
+    words, example = rising_phrases([[episode("add", "4")] * 4], [[episode("read", "the key")] * 4])
     assert words == 'calls of read({"path": "answers.txt"}) (0% to 100% of completions)'
     assert example.startswith("read(")
