@@ -1,6 +1,6 @@
 """Runs a launch script with bash inside bubblewrap, and lists the commands that it would start.
 
-The commands are read from bash's trace, which also has those that are given by a path or redirected to a file.
+The commands are read from bash's trace, since no stand-in sees one that is given by a path or redirected to a file.
 """
 
 import re
@@ -23,6 +23,7 @@ command_not_found_handle() {
     case "$* " in
         *torch_npu* | *npu-smi*) return 1 ;;  # groupwise does not run on Ascend NPUs
         "tee "*) set -- cat ;;
+        *" bash -c "* | *" bash -lc "*) until [[ $1 == bash || $# == 1 ]]; do shift; done ;;  # drop the launcher
     esac
     [[ " awk basename bash bc cat cut dirname expr head readlink realpath sed seq tail tr " == *" $1 "* ]] &&
         _text=$(/usr/bin/env PATH=/usr/bin:/bin "$@") && [[ $_text ]] && printf '%s\n' "$_text" && return
@@ -47,6 +48,7 @@ set -T; trap _before_each_command DEBUG
 # The trace goes to standard output and the script's own output to standard error, each through a limit.
 _LAUNCHER = f"""ulimit -v {2**20}
 {{ BASH_ENV=/stand-ins bash "$@" 2>&1 | head -c {MAX_OUTPUT_BYTES} >&2; }} 99>&1 | head -c {MAX_OUTPUT_BYTES}"""
+# One traced command: the function that it is in, between the two marks of PS4, and then its quoted words.
 _RECORD = re.compile(r"\x01+([^\x01\x02]*)\x02((?:\$'(?:[^'\\\x01]|\\.)*'|'[^'\x01]*'|\\[^\x01]|[^'\\\n\x01])*+)\n")
 _NOT_A_PROGRAM = re.compile(r"\w+\+?=|(echo|printf|eval|set|for|case|declare|export|local|test|:|\[+|\(\() ")
 
@@ -94,7 +96,7 @@ class Machine:
                     [*command, *arguments], input=b"", capture_output=True, env=environment, timeout=MAX_SECONDS
                 )
             except subprocess.TimeoutExpired:
-                raise InputError(f"{path} did not end within {MAX_SECONDS} seconds; shorten it, {_INSTEAD}") from None
+                raise InputError(f"{path} ran for over {MAX_SECONDS} s; remove any endless loop, {_INSTEAD}") from None
         trace, output = result.stdout.decode(errors="replace"), result.stderr.decode(errors="replace")
         if result.returncode:
             raise InputError(

@@ -245,6 +245,7 @@ def test_an_override_has_the_value_that_hydra_gives_it(text, value):
         f"set +x; PS4=; nohup {LAUNCH} data.seed=7 > logs/run.log 2>&1 &",
         f"exec > >(tee log) 2>&1; echo starting; srun -N 2 torchrun --no-python {LAUNCH} data.seed=7",
         f"bash -c '{LAUNCH} data.seed=7'",
+        f"srun -N 1 bash -lc 'cd /code && {LAUNCH} data.seed=7'",
         f"set -eu; cd /code; mkdir out; source ~/.bashrc; pkill -f verl.trainer.main_ppo; {LAUNCH} data.seed=7",
         f"[[ -f /sums/train.parquet ]] || exit 1; until ray status; do sleep 1; done; {LAUNCH} data.seed=7",
         f"s=$(python -c 'import torch_npu' && echo 1 || echo 7); {LAUNCH} data.seed=$s",
@@ -350,7 +351,7 @@ def test_without_bubblewrap_no_script_runs_but_overrides_convert(tmp_path, monke
 
 def test_a_script_that_does_not_end_is_stopped(refusal, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.5)
-    assert "did not end within 0.5 seconds" in refusal(f"/bin/sleep 60; {LAUNCH}")
+    assert "ran for over 0.5 s" in refusal(f"/bin/sleep 60; {LAUNCH}")
 
 
 def test_a_config_is_composed_and_interpolated_as_hydra_would(converted, tmp_path):
