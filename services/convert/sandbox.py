@@ -3,17 +3,23 @@
 The commands are read from bash's trace, since no stand-in sees one that is given by a path or redirected to a file.
 """
 
+import contextlib
 import re
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
+
+import psutil
 
 from groupwise.errors import InputError
 
 MAX_SECONDS = 20
+MAX_PROCESSES = 256
 MAX_OUTPUT_BYTES = 8 * 2**20
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
 _INSTEAD = "or give verl's overrides in place of the script: groupwise convert KEY=VALUE..."
@@ -91,12 +97,7 @@ class Machine:
                 Path(scratch, name).write_text(text, encoding="utf-8")
                 command += ["--ro-bind", f"{scratch}/{name}", target]
             command += ["--remount-ro", "/dev", "--remount-ro", "/", "bash", "-c", _LAUNCHER, "bash", str(path)]
-            try:
-                result = subprocess.run(
-                    [*command, *arguments], input=b"", capture_output=True, env=environment, timeout=MAX_SECONDS
-                )
-            except subprocess.TimeoutExpired:
-                raise InputError(f"{path} ran for over {MAX_SECONDS} s; remove any endless loop, {_INSTEAD}") from None
+            result = _run_within_limits([*command, *arguments], environment, path)
         trace, output = result.stdout.decode(errors="replace"), result.stderr.decode(errors="replace")
         if result.returncode:
             raise InputError(
@@ -107,6 +108,21 @@ class Machine:
         if "cannot create temp file" in output:  # from 5.1 on, bash needs one only beyond the size of a pipe
             raise InputError(f"{path} has a here-document that bash cannot read in the sandbox; remove it, {_INSTEAD}")
         return trace, output
+
+
+def _run_within_limits(command: list[str], env: dict[str, str], path: Path) -> subprocess.CompletedProcess[bytes]:
+    """The processes are counted from outside, since `ulimit -u` does not bind root."""
+    deadline = time.monotonic() + MAX_SECONDS
+    with psutil.Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, env=env) as process:
+        while time.monotonic() < deadline and len(process.children(recursive=True)) <= MAX_PROCESSES:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                outputs = process.communicate(timeout=0.05)
+                return subprocess.CompletedProcess(command, process.returncode, *outputs)
+        process.kill()
+    excess = (
+        f"started over {MAX_PROCESSES} processes" if time.monotonic() < deadline else f"ran for over {MAX_SECONDS} s"
+    )
+    raise InputError(f"{path} {excess}; remove any endless loop, {_INSTEAD}")
 
 
 def _commands(trace: str) -> list[list[str]]:

@@ -354,6 +354,10 @@ def test_a_script_that_does_not_end_is_stopped(refusal, monkeypatch):
     assert "ran for over 0.5 s" in refusal(f"/bin/sleep 60; {LAUNCH}")
 
 
+def test_a_script_that_starts_too_many_processes_is_stopped(refusal):
+    assert "started over 256 processes" in refusal(f"for i in {{1..300}}; do /bin/sleep 60 & done; wait; {LAUNCH}")
+
+
 def test_a_config_is_composed_and_interpolated_as_hydra_would(converted, tmp_path):
     (tmp_path / "base.yaml").write_text(yaml.safe_dump(NESTED | {"trainer": {"total_epochs": 2, "save_freq": 3}}))
     (tmp_path / "optim").mkdir()
