@@ -1,13 +1,16 @@
 """Reading single values of a row: those inside other columns, and numbers with a decimal comma."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
-from groupwise.data.tables import Row, column_key
+from groupwise.data.tables import Row, Table, column_key
+from groupwise.errors import InputError
 
-_COMMA = re.compile(r"(\W{0,3}?)(\d{1,3}(?:\.\d{3})+|\d+)(?:,(\d+))?((?:[eE][-+]?\d+)?[^\d,;]*)")
-_EITHER = re.compile(r"\W{0,3}[1-9]\d{0,2}[.,]\d{3}[^\d,.]*")
-_POINT = re.compile(r"\W{0,3}[\d,]*\.\d+[^\d,.]*|\W{0,3}\d{1,3}(?:,\d{3}){2,}\D*")
+# Each allows a sign or a currency before the number, and a unit after it.
+_DECIMAL_COMMA = re.compile(r"(\W{0,3}?)(\d{1,3}(?:\.\d{3})+|\d+)(,\d+)?((?:[eE][-+]?\d+)?[^\d,;]*)")
+_DECIMAL_POINT = re.compile(r"\W{0,3}[\d,]*\.\d+[^\d,.]*|\W{0,3}\d{1,3}(?:,\d{3}){2,}\D*")
+_AMBIGUOUS = re.compile(r"\W{0,3}[1-9]\d{0,2}[.,]\d{3}[^\d,.]*")
 
 
 def nested(row: Row, dotted: str) -> list[Any]:
@@ -28,35 +31,27 @@ def nested_names(row: Row) -> list[str]:
     return [*row, *(f"{name}.{key}" for name, value in row.items() if isinstance(value, dict) for key in value)]
 
 
-class DecimalMarks:
-    """A spreadsheet that saves with semicolons writes 3.5 as `3,5`. The whole column says what `1,250` then is."""
+def has_decimal_commas(table: Table, answers: Iterable[str]) -> bool:
+    """Whether a semicolon file writes 3.5 as `3,5`. Raises if it has an answer such as `2,125` and does not say."""
+    commas, points, ambiguous = False, False, None
+    for index, answer in enumerate(answers):
+        if _AMBIGUOUS.fullmatch(answer):
+            ambiguous = ambiguous or f"{table.where(index)}: the answer {answer:.40}"
+        elif _DECIMAL_POINT.fullmatch(answer):
+            points = True
+        elif (number := _DECIMAL_COMMA.fullmatch(answer)) and number[3]:
+            commas = True
+    if ambiguous and commas == points:
+        raise InputError(
+            f"{ambiguous} is ambiguous: in a file with semicolons, its comma or point may mark decimals or thousands. "
+            "Write numbers as 2125 or 2.125, and save the file with commas or as JSONL"
+        )
+    return commas and not points
 
-    def __init__(self, *, active: bool) -> None:
-        self._active = active
-        self._commas = self._points = False
-        self._ambiguous: str | None = None
 
-    def observe(self, answer: Any) -> None:
-        if not self._active or not isinstance(answer, str):
-            return
-        if _EITHER.fullmatch(answer):
-            self._ambiguous = self._ambiguous or answer
-        elif _POINT.fullmatch(answer):
-            self._points = True
-        elif (found := _COMMA.fullmatch(answer)) and found[3]:
-            self._commas = True
-
-    def conclude(self, table: str) -> list[str]:
-        """Returns notices."""
-        if self._ambiguous and self._commas == self._points:
-            return [
-                f"{table} is separated by semicolons, and the comma or point of the answer {self._ambiguous} may mark "
-                "decimals or thousands. It is read as in English; if that is wrong, save the file with commas."
-            ]
-        return []
-
-    def read(self, answer: Any) -> Any:
-        found = self._commas and not self._points and isinstance(answer, str) and _COMMA.fullmatch(answer)
-        if not found:
-            return answer
-        return f"{found[1]}{found[2].replace('.', '')}{'.' + found[3] if found[3] else ''}{found[4]}"
+def with_decimal_point(answer: str) -> str:
+    """`1.234,5 €` becomes `1234.5 €`. Text that is no number stays as it is."""
+    if not (number := _DECIMAL_COMMA.fullmatch(answer)):
+        return answer
+    prefix, whole, fraction, suffix = number.groups("")
+    return prefix + whole.replace(".", "") + fraction.replace(",", ".") + suffix

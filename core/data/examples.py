@@ -14,7 +14,7 @@ from groupwise.chat.messages import for_templates, is_message
 from groupwise.config.section import suggest
 from groupwise.config.task import Data, Source
 from groupwise.data import images
-from groupwise.data.columns import DecimalMarks, nested, nested_names
+from groupwise.data.columns import has_decimal_commas, nested, nested_names, with_decimal_point
 from groupwise.data.tables import Row, Table, column_key
 from groupwise.data.templates import columns_named, filled
 from groupwise.errors import InputError
@@ -68,9 +68,9 @@ class Examples:
         if not needs_prompt and not self._renamed(table.row(0), 0).keys() >= set(self._inputs):
             self._inputs = []
         self._check_columns(0, self._inputs)
-        self._marks = DecimalMarks(active=numeric and table.may_have_decimal_commas)
         self._scan(needs_answer=needs_answer)
-        self.notices = self._marks.conclude(table.name)
+        answers = (self._renamed(row, index).get(self._answer, "") for index, row in enumerate(table.scan([])))
+        self._decimal_commas = numeric and table.may_have_decimal_commas and has_decimal_commas(table, answers)
 
     def _scan(self, *, needs_answer: bool) -> None:
         table, numbers, sources = self.table, dict[str, int](), array("h")
@@ -105,7 +105,6 @@ class Examples:
             sources.append(numbers.setdefault(self._source_name(row), len(numbers)))
             if len(numbers) > _MAX_SOURCES:
                 raise InputError(f"{table.name}: data.source_column has over the limit of {_MAX_SOURCES} values")
-            self._marks.observe(answer)
             turns.append(1 if isinstance(question, str) else len(question))
             kinds.add(type(answer))
             has_answer = has_answer or self._answer in row
@@ -206,7 +205,9 @@ class Examples:
 
     def __getitem__(self, index: int) -> Example:
         row = self._renamed(self.table.row(index), index)
-        question, answer = self._question(row, index), self._marks.read(row.get(self._answer))
+        question, answer = self._question(row, index), row.get(self._answer)
+        if self._decimal_commas and answer:
+            answer = with_decimal_point(answer)
         if self._answers_as_text and isinstance(answer, int | float) and answer == answer:
             answer = str(answer)
         columns = dict.fromkeys(sorted(self.column_names)) | row

@@ -96,7 +96,6 @@ class Task:
         """Leaves out overlong prompts. A token is at least a byte, so most need no tokenising to pass."""
         limit = self.prompter.limit
         self._render(examples, int(examples.turns.argmax()))
-        self.notices += examples.notices
         if "tools" in examples.column_names and not self.config.data.tools_column:
             self.notices.append(
                 f"The model is not shown the column 'tools' of {examples.table.name}; see data.tools_column."

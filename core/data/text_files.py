@@ -15,6 +15,7 @@ from groupwise.data.tables import MAX_ROW_CHARACTERS, Table, TextTable, over_a_l
 from groupwise.errors import InputError
 
 MAX_JSON_BYTES = 2**28  # a JSON array is parsed at once; JSONL has no limit
+_SNIFFED_CHARACTERS = 4096  # the sniffer's time grows with the square of the length
 
 
 def _lines(path: str, file: IO[str]) -> Iterator[str]:
@@ -72,10 +73,21 @@ def _trimmed(cells: list[str], record: str) -> list[str]:
     return trimmed
 
 
+def _delimiter(header: str, *, is_tsv: bool) -> str:
+    """Taken from the header alone, since the punctuation of prompts would mislead the sniffer."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = ["\t"] if is_tsv else []  # with no preference, it takes the most frequent
+    sample = header[:_SNIFFED_CHARACTERS].replace('""', "")  # it would take an escaped quote for the end of a name
+    try:
+        return sniffer.sniff(sample, ",;\t").delimiter
+    except csv.Error:  # the file has one column
+        return "\t" if is_tsv else ","
+
+
 def _delimited(path: str, file: IO[str]) -> Table:
     first = next((line for line in _lines(path, file) if line.strip()), "")
-    declared = first.lower().startswith("sep=")  # Excel's
-    delimiter = first[4] if declared else max("\t,;" if path.lower().endswith(".tsv") else ",;\t", key=first.count)
+    declared = first.lower().startswith("sep=")  # as Excel reads it
+    delimiter = first[4] if declared else _delimiter(first, is_tsv=path.lower().endswith(".tsv"))
     file.seek(0)
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines, same_lines = itertools.tee(_lines(path, file))
@@ -95,10 +107,9 @@ def _delimited(path: str, file: IO[str]) -> Table:
                         raise InputError(f"{path} line {line} names the column '{twice}' twice")
                 elif any(cell.strip() for cell in cells[len(header) :]) or any(header[len(cells) :]):
                     raise InputError(
-                        f"{path} line {line} has {len(cells)} fields, "
-                        f"and the header ({delimiter.join(header):.80}) has "
-                        f"{len(header)}; start with the header, "
-                        f"and put quotes round a value that contains {delimiter!r}"
+                        f"{path} line {line} has {len(cells)} fields, and the header ({delimiter.join(header):.80}) "
+                        f"has {len(header)}; start with the header, and put quotes round a value that contains "
+                        f"{delimiter!r}. If that is not the delimiter, name the right one in a first line such as sep=;"
                     )
                 else:
                     named = zip(header, _trimmed(cells, record), strict=False)

@@ -112,6 +112,7 @@ def test_datasets_in_every_form_read_the_same(tmp_path):
         ("a.jsonl", "x" * (2**26 + 1), "line 1 is over the limit of 67,108,864 characters"),
         ("a.jsonl", "\n", "has no rows"),
         ("a.csv", CSV + "One thousand,1,000\n", "line 7 has 3 fields"),
+        ("a.csv", "prompt,a;b\nq,1\n", "name the right one in a first line such as sep=;"),
         ("a.csv", CSV + '"never closed,5\nnext,6\n', "line 7: unexpected end of data"),
         ("a.csv", CSV.encode("cp1252"), "is not UTF-8"),
         ("a.xlsx", "", "of no known kind"),
@@ -330,22 +331,45 @@ def test_text_that_is_templated_already_is_used_as_it_is():
             make_task(**unsound)
 
 
+def answers_of(folder, cells, *, delimiter=";", numeric=True):
+    content = f"prompt{delimiter}answer\n" + "".join(f'q{delimiter}"{cell}"\n' for cell in cells)
+    source = Source(path=saved(folder, "a.csv", content))
+    examples = Examples(open_table(source), source, Data(), needs_answer=True, numeric=numeric)
+    return [examples[row].answer for row in range(len(cells))]
+
+
 @pytest.mark.parametrize(
-    ("cells", "answers", "is_reported"),
+    ("cells", "answers"),
     [
-        (
-            ["3,5", "2,125", "1.000", "7", "1,5E+03", "4,50 €"],
-            ["3.5", "2.125", "1000", "7", "1.5E+03", "4.50 €"],
-            False,
-        ),
-        (["3.5", "2,125"], ["3.5", "2,125"], False),
-        (["7", "2,125"], ["7", "2,125"], True),
+        (["3,5", "2,125", "1.000", "7", "1,5E+03", "4,50 €"], ["3.5", "2.125", "1000", "7", "1.5E+03", "4.50 €"]),
+        (["3.5", "2,125"], ["3.5", "2,125"]),
+        (["1,450,000", "2,125"], ["1,450,000", "2,125"]),
     ],
 )
-def test_column_of_a_semicolon_file_says_what_its_commas_are(tmp_path, cells, answers, is_reported):
-    source = Source(path=saved(tmp_path, "a.csv", "prompt;answer\n" + "".join(f"q;{cell}\n" for cell in cells)))
-    examples = Examples(open_table(source), source, Data(), needs_answer=True, numeric=True)
-    assert ([examples[row].answer for row in range(len(cells))], bool(examples.notices)) == (answers, is_reported)
+def test_column_of_a_semicolon_file_says_what_its_commas_are(tmp_path, cells, answers):
+    assert answers_of(tmp_path, cells) == answers
+
+
+@pytest.mark.parametrize("cells", [["7", "2,125"], ["7", "2.125"], ["3,5", "2,125", "3.5"]])
+def test_number_that_a_semicolon_file_leaves_ambiguous_is_refused_with_its_line(tmp_path, cells):
+    with pytest.raises(InputError, match=re.escape(f"a.csv line 3: the answer {cells[1]} is ambiguous")):
+        answers_of(tmp_path, cells)
+    assert answers_of(tmp_path, cells, delimiter=",") == answers_of(tmp_path, cells, numeric=False) == cells
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "row"),
+    [
+        ("a.csv", "prompt;answer;mass, kg\na, b, c;1;2\n", {"prompt": "a, b, c", "answer": "1", "mass, kg": "2"}),
+        ("a.csv", '"a, b, c";prompt\n1;2\n', {"a, b, c": "1", "prompt": "2"}),
+        ("a.csv", '"a ""b"", c";prompt\n1;2\n', {'a "b", c': "1", "prompt": "2"}),
+        ("a.csv", "prompt\na; b\n", {"prompt": "a; b"}),
+        ("a.tsv", "prompt\na, b\n", {"prompt": "a, b"}),
+        ("a.tsv", "prompt\tmass, kg\na\t1\n", {"prompt": "a", "mass, kg": "1"}),
+    ],
+)
+def test_delimiter_is_that_of_the_header_whatever_punctuation_the_cells_have(tmp_path, name, content, row):
+    assert list(open_table(Source(path=saved(tmp_path, name, content))).scan([])) == [row]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
