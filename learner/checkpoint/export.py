@@ -14,6 +14,7 @@ from torch import Tensor
 from groupwise.config.schema import Config, ModelConfig
 from groupwise.errors import RunError
 from groupwise.learner.checkpoint import snapshots
+from groupwise.learner.checkpoint.tensor_files import inherit_permissions
 from groupwise.models import lora
 from groupwise.models.adapter_folder import OVERRIDES
 from groupwise.models.loading import (
@@ -54,7 +55,7 @@ def export(config: Config, checkpoint: Path, target: Path, *, merged: bool = Tru
     except SafetensorError as error:
         raise RunError(f"cannot write the model in {target}: {error}") from None
     for path in target.glob("*.safetensors"):
-        snapshots.share(path)
+        inherit_permissions(path)
     if config.data.image_column:
         load_processor(config.model).save_pretrained(target)
     else:

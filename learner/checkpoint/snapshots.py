@@ -33,11 +33,6 @@ def trained(model: nn.Module) -> Parameters:
     return {name: each for name, each in model.named_parameters() if each.requires_grad}
 
 
-def share(path: Path) -> None:
-    """safetensors lets only the owner read a file, whatever the umask. Whoever may read the folder may read this."""
-    path.chmod(path.parent.stat().st_mode & 0o666)
-
-
 def _copy(writer: BackgroundWriter, kind: str, tensors: Iterable[tuple[str, Tensor]], file_bytes: int) -> None:
     held: dict[str, Tensor] = {}
     number = size = 0

@@ -1,20 +1,19 @@
 """Writes safetensors files on a thread of their own, so that training waits only for the copy to the host."""
 
-import json
-import os
+import errno
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
-import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 
-from groupwise.rundir.checksums import Checksum, Digest, Manifest
+from groupwise.rundir.checksums import Checksum, Manifest, checksum
+from groupwise.rundir.files import flush_to_disk
 
-_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
-_CHUNK_BYTES = 2**23
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -27,36 +26,24 @@ def spare_host_memory(ranks: int) -> int:
     return max(free // 2 // ranks, 0)
 
 
-def write_file(path: Path, tensors: dict[str, Tensor], on_progress: Callable[[], None]) -> Checksum:
-    """The library's own writer would keep Python's lock, and so stop training, until the file is on disk."""
-    header, offset = {}, 0
-    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))  # keeps each one aligned
-    for name, each in tensors.items():
-        header[name] = {
-            "dtype": _DTYPES[each.dtype],
-            "shape": each.shape,
-            "data_offsets": [offset, offset + each.nbytes],
-        }
-        offset += each.nbytes
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    parts = [memoryview(len(text).to_bytes(8, "little") + text)]
-    parts += [tensor.reshape(-1).view(torch.uint8).numpy().data for tensor in tensors.values()]
-    digest = Digest()
-    with path.open("wb") as file:
-        for chunk in (
-            part[start : start + _CHUNK_BYTES] for part in parts for start in range(0, len(part), _CHUNK_BYTES)
-        ):
-            digest.add(chunk)
-            file.write(chunk)
-            on_progress()
-        file.flush()
-        os.fsync(file.fileno())
-    return digest.result()
+def inherit_permissions(path: Path) -> None:
+    """safetensors lets only the owner read a file, whatever the umask. Whoever may read the folder may read this."""
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
+def write_file(path: Path, tensors: dict[str, Tensor]) -> Checksum:
+    """Since 0.8, safetensors writes straight from the tensors' memory and releases the GIL meanwhile."""
+    try:
+        save_file(tensors, path)
+    except SafetensorError as error:  # such as a full disk
+        raise OSError(errno.EIO, str(error)) from error
+    inherit_permissions(path)
+    flush_to_disk(path)
+    return checksum(path)
 
 
 class BackgroundWriter:
-    """Holds at most `budget` bytes beside the file being written; past that, `add` waits for the disk."""
+    """Writes tensor files on a thread. While more than `budget` bytes are unwritten, `add` waits for the disk."""
 
     def __init__(self, folder: Path, budget: int, on_progress: Callable[[], None]) -> None:
         self._folder, self._budget, self._on_progress = folder, budget, on_progress
@@ -65,14 +52,15 @@ class BackgroundWriter:
         self._held, self._room = 0, threading.Condition()
 
     def add(self, name: str, tensors: dict[str, Tensor]) -> None:
-        """Takes the tensors over."""
+        """Empties `tensors` once they are written."""
         size = sum(tensor.nbytes for tensor in tensors.values())
 
         def write() -> Checksum:
             try:
-                return write_file(self._folder / name, tensors, self._on_progress)
+                return write_file(self._folder / name, tensors)
             finally:
                 tensors.clear()
+                self._on_progress()
                 with self._room:
                     self._held -= size
                     self._room.notify()
