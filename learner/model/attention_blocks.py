@@ -17,7 +17,6 @@ from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 
 from groupwise.learner.batching.layout import Layout, Segment, send
-from groupwise.learner.model import cpu_kernels
 
 _ALONE_ABOVE = 2**16  # query-key pairs
 _SMALLEST_BLOCK = 32  # tokens; below it a further block costs more than the padding it saves
@@ -114,8 +113,8 @@ def _with_sink(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, scale: 
     return widened(query, room), torch.cat([sink, widened(key, room)], 2), functional.pad(value, (0, 0, 1, 0))
 
 
-def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, variant: Variant, upcast: bool) -> Tensor:
-    """[n, heads, q, d] queries against [n, kv_heads, k, d] keys and values. `upcast` is whether they were bfloat16."""
+def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
+    """[n, heads, q, d] queries against [n, kv_heads, k, d] keys and values."""
     scale, size = variant.scale, value.shape[-1]
     if variant.sinks is not None:
         query, key, value = _with_sink(query, key, value, variant.sinks, scale)
@@ -138,8 +137,6 @@ def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, variant: V
     if softcap := variant.softcap:
         scores = torch.tanh(folded @ key.mT * (scale / softcap)) * softcap + bias
         output = scores.softmax(-1, dtype=torch.float32).to(query.dtype) @ value
-    elif upcast and variant.sinks is None and cpu_kernels.is_short(folded, key):
-        output = cpu_kernels.attention(folded, key, value, bias, scale)
     else:
         output = functional.scaled_dot_product_attention(folded, key, value, bias, scale=scale)
     return output.reshape(count, heads, queries, -1)[..., :size]
@@ -160,7 +157,7 @@ def attend(layout: Layout, query: Tensor, key: Tensor, value: Tensor, variant: V
     queries = gather(query, cut.queries, [block.queries.shape for block in blocks])
     keys, values = (gather(each, cut.keys, [block.keys.shape for block in blocks]) for each in (key, value))
     outputs = [
-        _attend(*inputs, variant, query.dtype != dtype).transpose(1, 2).flatten(0, 1)
+        _attend(*inputs, variant).transpose(1, 2).flatten(0, 1)
         for inputs in zip(blocks, queries, keys, values, strict=True)
     ]
     return torch.cat(outputs).index_select(0, cut.outputs).to(dtype)

@@ -1,7 +1,6 @@
 """On a GPU, a model's norms, rotary embedding and gated activation each run as one compiled kernel.
 
-On a CPU in bfloat16, norms get a quicker backward pass. A kind of layer is replaced only if the kernel gives
-that layer's own output and gradients, on the device.
+A kind of layer is replaced only if the kernel gives that layer's own output and gradients, on the device.
 """
 
 import copy
@@ -17,8 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from groupwise.config.schema import Config
-from groupwise.learner.model import compiling, cpu_kernels
-from groupwise.learner.model.compiling import compiles_on
+from groupwise.learner.model import compiling
 from groupwise.learner.model.kernels import fused, gated, rms_norm, rotary
 from groupwise.models.routing import expert_blocks
 from groupwise.models.transformers_compat import forward_with_rotary, rotary_function
@@ -56,8 +54,6 @@ def _norms(module: Any) -> Iterator[_Candidate]:
 
     def candidate(offset: float) -> _Candidate:
         def ours(states: Tensor, weight: Tensor) -> Tensor:
-            if states.is_cpu and not compiles_on("cpu"):
-                return cpu_kernels.rms_norm(states, weight, own, _epsilon(module) or 0.0, offset)
             rows = states.reshape(-1, states.shape[-1])
             return fused(rms_norm, (rows,), (weight,), (_epsilon(module), offset))[0].view(states.shape)
 
@@ -161,22 +157,19 @@ def _agrees_at(scale: float, candidate: _Candidate, device: torch.device, dtype:
 
 def _replace(model: Any, config: Config, passes: Callable[[_Candidate], bool]) -> list[str]:
     """Gives each layer the first of its candidates that passes. Returns the kinds of layer that have none."""
-    compiles = compiles_on(config.device)
-    if config.learner.kernels == "plain" or not (
-        compiles or (config.device, config.model.dtype) == ("cpu", "bfloat16")
-    ):
+    if config.learner.kernels == "plain" or not compiling.compiles_on(config.device):
         return []
     # Router replay watches every call in a block of experts, which a compiled kernel would have to trace.
     with_experts = {module for block in expert_blocks(model).values() for module in block.modules()}
     chosen: dict[tuple[Any, ...], _Candidate | None] = {}
     for module in model.get_decoder().modules():
-        if module not in with_experts and (kind := _kind(module)) and (compiles or kind[0] is _norms):
+        if module not in with_experts and (kind := _kind(module)):
             candidates, key = kind
             if key not in chosen:
                 chosen[key] = next(filter(passes, candidates(module)), None)
             if candidate := chosen[key]:
                 module.forward = candidate.forward(module)
-    return sorted({key[0].__name__ for key, candidate in chosen.items() if compiles and not candidate})
+    return sorted({key[0].__name__ for key, candidate in chosen.items() if not candidate})
 
 
 def fuse(model: Any, config: Config, device: torch.device) -> tuple[str, ...]:

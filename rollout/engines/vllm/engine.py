@@ -1,7 +1,6 @@
 """vLLM's asynchronous engine. Weights reach its workers through `worker.WeightReceiver`."""
 
 import asyncio
-import contextlib
 import itertools
 import os
 import pickle
@@ -17,7 +16,6 @@ from groupwise.records import Routes
 from groupwise.rollout.engines.protocol import Decoder, Query, Reply, SamplingError
 from groupwise.rollout.engines.vllm import adapter
 from groupwise.rollout.engines.vllm.arguments import engine_arguments
-from groupwise.rollout.engines.vllm.forking import ForkContext
 from groupwise.rollout.engines.vllm.images import with_pictures
 from groupwise.rollout.engines.vllm.kept import LogprobReader
 from groupwise.rollout.engines.vllm.vllm_compat import (
@@ -27,10 +25,7 @@ from groupwise.rollout.engines.vllm.vllm_compat import (
     UsageContext,
     adapter_request,
     current_platform,
-    inspecting_models_here,
-    is_in_ray_actor,
     read_logprobs_with,
-    starting_engine_through,
     tokens_input,
 )
 from groupwise.weight_sync.protocol import BroadcastError, BroadcastSpec, WeightMismatchError
@@ -76,17 +71,11 @@ class VllmEngine:
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         self._config = config
         self._decoder = Decoder(config)
-        with contextlib.ExitStack() as quicker:
-            if config.device == "cpu":  # CUDA does not survive a fork, and an import may have started it
-                quicker.enter_context(inspecting_models_here())
-                # Another caller may have a torch.distributed of its own, and only a new process can bind its threads.
-                if is_in_ray_actor() and os.environ["VLLM_CPU_OMP_THREADS_BIND"] == "nobind":
-                    quicker.enter_context(starting_engine_through(ForkContext()))
-            self._llm = AsyncLLM.from_engine_args(
-                AsyncEngineArgs(**engine_arguments(config)),
-                usage_context=UsageContext.LLM_CLASS,  # it prefills 8,192 tokens or more at once, not 2,048
-                stat_loggers=[_StepCounter],
-            )
+        self._llm = AsyncLLM.from_engine_args(
+            AsyncEngineArgs(**engine_arguments(config)),
+            usage_context=UsageContext.LLM_CLASS,  # it prefills 8,192 tokens or more at once, not 2,048
+            stat_loggers=[_StepCounter],
+        )
         read_logprobs_with(self._llm, LogprobReader)
         self._request_ids = itertools.count()
         self._updates = 0

@@ -14,7 +14,6 @@ import torch
 from vllm.inputs import mm_input, tokens_input
 from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems, PlaceholderRange
 from vllm.platforms import current_platform
-from vllm.ray.lazy_utils import is_in_ray_actor
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -29,7 +28,6 @@ __all__ = [
     "StatLoggerBase",
     "UsageContext",
     "current_platform",
-    "is_in_ray_actor",
     "mm_input",
     "tokens_input",
 ]
@@ -37,16 +35,6 @@ __all__ = [
 
 _ADAPTER_ID = 1
 SECOND_NAMES = {"shared_expert_gate": "expert_gate"}  # by which vLLM's models call a layer
-
-
-def inspecting_models_here() -> contextlib.AbstractContextManager[Any]:
-    """vLLM starts a process to look at a model's class, so as not to touch CUDA. That imports all of vLLM again."""
-    return mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
-
-
-def starting_engine_through(context: Any) -> contextlib.AbstractContextManager[Any]:
-    """`context` is one of multiprocessing's. In a Ray actor vLLM always spawns, in case its engine should use Ray."""
-    return mock.patch("vllm.v1.engine.utils.get_mp_context", return_value=context)
 
 
 def read_logprobs_with(llm: Any, new_reader: Callable[[int], Any]) -> None:
