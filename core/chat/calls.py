@@ -9,12 +9,14 @@ from pydantic_core import from_json, to_json
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call of a tool by the model: the tool's name and the arguments."""
+
     name: str
     arguments: dict[str, Any]
     problem: str | None = None  # why it cannot be read, worded for the model
 
     def or_unreadable(self) -> "ToolCall":
-        """Half of a surrogate pair, NaN, or nesting without end, parses but cannot be saved or sent as JSON."""
+        """This call, or `UNREADABLE` if JSON cannot hold it: a lone surrogate, NaN, or too much nesting."""
         try:
             nested = [[[[[[[[self.name, self.arguments]]]]]]]]  # as deep as it lies in a checkpoint
             from_json(to_json(nested), allow_inf_nan=False)
@@ -23,7 +25,7 @@ class ToolCall:
         return self
 
     def entry(self, number: int) -> dict[str, Any]:
-        """As a message holds it. Mistral's template asks for an id of nine characters."""
+        """The call as an entry of `tool_calls`. Mistral's template asks for an id of nine characters."""
         function = {"name": self.name, "arguments": self.arguments}
         return {"id": f"call{number:05d}", "type": "function", "function": function}
 

@@ -7,10 +7,18 @@ from contextlib import suppress
 from typing import Any
 
 from groupwise.chat.calls import ToolCall, calling
-from groupwise.chat.formats import CHANNELS, Declared, Inline, Marked, Reader, Unmarked, read_turn
+from groupwise.chat.formats import (
+    CHANNELS,
+    BareJsonReader,
+    InlineReader,
+    MarkedCallReader,
+    Reader,
+    TransformersReader,
+    read_turn,
+)
 from groupwise.chat.reasoning import CLOSES
 from groupwise.chat.syntaxes import SYNTAXES, Syntax, json_object
-from groupwise.chat.template import QUESTION, SAID, ChatTemplate, common_start
+from groupwise.chat.template import ANSWER, QUESTION, ChatTemplate, common_start
 from groupwise.chat.values import Cursor
 from groupwise.errors import InputError
 
@@ -34,22 +42,22 @@ _PARAMETERS = {
     | {"nothing": {"type": "integer", "nullable": True, "description": "."}},
 }
 PROBE_TOOLS: list[dict[str, Any]] = [
-    {"type": "function", "function": {"name": each.name, "description": ".", "parameters": _PARAMETERS}}
-    for each in (_SIMPLE, _OTHER)
+    {"type": "function", "function": {"name": call.name, "description": ".", "parameters": _PARAMETERS}}
+    for call in (_SIMPLE, _OTHER)
 ]
 _NOTHING = re.compile("(?!)")
 _CUT_TAG = re.compile(r"(?:<[^<>]*|\[[^\[\]]*)\Z")
 
 
 def reader_without_tools(template: ChatTemplate) -> Reader:
-    return next((channel for channel in CHANNELS if channel.mark in template.source), None) or Inline()
+    return next((channel for channel in CHANNELS if channel.mark in template.source), None) or InlineReader()
 
 
 def _written(template: ChatTemplate, calls: Sequence[ToolCall]) -> str:
     """The turn of a model that makes these calls as its template would."""
     prompt = template.text([QUESTION], PROBE_TOOLS).rpartition(QUESTION["content"])[2]
     text = template.ended(calling(calls), PROBE_TOOLS).rpartition(QUESTION["content"])[2]
-    closing = template.ended({"role": "assistant", "content": SAID}, PROBE_TOOLS).rpartition(SAID)[2]
+    closing = template.ended({"role": "assistant", "content": ANSWER}, PROBE_TOOLS).rpartition(ANSWER)[2]
     turn = text[len(_CUT_TAG.sub("", common_start(prompt, text))) :]
     return template.stops.split(turn.removesuffix(closing) if not template.stops.search(turn) else turn)[0]
 
@@ -76,27 +84,27 @@ def _candidates(template: ChatTemplate, one: str) -> Iterator[Reader]:
             two = _written(template, [_SIMPLE, _OTHER])
             separator = two[_span(syntax, two, _SIMPLE)[1] : _span(syntax, two, _OTHER)[0]]
         if opening := CLOSES.split(one[:start])[-1].strip():
-            yield Marked(syntax, opening, separator, one[end:])
+            yield MarkedCallReader(syntax, opening, separator, one[end:])
         elif syntax is json_object:
-            yield Unmarked()
+            yield BareJsonReader()
 
 
 def _reads_back(reader: Reader, text: str, calls: Sequence[ToolCall]) -> bool:
-    said = read_turn(reader, text, {each.name: _PARAMETERS for each in (_SIMPLE, _OTHER)}, _NOTHING)
+    parsed = read_turn(reader, text, {call.name: _PARAMETERS for call in (_SIMPLE, _OTHER)}, _NOTHING)
     # As JSON, where 1 is not true.
-    found, wanted = ([json.dumps(vars(each), sort_keys=True) for each in side] for side in (said.calls, calls))
-    return found == wanted and not said.content
+    found, wanted = ([json.dumps(vars(call), sort_keys=True) for call in side] for side in (parsed.calls, calls))
+    return found == wanted and not parsed.content
 
 
 def detect_reader(template: ChatTemplate) -> Reader:
     """Raises `ValueError` with the reason if nothing reads the template's calls."""
-    declared = Declared(template.tokenizer, PROBE_TOOLS) if template.declares_responses else None
+    declared = TransformersReader(template.tokenizer, PROBE_TOOLS) if template.declares_responses else None
     one = _written(template, [_SIMPLE])
     if _SIMPLE.name not in one:
         if declared:
             return declared
         raise ValueError("the template does not write calls")
-    trials = [(one, [_SIMPLE])] + [(_written(template, [each]), [each]) for each in (_HARD, ToolCall(_OTHER.name, {}))]
+    trials = [(one, [_SIMPLE])] + [(_written(template, [call]), [call]) for call in (_HARD, ToolCall(_OTHER.name, {}))]
     with suppress(InputError):
         if _OTHER.name in (two := _written(template, [_SIMPLE, _OTHER])):
             trials.append((two, [_SIMPLE, _OTHER]))

@@ -11,7 +11,7 @@ from typing import Any
 
 from groupwise.chat.calls import UNREADABLE, ParsedTurn, ToolCall
 from groupwise.chat.detection import PROBE_TOOLS, detect_reader, reader_without_tools
-from groupwise.chat.formats import HARMONY, Declared, Reader, read_turn
+from groupwise.chat.formats import HARMONY, Reader, TransformersReader, read_turn
 from groupwise.chat.messages import message_text
 from groupwise.chat.prompting import Prompter
 from groupwise.chat.reasoning import opened_reasoning
@@ -24,14 +24,14 @@ __all__ = ["Dialogue", "ParsedTurn"]
 
 _LONGEST_TOKEN = 64  # characters; what lies beyond so many for each allowed token is cut without being tokenised
 _MARKER_TOKENS = 24  # at the end of a context, enough for the marker that opens reasoning
-_WAY_OUT = "choose a model that was trained to call tools, set model.chat_template, or use episode.function"
+_REMEDY = "choose a model that was trained to call tools, set model.chat_template, or use episode.function"
 
 
 def _any_of(texts: Sequence[str]) -> re.Pattern[str]:
     return re.compile("|".join(re.escape(text) for text in texts if len(text) > 1) or "(?!)")
 
 
-def _completed(schema: dict[str, Any]) -> dict[str, Any]:
+def _with_defaults(schema: dict[str, Any]) -> dict[str, Any]:
     """With the fields that OpenAI's API lets a client leave out, and that some templates need."""
     function = {key: value for key, value in schema["function"].items() if value is not None}
     parameters = {"type": "object", "properties": {}} | function.get("parameters", {})
@@ -48,7 +48,7 @@ def _for_harmony(message: dict[str, Any]) -> dict[str, Any]:
 
 
 class Dialogue:
-    """A model's side of a conversation, with some tools. Raises `InputError` if the model cannot use them."""
+    """Renders and parses one model's conversations. Raises `InputError` if the model cannot use the tools."""
 
     def __init__(self, config: Config, tokenizer: Any, stop_ids: frozenset[int]) -> None:
         self._tokenizer, self._model = tokenizer, config.model.name
@@ -56,8 +56,8 @@ class Dialogue:
         self._template = ChatTemplate(self._prompter, tokenizer, stop_ids)
         self._limit = config.episode.max_observation_tokens
         added = tokenizer.added_tokens_decoder.values()
-        self._tags = _any_of([each.content for each in added if each.special or "<" in each.content])
-        self._controls = _any_of([each.content for each in added if each.special])
+        self._tags = _any_of([token.content for token in added if token.special or "<" in token.content])
+        self._controls = _any_of([token.content for token in added if token.special])
         self._plain_reader = reader_without_tools(self._template)
         # Copies share these caches.
         self._call_format = functools.cache(self._detect_call_format)
@@ -81,22 +81,22 @@ class Dialogue:
         except (ValueError, InputError) as error:
             raise InputError(
                 f"tools: cannot tell from its chat template how {self._model} calls a tool ({error}); "
-                f"give its tokenizer a response_template, {_WAY_OUT}"
+                f"give its tokenizer a response_template, {_REMEDY}"
             ) from None
-        raise InputError(f"tools: {self._model} has no chat template that shows it any tools; {_WAY_OUT}")
+        raise InputError(f"tools: {self._model} has no chat template that shows it any tools; {_REMEDY}")
 
     def _set_tools(self, schemas: Schemas) -> None:
         self.tools = self._shown = schemas
         self._parameters = {schema["function"]["name"]: schema["function"].get("parameters") for schema in schemas}
         self._reader, self._results_need_tools = self._call_format() if schemas else (self._plain_reader, False)
-        if isinstance(self._reader, Declared):
+        if isinstance(self._reader, TransformersReader):
             self._reader = replace(self._reader, schemas=schemas)
         if not schemas:
             return
         with suppress(InputError):
             self._template.text([QUESTION], schemas)
             return
-        self._shown = list(map(_completed, schemas))
+        self._shown = list(map(_with_defaults, schemas))
         try:
             self._template.text([QUESTION], self._shown)
         except InputError as error:
@@ -118,21 +118,21 @@ class Dialogue:
     def read(self, context: Sequence[int], turn: Completion) -> ParsedTurn:
         """The turn that the model wrote after this context. Without tools, it has no calls."""
         opened = opened_reasoning(self._tokenizer.decode(context[-_MARKER_TOKENS:]))
-        said = read_turn(self._reader, opened + turn.text, self._parameters, self._controls)
-        if isinstance(self._reader, Declared) and said.calls and turn.finish_reason == "length":
+        parsed = read_turn(self._reader, opened + turn.text, self._parameters, self._controls)
+        if isinstance(self._reader, TransformersReader) and parsed.calls and turn.finish_reason == "length":
             # transformers' parser closes a call that was cut off, with the arguments that it has so far.
-            return ParsedTurn(turn.text, said.reasoning, (*said.calls[:-1], UNREADABLE))
-        return said
+            return ParsedTurn(turn.text, parsed.reasoning, (*parsed.calls[:-1], UNREADABLE))
+        return parsed
 
     def calls(self, context: Sequence[int], turn: Completion) -> list[ToolCall]:
         return list(self.read(context, turn).calls) if self.tools else []
 
     def escaped(self, text: str) -> str:
-        """With a zero-width space inside whatever would become one of the template's tokens."""
+        """The text with a zero-width space inside whatever would become one of the template's tokens."""
         return self._tags.sub(lambda tag: f"{tag[0][0]}\u200b{tag[0][1:]}", text.encode(errors="replace").decode())
 
     def as_observation(self, text: str) -> str:
-        """Escaped, and within its limit."""
+        """The text escaped, and cut to `episode.max_observation_tokens`."""
         text = self.escaped(text[: self._limit * _LONGEST_TOKEN])
         if 4 * len(text) < self._limit:  # even at a token for each byte
             return text

@@ -15,15 +15,15 @@ _MALFORMED = (ValueError, RecursionError)
 
 
 @dataclass(frozen=True)
-class Part:
-    """A stretch of a turn."""
+class TurnSpan:
+    """A span of a turn's text: content, reasoning or tool calls."""
 
     kind: Literal["content", "reasoning", "calls"]
     text: str
     calls: Sequence[ToolCall] = ()
 
 
-Reader = Callable[[str, Collection[str]], list[Part]]  # from a turn's text and the names of the tools
+Reader = Callable[[str, Collection[str]], list[TurnSpan]]  # from a turn's text and the names of the tools
 
 
 def read_turn(reader: Reader, text: str, parameters: dict[str, Any], controls: re.Pattern[str]) -> ParsedTurn:
@@ -36,11 +36,11 @@ def read_turn(reader: Reader, text: str, parameters: dict[str, Any], controls: r
             ToolCall(call.name, typed_arguments(call.arguments, parameters.get(call.name)), call.problem)
             for call in part.calls
         ]
-        found = [each.or_unreadable() for each in typed] if parameters else []
+        found = [call.or_unreadable() for call in typed] if parameters else []
         calls += found
         if part.kind == "content":
             content.append(controls.sub("", part.text))
-        elif part.kind == "calls" and (not found or any(each.problem for each in found)):
+        elif part.kind == "calls" and (not found or any(call.problem for call in found)):
             content.append(part.text)
     reasoning = "\n".join(controls.sub("", part.text).strip() for part in parts if part.kind == "reasoning")
     # Text alone keeps its white space: it may continue a message.
@@ -48,36 +48,36 @@ def read_turn(reader: Reader, text: str, parameters: dict[str, Any], controls: r
     return ParsedTurn("".join(content) if plain else "".join(content).strip(), reasoning.strip(), tuple(calls))
 
 
-class Inline:
-    """Reasoning stands between markers, and calls stand in the text. This base knows no calls."""
+class InlineReader:
+    """Reads turns whose reasoning is between markers. Subclasses also read the tool calls in the text."""
 
     def __init__(self, marker: str = "(?!)") -> None:
         self._next = re.compile(f"(?P<call>{marker})|(?P<closes>{CLOSES.pattern})|(?P<opens>{OPENS.pattern})")
 
-    def __call__(self, text: str, names: Collection[str]) -> list[Part]:
+    def __call__(self, text: str, names: Collection[str]) -> list[TurnSpan]:
         # From left to right, so that a marker inside an argument or inside reasoning is only text.
-        parts: list[Part] = []
+        parts: list[TurnSpan] = []
         position, reasoned = 0, False
         last_close = max((match.start() for match in CLOSES.finditer(text)), default=-1)
         while found := self._next.search(text, position):
-            parts.append(Part("content", text[position : found.start()]))
+            parts.append(TurnSpan("content", text[position : found.start()]))
             position = found.end()
             if found["call"] is not None:
                 part = self._calls_at(text, found, names)
                 position = found.start() + len(part.text)
             elif found["closes"] and not reasoned:  # the prompt opened it
-                parts, part = [], Part("reasoning", text[: found.start()])
+                parts, part = [], TurnSpan("reasoning", text[: found.start()])
             elif found["opens"] and position <= last_close and (end := CLOSES.search(text, position)):
-                part, position = Part("reasoning", text[position : end.start()]), end.end()
+                part, position = TurnSpan("reasoning", text[position : end.start()]), end.end()
             elif found["opens"] and len(parts) == 1 and not parts[0].text.strip():
-                part, position = Part("reasoning", text[position:]), len(text)
+                part, position = TurnSpan("reasoning", text[position:]), len(text)
             else:
-                part = Part("content", found[0])
+                part = TurnSpan("content", found[0])
             reasoned = reasoned or part.kind == "reasoning"
             parts.append(part)
-        return [*parts, Part("content", text[position:])]
+        return [*parts, TurnSpan("content", text[position:])]
 
-    def _calls_at(self, text: str, marker: re.Match[str], names: Collection[str]) -> Part:
+    def _calls_at(self, text: str, marker: re.Match[str], names: Collection[str]) -> TurnSpan:
         raise NotImplementedError
 
 
@@ -86,8 +86,8 @@ def _loosely(text: str) -> str:
     return r"\s*".join(map(re.escape, re.findall(r"<[^<>]+>|\[[A-Z_]+\]|\w+|\S", text)))
 
 
-class Marked(Inline):
-    """Calls in one syntax, with text that opens them, separates them and closes them."""
+class MarkedCallReader(InlineReader):
+    """Reads tool calls of one syntax, which markers open, separate and close."""
 
     def __init__(self, syntax: Syntax, opening: str, separator: str | None, closing: str) -> None:
         super().__init__(_loosely(opening).split(r"\s*")[0])  # enough to know that a call was meant
@@ -97,7 +97,7 @@ class Marked(Inline):
         apart = separator is None or _loosely(separator) == _loosely(f"{closing} {opening}")
         self._separator = re.compile("(?!)" if apart else _loosely(separator or ""))
 
-    def _calls_at(self, text: str, marker: re.Match[str], names: Collection[str]) -> Part:
+    def _calls_at(self, text: str, marker: re.Match[str], names: Collection[str]) -> TurnSpan:
         cursor = Cursor(text, marker.start())
         try:
             cursor.need(self._opening)
@@ -106,12 +106,12 @@ class Marked(Inline):
                 cursor.need(self._separator)
                 calls.append(self._syntax(cursor))
         except _MALFORMED:
-            return Part("calls", marker[0], [UNREADABLE])
-        return Part("calls", text[marker.start() : cursor.position], calls)
+            return TurnSpan("calls", marker[0], [UNREADABLE])
+        return TurnSpan("calls", text[marker.start() : cursor.position], calls)
 
 
-class Unmarked(Inline):
-    """Llama's calls, which are JSON objects at the end of a turn. Any other JSON is content."""
+class BareJsonReader(InlineReader):
+    """Reads Llama's tool calls, which are JSON objects at the end of a turn. Any other JSON is content."""
 
     _OPENING = rf'(?:<\|python_tag\|>\s*)?(?=\{{\s*"(?:name|type|{"|".join(ARGUMENT_KEYS)})"\s*:)'
     _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"]*)"\s*(,\s*"(?:parameters|arguments)")?')
@@ -119,7 +119,7 @@ class Unmarked(Inline):
     def __init__(self) -> None:
         super().__init__(self._OPENING + r"\{")
 
-    def _calls_at(self, text: str, marker: re.Match[str], names: Collection[str]) -> Part:
+    def _calls_at(self, text: str, marker: re.Match[str], names: Collection[str]) -> TurnSpan:
         start = marker.end() - 1
         cursor, first = Cursor(text, start), not text[: marker.start()].strip()
         try:
@@ -127,21 +127,21 @@ class Unmarked(Inline):
         except _MALFORMED:
             head = self._HEAD.match(text, start)
             meant = head and (head[1] in names or (first and head[2]))
-            return Part("calls", marker[0], [UNREADABLE]) if meant else Part("content", marker[0])
+            return TurnSpan("calls", marker[0], [UNREADABLE]) if meant else TurnSpan("content", marker[0])
         known = isinstance(entry.get("name"), str) and entry["name"] in names
         shaped = "name" in entry and any(key in entry for key in ARGUMENT_KEYS)
         cursor.take("[;,]")
         written = text[marker.start() : cursor.position]
         if not (first and (known or shaped)) and not (known and (cursor.at_end() or cursor.peek(self._OPENING))):
-            return Part("content", written)
+            return TurnSpan("content", written)
         with suppress(*_MALFORMED):
-            return Part("calls", written, [json_object(Cursor(text, start))])
-        return Part("calls", written, [UNREADABLE])
+            return TurnSpan("calls", written, [json_object(Cursor(text, start))])
+        return TurnSpan("calls", written, [UNREADABLE])
 
 
 @dataclass(frozen=True)
-class Channels:
-    """A turn of several messages, each with a header that says what it is and whom it is for."""
+class ChannelReader:
+    """Reads a turn of several messages, each with a header that gives its kind and recipient, as in gpt-oss."""
 
     mark: str  # by which a chat template is known to be of this kind
     boundary: str  # between two messages
@@ -149,19 +149,19 @@ class Channels:
     kind: Callable[[str], Literal["content", "reasoning", "calls"]]  # from the header
     calls: Callable[[str, Cursor], list[ToolCall]]  # from the header and the body
 
-    def __call__(self, text: str, names: Collection[str]) -> list[Part]:
+    def __call__(self, text: str, names: Collection[str]) -> list[TurnSpan]:
         return [self._part(message) for message in re.split(self.boundary, text) if message]
 
-    def _part(self, message: str) -> Part:
+    def _part(self, message: str) -> TurnSpan:
         if not (header := re.match(self.header, message)):  # it continues a message that the prompt began
-            return Part("content", message)
+            return TurnSpan("content", message)
         cursor = Cursor(message, header.end())
         if (kind := self.kind(header[0])) != "calls":
-            return Part(kind, message[header.end() :])
+            return TurnSpan(kind, message[header.end() :])
         with suppress(*_MALFORMED):
             if (calls := self.calls(header[0], cursor)) and cursor.at_end():
-                return Part("calls", message, calls)
-        return Part("calls", message, [UNREADABLE])
+                return TurnSpan("calls", message, calls)
+        return TurnSpan("calls", message, [UNREADABLE])
 
 
 def _recipient(header: str) -> str:
@@ -196,21 +196,21 @@ def _inkling_kind(header: str) -> Literal["content", "reasoning", "calls"]:
     return "reasoning" if header.endswith("_thinking|>") else "calls" if "<|content_invoke" in header else "content"
 
 
-HARMONY = Channels(
+HARMONY = ChannelReader(
     "<|channel|>",
     r"<\|(?:end|call|return)\|>\s*|<\|start\|>(?:assistant)?",
     r"\s*(?:to=|<\|channel\|>|(?=<\|message\|>))(?s:.*?)(?:<\|message\|>|\Z)",
     _harmony_kind,
     _harmony_calls,
 )
-_MUSE = Channels(
+_MUSE = ChannelReader(
     "to=self",
     r"<\|eo[mt]\|>\s*|<\|start\|>(?:assistant)?",
     r"\s*(?:to=|(?=<\|message\|>))(?s:.*?)(?:<\|message\|>|\Z)",
     _muse_kind,
     _muse_calls,
 )
-_INKLING = Channels(
+_INKLING = ChannelReader(
     "<|content_invoke_tool_json|>",
     r"<\|end_message\|>\s*|<\|message_model\|>",
     r"[^<]*<\|content_\w+\|>",
@@ -221,29 +221,29 @@ CHANNELS = (HARMONY, _MUSE, _INKLING)
 
 
 @dataclass(frozen=True)
-class Declared:
-    """transformers' parser, for a tokenizer that has a `response_template`."""
+class TransformersReader:
+    """Reads a turn with transformers' own parser, for a tokenizer that has a `response_template`."""
 
     tokenizer: Any
     schemas: list[dict[str, Any]]
 
-    def __call__(self, text: str, names: Collection[str]) -> list[Part]:
+    def __call__(self, text: str, names: Collection[str]) -> list[TurnSpan]:
         # A response template need not know of reasoning, and would then find calls inside it.
         if (opens := OPENS.match(text.lstrip())) and not opens[0].startswith(HARMONY.mark):
             reasoning, *rest = CLOSES.split(text.lstrip()[opens.end() :], maxsplit=1)
-            return [Part("reasoning", reasoning), *self._parsed("".join(rest), names)]
+            return [TurnSpan("reasoning", reasoning), *self._parsed("".join(rest), names)]
         return self._parsed(text, names)
 
-    def _parsed(self, text: str, names: Collection[str]) -> list[Part]:
+    def _parsed(self, text: str, names: Collection[str]) -> list[TurnSpan]:
         try:
             message = self.tokenizer.parse_response(text, prefix="", tools=self.schemas)
             functions = [entry["function"] for entry in message.get("tool_calls") or []]
             calls = [ToolCall(str(function["name"]), as_arguments(function.get("arguments"))) for function in functions]
         except (*_MALFORMED, KeyError, TypeError):
-            return [*Inline()(text, names), Part("calls", "", [UNREADABLE])]
-        parts = Inline()(str(message.get("content") or ""), names)
+            return [*InlineReader()(text, names), TurnSpan("calls", "", [UNREADABLE])]
+        parts = InlineReader()(str(message.get("content") or ""), names)
         if reasoning := message.get("reasoning_content") or message.get("thinking") or message.get("reasoning"):
-            parts.insert(0, Part("reasoning", str(reasoning)))
+            parts.insert(0, TurnSpan("reasoning", str(reasoning)))
         if any(call.or_unreadable().problem for call in calls):  # the parser does not say where a call stood
-            parts = Inline()(text, names)
-        return [*parts, Part("calls", "", calls)] if calls else parts
+            parts = InlineReader()(text, names)
+        return [*parts, TurnSpan("calls", "", calls)] if calls else parts

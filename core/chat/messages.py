@@ -50,7 +50,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
 
 
 def for_templates(message: dict[str, Any]) -> dict[str, Any]:
-    """Of something that `is_message`."""
+    """A message that passed `is_message`, in the form that chat templates take."""
     message = {"role": message["role"], "content": ""} | _without_nulls(message)
     if isinstance(message["content"], list):
         message["content"] = list(map(_without_nulls, message["content"]))

@@ -22,11 +22,11 @@ _ANY_TEMPLATE = re.compile(r"<\|(?:im_start|start_header_id|start|user|turn)\|?>
 
 
 class TemplateRefusalError(InputError):
-    pass
+    """The chat template raised an error for these messages."""
 
 
 def prompt_limit(config: Config, context: int | None) -> tuple[int, str]:
-    """In tokens, and what sets it."""
+    """The most tokens that a prompt may have, and the name of the setting behind that limit."""
     new = config.sampling.max_new_tokens
     if context is None or context - new >= config.data.max_prompt_tokens:
         return config.data.max_prompt_tokens, "data.max_prompt_tokens"
@@ -52,6 +52,8 @@ def _with_images(messages: Messages, count: int) -> Messages:
 
 
 class Prompter:
+    """Applies the chat template to a question, tokenises it and checks the tokens."""
+
     def __init__(self, config: Config, tokenizer: Any, context: int | None, embedding: int | None = None) -> None:
         """`embedding` is the number of tokens that the model can embed."""
         self._tokenizer, self._model, self._embedding = tokenizer, config.model.name, embedding
@@ -146,8 +148,8 @@ class Prompter:
         text = self.template(shown, **options)
         if tools and tools[0]["function"]["name"] not in text:
             raise InputError("tools: the model has no chat template that shows it any tools; see model.chat_template")
-        if any("tool_calls" in each for each in shown):
-            bare = [{key: value for key, value in each.items() if key != "tool_calls"} for each in shown]
+        if any("tool_calls" in message for message in shown):
+            bare = [{key: value for key, value in message.items() if key != "tool_calls"} for message in shown]
             with contextlib.suppress(TemplateRefusalError):
                 if self.template(bare, **options) == text:
                     raise InputError("the chat template leaves out the prompt's tool calls; see model.chat_template")
@@ -184,8 +186,8 @@ class Prompter:
         if new := set(ids) - self._token_texts.keys():
             word = self._tokenizer("a", add_special_tokens=False)["input_ids"]
             start = len(self._tokenizer.decode(word))
-            self._token_texts |= {each: self._tokenizer.decode([*word, each])[start:] for each in new}
-        return [self._token_texts[each] for each in ids]
+            self._token_texts |= {token: self._tokenizer.decode([*word, token])[start:] for token in new}
+        return [self._token_texts[token] for token in ids]
 
     def tokenise(self, texts: list[str]) -> list[TokenIds]:
         # Never a second BOS, and never an EOS, which some tokenizers would add.
@@ -208,5 +210,5 @@ class Prompter:
             raise InputError(f"the templated prompt has places for {found} images, and the row has {images}")
 
     def overhead(self, tools: Sequence[dict[str, Any]] | None = None) -> int:
-        """No fewer tokens than the template and system prompt add to a message."""
+        """An upper bound on the tokens that the template and the system prompt add to a message."""
         return len(self.tokenise([self.render("a", 0, tools)[1]])[0]) + 8

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from groupwise.chat.calls import ToolCall
-from groupwise.chat.values import Bare, Cursor
+from groupwise.chat.values import Cursor, Unquoted
 
 Syntax = Callable[[Cursor], ToolCall]
 
@@ -69,7 +69,7 @@ def _tagged_arguments(cursor: Cursor, key: str, value_end: str, call_end: str) -
             raise ValueError("an argument is not closed, or is given twice")
         cursor.position = end.end()
         quoted = found.groupdict().get("string")
-        arguments[name] = json.loads(value) if quoted == "false" else value if quoted else Bare(value)
+        arguments[name] = json.loads(value) if quoted == "false" else value if quoted else Unquoted(value)
     if not cursor.peek(call_end):
         raise ValueError("the call is not closed")
     return arguments

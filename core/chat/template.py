@@ -14,7 +14,7 @@ from groupwise.records import Messages
 
 Schemas = list[dict[str, Any]]
 
-SAID = "probe_said"
+ANSWER = "probe_said"
 QUESTION = {"role": "user", "content": "probe_question"}
 # Stop tokens of GLM and Gemma that open the next message, and so cannot stand in for one another.
 _OPENERS = ("<|user|>", "<|observation|>", "<|tool_response>")
@@ -27,25 +27,27 @@ def common_start(first: str, second: str) -> str:
 
 
 @dataclass(frozen=True)
-class _StandIn:
+class _DummyTurn:
     """A message in the place of the model's turn, since templates rewrite turns, such as by dropping reasoning."""
 
     message: dict[str, Any]
-    marks: int  # how often the template writes `SAID` for it
+    marks: int  # how often the template writes `ANSWER` for it
     ending: str  # what the model writes after the last of them, before any stop token
     closes: bool  # whether the token after that only closes the turn
 
 
 class ChatTemplate:
+    """A model's chat template, from which the tokens between two turns are derived."""
+
     def __init__(self, prompter: Prompter, tokenizer: Any, stop_ids: frozenset[int]) -> None:
         self.tokenizer, self._prompter, self._stop_ids = tokenizer, prompter, stop_ids
         self.source = str(tokenizer.chat_template) if prompter.chat else ""
         self.declares_responses = bool(getattr(tokenizer, "response_template", None))
-        stops = {each: tokenizer.decode([each]) for each in stop_ids}
+        stops = {token: tokenizer.decode([token]) for token in stop_ids}
         self.stops = re.compile("|".join(re.escape(stop) for stop in stops.values() if stop) or "(?!)")
         written = self.source + (str(tokenizer.eos_token) if "eos_token" in self.source else "")
-        self._closers = {each for each, text in stops.items() if text in written and text not in _OPENERS}
-        self._stand_in = functools.lru_cache(1024)(self._make_stand_in)
+        self._closers = {token for token, text in stops.items() if text in written and text not in _OPENERS}
+        self._dummy_turn = functools.lru_cache(1024)(self._make_dummy_turn)
 
     def text(self, messages: Messages, tools: Schemas | None = None, **options: Any) -> str:
         options["tools"] = tools or None
@@ -63,9 +65,9 @@ class ChatTemplate:
 
     @functools.cached_property
     def _shows_late_system(self) -> bool:
-        late = [QUESTION, {"role": "assistant", "content": SAID}, {"role": "system", "content": "probe_system"}]
+        late = [QUESTION, {"role": "assistant", "content": ANSWER}, {"role": "system", "content": "probe_system"}]
         try:
-            return "probe_system" in self.text(late).rpartition(SAID)[2]
+            return "probe_system" in self.text(late).rpartition(ANSWER)[2]
         except InputError:
             return False
 
@@ -100,7 +102,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _writes_one_call(self) -> bool:
-        turn = self._stand_in(("probe_tool", "other_tool"))
+        turn = self._dummy_turn(("probe_tool", "other_tool"))
         return "tool_calls" in turn.message and turn.marks < 2
 
     def _runs(self, observations: Messages) -> list[Messages]:
@@ -113,30 +115,30 @@ class ChatTemplate:
             runs[-1].append(observation)
         return runs
 
-    def _after_turn(self, observations: Messages, tools: Schemas | None, *, opens_turn: bool) -> tuple[_StandIn, str]:
+    def _after_turn(self, observations: Messages, tools: Schemas | None, *, opens_turn: bool) -> tuple[_DummyTurn, str]:
         """The text from a turn's stop token onwards."""
         names = tuple(observation["name"] for observation in observations if observation["role"] == "tool")
-        turn, ids = self._stand_in(names), (ToolCall(name, {}).entry(i)["id"] for i, name in enumerate(names))
+        turn, ids = self._dummy_turn(names), (ToolCall(name, {}).entry(i)["id"] for i, name in enumerate(names))
         answers = [
             observation | {"tool_call_id": next(ids)} if observation["role"] == "tool" else observation
             for observation in observations
         ]
         whole = self.text([QUESTION, turn.message, *answers], tools, add_generation_prompt=opens_turn)
-        tail = whole.split(SAID, turn.marks)[-1]
+        tail = whole.split(ANSWER, turn.marks)[-1]
         return turn, tail[len(common_start(turn.ending, tail)) :]
 
-    def _make_stand_in(self, names: tuple[str, ...]) -> _StandIn:
-        message = {"role": "assistant", "content": SAID}
+    def _make_dummy_turn(self, names: tuple[str, ...]) -> _DummyTurn:
+        message = {"role": "assistant", "content": ANSWER}
         text = self.ended(message)
-        plain_closing = text.rpartition(SAID)[2]
-        calls = [ToolCall(name, {"key": SAID}) for name in names]
+        plain_closing = text.rpartition(ANSWER)[2]
+        calls = [ToolCall(name, {"key": ANSWER}) for name in names]
         # A template may allow one call a turn, or know nothing of calls.
         for turn in (calling(calls), calling(calls[:1])) if calls else ():
             with suppress(InputError):
-                if SAID in (written := self.ended(turn)):
+                if ANSWER in (written := self.ended(turn)):
                     message, text = turn, written
                     break
-        closing = text.rpartition(SAID)[2]
+        closing = text.rpartition(ANSWER)[2]
         stop = self.stops.search(closing)
         ending = closing[: stop.start()] if stop else closing.removesuffix(plain_closing)
-        return _StandIn(message, text.count(SAID), ending, bool(stop and stop[0] not in _OPENERS))
+        return _DummyTurn(message, text.count(ANSWER), ending, bool(stop and stop[0] not in _OPENERS))

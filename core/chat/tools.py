@@ -47,6 +47,8 @@ class _WithoutTitles(GenerateJsonSchema):
 
 
 class Tool:
+    """A user's function as a tool, with a JSON schema made from its signature and docstring."""
+
     def __init__(self, setting: Function) -> None:
         self.name = setting.label
         self.function = load_function(setting.name, setting.function, f"tool {self.name}")
@@ -62,11 +64,11 @@ class Tool:
             ]
             # By alias, since a parameter may have a name that Pydantic keeps for itself.
             fields: Any = {
-                f"field_{each.name}": (
-                    Any if each.annotation is each.empty else each.annotation,
-                    Field(... if each.default is each.empty else each.default, alias=each.name),
+                f"field_{parameter.name}": (
+                    Any if parameter.annotation is parameter.empty else parameter.annotation,
+                    Field(... if parameter.default is parameter.empty else parameter.default, alias=parameter.name),
                 )
-                for each in self._offered
+                for parameter in self._offered
             }
             rules = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
             self._arguments = create_model("Arguments", __config__=rules, **fields)
@@ -75,7 +77,7 @@ class Tool:
             raise InputError(
                 f"tool {self.name}: its parameters need types that JSON can hold ({str(error).split('. ')[0]:.200})"
             ) from None
-        if any(each.kind is each.POSITIONAL_ONLY for each in self._offered):
+        if any(parameter.kind is parameter.POSITIONAL_ONLY for parameter in self._offered):
             raise InputError(f"tool {self.name}: a model gives arguments by name; remove the / from its signature")
 
     def schema(self) -> dict[str, Any]:
@@ -97,7 +99,7 @@ class Tool:
         """A call's arguments as the types that the function asks for. A `ValueError` is worded for the model."""
         arguments = dict(arguments)
         for name, schema in self._parameters["properties"].items():
-            kinds = {each.get("type") for each in schema.get("anyOf", [schema])}
+            kinds = {option.get("type") for option in schema.get("anyOf", [schema])}
             # Some templates write every value as bare text.
             if isinstance(arguments.get(name), str) and "string" not in kinds and schema.keys() - {"default"}:
                 with suppress(ValueError, RecursionError):

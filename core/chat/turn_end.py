@@ -6,11 +6,11 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from groupwise.chat.template import QUESTION, SAID
+from groupwise.chat.template import ANSWER, QUESTION
 from groupwise.config.schema import Config
 
 _NEXT = "probe_next"
-_TURNS = (("user", QUESTION["content"]), ("assistant", SAID), ("user", _NEXT))
+_TURNS = (("user", QUESTION["content"]), ("assistant", ANSWER), ("user", _NEXT))
 
 
 def _after_answer(config: Config, tokenizer: Any, turns: int) -> list[int]:
@@ -22,8 +22,8 @@ def _after_answer(config: Config, tokenizer: Any, turns: int) -> list[int]:
             for role, text in _TURNS[:turns]
         ]
         with suppress(TemplateError, ValueError, TypeError):
-            _, said, after = tokenizer.apply_chat_template(messages, **options).rpartition(SAID)
-            if said:
+            _, found, after = tokenizer.apply_chat_template(messages, **options).rpartition(ANSWER)
+            if found:
                 return list(tokenizer.encode(after.partition(_NEXT)[0].strip(), add_special_tokens=False))
     return []
 

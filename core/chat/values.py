@@ -30,7 +30,7 @@ _TYPE_NAMES: dict[type, str] = {
 }
 
 
-class Bare(str):
+class Unquoted(str):
     """A value written without quotes, whose type only the tool's schema can tell."""
 
 
@@ -42,7 +42,7 @@ def _unescape(escape: re.Match[str]) -> str:
 
 
 class Cursor:
-    """A place in a text, which reading moves past white space and what was read. Anything else is a `ValueError`."""
+    """A parser's position in a text. Each read skips white space first, and raises `ValueError` on bad input."""
 
     def __init__(self, text: str, position: int = 0) -> None:
         self.text, self.position = text, position
@@ -110,11 +110,11 @@ def _types(schema: Any, root: dict[str, Any], depth: int = 0) -> set[str]:
     if not isinstance(schema, dict) or depth > 8:
         return set()
     declared = schema.get("type")
-    types = {each for each in (declared if isinstance(declared, list) else [declared]) if isinstance(each, str)}
+    types = {kind for kind in (declared if isinstance(declared, list) else [declared]) if isinstance(kind, str)}
     choices = [schema["const"]] if "const" in schema else schema.get("enum")
     if not types and isinstance(choices, list):
         types = {_TYPE_NAMES.get(type(choice), "string") for choice in choices}
-    parts = [each for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list) for each in schema[key]]
+    parts = [part for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list) for part in schema[key]]
     if isinstance(schema.get("$ref"), str):
         target: Any = root
         for step in schema["$ref"].split("/")[1:]:
@@ -127,7 +127,7 @@ def _types(schema: Any, root: dict[str, Any], depth: int = 0) -> set[str]:
 
 
 def _typed(text: str, types: set[str]) -> Any:
-    bare = isinstance(text, Bare)
+    bare = isinstance(text, Unquoted)
     if types == {"string"} or (not bare and (not types or "string" in types)):
         return str(text)
     with suppress(ValueError, RecursionError):

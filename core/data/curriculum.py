@@ -22,7 +22,7 @@ Place = tuple[int, int]  # a source, and an index among its usable rows
 
 
 class Record(NamedTuple):
-    """How a prompt has done. A user's rule gets these by name."""
+    """A prompt's results so far. A user's curriculum function gets these fields by name."""
 
     visits: int = 0
     mean_reward: float | None = None  # of its latest group
@@ -31,6 +31,8 @@ class Record(NamedTuple):
 
 
 class Curriculum:
+    """Decides which drawn prompts are sampled, from their earlier rewards and the sources' weights."""
+
     def __init__(self, task: Task, report: Callable[[str], None], state: dict[str, Any] | None = None) -> None:
         config, state = task.config, state or {}
         self._task, self._settings, self._report = task, config.curriculum, report
@@ -60,7 +62,7 @@ class Curriculum:
         return self._task.where(number, self._draw(number))
 
     def wants(self, number: int, step: int) -> bool:
-        """Call once for each draw, in order. After an epoch of skips, any chance at all is enough."""
+        """Whether to sample a draw. Call it once for each, in order. After an epoch of skips, any chance is enough."""
         draw = self._schedule.place(number, step) if self._schedule else self._task.order[number]
         place = draw.source, draw.index
         chance = self.chance(place, self._records.get(place, Record()), step)
@@ -75,8 +77,8 @@ class Curriculum:
         """Whether no prompt has any chance at this step. It looks only after each whole epoch of skips."""
         if not self._skipped_in_a_row or self._skipped_in_a_row % self._task.order.epoch_size:
             return False
-        parts = (each for each in enumerate(self._task.train) if each[1].examples.source.weight_at(step))
-        places = ((source, index) for source, part in parts for index in range(len(part.rows)))
+        parts = {source: part for source, part in enumerate(self._task.train) if part.examples.source.weight_at(step)}
+        places = ((source, index) for source, part in parts.items() for index in range(len(part.rows)))
         if any(self.chance(place, self._records.get(place, Record()), step) for place in places):
             return False
         self._report("The curriculum has no prompt left to sample. Unless that changes, the run finishes early.")
@@ -112,7 +114,7 @@ class Curriculum:
         return chance
 
     def observe(self, step: int, groups: Iterable[tuple[int, Scores]]) -> None:
-        """A step's groups, by their draws."""
+        """Records the rewards of a step's groups, each given with the number of its draw."""
         self._before_last_step = []
         for number, scores in groups:
             draw = self._schedule.open.pop(number) if self._schedule else self._task.order[number]
@@ -141,7 +143,7 @@ class Curriculum:
         return {"curriculum/retired": self._retired, "curriculum/skipped": skipped}
 
     def state(self) -> dict[str, Any]:
-        """Plain JSON."""
+        """The state to save in a checkpoint, as JSON values."""
         return {
             "records": [[*place, *record] for place, record in self._records.items()],
             "unusable": sorted(map(list, self._unusable)),

@@ -27,6 +27,8 @@ _OPENED_ROWS = 2000  # of each source, have their images looked at before the fi
 
 @dataclass(frozen=True)
 class Example:
+    """One row as a question, its answer, its other columns and its images."""
+
     question: str | Messages
     answer: Any
     columns: dict[str, Any]
@@ -34,7 +36,7 @@ class Example:
 
 
 class Examples:
-    """Checks every row once, when it is made, and keeps only arrays about them."""
+    """The examples of one source. Every row is checked at construction, and parsed again when it is used."""
 
     def __init__(
         self,

@@ -24,8 +24,8 @@ def origins(cell: Any) -> list[Origin]:
     items = cell if isinstance(cell, list) else [] if cell is None or cell == "" else [cell]
     if len(items) > MAX_IMAGES:
         raise InputError(f"has {len(items)} images, and the limit is {MAX_IMAGES}")
-    found: list[Any] = [(each.get("bytes") or each.get("path")) if isinstance(each, dict) else each for each in items]
-    if odd := [item for item, each in zip(items, found, strict=True) if not isinstance(each, str | bytes)]:
+    found: list[Any] = [(item.get("bytes") or item.get("path")) if isinstance(item, dict) else item for item in items]
+    if odd := [item for item, origin in zip(items, found, strict=True) if not isinstance(origin, str | bytes)]:
         raise InputError(f"an image is a path, bytes or a datasets image, not {odd[0]!r:.60}")
     return found
 
@@ -74,7 +74,7 @@ def _opened(content: bytes, name: str) -> Iterator[Image.Image]:
 
 
 def decode(content: bytes) -> Image.Image:
-    """As a viewer shows it: upright, and on white where it is transparent."""
+    """The image in RGB as a viewer shows it: upright, and on white where it is transparent."""
     with _opened(content, "an image") as image:
         upright = ImageOps.exif_transpose(image)
         if upright.mode.startswith("I;16"):  # converting would clip all but the darkest values to white

@@ -13,6 +13,8 @@ _EPOCH, _LAP, _TRAINING, _EVALUATION, _HOLD_OUT, _TURN, _CHANCE = range(7)
 
 @dataclass(frozen=True)
 class Draw:
+    """The row that one draw selects."""
+
     epoch: int
     source: int
     index: int  # among the source's usable rows
@@ -33,7 +35,7 @@ def training_seeds(seed: int, draw: Draw, row: int, count: int) -> tuple[int, ..
 
 
 def evaluation_seeds(seed: int, source: int, row: int, count: int) -> tuple[int, ...]:
-    """The same at every evaluation, so that two differ by their weights alone."""
+    """The same seeds at every evaluation, so that two evaluations differ only in the weights."""
     return _seeds(count, _EVALUATION, source, row, seed)
 
 
@@ -46,12 +48,12 @@ def held_out(seed: int, source: int, size: int, fraction: float) -> NDArray[np.i
 
 
 def chance_drawn(seed: int, number: int) -> float:
-    """From 0 to 1, for a decision about this draw."""
+    """A uniform random number in [0, 1) that depends only on the seed and the draw."""
     return _seeds(1, _CHANCE, number, seed)[0] / 2**63
 
 
 class Order:
-    """An epoch is as many draws as there are rows. Weights share those draws out among the sources."""
+    """Maps a draw's number to its row. An epoch has as many draws as rows, which weights divide among the sources."""
 
     def __init__(
         self, seed: int, sizes: Sequence[int], weights: Sequence[float] | None = None, *, shuffle: bool = True
@@ -77,7 +79,7 @@ class Order:
         return self.nth_of(source, count, epoch)
 
     def nth_of(self, source: int, count: int, epoch: int) -> Draw:
-        """The draw from a source that has had so many."""
+        """The next draw from a source that has been drawn from `count` times."""
         lap, turn = divmod(count, size := self._sizes[source])
         index = int(_permutation(size, _LAP, source, lap, self._seed)[turn]) if self._shuffle else turn
         return Draw(epoch, source, index, lap)

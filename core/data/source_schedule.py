@@ -9,7 +9,7 @@ from groupwise.data.order import Draw, Order
 
 
 class SourceSchedule:
-    """Each draw goes to the source that is furthest behind its share."""
+    """Assigns each draw to the source that is furthest behind its weighted share."""
 
     def __init__(self, sources: Sequence[Source], order: Order, state: dict[str, Any] | None = None) -> None:
         self._sources, self._order = sources, order

@@ -35,7 +35,7 @@ def _through_datasets(source: Source, path: str, default_split: str) -> Table:
             )
         elif hub := _HUB_DATASET.fullmatch(path):
             dataset = datasets.load_dataset(hub[1], source.config, split=split)
-        elif is_url(path) or any(Path(path, each).exists() for each in ("state.json", "dataset_dict.json")):
+        elif is_url(path) or any(Path(path, name).exists() for name in ("state.json", "dataset_dict.json")):
             dataset = datasets.load_from_disk(path)
             if isinstance(dataset, datasets.DatasetDict):
                 if split not in dataset:
@@ -73,7 +73,7 @@ def _text_table(path: str) -> Table:
 
 
 def _matches(pattern: str) -> list[str]:
-    """In the order of their names, so that a row keeps its number."""
+    """The files that match a glob, sorted by name so that a row keeps its number."""
     if not is_url(pattern):
         found = [path for path in glob.glob(pattern, recursive=True) if os.path.isfile(path)]
     else:
@@ -82,7 +82,7 @@ def _matches(pattern: str) -> list[str]:
             listed: dict[str, Any] = store.glob(inside, detail=True)
         except Exception as error:
             raise InputError(f"cannot list {redacted(pattern)}: {error}") from None
-        found = [store.unstrip_protocol(each) for each, about in listed.items() if about["type"] == "file"]
+        found = [store.unstrip_protocol(name) for name, about in listed.items() if about["type"] == "file"]
     if not found:
         raise InputError(f"no file matches {redacted(pattern)}")
     return sorted(found)
@@ -108,4 +108,4 @@ def open_table(source: Source, default_split: str = "train") -> Table:
     path = source.path
     if not glob.has_magic(path) or os.path.exists(path) or path.startswith(("http://", "https://")):
         return _open_path(source, path, default_split)
-    return JoinedTable(redacted(path), [_open_path(source, each, default_split) for each in _matches(path)])
+    return JoinedTable(redacted(path), [_open_path(source, match, default_split) for match in _matches(path)])

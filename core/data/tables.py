@@ -20,6 +20,8 @@ Row = dict[str, Any]
 
 
 class Table(Protocol):
+    """Rows that can be read by index or in order."""
+
     name: str
     may_have_decimal_commas: bool
 
@@ -31,19 +33,19 @@ class Table(Protocol):
         """Every row, with at least those of its columns whose `column_key` is wanted."""
 
     def where(self, index: int) -> str:
-        """A row's place, as its author would look for it."""
+        """A row's location for messages, such as `train.jsonl line 3`."""
 
     def folder(self, index: int) -> Path:
         """What the paths in a row are relative to."""
 
 
 def column_key(name: str) -> str:
-    """Headers match whatever their letter case and spacing."""
+    """A column's name, normalised so that letter case and spacing do not matter."""
     return "_".join(name.casefold().replace("_", " ").split())
 
 
 def over_a_limit(where: str, error: ValueError | RecursionError) -> InputError:
-    """For JSON that is well formed, and that Python still refuses."""
+    """The error for valid JSON that Python refuses: nested too deeply, or with too long an integer."""
     if isinstance(error, RecursionError):
         return InputError(f"{where} {TOO_DEEP}")
     return InputError(
@@ -103,6 +105,8 @@ class TextTable:
 
 
 class DatasetTable:
+    """The rows of a `datasets.Dataset`."""
+
     def __init__(self, name: str, dataset: Any) -> None:
         self.name, self.may_have_decimal_commas = name, False
         self._dataset = dataset.with_format("arrow")  # which decodes nothing: images stay files

@@ -30,7 +30,7 @@ Rows = NDArray[np.int64]
 
 
 class OverlongPromptError(GroupwiseError):
-    pass
+    """A prompt has more tokens than the limit."""
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,13 @@ def read_examples(
     needs_prompt = bool(data.image_column) or not config.episode.gives_reward  # an agent may write its own
     read = functools.partial(Examples, data=data, needs_answer=needs_answer, needs_prompt=needs_prompt, numeric=numeric)
     return (
-        [read(opener(each, "train"), each) for each in data.train],
-        [read(opener(each, "test"), each) for each in data.eval],
+        [read(opener(source, "train"), source) for source in data.train],
+        [read(opener(source, "test"), source) for source in data.eval],
     )
 
 
 def source_names(parts: Sequence[Part]) -> set[str]:
-    """What scores are reported under."""
+    """The source names under which scores are reported."""
     return {name for part in parts for name in part.examples.source_names}
 
 
@@ -71,6 +71,8 @@ def _weight_in_words(weight: float | dict[int, float] | None) -> str:
 
 
 class Task:
+    """A run's training and evaluation prompts. Turns a draw into a sampling request."""
+
     def __init__(self, config: Config, train: list[Examples], evaluation: list[Examples], prompter: Prompter) -> None:
         self.config = config
         self.prompter = prompter
@@ -163,7 +165,7 @@ class Task:
         return replace(prompt, tools=tools, environment=self._catalogue.environment(examples.source, columns))
 
     def _with_hint(self, prompt: Prompt, examples: Examples) -> Prompt:
-        """The hint follows the user's last message."""
+        """Adds the teacher's version of the prompt, which has the hint after the user's last message."""
         teacher = self.config.teacher
         hint = prompt.columns.get(teacher.hint_column or "")
         if not teacher.hint_column or hint is None or hint != hint or not str(hint).strip():
@@ -172,7 +174,7 @@ class Task:
         if isinstance(question, str):
             question += added
         else:
-            last = max((place for place, each in enumerate(question) if each["role"] == "user"), default=0)
+            last = max((place for place, message in enumerate(question) if message["role"] == "user"), default=0)
             question[last] = question[last] | {"content": message_text(question[last]) + added}
         with examples.naming(prompt.row):
             [token_ids] = self.prompter.tokenise([self.prompter.render(question, 0, prompt.tools)[1]])

@@ -18,6 +18,8 @@ def float32_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 
 
 class Float32Head(nn.Linear):
+    """A language-model head that returns float32 logits."""
+
     def forward(self, input: Tensor) -> Tensor:
         return float32_logits(input, self.weight, self.bias)
 

@@ -52,7 +52,7 @@ def is_adapter(model: ModelConfig) -> bool:
 
 
 def commit_of(model: ModelConfig, file: str = "config.json") -> str:
-    """What its revision stands for now. A branch may move while a run lasts."""
+    """The commit that the model's revision points to now. A branch may move while a run lasts."""
     try:
         return fetch_file(model.name, file, model.revision).parent.name
     except (OSError, ValueError) as error:
@@ -60,7 +60,7 @@ def commit_of(model: ModelConfig, file: str = "config.json") -> str:
 
 
 def download_weights(model: ModelConfig) -> None:
-    """Into this machine's cache, unless they are there: the files that transformers would load, and no other format."""
+    """Downloads the weight files that transformers would load into this machine's cache, unless they are there."""
     from huggingface_hub import errors, hf_hub_download
 
     unreachable: Exception | None = None

@@ -77,7 +77,7 @@ def config_overrides(model: ModelConfig) -> dict[str, Any]:
 
 
 def load_architecture(model: ModelConfig) -> Any:
-    """With `config_overrides` applied."""
+    """The model's transformers config, with `config_overrides` applied."""
     architecture = _stored_architecture(model)
     yarn.apply(architecture, yarn.config_overrides(model, architecture))
     return architecture
@@ -119,7 +119,7 @@ def load_processor(model: ModelConfig) -> Any:
     except ImportError as error:
         raise InputError(f"{model.name} needs groupwise's vision extra: {str(error).strip()[:200]}") from None
     for key in model.processor_kwargs:
-        if not any(hasattr(each, key) for each in (processor, processor.image_processor)) and "_pixels" not in key:
+        if not any(hasattr(part, key) for part in (processor, processor.image_processor)) and "_pixels" not in key:
             raise InputError(f"model.processor_kwargs.{key} is no setting of the processor of {model.name}")
     return processor
 
@@ -156,12 +156,12 @@ def load_tokenizer(model: ModelConfig) -> Any:
 
 
 def some_of(names: Collection[str]) -> str:
-    """For a message."""
+    """The first few names and a count of the others, for a message."""
     return ", ".join(sorted(names)[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
 def check_loading(model: ModelConfig, report: dict[str, Any]) -> None:
-    """transformers draws at random what a checkpoint does not give it, and only logs that."""
+    """Raises for missing or misshapen tensors, which transformers would initialise at random and only log."""
     if missing := report["missing_keys"]:
         instead = (
             f"; it has unexpected ones instead: {some_of(others)}" if (others := report["unexpected_keys"]) else ""
@@ -184,7 +184,7 @@ def _options(model: ModelConfig, architecture: Any) -> dict[str, Any]:
 
 
 def avoid_cudnn_attention() -> None:
-    """For this process. cuDNN builds a plan for each new shape, and here nearly every pass has one."""
+    """Turns cuDNN's attention off in this process. It builds a plan for each new shape, and most passes have one."""
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
@@ -233,18 +233,18 @@ def _from_config(model: ModelConfig) -> Any:
         with init_empty_weights(include_buffers=False):
             return kind.from_config(architecture, **options)
 
-    hollow = load_from_cache(build, model.name, model.revision, [_CONFIG])
-    hollow.tie_weights()
-    return hollow
+    meta_model = load_from_cache(build, model.name, model.revision, [_CONFIG])
+    meta_model.tie_weights()
+    return meta_model
 
 
 def trial_load(model: ModelConfig, stored: dict[str, torch.Tensor]) -> tuple[Any, dict[str, Any]]:
     """Has transformers load tensors that have shapes and no values. Returns the model and transformers' report."""
-    hollow = _from_config(model)
+    meta_model = _from_config(model)
     try:
-        loaded, report = type(hollow).from_pretrained(
+        loaded, report = type(meta_model).from_pretrained(
             None,
-            config=hollow.config,
+            config=meta_model.config,
             state_dict=dict(stored),
             device_map="meta",
             **_LOADING,

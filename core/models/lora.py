@@ -43,7 +43,7 @@ def _initial_tensors(model: Any, config: Config) -> dict[str, Tensor]:
     stored = read_tensors(config.model.adapter)
     named = {in_whole_model(model, name.removeprefix(PREFIX)): tensor for name, tensor in stored.items()}
     # Training on text with every linear layer as a target leaves adapters on the tower, which change nothing.
-    idle = (name for name, each in named.items() if ".lora_B." in name and in_tower(model, name) and not each.any())
+    idle = (name for name, tensor in named.items() if ".lora_B." in name and in_tower(model, name) and not tensor.any())
     dropped = {name.replace(".lora_B.", matrix) for name in idle for matrix in (".lora_A.", ".lora_B.")}
     return {name: tensor for name, tensor in named.items() if name not in dropped}
 
@@ -69,7 +69,7 @@ def add(model: Any, config: Config, *, as_reference: bool = False) -> Any:
     wrapper.peft_config[_TRAINED].target_modules = paths
     if config.model.adapter:
         initial = _initial_tensors(model, config)
-        for name, parameter in (each for kind in wrapper.peft_config for each in tensors(model, kind).items()):
+        for name, parameter in (named for kind in wrapper.peft_config for named in tensors(model, kind).items()):
             value = initial.get(name.removeprefix(PREFIX))
             if value is None or value.shape != parameter.shape:
                 raise InputError(f"the adapter {config.model.adapter} does not fit {config.model.name} at {name}")
@@ -78,7 +78,7 @@ def add(model: Any, config: Config, *, as_reference: bool = False) -> Any:
 
 
 def layers(model: nn.Module) -> dict[str, Any]:
-    """PEFT's, by their paths."""
+    """PEFT's adapted layers, by their paths."""
     return {path: module for path, module in model.named_modules() if hasattr(module, "base_layer")}
 
 
@@ -111,7 +111,7 @@ def merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 @contextlib.contextmanager
 def as_at_the_start(model: nn.Module) -> Iterator[None]:
-    """Meanwhile the model is the one that training began with: its base, and any adapter that it came with."""
+    """Within this context, the model is the one that training began with: the base and any initial adapter."""
 
     def switch(layer: Any, on: bool) -> None:
         if _INITIAL in layer.lora_A:

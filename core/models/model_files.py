@@ -33,7 +33,7 @@ def local_file(model: ModelConfig, name: str, *, fetch: bool = False) -> Path | 
 
 
 def weight_files(model: ModelConfig) -> list[Path]:
-    """Those that transformers would load, if all of them are on this machine."""
+    """The weight files that transformers would load, if all of them are on this machine."""
     found = next(filter(None, (local_file(model, name) for name in WEIGHT_FILES)), None)
     if found is None or found.suffix != ".json":
         return [found] if found else []
@@ -43,7 +43,7 @@ def weight_files(model: ModelConfig) -> list[Path]:
     return [] if absent else shards
 
 
-def _hollow(shape: list[int], dtype: str) -> Tensor:
+def _meta_tensor(shape: list[int], dtype: str) -> Tensor:
     return torch.empty(shape, dtype=_DTYPES.get(dtype, torch.uint8), device="meta")
 
 
@@ -52,7 +52,7 @@ def _header(path: Path) -> dict[str, Tensor]:
         return dict(torch.load(path, "meta", weights_only=True))
     with safe_open(path, "pt") as file:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-        return {name: _hollow(each.get_shape(), each.get_dtype()) for name, each in slices.items()}
+        return {name: _meta_tensor(part.get_shape(), part.get_dtype()) for name, part in slices.items()}
 
 
 def read_tensors(model: ModelConfig, names: Collection[str]) -> dict[str, Tensor]:
@@ -83,4 +83,6 @@ def stored_tensors(model: ModelConfig) -> dict[str, Tensor] | None:
         shards = get_safetensors_metadata(model.name, revision=model.revision).files_metadata.values()
     except (OSError, errors.NotASafetensorsRepoError, errors.SafetensorsParsingError):
         return None  # loading checks the same, only later
-    return {name: _hollow(tensor.shape, tensor.dtype) for shard in shards for name, tensor in shard.tensors.items()}
+    return {
+        name: _meta_tensor(tensor.shape, tensor.dtype) for shard in shards for name, tensor in shard.tensors.items()
+    }

@@ -21,7 +21,7 @@ def expert_blocks(model: Any) -> dict[int, Any]:
 
 
 class RouteRecorder:
-    """Watches what the experts are given: the states, and then each token's choice."""
+    """Records the experts that each token is routed to, with a hook on each layer's experts."""
 
     def __init__(self, model: Any) -> None:
         self._layers = model.config.get_text_config().num_hidden_layers
@@ -36,7 +36,7 @@ class RouteRecorder:
             self._chosen[layer] = args[1]
 
     def take(self) -> Routes | None:
-        """Those of the last forward pass, row after row. None if it met no experts."""
+        """The routes of the last forward pass, row after row. None if it met no experts."""
         chosen, self._chosen = self._chosen, {}
         if not chosen:
             return None

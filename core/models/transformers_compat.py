@@ -104,7 +104,7 @@ _ROTARY = "apply_rotary_pos_emb"
 
 
 def rotary_function(module: Any) -> Callable[..., Any] | None:
-    """With which an attention layer turns its queries and keys."""
+    """The function with which an attention layer applies the rotary embedding, if it has one."""
     forward = type(module).forward
     return forward.__globals__.get(_ROTARY) if _ROTARY in forward.__code__.co_names else None
 

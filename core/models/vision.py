@@ -19,7 +19,9 @@ Placed = Sequence[tuple[Picture, int]]  # each picture with the index of its pro
 
 
 @dataclass(frozen=True)
-class Family:
+class VisionFamily:
+    """How one family of vision-language models takes images."""
+
     tower: tuple[str, ...]  # the base model's modules that turn pixels into features
     inputs: tuple[str, ...]  # what they take from the processor
     axis: int  # along which the inputs of several pictures are joined
@@ -45,9 +47,11 @@ def _whole_picture(config: Any) -> Arrays:
     return {"pixel_values": np.ones((1, 3, side, side), np.float32)}
 
 
-_QWEN = Family(("visual",), ("pixel_values", "image_grid_thw"), 0, _smallest_grid)
-_SMOL = Family(("vision_model", "connector"), ("pixel_values", "pixel_attention_mask"), 1, _smallest_tile)
-_GEMMA = Family(("vision_tower", "multi_modal_projector"), ("pixel_values",), 0, _whole_picture, "boi_token_id", True)
+_QWEN = VisionFamily(("visual",), ("pixel_values", "image_grid_thw"), 0, _smallest_grid)
+_SMOL = VisionFamily(("vision_model", "connector"), ("pixel_values", "pixel_attention_mask"), 1, _smallest_tile)
+_GEMMA = VisionFamily(
+    ("vision_tower", "multi_modal_projector"), ("pixel_values",), 0, _whole_picture, "boi_token_id", True
+)
 FAMILIES = {
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"), _QWEN),
     **dict.fromkeys(("idefics3", "smolvlm"), _SMOL),
@@ -55,7 +59,7 @@ FAMILIES = {
 }
 
 
-def family_of(architecture: Any) -> Family | None:
+def family_of(architecture: Any) -> VisionFamily | None:
     return FAMILIES.get(architecture.model_type)
 
 
@@ -66,7 +70,7 @@ def placeholder_id(architecture: Any) -> int | None:
 
 
 def tower(model: Any) -> list[nn.Module]:
-    """Empty for a model of text alone."""
+    """The modules of the vision tower. Empty for a text-only model."""
     family = family_of(model.config)
     return [getattr(model.base_model, name) for name in family.tower] if family else []
 
@@ -100,12 +104,12 @@ def accept_decoder_inputs(model: Any) -> None:
 def _features(model: Any, inputs: list[Arrays]) -> Tensor:
     """[features, levels, hidden]. Beyond the embedding, Qwen3-VL adds a level to each of its first layers' outputs."""
     family, device = FAMILIES[model.config.model_type], model.get_input_embeddings().weight.device
-    joined = {key: np.concatenate([each[key] for each in inputs], family.axis) for key in family.inputs}
+    joined = {key: np.concatenate([picture[key] for picture in inputs], family.axis) for key in family.inputs}
     tensors = {key: torch.from_numpy(value).to(device) for key, value in joined.items()}
     output = model.base_model.get_image_features(**tensors, return_dict=True)
     levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
     hidden = output.pooler_output[0].shape[-1]
-    return torch.stack([torch.cat([each.reshape(-1, hidden) for each in level]) for level in levels], 1)
+    return torch.stack([torch.cat([part.reshape(-1, hidden) for part in level]) for level in levels], 1)
 
 
 def two_way_spans(architecture: Any, placed: Placed) -> list[range]:

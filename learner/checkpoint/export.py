@@ -33,7 +33,7 @@ _NEGLIGIBLE = 0.01  # of the adapter's change
 
 
 def export(config: Config, checkpoint: Path, target: Path, *, merged: bool = True, float32: bool = False) -> list[str]:
-    """In the dtype that was sampled from, unless `float32` or a merge needs float32. Returns notices."""
+    """Saves in the sampler's dtype, unless `float32` is set or a merge needs float32. Returns notices."""
     model, wrapper = _load(config, checkpoint, float32=float32)
     notices = []
     if wrapper and merged and (lost := _lost_by_merging(model)) > _NEGLIGIBLE:
@@ -70,14 +70,14 @@ def _load(config: Config, checkpoint: Path, *, float32: bool) -> tuple[Any, Any]
     settings = config.model.model_copy(update={"dtype": "float32"}) if float32 else config.model
     model = load_model(settings, images=bool(config.data.image_column))
     wrapper = lora.add(model, config) if config.lora.rank else None
-    for each in lora.tensors(model).values():  # they are small, and so lose nothing
-        each.data = each.data.float()
+    for parameter in lora.tensors(model).values():  # they are small, and so lose nothing
+        parameter.data = parameter.data.float()
     snapshots.load_weights(model, snapshots.trained(model), checkpoint, "weights")
     return model, wrapper
 
 
 def _save_overrides(base: ModelConfig, target: Path) -> list[str]:
-    """Beside an adapter. A config.json there would make transformers take the folder for a whole model."""
+    """Saves config overrides beside an adapter. With a config.json, transformers would take it for a whole model."""
     if not (overrides := config_overrides(base)):
         return []
     (target / OVERRIDES).write_text(json.dumps(overrides, indent=2))

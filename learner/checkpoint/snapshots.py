@@ -30,7 +30,7 @@ Parameters = dict[str, nn.Parameter]
 
 
 def trained(model: nn.Module) -> Parameters:
-    return {name: each for name, each in model.named_parameters() if each.requires_grad}
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 def _copy(writer: BackgroundWriter, kind: str, tensors: Iterable[tuple[str, Tensor]], file_bytes: int) -> None:
@@ -80,7 +80,7 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 
 def _read(model: Any, folder: Path, kind: str, wanted: Parameters) -> Iterator[tuple[nn.Parameter, Tensor]]:
-    """A run may take up or drop a critic. The first release saved a vision tower that had no images to learn from."""
+    """Yields each parameter with its stored value. A critic may be missing or extra, and a vision tower extra."""
     parameters = dict(wanted)
     for path in sorted(folder.glob(f"{kind}-*.safetensors")):
         try:
@@ -96,7 +96,7 @@ def _read(model: Any, folder: Path, kind: str, wanted: Parameters) -> Iterator[t
 
 
 def load_weights(model: Any, parameters: Parameters, folder: Path, kind: str) -> None:
-    """Into a model that is not sharded yet."""
+    """Loads one kind of a checkpoint's tensors into a model that is not sharded yet."""
     for parameter, value in _read(model, folder, kind, parameters):
         parameter.data.copy_(value)
 

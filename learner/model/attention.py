@@ -15,7 +15,7 @@ from transformers import AttentionInterface
 
 from groupwise.learner.batching.layout import Layout
 from groupwise.learner.model import attention_blocks, attention_fused
-from groupwise.learner.model.attention_blocks import Variant
+from groupwise.learner.model.attention_blocks import AttentionVariant
 
 IN_BLOCKS, FUSED = "groupwise_blocks", "groupwise_fused"
 _IMPLEMENTED = ("scaling", "sliding_window", "softcap", "s_aux")
@@ -27,7 +27,7 @@ _NOT_ABOUT_ATTENTION = (
 _PLAIN = {"dropout": 0, "is_causal": True}
 
 
-def _variant(module: Any, head_size: int, arguments: dict[str, Any]) -> Variant:
+def _variant(module: Any, head_size: int, arguments: dict[str, Any]) -> AttentionVariant:
     """Raises for an argument that is not implemented here, which the self-check takes as a reason to pad instead."""
     for name, value in arguments.items():
         plain = value is None or (name in _PLAIN and value == _PLAIN[name])
@@ -39,13 +39,13 @@ def _variant(module: Any, head_size: int, arguments: dict[str, Any]) -> Variant:
     window = arguments.get("sliding_window", getattr(module.config, "sliding_window", None))
     kinds = getattr(module.config, "layer_types", None)
     window = None if kinds and kinds[module.layer_idx] != "sliding_attention" else window
-    return Variant(
+    return AttentionVariant(
         arguments.get("scaling") or head_size**-0.5, window, arguments.get("softcap"), arguments.get("s_aux")
     )
 
 
 def _attention(
-    attend: Callable[[Layout, Tensor, Tensor, Tensor, Variant], Tensor],
+    attend: Callable[[Layout, Tensor, Tensor, Tensor, AttentionVariant], Tensor],
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -58,10 +58,10 @@ def _attention(
     """Takes [1, heads, tokens, d] and returns [1, tokens, heads, d], as transformers expects."""
     variant = _variant(module, query.shape[-1], arguments)
     attend = attention_blocks.attend if shared_layout.two_way else attend  # the flash kernel is causal throughout
-    query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     if (split := shared_layout.split) is None:
         return attend(shared_layout, query, key, value, variant)[None], None
-    query, key, value = (split.by_heads(each, shared_layout.tokens) for each in (query, key, value))
+    query, key, value = (split.by_heads(states, shared_layout.tokens) for states in (query, key, value))
     if variant.sinks is not None:
         variant = replace(variant, sinks=variant.sinks.chunk(split.size)[split.rank])
     return split.by_tokens(attend(shared_layout, query, key, value, variant))[None], None

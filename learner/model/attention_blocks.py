@@ -24,7 +24,7 @@ _SHORTEST_STRETCH = 256
 
 
 @dataclass(frozen=True)
-class Variant:
+class AttentionVariant:
     """How a layer's attention differs from the plain kind."""
 
     scale: float
@@ -80,6 +80,8 @@ class _Block:
 
 
 class Blocks:
+    """A packed row's attention as padded blocks, with the indices that gather their inputs and outputs."""
+
     def __init__(self, layout: Layout, window: int | None) -> None:
         sees = np.arange(layout.tokens)  # the last token that each may attend to
         for span in layout.two_way:
@@ -113,7 +115,7 @@ def _with_sink(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, scale: 
     return widened(query, room), torch.cat([sink, widened(key, room)], 2), functional.pad(value, (0, 0, 1, 0))
 
 
-def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
+def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, variant: AttentionVariant) -> Tensor:
     """[n, heads, q, d] queries against [n, kv_heads, k, d] keys and values."""
     scale, size = variant.scale, value.shape[-1]
     if variant.sinks is not None:
@@ -124,7 +126,7 @@ def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, variant: V
     _, kv_heads, keys, _ = key.shape
     if block.is_causal and not variant.softcap and (not query.is_cpu or keys <= 2 * queries):
         if heads != kv_heads:
-            key, value = (each.repeat_interleave(heads // kv_heads, dim=1) for each in (key, value))
+            key, value = (states.repeat_interleave(heads // kv_heads, dim=1) for states in (key, value))
         if query.is_cpu:  # its kernel lines up first queries with first keys only, and a mask is quadratic
             query = functional.pad(query, (0, 0, keys - queries, 0)) if keys > queries else query
         mask: Any = None if query.shape[2] == keys else causal_lower_right(queries, keys)
@@ -142,7 +144,7 @@ def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, variant: V
     return output.reshape(count, heads, queries, -1)[..., :size]
 
 
-def attend(layout: Layout, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
+def attend(layout: Layout, query: Tensor, key: Tensor, value: Tensor, variant: AttentionVariant) -> Tensor:
     """[tokens, heads, d] in and out."""
     cut = layout.once(Blocks, variant.window if variant.window and variant.window < layout.longest else None)
     blocks, dtype = cut.blocks, query.dtype
@@ -155,7 +157,7 @@ def attend(layout: Layout, query: Tensor, key: Tensor, value: Tensor, variant: V
         return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]
 
     queries = gather(query, cut.queries, [block.queries.shape for block in blocks])
-    keys, values = (gather(each, cut.keys, [block.keys.shape for block in blocks]) for each in (key, value))
+    keys, values = (gather(states, cut.keys, [block.keys.shape for block in blocks]) for states in (key, value))
     outputs = [
         _attend(*inputs, variant).transpose(1, 2).flatten(0, 1)
         for inputs in zip(blocks, queries, keys, values, strict=True)

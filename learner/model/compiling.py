@@ -36,10 +36,10 @@ def _compiled(function: Callable[..., Any], _signature: Hashable) -> Callable[..
 def run_compiled(function: Callable[..., Any], rows: Sequence[Tensor | None], others: Sequence[Any]) -> Any:
     """`function(*rows, *others)`, with no gradient. The tensors in `rows` have a row for each token."""
     rows = [row if row is None else row.detach().contiguous() for row in rows]
-    others = [each.detach() if isinstance(each, Tensor) else each for each in others]
+    others = [other.detach() if isinstance(other, Tensor) else other for other in others]
     signature = (
         *(row if row is None else (row.shape[1:], row.dtype) for row in rows),
-        *((each.shape, each.dtype) if isinstance(each, Tensor) else each for each in others),
+        *((other.shape, other.dtype) if isinstance(other, Tensor) else other for other in others),
     )
     tensors = [row for row in rows if row is not None]
     usual = max(_USUAL_ELEMENTS // tensors[0].shape[1:].numel(), _LEAST_USUAL_ROWS)

@@ -30,7 +30,7 @@ class _Sequence:
 
 
 @dataclass(frozen=True)
-class Call:
+class FlashCall:
     """The tokens of one call, and where its sequences start among them."""
 
     queries: Rows
@@ -49,11 +49,11 @@ def _rows(numbers: Numbers, device: torch.device) -> Rows:
     return slice(int(numbers[0]), int(numbers[-1]) + 1) if (np.diff(numbers) == 1).all() else send(numbers, device)
 
 
-def _call(sequences: Sequence[_Sequence], reach: tuple[int, int], device: torch.device) -> Call:
+def _call(sequences: Sequence[_Sequence], reach: tuple[int, int], device: torch.device) -> FlashCall:
     sizes = np.array([(len(sequence.queries), len(sequence.keys)) for sequence in sequences], np.int32).T
     query_starts, key_starts = (send(np.pad(size.cumsum(dtype=np.int32), (1, 0)), device) for size in sizes)
     most_queries, most_keys = sizes.max(1).tolist()
-    return Call(
+    return FlashCall(
         _rows(np.concatenate([indices(sequence.queries) for sequence in sequences]), device),
         _rows(np.concatenate([sequence.keys for sequence in sequences]), device),
         # Told of single queries, the kernel takes a path for decoding, which no backward pass is meant to follow.
@@ -62,7 +62,7 @@ def _call(sequences: Sequence[_Sequence], reach: tuple[int, int], device: torch.
     )
 
 
-def _calls(sequences: Sequence[_Sequence], reach: tuple[int, int], layout: Layout) -> Iterator[Call]:
+def _calls(sequences: Sequence[_Sequence], reach: tuple[int, int], layout: Layout) -> Iterator[FlashCall]:
     first = used = 0
     for index, sequence in enumerate(sequences):
         cost = len(sequence.keys) + SEQUENCE_PADDING
@@ -75,7 +75,7 @@ def _calls(sequences: Sequence[_Sequence], reach: tuple[int, int], layout: Layou
 
 
 class FlashCalls:
-    """`causal` covers the row once, in its order. `to_prompts` adds the keys that those calls leave out."""
+    """A row's flash kernel calls. `causal` covers each token once, and `to_prompts` adds the keys that it omits."""
 
     def __init__(self, layout: Layout, window: int | None) -> None:
         causal, to_prompts = [], []

@@ -47,9 +47,9 @@ class _Candidate:
 
 def _norms(module: Any) -> Iterator[_Candidate]:
     def own(states: Tensor, weight: Tensor) -> Tensor:
-        twin = copy.copy(module)
-        vars(twin)["weight"] = weight
-        output: Tensor = type(module).forward(twin, states)
+        clone = copy.copy(module)
+        vars(clone)["weight"] = weight
+        output: Tensor = type(module).forward(clone, states)
         return output
 
     def candidate(offset: float) -> _Candidate:
@@ -58,7 +58,7 @@ def _norms(module: Any) -> Iterator[_Candidate]:
             return fused(rms_norm, (rows,), (weight,), (_epsilon(module), offset))[0].view(states.shape)
 
         width = len(module.weight)
-        return _Candidate(own, ours, [(1, 7, width), (width,)], lambda each: lambda states: ours(states, each.weight))
+        return _Candidate(own, ours, [(1, 7, width), (width,)], lambda norm: lambda states: ours(states, norm.weight))
 
     return map(candidate, (0.0, 1.0))  # some families store the weight less 1
 
@@ -69,9 +69,9 @@ def _epsilon(norm: Any) -> float | None:
 
 def _gated_mlps(module: Any) -> Iterator[_Candidate]:
     def own(gate: Tensor, up: Tensor) -> Tensor:
-        twin = copy.copy(module)
-        vars(twin).update(zip(_PROJECTIONS, (lambda _: gate, lambda _: up, lambda states: states), strict=True))
-        output: Tensor = type(module).forward(twin, gate)
+        clone = copy.copy(module)
+        vars(clone).update(zip(_PROJECTIONS, (lambda _: gate, lambda _: up, lambda states: states), strict=True))
+        output: Tensor = type(module).forward(clone, gate)
         return output
 
     def candidate(activation: Function) -> _Candidate:
@@ -93,13 +93,13 @@ def _rotaries(module: Any) -> Iterator[_Candidate]:
     assert own is not None
 
     def ours(*args: Any, **options: Any) -> Any:
-        if len(args) != 4 or options or [each.ndim for each in args] != [4, 4, 3, 3]:
+        if len(args) != 4 or options or [tensor.ndim for tensor in args] != [4, 4, 3, 3]:
             return own(*args, **options)
         batch, _, tokens, _ = args[0].shape
-        states = (each.transpose(1, 2).flatten(0, 1) for each in args[:2])
-        angles = (each.expand(batch, tokens, -1).flatten(0, 1) for each in args[2:])
+        states = (tensor.transpose(1, 2).flatten(0, 1) for tensor in args[:2])
+        angles = (tensor.expand(batch, tokens, -1).flatten(0, 1) for tensor in args[2:])
         turned = fused(rotary, (*states, *angles), constants=(own,))
-        return tuple(each.unflatten(0, (batch, tokens)).transpose(1, 2) for each in turned)
+        return tuple(tensor.unflatten(0, (batch, tokens)).transpose(1, 2) for tensor in turned)
 
     # With the layer's own sizes, where it shows them, the kernel that is checked is the one that will run.
     size, settings = getattr(module, "head_dim", 32), getattr(module, "config", None)
@@ -132,7 +132,7 @@ def _agrees(candidate: _Candidate, device: torch.device, dtype: torch.dtype) -> 
 def _agrees_at(scale: float, candidate: _Candidate, device: torch.device, dtype: torch.dtype) -> bool:
     generator = torch.Generator().manual_seed(0)
     inputs = [(scale * torch.randn(shape, generator=generator)).to(device, dtype) for shape in candidate.shapes]
-    variables = [each.requires_grad_() for each in inputs[: len(inputs) - candidate.constants]]
+    variables = [tensor.requires_grad_() for tensor in inputs[: len(inputs) - candidate.constants]]
 
     def results(function: Function) -> list[Tensor]:
         outputs = [found] if isinstance(found := function(*inputs), Tensor) else list(found)
@@ -173,12 +173,12 @@ def _replace(model: Any, config: Config, passes: Callable[[_Candidate], bool]) -
 
 
 def fuse(model: Any, config: Config, device: torch.device) -> tuple[str, ...]:
-    """Call before the model is sharded. Returns notices."""
-    left = _replace(model, config, lambda each: _agrees(each, device, getattr(torch, config.model.dtype)))
+    """Installs the kernels that pass their self-check, and returns notices. Call it before the model is sharded."""
+    left = _replace(model, config, lambda candidate: _agrees(candidate, device, getattr(torch, config.model.dtype)))
     return (f"No fused kernel passed the self-check for {', '.join(left)}; the model's own code runs.",) if left else ()
 
 
 def fuse_as_expected(model: Any, config: Config) -> None:
     """For a plan: replaces the layers whose kernels are right on the CPU, without compiling them."""
     with mock.patch.object(compiling, "run_compiled", lambda function, rows, others: function(*rows, *others)):
-        _replace(model, config, lambda each: _agrees(each, torch.device("cpu"), torch.float32))
+        _replace(model, config, lambda candidate: _agrees(candidate, torch.device("cpu"), torch.float32))

@@ -18,17 +18,19 @@ _CHUNK_LOGITS = {"cpu": 2**27, "cuda": 2**28}
 _SOFTMAX_LOGITS = {"cpu": 2**19, "cuda": 2**28}
 
 
-class Statistics(NamedTuple):
+class TokenStatistics(NamedTuple):
+    """What the head computes for each target token."""
+
     logprobs: Tensor  # over the kept set, if there is one
     entropy: Tensor  # over the whole vocabulary
     log_kept: Tensor  # the log of the kept set's probability, without a gradient; 0 if there is none
 
 
-def plain_statistics(logits: Tensor, targets: Tensor, kept: KeptMasks | None) -> Statistics:
+def plain_statistics(logits: Tensor, targets: Tensor, kept: KeptMasks | None) -> TokenStatistics:
     logprobs = logits.log_softmax(-1)
     chosen, entropy = logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
     log_kept = logprobs.where(kept.of(logits), -torch.inf).logsumexp(-1) if kept else torch.zeros_like(chosen)
-    return Statistics(chosen - log_kept, entropy, log_kept.detach())
+    return TokenStatistics(chosen - log_kept, entropy, log_kept.detach())
 
 
 @dataclass(frozen=True)
@@ -51,13 +53,13 @@ class LogitTransform:
             return (logits * (self.scale / self.softcap)).tanh_().mul_(self.softcap / self.temperature)
         return logits if self.scale == self.temperature else logits * (self.scale / self.temperature)
 
-    def slope(self, transformed: Tensor) -> Tensor | float:
+    def derivative(self, transformed: Tensor) -> Tensor | float:
         linear = self.scale / self.temperature
         return linear * (1 - (transformed * (self.temperature / self.softcap)) ** 2) if self.softcap else linear
 
 
 def tokens_in_a_chunk(vocabulary: int) -> int:
-    """On a GPU."""
+    """The number of tokens whose logits a GPU holds at once."""
     return max(_CHUNK_LOGITS["cuda"] // vocabulary, 1)
 
 
@@ -67,7 +69,7 @@ def _chunks(hidden: Tensor, weight: Tensor, logits: dict[str, int]) -> list[slic
 
 
 def _statistics(raw: Tensor, targets: Tensor, mask: Tensor | None, transform: LogitTransform) -> tuple[Tensor, ...]:
-    """Those of `Statistics`, and then the softmax's largest logit and its denominator, both over any kept set.
+    """Those of `TokenStatistics`, and then the softmax's largest logit and its denominator, both over any kept set.
 
     As it is written, a compiled kernel reads the logits twice and stores none. With `log_softmax` it does neither.
     """
@@ -89,25 +91,25 @@ def _gradient(
     targets: Tensor,
     top: Tensor,
     total: Tensor,
-    pull: Tensor,
+    grad_logprob: Tensor,
     entropy: Tensor,
-    entropy_pull: Tensor | None,
+    grad_entropy: Tensor | None,
     mask: Tensor | None,
     transform: LogitTransform,
 ) -> Tensor:
-    """By the raw logits: d logp_t / d z = onehot(t) - p, with p over any kept set, and d H / d z = -p (log p + H)."""
+    """For raw logits z: d logp_t / d z = onehot(t) - p, with p over any kept set, and d H / d z = -p (log p + H)."""
     logits = transform.apply(raw)
     shifted = (logits if mask is None else logits.where(mask, -torch.inf)) - top[:, None]
-    grad = shifted.exp_().mul_((-pull / total)[:, None])
-    if entropy_pull is not None:
+    grad = shifted.exp_().mul_((-grad_logprob / total)[:, None])
+    if grad_entropy is not None:
         logprobs = logits.log_softmax(-1)
-        grad -= logprobs.exp().mul_(entropy_pull[:, None]).mul_(logprobs.add_(entropy[:, None]))
+        grad -= logprobs.exp().mul_(grad_entropy[:, None]).mul_(logprobs.add_(entropy[:, None]))
     if torch.compiler.is_compiling():  # a scatter would end the fused kernel
-        grad = grad + pull[:, None] * (torch.arange(raw.shape[1], device=raw.device) == targets[:, None])
+        grad = grad + grad_logprob[:, None] * (torch.arange(raw.shape[1], device=raw.device) == targets[:, None])
     else:
-        grad.scatter_add_(1, targets[:, None], pull[:, None])
-    slope = transform.slope(logits)
-    return (grad.mul_(slope) if isinstance(slope, Tensor) or slope != 1 else grad).to(raw.dtype)
+        grad.scatter_add_(1, targets[:, None], grad_logprob[:, None])
+    derivative = transform.derivative(logits)
+    return (grad.mul_(derivative) if isinstance(derivative, Tensor) or derivative != 1 else grad).to(raw.dtype)
 
 
 def _run(function: Callable[..., Any], rows: tuple[Tensor | None, ...], transform: LogitTransform) -> Any:
@@ -150,33 +152,33 @@ class _ChunkedLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, top, total, entropy = ctx.saved_tensors
-        pull, entropy_pull = torch.zeros_like(entropy) if grads[0] is None else grads[0], grads[1]
-        hidden_grad = torch.empty_like(hidden)
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        grad_logprob, grad_entropy = torch.zeros_like(entropy) if grads[0] is None else grads[0], grads[1]
+        grad_hidden = torch.empty_like(hidden)
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for chunk in _chunks(hidden, weight, _CHUNK_LOGITS):
             # The logits, until their gradient replaces them.
             grad = ctx.first_chunk.pop() if ctx.first_chunk else ctx.project(hidden[chunk], weight, bias)
             for rows in (parts := _chunks(grad, weight, _SOFTMAX_LOGITS)):
-                per_token = (targets, top, total, pull, entropy, entropy_pull)
-                per_row = (each if each is None else each[chunk][rows] for each in per_token)
+                per_token = (targets, top, total, grad_logprob, entropy, grad_entropy)
+                per_row = (values if values is None else values[chunk][rows] for values in per_token)
                 mask = ctx.kept.of(grad[rows], chunk.start + rows.start) if ctx.kept else None
                 if len(parts) == 1:  # as on a GPU, where copying it back would take as long as the kernel
                     grad = _run(_gradient, (grad, *per_row, mask), ctx.transform)
                 else:
                     grad[rows] = _run(_gradient, (grad[rows], *per_row, mask), ctx.transform)
             grad = grad.to(weight.dtype)
-            hidden_grad[chunk] = grad @ weight
-            if weight_grad is not None:
-                weight_grad += grad.T @ hidden[chunk]
-            if bias_grad is not None:
-                bias_grad += grad.sum(0, dtype=torch.float32)
-        rounded = (each if each is None else each.to(weight.dtype) for each in (weight_grad, bias_grad))
-        return hidden_grad, *rounded, None, None, None, None
+            grad_hidden[chunk] = grad @ weight
+            if grad_weight is not None:
+                grad_weight += grad.T @ hidden[chunk]
+            if grad_bias is not None:
+                grad_bias += grad.sum(0, dtype=torch.float32)
+        rounded = (grad if grad is None else grad.to(weight.dtype) for grad in (grad_weight, grad_bias))
+        return grad_hidden, *rounded, None, None, None, None
 
 
 class ChunkedHead(nn.Module):
-    """Shares the model's head. As a module of its own, ZeRO-3 gathers the weight for both of its passes."""
+    """The model's head, computed in chunks. It is a module so that ZeRO-3 gathers its weight for both passes."""
 
     def __init__(self, head: nn.Linear, transform: LogitTransform) -> None:
         super().__init__()
@@ -184,8 +186,8 @@ class ChunkedHead(nn.Module):
         self._transform = transform
         self._project: Projection = float32_logits if isinstance(head, Float32Head) else nn.functional.linear
 
-    def forward(self, hidden: Tensor, targets: Tensor, kept: KeptMasks | None = None) -> Statistics:
+    def forward(self, hidden: Tensor, targets: Tensor, kept: KeptMasks | None = None) -> TokenStatistics:
         function: Any = _ChunkedLogprobs
-        return Statistics(
+        return TokenStatistics(
             *function.apply(hidden, self.weight, self.bias, targets, kept, self._transform, self._project)
         )

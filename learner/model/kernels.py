@@ -28,7 +28,7 @@ def gated(gate: Tensor, up: Tensor, activation: Callable[[Tensor], Tensor]) -> T
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, turn: Kernel) -> Tensors:
     """[tokens, heads, d], and angles [tokens, d]. To `turn`, the model's own function, each token is a sequence."""
-    return tuple(each[:, :, 0] for each in turn(query[:, :, None], key[:, :, None], cos[:, None], sin[:, None]))
+    return tuple(states[:, :, 0] for states in turn(query[:, :, None], key[:, :, None], cos[:, None], sin[:, None]))
 
 
 @functools.cache

@@ -27,6 +27,8 @@ def experts_per_token(model: Any) -> int | None:
 
 
 class Outputs(NamedTuple):
+    """The policy's outputs for a micro-batch of T loss tokens in S completions."""
+
     logprobs: Tensor  # [T]
     entropy: Tensor  # [T]
     balance: Tensor | None  # [S] each completion's load-balancing loss, if asked for
@@ -39,6 +41,8 @@ class Outputs(NamedTuple):
 
 
 class Policy(nn.Module):
+    """Wraps a model to compute the log-probs, entropies and values of a micro-batch's loss tokens."""
+
     def __init__(
         self,
         model: Any,
@@ -60,9 +64,10 @@ class Policy(nn.Module):
         self._balance, self._images, self._replay = balance, images, replay
 
     def trained(self) -> dict[str, nn.Parameter]:
-        """By the names that checkpoints have for them."""
+        """The trainable parameters, by their names in checkpoints."""
         critic = self.value_head.named_parameters(CRITIC) if self.value_head else ()
-        return {name: each for name, each in (*self.model.named_parameters(), *critic) if each.requires_grad}
+        named = (*self.model.named_parameters(), *critic)
+        return {name: parameter for name, parameter in named if parameter.requires_grad}
 
     def forward(self, batch: MicroBatch) -> Outputs:
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
@@ -96,7 +101,7 @@ class Policy(nn.Module):
         per_token = [logprobs, entropy, log_kept, *([self.value_head(hidden)] if self.value_head else [])]
         if batch.split and batch.places is not None:
             # Each by itself, so that one which the loss leaves out gets no gradient to be computed.
-            per_token = [batch.split.joined(each[:-1], batch.places, len(batch.owners)) for each in per_token]
+            per_token = [batch.split.joined(values[:-1], batch.places, len(batch.owners)) for values in per_token]
         return Outputs(per_token[0], per_token[1], balance, per_token[3] if self.value_head else None, per_token[2])
 
 
@@ -107,7 +112,7 @@ def share_prompts(model: Any, *, fused: bool = False) -> None:
 
 
 def set_attention(model: Any, name: str) -> None:
-    """A vision tower keeps its own."""
+    """Sets the text decoder's attention function. A vision tower keeps its own."""
     model.set_attn_implementation({"text_config": name} if vision.tower(model) else name)
 
 
@@ -123,7 +128,7 @@ def recompute_layers(model: Any) -> None:
 def load_balance(router_logits: Sequence[Tensor], top_k: int, batch: MicroBatch) -> Tensor:
     """The Switch Transformer loss of each sequence by itself, so that it does not depend on its neighbours."""
     probabilities = [logits.float().softmax(-1) for logits in router_logits]  # each [inputs, experts]
-    picks = [torch.zeros_like(each).scatter_(1, each.topk(top_k).indices, 1.0) for each in probabilities]
+    picks = [torch.zeros_like(layer).scatter_(1, layer.topk(top_k).indices, 1.0) for layer in probabilities]
     per_input = torch.stack([torch.stack(probabilities).mean(0), torch.stack(picks).mean(0)], dim=1)
     if split := batch.split:
         width = len(per_input)

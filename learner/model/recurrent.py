@@ -41,7 +41,7 @@ class _Block:
 
     def __init__(self, stretches: Sequence[range], device: torch.device) -> None:
         self.stretches = stretches
-        lengths, starts = np.array([(len(each), each.start) for each in stretches]).T[:, :, None]
+        lengths, starts = np.array([(len(stretch), stretch.start) for stretch in stretches]).T[:, :, None]
         steps = np.arange(lengths.max())
         self.real = steps < lengths
         self.rows = starts + np.minimum(steps, lengths - 1)
@@ -50,7 +50,7 @@ class _Block:
 
 def _stretches(layout: Layout) -> Iterator[tuple[range, int | None]]:
     """The segments, cut wherever another one goes on from them. Each with the token that it follows, if any."""
-    cuts = sorted({int(each.prefix[-1]) + 1 for each in layout.in_order if len(each.prefix)})
+    cuts = sorted({int(segment.prefix[-1]) + 1 for segment in layout.in_order if len(segment.prefix)})
     for segment in layout.in_order:
         own, follows = segment.own, int(segment.prefix[-1]) if len(segment.prefix) else None
         inside = cuts[bisect.bisect_right(cuts, own.start) : bisect.bisect_left(cuts, own.stop)]
@@ -109,11 +109,11 @@ def _delta_rule(
     scan = layout.once(_Scan)
     sizes = [block.rows.size for block in scan.blocks]
     # One gather and a split: slicing per block would allocate a whole row's gradient for each.
-    parts = [each[0].index_select(0, scan.inputs).split(sizes) for each in (query, key, value, g, beta)]
+    parts = [states[0].index_select(0, scan.inputs).split(sizes) for states in (query, key, value, g, beta)]
     outputs: list[Tensor] = []
     states: list[Tensor] = []
     for block, origins, keeps_state, *inputs in zip(scan.blocks, scan.origins, scan.keeps_states, *parts, strict=True):
-        query, key, value, g, beta = (each.unflatten(0, block.rows.shape) for each in inputs)
+        query, key, value, g, beta = (states.unflatten(0, block.rows.shape) for states in inputs)
         start = None if origins is None else torch.cat(states).index_select(0, origins)
         options |= {"initial_state": start, "output_final_state": keeps_state}
         # Padding neither decays the state nor writes to it.

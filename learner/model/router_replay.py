@@ -16,7 +16,7 @@ from groupwise.models.routing import expert_blocks
 from groupwise.records import UNKNOWN_EXPERT, Routes
 
 
-class _Choosing(TorchFunctionMode):
+class _ForcedTopK(TorchFunctionMode):
     def __init__(self, choice: Tensor, experts: int) -> None:
         super().__init__()
         self._choice, self._experts = choice, experts
@@ -32,6 +32,8 @@ class _Choosing(TorchFunctionMode):
 
 
 class RouterReplay:
+    """Makes a model's routers choose the experts that the sampler recorded."""
+
     def __init__(self, model: Any) -> None:
         self._routes: Tensor | None = None
         self.blocks = expert_blocks(model)
@@ -40,11 +42,11 @@ class RouterReplay:
         self.is_on = True
 
     def use(self, routes: Routes | None, device: torch.device) -> None:
-        """They hold until the next call, and so for the layers that the backward pass computes again."""
+        """Sets the routes until the next call, so they also hold for layers that the backward pass recomputes."""
         self._routes = torch.from_numpy(routes).to(device) if self.is_on and routes is not None else None
 
     def _forward(self, forward: Callable[..., Any], layer: int, experts: int, *args: Any, **options: Any) -> Any:
         if self._routes is None:
             return forward(*args, **options)
-        with _Choosing(self._routes[:, layer], experts):
+        with _ForcedTopK(self._routes[:, layer], experts):
             return forward(*args, **options)

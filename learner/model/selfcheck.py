@@ -33,6 +33,8 @@ _TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.15}
 
 @dataclass(frozen=True)
 class FastPaths:
+    """The optimisations that passed the self-check, with notices about those that did not."""
+
     shared: bool
     fused: bool  # whether attention over shared prompts runs on the flash kernel
     chunked: bool
@@ -60,9 +62,9 @@ def _with_gradient_path(model: Any, output: Tensor) -> set[str]:
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
-            waiting += [each for each, _ in node.next_functions]
+            waiting += [parent for parent, _ in node.next_functions]
     reached = {id(node.variable) for node in seen if hasattr(node, "variable")}
-    return {name for name, each in model.named_parameters() if id(each) in reached}
+    return {name for name, parameter in model.named_parameters() if id(parameter) in reached}
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,9 @@ def check_split(
     if not reason:
         probe = [_probe(model.config.get_text_config().vocab_size)]
         with torch.no_grad():
-            whole, parts = logprobs([lay_out(probe, device, shared=True, split=each) for each in (None, split)])
+            whole, parts = logprobs(
+                [lay_out(probe, device, shared=True, split=row_split) for row_split in (None, split)]
+            )
         if not (gap := (whole - parts).abs().mean().item()) <= _TOLERANCE[getattr(torch, config.model.dtype)]:
             reason = f"split, the log-probs of {config.model.name} ({model.config.model_type}) differ by {gap:.2g}"
     if reason:
@@ -127,7 +131,7 @@ def check_replay(
     device: torch.device,
 ) -> tuple[str, ...]:
     """Switches replay off unless made-up routes reach every layer of experts. Every rank must call this."""
-    layers, took_them = list(replay.blocks), False
+    layers, replayed = list(replay.blocks), False
     if layers:
         batch = lay_out([_probe(model.config.get_text_config().vocab_size)], device, shared=paths.shared)
         with torch.no_grad(), RouteRecorder(model) as recorder:
@@ -136,13 +140,13 @@ def check_replay(
                 experts = min(block.experts.num_experts for block in replay.blocks.values())
                 run(replace(batch, routes=(others := (own + 1) % experts)))
                 taken = recorder.take()
-                took_them = taken is not None and np.array_equal(taken[:, layers], others[:, layers])
-    replay.is_on = took_them
+                replayed = taken is not None and np.array_equal(taken[:, layers], others[:, layers])
+    replay.is_on = replayed
     name, has_experts = f"{config.model.name} ({model.config.model_type})", layers or experts_per_token(model)
     reason = f"the routers of {name} cannot be given routes" if has_experts else f"{name} is no mixture of experts"
-    if config.learner.router_replay is True and not took_them:
+    if config.learner.router_replay is True and not replayed:
         raise InputError(f"learner.router_replay: {reason}; set it to false")
-    return (f"The learner chooses its own experts, since {reason}.",) if has_experts and not took_them else ()
+    return (f"The learner chooses its own experts, since {reason}.",) if has_experts and not replayed else ()
 
 
 def agree_on_paths(model: Any, config: Config, device: torch.device) -> FastPaths:
@@ -155,10 +159,10 @@ def agree_on_paths(model: Any, config: Config, device: torch.device) -> FastPath
     dist.all_gather_object(results, None if model.device.type == "meta" else choose_paths(model, config, device))
     found: list[FastPaths] = [result for result in results if result is not None]
     paths = FastPaths(
-        shared=all(each.shared for each in found),
-        fused=all(each.fused for each in found),
-        chunked=all(each.chunked for each in found),
-        notices=tuple(dict.fromkeys(notice for each in found for notice in each.notices)),
+        shared=all(result.shared for result in found),
+        fused=all(result.fused for result in found),
+        chunked=all(result.chunked for result in found),
+        notices=tuple(dict.fromkeys(notice for result in found for notice in result.notices)),
     )
     if paths.shared:
         share_prompts(model, fused=paths.fused)
@@ -183,7 +187,7 @@ def choose_paths(model: Any, config: Config, device: torch.device) -> FastPaths:
         return _difference(outcome, expected, model.get_input_embeddings().weight.dtype)
 
     notices = []
-    if idle := {name for name, each in model.named_parameters() if each.requires_grad} - expected.trained:
+    if idle := {name for name, parameter in model.named_parameters() if parameter.requires_grad} - expected.trained:
         notices.append(f"In the model's own forward pass on text, no gradient reaches {some_of(idle)}.")
     chunked = config.learner.head == "auto"
     if chunked and (reason := fault(shared=False, chunked=True)):

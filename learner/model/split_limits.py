@@ -6,7 +6,7 @@ from groupwise.config.schema import Config
 
 
 def why_not_split_rows(config: Config, architecture: Any, ranks: int) -> str | None:
-    """As far as the architecture shows. The learner's self-check has the last word."""
+    """The reason why the architecture cannot split a row over ranks, or None. The learner's self-check tests it too."""
     text = architecture.get_text_config()
     family = f"{config.model.name} ({text.model_type})"
     if kinds := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 class ValueHead(nn.Linear):
-    """On the policy's last hidden state. It starts at 0, so that it needs no seed and sends no noise into the model."""
+    """The critic's linear head on the last hidden state. It starts at 0, so it needs no seed and adds no noise."""
 
     def __init__(self, hidden_size: int, dtype: torch.dtype) -> None:
         super().__init__(hidden_size, 1, dtype=dtype)

@@ -20,7 +20,7 @@ class SamplingError(GroupwiseError):
 
 @dataclass(frozen=True)
 class Query:
-    """Asks for one turn. Temperature 0 is greedy."""
+    """A request to sample one turn. Temperature 0 is greedy."""
 
     token_ids: TokenIds  # the prompt, and the episode so far
     seed: int
@@ -38,12 +38,16 @@ class Query:
 
 @dataclass(frozen=True)
 class Reply:
+    """An engine's answer to a `Query`."""
+
     completion: Completion
     version: int  # the oldest weights that had a part in it
     routes: Routes | None = None  # of the last inputs, from the last known token at the latest
 
 
 class Engine(Protocol):
+    """An inference engine, which samples turns and receives weight updates."""
+
     version: int
 
     def progress(self) -> int:
@@ -52,7 +56,7 @@ class Engine(Protocol):
     def generate(self, queries: Sequence[Query]) -> list[asyncio.Future[Reply]]:
         """Starts queries that belong together. Cancelling a future abandons its query."""
 
-    async def join(self, invitation: BroadcastSpec, first_rank: int) -> None:
+    async def join(self, spec: BroadcastSpec, first_rank: int) -> None:
         """Enters a broadcast group with one rank for each of the engine's devices, leaving any other."""
 
     async def sleep(self) -> None:
@@ -65,7 +69,7 @@ class Engine(Protocol):
 
 
 def stop_ids(config: Config, tokenizer: Any) -> frozenset[int]:
-    """Those of the model's files and of the config, and the token with which the chat template ends a turn."""
+    """The stop tokens: those of the model's files and the config, and the one that ends a turn in the template."""
     from groupwise.models.loading import end_token_ids
 
     declared = end_token_ids(config.model, tokenizer) | set(config.sampling.stop_token_ids)
@@ -83,11 +87,11 @@ class Decoder:
         self._stop_strings = config.sampling.stop
         self.stop_ids = stop_ids(config, self._tokenizer)
         # Other special tokens stay in the text: for some models `<think>` is one.
-        self._silent = self.stop_ids | {self._tokenizer.pad_token_id, self._tokenizer.bos_token_id}
+        self._hidden_ids = self.stop_ids | {self._tokenizer.pad_token_id, self._tokenizer.bos_token_id}
 
     def _text(self, token_ids: Sequence[int]) -> str:
-        spoken = [token for token in token_ids if token not in self._silent]
-        return str(self._tokenizer.decode(spoken, clean_up_tokenization_spaces=False))
+        visible = [token for token in token_ids if token not in self._hidden_ids]
+        return str(self._tokenizer.decode(visible, clean_up_tokenization_spaces=False))
 
     def ends(self, token_ids: Sequence[int], also: tuple[str, ...] = ()) -> bool:
         """Whether the newest token stops the completion."""

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from groupwise.rollout.engines.transformers.decoding import SPARE_TOKENS, make_room, share_key_heads
+from groupwise.rollout.engines.transformers.decoding import SPARE_TOKENS, preallocate_cache, share_key_heads
 
 PROMPT, LENGTH = 5, 5 + SPARE_TOKENS + 10
 
@@ -34,7 +34,7 @@ def test_logits_are_those_of_a_plain_pass_and_the_cache_seldom_moves(key_heads, 
     share_key_heads()
     model.set_attn_implementation("sdpa")
     cache = model(ids[:, :PROMPT], attention_mask=mask[:, :PROMPT], use_cache=True).past_key_values
-    make_room(cache)
+    preallocate_cache(cache)
     moves = 0
     for place in range(PROMPT, LENGTH):
         before = cache.layers[0].keys

@@ -29,6 +29,8 @@ def _without_nulls(value: Any) -> Any:
 
 
 class Catalogue:
+    """All of a run's tools and environments, from which each row selects its own."""
+
     def __init__(self, config: Config) -> None:
         self._column = config.data.tools_column
         tools = load_tools(config.tools)
@@ -44,11 +46,11 @@ class Catalogue:
         for own in (*self._environments.values(), []):
             if twice := repeated(map(_name, [*shared, *own])):
                 raise InputError(f"two tools are called '{twice}'; rename one")
-        self._shared = {_name(each): each for each in shared}
+        self._shared = {_name(schema): schema for schema in shared}
         self._has_episodes, self._has_own_loop = config.has_episodes, bool(config.episode.function)
 
     def environment(self, source: Source, row: Mapping[str, Any]) -> str | None:
-        """The only one, or the one that the row or else its source names."""
+        """The name of a row's environment: the only one, or the one that the row or else its source names."""
         if "" in self._environments or not (self._environments or source.environment):
             return "" if self._environments else None
         name = row.get(ENVIRONMENT_COLUMN) or source.environment
@@ -72,7 +74,7 @@ class Catalogue:
         return {"type": "function", "function": {key: value for key, value in function.items() if key != "type"}}
 
     def tools(self, source: Source, row: Mapping[str, Any]) -> tuple[Schema, ...]:
-        """Those that the row or else its source chooses, or all; and those of its environment."""
+        """A row's tools: those that it or else its source selects (by default all), and its environment's."""
         chosen = row.get(self._column) if self._column else None
         if isinstance(chosen, str):
             try:

@@ -35,7 +35,7 @@ def class_of(factory: Callable[[], Any]) -> type:
 
 @functools.cache
 def tools_of(kind: type) -> dict[str, Tool]:
-    """For their schemas and their arguments; they are bound to no real instance."""
+    """An environment's methods as tools, for schemas and argument checks only: they have no real instance."""
     methods = {
         name: function
         if isinstance(inspect.getattr_static(kind, name), staticmethod)

@@ -61,7 +61,7 @@ def _innermost(error: BaseException) -> BaseException:
 
 
 def list_tools(server: McpServer, env: dict[str, str]) -> list[dict[str, Any]]:
-    """Their schemas, as chat templates take them."""
+    """The schemas of a server's tools, as chat templates take them."""
 
     async def listed() -> list[dict[str, Any]]:
         async with asyncio.timeout(_TO_LIST), _client(server, env) as client:
@@ -87,7 +87,7 @@ class _Session:
     async def _hold(self, server: McpServer, env: dict[str, str]) -> None:
         try:
             async with _client(server, env) as client:
-                self.opened.set_result((client, {each["function"]["name"] for each in await _schemas(client)}))
+                self.opened.set_result((client, {schema["function"]["name"] for schema in await _schemas(client)}))
                 await asyncio.Future()
         except Exception as error:
             if not self.opened.done():  # it listed its tools before the run, so its settings are right

@@ -12,40 +12,40 @@ from torch import Tensor
 from groupwise.config.schema import SamplingConfig
 from groupwise.records.packed_ids import IdPacker
 from groupwise.rollout.engines.protocol import Query
-from groupwise.rollout.engines.transformers.mixture import Mixture
+from groupwise.rollout.engines.transformers.mixture import ReferenceMixture
 
 
 @dataclass
-class Sampled:
-    """A row so far."""
+class SampledTokens:
+    """The tokens, log-probs and kept sets of one row so far."""
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     kept: IdPacker = field(default_factory=IdPacker)
 
 
-def _shaping(sampling: SamplingConfig, query: Query) -> Any:
-    shaping = transformers.LogitsProcessorList()
+def _processors(sampling: SamplingConfig, query: Query) -> Any:
+    processors = transformers.LogitsProcessorList()
     if sampling.repetition_penalty != 1:
-        shaping.append(transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty))
+        processors.append(transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty))
     if query.temperature not in (0, 1):
-        shaping.append(transformers.TemperatureLogitsWarper(query.temperature))
+        processors.append(transformers.TemperatureLogitsWarper(query.temperature))
     if query.temperature and sampling.top_k:
-        shaping.append(transformers.TopKLogitsWarper(sampling.top_k))
+        processors.append(transformers.TopKLogitsWarper(sampling.top_k))
     if query.temperature and (top_p := query.top_p or sampling.top_p) < 1:
-        shaping.append(transformers.TopPLogitsWarper(top_p))
-    return shaping
+        processors.append(transformers.TopPLogitsWarper(top_p))
+    return processors
 
 
-class Batch:
-    """The state of one call of `model.generate`. Each row draws from its own seed, whatever its neighbours."""
+class BatchSampler:
+    """Samples the tokens of one `model.generate` call. Each row has its own seed, so batching does not affect it."""
 
     def __init__(
         self,
         queries: Sequence[Query],
         sampling: SamplingConfig,
-        is_over: Callable[[int, Sampled], bool],
-        mixture: Mixture | None,
+        is_over: Callable[[int, SampledTokens], bool],
+        mixture: ReferenceMixture | None,
     ) -> None:
         """The queries are alike in temperature and top-p. `is_over` is told of each row's every token."""
         self._queries, self._is_over, self._mixture = queries, is_over, mixture
@@ -53,16 +53,16 @@ class Batch:
         self._temperature = queries[0].temperature
         uniforms = [np.random.default_rng(query.seed).random(self.limit) for query in queries]
         self._uniforms = torch.from_numpy(np.stack(uniforms))
-        self._rows = [Sampled() for _ in queries]
+        self._rows = [SampledTokens() for _ in queries]
         self._position = 0
         self.done = [False] * len(queries)
-        self._shaping = _shaping(sampling, queries[0])
+        self._processors = _processors(sampling, queries[0])
 
     def choose(self, input_ids: Any, scores: Any) -> Tensor:
         """A logits processor that samples, and leaves greedy `generate` no other choice."""
         live = [row for row, done in enumerate(self.done) if not done]
         logits = self._mixture.logits(input_ids, scores) if self._mixture else scores
-        logprobs = self._shaping(input_ids[live], logits[live]).log_softmax(-1)
+        logprobs = self._processors(input_ids[live], logits[live]).log_softmax(-1)
         if self._temperature:
             cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
             draws = self._uniforms[live, self._position, None].to(scores.device) * cumulative[:, -1:]

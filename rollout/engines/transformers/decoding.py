@@ -11,20 +11,23 @@ from groupwise.models.transformers_compat import sdpa_attention
 SPARE_TOKENS = 64
 
 
-class _RoomyLayer(DynamicLayer):  # type: ignore[misc]
+class _PreallocatedLayer(DynamicLayer):  # type: ignore[misc]
     """Keys and values are the start of longer tensors, so they move only once in `SPARE_TOKENS` tokens."""
 
     def __init__(self, keys: Tensor, values: Tensor) -> None:
         super().__init__()
         self.lazy_initialization(keys, values)
-        self.keys, self.values = self._rooms = keys, values
+        self.keys, self.values = self._buffers = keys, values
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         start = self.get_seq_length()
         end = start + key_states.shape[2]
-        keys, values = self._rooms
+        keys, values = self._buffers
         if end > keys.shape[2]:
-            keys, values = self._rooms = _lengthened(keys, end + SPARE_TOKENS), _lengthened(values, end + SPARE_TOKENS)
+            keys, values = self._buffers = (
+                _lengthened(keys, end + SPARE_TOKENS),
+                _lengthened(values, end + SPARE_TOKENS),
+            )
         keys[:, :, start:end], values[:, :, start:end] = key_states, value_states
         self.keys, self.values = keys[:, :, :end], values[:, :, :end]
         return self.keys, self.values
@@ -34,11 +37,11 @@ def _lengthened(states: Tensor, tokens: int) -> Tensor:
     return torch.nn.functional.pad(states, (0, 0, 0, tokens - states.shape[2]))
 
 
-def make_room(cache: Any) -> None:
-    """After this, the cache may only grow. Layers with a window or a recurrent state stay as they are."""
+def preallocate_cache(cache: Any) -> None:
+    """Makes the cache append in place, after which it may only grow. Windowed and recurrent layers are unchanged."""
     for index, layer in enumerate(cache.layers):
         if type(layer) is DynamicLayer and layer.get_seq_length():
-            cache.layers[index] = _RoomyLayer(layer.keys, layer.values)
+            cache.layers[index] = _PreallocatedLayer(layer.keys, layer.values)
 
 
 def _attention(
@@ -56,5 +59,5 @@ def _attention(
 
 
 def share_key_heads() -> None:
-    """For every model of this process. The name stays `sdpa`, since some models choose their masks by it."""
+    """Registers `_attention` for this process. The name stays `sdpa`, since some models choose their masks by it."""
     AttentionInterface.register("sdpa", _attention)

@@ -20,9 +20,9 @@ from groupwise.models.loading import load_model
 from groupwise.models.routing import RouteRecorder
 from groupwise.records import KeptSets
 from groupwise.rollout.engines.protocol import Decoder, Query, Reply, SamplingError
-from groupwise.rollout.engines.transformers.batch import Batch, Sampled
+from groupwise.rollout.engines.transformers.batch import BatchSampler, SampledTokens
 from groupwise.rollout.engines.transformers.decoding import share_key_heads
-from groupwise.rollout.engines.transformers.mixture import Mixture, load_reference
+from groupwise.rollout.engines.transformers.mixture import ReferenceMixture, load_reference
 from groupwise.rollout.engines.transformers.prefill import Prefiller
 from groupwise.rollout.engines.transformers.routes import RowRoutes
 from groupwise.weight_sync.channel import Channel, check_manifest
@@ -38,6 +38,8 @@ class _Job:
 
 
 class TransformersEngine:
+    """An `Engine` that samples with transformers, on a thread of this process."""
+
     def __init__(self, config: PlannedConfig) -> None:
         self._config = config
         self._decoder = Decoder(config)
@@ -49,7 +51,7 @@ class TransformersEngine:
         self._model.to(self._device)
         self._model.generation_config = transformers.GenerationConfig()  # the checkpoint's must have no say
         self._reference = load_reference(config).to(self._device) if config.objective.samples_a_mixture else None
-        self._shapes = {name: each.shape for name, each in sent_tensors(self._model).items()}
+        self._shapes = {name: tensor.shape for name, tensor in sent_tensors(self._model).items()}
         self._prefiller = Prefiller(self._model, self._device, config.rollout.max_sequences)
         self._recorder = RouteRecorder(self._model) if config.replays_routes else None
         self._channel: Channel | None = None
@@ -59,8 +61,8 @@ class TransformersEngine:
         self._arrival = threading.Condition()
         self._closed = False
         self._model_lock = threading.Lock()
-        self._whole = threading.Event()  # clear from the start of an update until one has succeeded
-        self._whole.set()
+        self._weights_ready = threading.Event()  # clear from the start of an update until one has succeeded
+        self._weights_ready.set()
         threading.Thread(target=self._serve, daemon=True).start()
 
     def progress(self) -> int:
@@ -111,9 +113,9 @@ class TransformersEngine:
 
     def _take_model(self) -> None:
         while True:
-            self._whole.wait()
+            self._weights_ready.wait()
             self._model_lock.acquire()
-            if self._whole.is_set():
+            if self._weights_ready.is_set():
                 return
             self._model_lock.release()
 
@@ -124,7 +126,7 @@ class TransformersEngine:
         routes = RowRoutes(self._recorder, queries)
         inputs = self._prefiller.prefill(queries, routes)
 
-        def is_over(row: int, sampled: Sampled) -> bool:
+        def is_over(row: int, sampled: SampledTokens) -> bool:
             """A row is delivered while the rest of the batch goes on."""
             job, query, tokens = jobs[row], queries[row], sampled.tokens
             if len(tokens) < query.max_tokens and not self._decoder.ends(tokens, query.stop):
@@ -140,8 +142,12 @@ class TransformersEngine:
                     job.result.set_exception(error)
             return True
 
-        mixture = Mixture(self._reference, queries, self._device) if any(query.mixture for query in queries) else None
-        batch = Batch(queries, self._config.sampling, is_over, mixture)
+        mixture = (
+            ReferenceMixture(self._reference, queries, self._device)
+            if any(query.mixture for query in queries)
+            else None
+        )
+        batch = BatchSampler(queries, self._config.sampling, is_over, mixture)
 
         def at_token_boundary(*_: Any, **__: Any) -> Tensor:
             self._progress += 1
@@ -159,18 +165,18 @@ class TransformersEngine:
             **({} if inputs.cache is None else {"past_key_values": inputs.cache}),
         )
 
-    async def join(self, invitation: BroadcastSpec, first_rank: int) -> None:
+    async def join(self, spec: BroadcastSpec, first_rank: int) -> None:
         if self._channel is not None:
             self._channel.close()
             self._channel = None
-        check_manifest(invitation.manifest, self._shapes)
-        self._channel = await asyncio.to_thread(Channel, invitation, first_rank, self._device)
+        check_manifest(spec.manifest, self._shapes)
+        self._channel = await asyncio.to_thread(Channel, spec, first_rank, self._device)
 
     async def sleep(self) -> None:
         await asyncio.to_thread(self._sleep)
 
     def _sleep(self) -> None:
-        self._whole.clear()
+        self._weights_ready.clear()
         with self._model_lock:
             self._prefiller.forget()
             if self._reference:
@@ -187,7 +193,7 @@ class TransformersEngine:
     def _receive(self, version: int) -> None:
         if self._channel is None:
             raise BroadcastError("there is no broadcast group")
-        self._whole.clear()
+        self._weights_ready.clear()
         with self._model_lock:
             self._prefiller.forget()
             self._updates += 1
@@ -200,7 +206,7 @@ class TransformersEngine:
                 parameters[name].data.copy_(tensor)
                 self._progress += 1
             self.version = version
-        self._whole.set()
+        self._weights_ready.set()
 
     def close(self) -> None:
         if self._channel is not None:

@@ -20,8 +20,8 @@ def load_reference(config: PlannedConfig) -> Any:
     return load_frozen(config.for_frozen(config.objective.reference_model or start))
 
 
-class Mixture:
-    """The reference follows the rows of one batch that ask for it, with a cache of its own."""
+class ReferenceMixture:
+    """Mixes the reference model's logits into the policy's, for the rows of a batch that ask for it."""
 
     def __init__(self, reference: Any, queries: Sequence[Query], device: torch.device) -> None:
         self._model = reference

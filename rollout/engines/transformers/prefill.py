@@ -14,14 +14,14 @@ from groupwise.models import vision
 from groupwise.models.transformers_compat import is_stateful
 from groupwise.records import TokenIds
 from groupwise.rollout.engines.protocol import Query
-from groupwise.rollout.engines.transformers.decoding import make_room
+from groupwise.rollout.engines.transformers.decoding import preallocate_cache
 from groupwise.rollout.engines.transformers.routes import RowRoutes
 
 States = list[Tensor]  # each layer's keys and then its values, as [heads, tokens, d]
 
 
 def _states(cache: Any, row: int) -> States:
-    return [each[row] for layer in cache.layers for each in (layer.keys, layer.values)]
+    return [states[row] for layer in cache.layers for states in (layer.keys, layer.values)]
 
 
 def _common_start(contexts: list[TokenIds]) -> int:
@@ -47,8 +47,8 @@ def _before_pictures(query: Query) -> TokenIds:
 
 
 @dataclass(frozen=True)
-class Prefilled:
-    """A row for each query. The cache, if there is one, covers all but the last column."""
+class PrefilledBatch:
+    """The inputs of `model.generate`, with a row for each query. Any cache covers all but the last column."""
 
     input_ids: Tensor
     mask: Tensor
@@ -57,6 +57,8 @@ class Prefilled:
 
 
 class Prefiller:
+    """Computes a batch's KV cache, reusing duplicate prompts, common prefixes and an episode's earlier turns."""
+
     def __init__(self, model: Any, device: torch.device, capacity: int) -> None:
         self._model, self._device, self._capacity = model, device, capacity
         self._gaps = _allows_gaps(model.config.get_text_config()) and not is_stateful(model)
@@ -69,8 +71,8 @@ class Prefiller:
     def forget(self) -> None:
         self._kept.clear()
 
-    def keep(self, batch: Prefilled, row: int, query: Query, sampled: list[int]) -> None:
-        """For the episode's next turn. Call this when the last token has just been chosen."""
+    def keep(self, batch: PrefilledBatch, row: int, query: Query, sampled: list[int]) -> None:
+        """Keeps a row's cache for its episode's next turn. Call it when the last token has just been chosen."""
         if not self._gaps or batch.cache is None:
             return
         states = _states(batch.cache, row)
@@ -81,7 +83,7 @@ class Prefiller:
         while len(self._kept) > self._capacity:
             self._kept.popitem(last=False)
 
-    def prefill(self, queries: Sequence[Query], routes: RowRoutes) -> Prefilled:
+    def prefill(self, queries: Sequence[Query], routes: RowRoutes) -> PrefilledBatch:
         """A row is what is known of it already, then the rest; each part is padded on its left."""
         distinct = {_key(query, query.token_ids): query for query in queries}
         places = {key: place for place, key in enumerate(distinct)}
@@ -107,14 +109,14 @@ class Prefiller:
             axes[:, row, mask[row] == 1] = query.visuals.positions(len(ids))
             start = row * (rest - 1) + rest - len(ids)  # of the context, were it all among the inputs below
             placed += [(picture, start) for picture in query.visuals.pictures if picture.span.start >= count]
-        input_ids, attended, positions = (torch.from_numpy(each).to(self._device) for each in (padded, mask, axes))
+        input_ids, attended, positions = (torch.from_numpy(array).to(self._device) for array in (padded, mask, axes))
 
-        cache, sees = self._stacked(known, middle), vision.tower(self._model)
+        cache, has_tower = self._stacked(known, middle), vision.tower(self._model)
         if rest > 1 and self._takes_cache:
             new = input_ids[:, middle:-1]
             three_axes = any(query.visuals.rotary is not None for query in queries)
             cache = self._model.base_model(
-                **(vision.inputs(self._model, new, placed) if sees else {"input_ids": new}),
+                **(vision.inputs(self._model, new, placed) if has_tower else {"input_ids": new}),
                 attention_mask=attended[:, :-1],
                 position_ids=(positions if three_axes else positions[0])[..., middle:-1],
                 past_key_values=cache,
@@ -123,19 +125,19 @@ class Prefiller:
             routes.note_prefill(mask[:, middle:-1] == 1, sources)
         if cache is not None:
             cache.reorder_cache(rows)
-            make_room(cache)
+            preallocate_cache(cache)
         # What is left is text, whose three axes are alike.
-        return Prefilled(input_ids[rows], attended[rows], positions[0, rows] if sees else None, cache)
+        return PrefilledBatch(input_ids[rows], attended[rows], positions[0, rows] if has_tower else None, cache)
 
     def _take_kept(self, queries: list[Query]) -> list[States | None]:
-        """For each, the states from its episode's last turn."""
+        """Removes and returns each query's cache from its episode's last turn."""
         known = [self._kept.get(_key(query, query.token_ids[: query.known])) for query in queries]
         for query in queries:  # only now, since episodes that are alike so far share one
             self._kept.pop(_key(query, query.token_ids[: query.known]), None)
         return known
 
     def _common_states(self, queries: list[Query]) -> States | None:
-        """Of the start that they all share."""
+        """The cache of the prefix that all the queries share."""
         others = list(map(_before_pictures, queries))
         if not others or not self._gaps or not (common := _common_start(others)):
             return None
@@ -147,7 +149,7 @@ class Prefiller:
     def _stacked(self, known: list[States | None], width: int) -> Any:
         if (example := next((states for states in known if states is not None), None)) is None:
             return None
-        stacked = [each.new_zeros(len(known), len(each), width, each.shape[2]) for each in example]
+        stacked = [states.new_zeros(len(known), len(states), width, states.shape[2]) for states in example]
         for row, states in enumerate(known):
             for whole, own in zip(stacked, states or (), strict=False):
                 whole[row, :, width - own.shape[1] :] = own

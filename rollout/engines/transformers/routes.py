@@ -13,6 +13,8 @@ from groupwise.rollout.engines.protocol import Query
 
 
 class RowRoutes:
+    """Collects the recorded expert routes of a batch, row by row."""
+
     def __init__(self, recorder: RouteRecorder | None, queries: Sequence[Query]) -> None:
         self._recorder = recorder if any(query.wants_routes for query in queries) else None
         self._queries = queries
@@ -30,7 +32,7 @@ class RowRoutes:
     def note_prefill(self, is_real: NDArray[np.bool_], sources: Sequence[int]) -> None:
         """After a padded pass. `sources` has, for each row of the batch, the row of that pass."""
         if (routes := self._take()) is not None:
-            own = [each[real] for each, real in zip(np.split(routes, len(is_real)), is_real, strict=True)]
+            own = [row[real] for row, real in zip(np.split(routes, len(is_real)), is_real, strict=True)]
             for row, source in zip(self._rows, sources, strict=True):
                 row.append(own[source])
 

@@ -58,7 +58,7 @@ def _check_rotary(name: str, architecture: Any) -> None:
 
 @functools.cache
 def _scratch(_model: str) -> tempfile.TemporaryDirectory[str]:
-    """It lasts as long as this process."""
+    """A temporary folder that lasts as long as this process."""
     return tempfile.TemporaryDirectory(prefix="groupwise-tokenizer-")
 
 

@@ -81,8 +81,8 @@ class VllmEngine:
         self._updates = 0
         self.version = 0
         self._asleep = False
-        self._whole = asyncio.Event()  # clear from the start of an update until one has arrived whole
-        self._whole.set()
+        self._weights_ready = asyncio.Event()  # clear from the start of an update until one has arrived whole
+        self._weights_ready.set()
         self._adapter = adapter_request() if adapter.stays_apart(config) and config.model.adapter else None
         self._own_adapter: asyncio.Future[None] | None = None
 
@@ -112,8 +112,8 @@ class VllmEngine:
             routed_experts_prompt_start=(first_routed := max(query.known - 1, 0)),
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        while not self._whole.is_set():
-            await self._whole.wait()
+        while not self._weights_ready.is_set():
+            await self._weights_ready.wait()
         if self._config.model.adapter and not self._updates:
             self._own_adapter = self._own_adapter or asyncio.ensure_future(
                 self._on_workers("groupwise_load_adapter", self._pickled_config())
@@ -145,7 +145,7 @@ class VllmEngine:
         for failure in await self._llm.collective_rpc(method, args=args):
             if failure:
                 kind, message = failure
-                known = {each.__name__: each for each in (BroadcastError, InputError, WeightMismatchError)}
+                known = {cls.__name__: cls for cls in (BroadcastError, InputError, WeightMismatchError)}
                 raise known[kind](message) if kind in known else RuntimeError(f"{kind}: {message}")
 
     def _pickled_config(self) -> bytes:
@@ -153,18 +153,18 @@ class VllmEngine:
         kept = {key: getattr(self._config, key) for key in ("model", "lora", "seed")}
         return pickle.dumps(PlannedConfig.model_construct(**kept))
 
-    async def join(self, invitation: BroadcastSpec, first_rank: int) -> None:
-        await self._on_workers("groupwise_join", pickle.dumps(invitation), self._pickled_config(), first_rank)
+    async def join(self, spec: BroadcastSpec, first_rank: int) -> None:
+        await self._on_workers("groupwise_join", pickle.dumps(spec), self._pickled_config(), first_rank)
 
     async def sleep(self) -> None:
-        self._whole.clear()
+        self._weights_ready.clear()
         if not self._asleep:
             # Level 2 drops the weights. Level 1 copies them to the host, for a base model that no update brings back.
             await self._llm.sleep(level=1 if adapter.stays_apart(self._config) else 2)
             self._asleep = True
 
     async def receive(self, version: int) -> None:
-        self._whole.clear()
+        self._weights_ready.clear()
         if self._asleep:
             await self._llm.wake_up()
             self._asleep = False
@@ -174,7 +174,7 @@ class VllmEngine:
         self._updates += 1
         self.version = version
         await self._llm.resume_generation()
-        self._whole.set()
+        self._weights_ready.set()
 
     def close(self) -> None:
         self._llm.shutdown(timeout=0.5)  # it has nothing to save

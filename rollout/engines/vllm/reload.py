@@ -21,24 +21,24 @@ def reload(worker: Any, tensors: Iterable[tuple[str, Tensor]]) -> None:
 
 
 def reload_and_prove(worker: Any, tensors: Iterable[tuple[str, Tensor]], stored_names: Iterable[str]) -> None:
-    """The same, into memory that is first filled with NaN. Raises if any is left.
+    """Like `reload`, into memory that is first filled with NaN. Raises if any is left.
 
     A buffer counts only if the checkpoint has a tensor so called. Others are vLLM's own constants.
     """
     leaves = {name.rpartition(".")[2] for name in stored_names}
-    proof = _Proof(vllm_compat.model_of(worker), leaves)
-    with vllm_compat.reloading(worker, proof.fill) as model:
-        proof.begin()
+    check = _NanCheck(vllm_compat.model_of(worker), leaves)
+    with vllm_compat.reloading(worker, check.fill) as model:
+        check.begin()
         model.load_weights(tensors)
-    if unwritten := proof.unwritten():
+    if unwritten := check.unwritten():
         raise WeightMismatchError(
             f"a weight update does not reach all of vLLM's model, which would sample with other weights than the "
             f"learner's: {some_of(unwritten)}; set rollout.engine to transformers"
         )
 
 
-class _Proof:
-    """vLLM builds some layers anew, in memory that it then repacks. Each is looked at as it was before that."""
+class _NanCheck:
+    """Finds the tensors that an update did not write. Layers that vLLM repacks are checked before the repacking."""
 
     def __init__(self, model: Any, leaves: set[str]) -> None:
         self._leaves = leaves
@@ -50,8 +50,8 @@ class _Proof:
 
     def _own(self, module: Any) -> dict[str, Tensor]:
         buffers = module.named_buffers(recurse=False)
-        own = dict(module.named_parameters(recurse=False)) | {n: each for n, each in buffers if n in self._leaves}
-        wanted = (name for name, each in own.items() if each.is_floating_point() and each.numel())
+        own = dict(module.named_parameters(recurse=False)) | {n: buffer for n, buffer in buffers if n in self._leaves}
+        wanted = (name for name, tensor in own.items() if tensor.is_floating_point() and tensor.numel())
         return {f"{self._paths[module]}.{name}".lstrip("."): own[name] for name in wanted}
 
     def begin(self) -> None:
@@ -67,11 +67,11 @@ class _Proof:
 
     def fill(self, module: Any) -> None:
         """Call when a layer has just been given memory."""
-        for done in [each for each in self._filling if not vllm_compat.is_loading(each)]:
+        for done in [layer for layer in self._filling if not vllm_compat.is_loading(layer)]:
             self._check(self._filling.pop(done))
         if module not in self._filling:
-            fresh = {name: each for name, each in self._own(module).items() if name in self._awaited}
-            self._filling[module] = {name: each.data.fill_(torch.nan) for name, each in fresh.items()}
+            fresh = {name: tensor for name, tensor in self._own(module).items() if name in self._awaited}
+            self._filling[module] = {name: tensor.data.fill_(torch.nan) for name, tensor in fresh.items()}
             self._awaited -= fresh.keys()
 
     def _check(self, tensors: dict[str, Tensor]) -> None:

@@ -96,7 +96,7 @@ def shares_embedding(module: Any, modules: Iterable[Any]) -> bool:
         return (get_layerwise_info(layer).kernel_tensors or [{}])[0].get("weight")
 
     return isinstance(module, ParallelLMHead) and any(
-        weight(each) is weight(module) for each in modules if each is not module
+        weight(other) is weight(module) for other in modules if other is not module
     )
 
 
@@ -137,7 +137,7 @@ def reloading(worker: Any, on_memory: Callable[[Any], None] = lambda _: None) ->
 
     with configured(worker), torch.no_grad(), mock.patch.object(layerwise, "materialize_layer", give_memory):
         layerwise.initialize_layerwise_reload(part)
-        for layer in (each for each in repacking if hasattr(each, "w13_weight")):
+        for layer in (module for module in repacking if hasattr(module, "w13_weight")):
             for name, parameter in layer.named_parameters(recurse=False):
                 if parameter.is_meta:
                     parameter.copy_ = functools.partial(copy_directly, layer, name)

@@ -54,27 +54,29 @@ class _Updater:
     def __init__(self, worker: Any, config: PlannedConfig) -> None:
         self._worker, self._config = worker, config
         with vllm_compat.configured(worker):
-            self._twin = adapter.host_model(config) if config.lora.rank else load_skeleton(config.model)
-        self.expected = {name: each.shape for name, each in sent_tensors(self._twin).items()}
+            self._host_model = adapter.host_model(config) if config.lora.rank else load_skeleton(config.model)
+        self.expected = {name: tensor.shape for name, tensor in sent_tensors(self._host_model).items()}
         self._proven = False
 
     def start_from_own_adapter(self) -> None:
-        self.update(lora.tensors(self._twin).items())
+        self.update(lora.tensors(self._host_model).items())
 
     def update(self, tensors: NamedTensors) -> None:
         if adapter.stays_apart(self._config):
             adapter.install(self._worker, self._config, dict(tensors))
             return
-        if own := lora.tensors(self._twin):
+        if own := lora.tensors(self._host_model):
             for name, tensor in tensors:
                 own[name].data.copy_(tensor)
-            tensors = itertools.chain(lora.merged_weights(self._twin), persistent_buffers(self._twin).items())
-        named = _checkpoint_named(self._twin, tensors)
+            tensors = itertools.chain(
+                lora.merged_weights(self._host_model), persistent_buffers(self._host_model).items()
+            )
+        named = _checkpoint_named(self._host_model, tensors)
         if self._proven:
             reload.reload(self._worker, named)
             return
         try:
-            reload.reload_and_prove(self._worker, named, persistent_buffers(self._twin))
+            reload.reload_and_prove(self._worker, named, persistent_buffers(self._host_model))
         except (AssertionError, KeyError, ValueError) as error:
             raise WeightMismatchError(
                 f"vLLM cannot load the learner's weights ({type(error).__name__}: {error!s:.300}); "
@@ -84,7 +86,7 @@ class _Updater:
 
 
 class WeightReceiver:
-    """Mixed into vLLM's worker class, which provides the attributes declared here."""
+    """A vLLM worker extension that receives weight updates. The worker provides `rank` and `device`."""
 
     rank: int
     device: torch.device
@@ -99,14 +101,14 @@ class WeightReceiver:
     def groupwise_load_adapter(self, config: bytes) -> Failure:
         return _reported(lambda: self._groupwise_prepare(pickle.loads(config)).start_from_own_adapter())
 
-    def groupwise_join(self, invited: bytes, config: bytes, first_rank: int) -> Failure:
+    def groupwise_join(self, pickled_spec: bytes, config: bytes, first_rank: int) -> Failure:
         def work() -> None:
-            invitation = pickle.loads(invited)
+            spec = pickle.loads(pickled_spec)
             if self._groupwise_channel is not None:
                 self._groupwise_channel.close()
                 self._groupwise_channel = None
-            check_manifest(invitation.manifest, self._groupwise_prepare(pickle.loads(config)).expected)
-            self._groupwise_channel = Channel(invitation, first_rank + self.rank, self.device)
+            check_manifest(spec.manifest, self._groupwise_prepare(pickle.loads(config)).expected)
+            self._groupwise_channel = Channel(spec, first_rank + self.rank, self.device)
 
         return _reported(work)
 
