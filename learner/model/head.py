@@ -13,7 +13,7 @@ from groupwise.models.float32_head import Float32Head, float32_logits
 
 Projection = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
-# Logits held at once, and how many of them go through the softmax together: on a CPU, what the cache holds.
+# Logits held at once, and how many go through the softmax together. Uncompiled, it makes float32 copies of those.
 _CHUNK_LOGITS = {"cpu": 2**27, "cuda": 2**28}
 _SOFTMAX_LOGITS = {"cpu": 2**19, "cuda": 2**28}
 
