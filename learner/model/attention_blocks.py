@@ -17,7 +17,6 @@ from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 
 from groupwise.learner.batching.layout import Layout, Segment, send
-from groupwise.learner.model import cpu_kernels
 
 _ALONE_ABOVE = 2**16  # query-key pairs
 _SMALLEST_BLOCK = 32  # tokens; below it a further block costs more than the padding it saves
@@ -25,7 +24,7 @@ _SHORTEST_STRETCH = 256
 
 
 @dataclass(frozen=True)
-class Variant:
+class AttentionVariant:
     """How a layer's attention differs from the plain kind."""
 
     scale: float
@@ -81,6 +80,8 @@ class _Block:
 
 
 class Blocks:
+    """A packed row's attention as padded blocks, with the indices that gather their inputs and outputs."""
+
     def __init__(self, layout: Layout, window: int | None) -> None:
         sees = np.arange(layout.tokens)  # the last token that each may attend to
         for span in layout.two_way:
@@ -114,8 +115,8 @@ def _with_sink(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, scale: 
     return widened(query, room), torch.cat([sink, widened(key, room)], 2), functional.pad(value, (0, 0, 1, 0))
 
 
-def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, variant: Variant, upcast: bool) -> Tensor:
-    """[n, heads, q, d] queries against [n, kv_heads, k, d] keys and values. `upcast` is whether they were bfloat16."""
+def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, variant: AttentionVariant) -> Tensor:
+    """[n, heads, q, d] queries against [n, kv_heads, k, d] keys and values."""
     scale, size = variant.scale, value.shape[-1]
     if variant.sinks is not None:
         query, key, value = _with_sink(query, key, value, variant.sinks, scale)
@@ -125,7 +126,7 @@ def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, variant: V
     _, kv_heads, keys, _ = key.shape
     if block.is_causal and not variant.softcap and (not query.is_cpu or keys <= 2 * queries):
         if heads != kv_heads:
-            key, value = (each.repeat_interleave(heads // kv_heads, dim=1) for each in (key, value))
+            key, value = (states.repeat_interleave(heads // kv_heads, dim=1) for states in (key, value))
         if query.is_cpu:  # its kernel lines up first queries with first keys only, and a mask is quadratic
             query = functional.pad(query, (0, 0, keys - queries, 0)) if keys > queries else query
         mask: Any = None if query.shape[2] == keys else causal_lower_right(queries, keys)
@@ -138,14 +139,12 @@ def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, variant: V
     if softcap := variant.softcap:
         scores = torch.tanh(folded @ key.mT * (scale / softcap)) * softcap + bias
         output = scores.softmax(-1, dtype=torch.float32).to(query.dtype) @ value
-    elif upcast and variant.sinks is None and cpu_kernels.is_short(folded, key):
-        output = cpu_kernels.attention(folded, key, value, bias, scale)
     else:
         output = functional.scaled_dot_product_attention(folded, key, value, bias, scale=scale)
     return output.reshape(count, heads, queries, -1)[..., :size]
 
 
-def attend(layout: Layout, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
+def attend(layout: Layout, query: Tensor, key: Tensor, value: Tensor, variant: AttentionVariant) -> Tensor:
     """[tokens, heads, d] in and out."""
     cut = layout.once(Blocks, variant.window if variant.window and variant.window < layout.longest else None)
     blocks, dtype = cut.blocks, query.dtype
@@ -158,9 +157,9 @@ def attend(layout: Layout, query: Tensor, key: Tensor, value: Tensor, variant: V
         return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]
 
     queries = gather(query, cut.queries, [block.queries.shape for block in blocks])
-    keys, values = (gather(each, cut.keys, [block.keys.shape for block in blocks]) for each in (key, value))
+    keys, values = (gather(states, cut.keys, [block.keys.shape for block in blocks]) for states in (key, value))
     outputs = [
-        _attend(*inputs, variant, query.dtype != dtype).transpose(1, 2).flatten(0, 1)
+        _attend(*inputs, variant).transpose(1, 2).flatten(0, 1)
         for inputs in zip(blocks, queries, keys, values, strict=True)
     ]
     return torch.cat(outputs).index_select(0, cut.outputs).to(dtype)

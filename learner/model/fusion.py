@@ -1,7 +1,6 @@
 """On a GPU, a model's norms, rotary embedding and gated activation each run as one compiled kernel.
 
-On a CPU in bfloat16, norms get a quicker backward pass. A kind of layer is replaced only if the kernel gives
-that layer's own output and gradients, on the device.
+A kind of layer is replaced only if the kernel gives that layer's own output and gradients, on the device.
 """
 
 import copy
@@ -17,8 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from groupwise.config.schema import Config
-from groupwise.learner.model import compiling, cpu_kernels
-from groupwise.learner.model.compiling import compiles_on
+from groupwise.learner.model import compiling
 from groupwise.learner.model.kernels import fused, gated, rms_norm, rotary
 from groupwise.models.routing import expert_blocks
 from groupwise.models.transformers_compat import forward_with_rotary, rotary_function
@@ -49,20 +47,18 @@ class _Candidate:
 
 def _norms(module: Any) -> Iterator[_Candidate]:
     def own(states: Tensor, weight: Tensor) -> Tensor:
-        twin = copy.copy(module)
-        vars(twin)["weight"] = weight
-        output: Tensor = type(module).forward(twin, states)
+        clone = copy.copy(module)
+        vars(clone)["weight"] = weight
+        output: Tensor = type(module).forward(clone, states)
         return output
 
     def candidate(offset: float) -> _Candidate:
         def ours(states: Tensor, weight: Tensor) -> Tensor:
-            if states.is_cpu and not compiles_on("cpu"):
-                return cpu_kernels.rms_norm(states, weight, own, _epsilon(module) or 0.0, offset)
             rows = states.reshape(-1, states.shape[-1])
             return fused(rms_norm, (rows,), (weight,), (_epsilon(module), offset))[0].view(states.shape)
 
         width = len(module.weight)
-        return _Candidate(own, ours, [(1, 7, width), (width,)], lambda each: lambda states: ours(states, each.weight))
+        return _Candidate(own, ours, [(1, 7, width), (width,)], lambda norm: lambda states: ours(states, norm.weight))
 
     return map(candidate, (0.0, 1.0))  # some families store the weight less 1
 
@@ -73,9 +69,9 @@ def _epsilon(norm: Any) -> float | None:
 
 def _gated_mlps(module: Any) -> Iterator[_Candidate]:
     def own(gate: Tensor, up: Tensor) -> Tensor:
-        twin = copy.copy(module)
-        vars(twin).update(zip(_PROJECTIONS, (lambda _: gate, lambda _: up, lambda states: states), strict=True))
-        output: Tensor = type(module).forward(twin, gate)
+        clone = copy.copy(module)
+        vars(clone).update(zip(_PROJECTIONS, (lambda _: gate, lambda _: up, lambda states: states), strict=True))
+        output: Tensor = type(module).forward(clone, gate)
         return output
 
     def candidate(activation: Function) -> _Candidate:
@@ -97,13 +93,13 @@ def _rotaries(module: Any) -> Iterator[_Candidate]:
     assert own is not None
 
     def ours(*args: Any, **options: Any) -> Any:
-        if len(args) != 4 or options or [each.ndim for each in args] != [4, 4, 3, 3]:
+        if len(args) != 4 or options or [tensor.ndim for tensor in args] != [4, 4, 3, 3]:
             return own(*args, **options)
         batch, _, tokens, _ = args[0].shape
-        states = (each.transpose(1, 2).flatten(0, 1) for each in args[:2])
-        angles = (each.expand(batch, tokens, -1).flatten(0, 1) for each in args[2:])
+        states = (tensor.transpose(1, 2).flatten(0, 1) for tensor in args[:2])
+        angles = (tensor.expand(batch, tokens, -1).flatten(0, 1) for tensor in args[2:])
         turned = fused(rotary, (*states, *angles), constants=(own,))
-        return tuple(each.unflatten(0, (batch, tokens)).transpose(1, 2) for each in turned)
+        return tuple(tensor.unflatten(0, (batch, tokens)).transpose(1, 2) for tensor in turned)
 
     # With the layer's own sizes, where it shows them, the kernel that is checked is the one that will run.
     size, settings = getattr(module, "head_dim", 32), getattr(module, "config", None)
@@ -136,7 +132,7 @@ def _agrees(candidate: _Candidate, device: torch.device, dtype: torch.dtype) -> 
 def _agrees_at(scale: float, candidate: _Candidate, device: torch.device, dtype: torch.dtype) -> bool:
     generator = torch.Generator().manual_seed(0)
     inputs = [(scale * torch.randn(shape, generator=generator)).to(device, dtype) for shape in candidate.shapes]
-    variables = [each.requires_grad_() for each in inputs[: len(inputs) - candidate.constants]]
+    variables = [tensor.requires_grad_() for tensor in inputs[: len(inputs) - candidate.constants]]
 
     def results(function: Function) -> list[Tensor]:
         outputs = [found] if isinstance(found := function(*inputs), Tensor) else list(found)
@@ -161,31 +157,28 @@ def _agrees_at(scale: float, candidate: _Candidate, device: torch.device, dtype:
 
 def _replace(model: Any, config: Config, passes: Callable[[_Candidate], bool]) -> list[str]:
     """Gives each layer the first of its candidates that passes. Returns the kinds of layer that have none."""
-    compiles = compiles_on(config.device)
-    if config.learner.kernels == "plain" or not (
-        compiles or (config.device, config.model.dtype) == ("cpu", "bfloat16")
-    ):
+    if config.learner.kernels == "plain" or not compiling.compiles_on(config.device):
         return []
     # Router replay watches every call in a block of experts, which a compiled kernel would have to trace.
     with_experts = {module for block in expert_blocks(model).values() for module in block.modules()}
     chosen: dict[tuple[Any, ...], _Candidate | None] = {}
     for module in model.get_decoder().modules():
-        if module not in with_experts and (kind := _kind(module)) and (compiles or kind[0] is _norms):
+        if module not in with_experts and (kind := _kind(module)):
             candidates, key = kind
             if key not in chosen:
                 chosen[key] = next(filter(passes, candidates(module)), None)
             if candidate := chosen[key]:
                 module.forward = candidate.forward(module)
-    return sorted({key[0].__name__ for key, candidate in chosen.items() if compiles and not candidate})
+    return sorted({key[0].__name__ for key, candidate in chosen.items() if not candidate})
 
 
 def fuse(model: Any, config: Config, device: torch.device) -> tuple[str, ...]:
-    """Call before the model is sharded. Returns notices."""
-    left = _replace(model, config, lambda each: _agrees(each, device, getattr(torch, config.model.dtype)))
+    """Installs the kernels that pass their self-check, and returns notices. Call it before the model is sharded."""
+    left = _replace(model, config, lambda candidate: _agrees(candidate, device, getattr(torch, config.model.dtype)))
     return (f"No fused kernel passed the self-check for {', '.join(left)}; the model's own code runs.",) if left else ()
 
 
 def fuse_as_expected(model: Any, config: Config) -> None:
     """For a plan: replaces the layers whose kernels are right on the CPU, without compiling them."""
     with mock.patch.object(compiling, "run_compiled", lambda function, rows, others: function(*rows, *others)):
-        _replace(model, config, lambda each: _agrees(each, torch.device("cpu"), torch.float32))
+        _replace(model, config, lambda candidate: _agrees(candidate, torch.device("cpu"), torch.float32))
