@@ -10,20 +10,20 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness import Trainer, write_task
+from tests.support.after_import import path_with
 
 _THROTTLE = """
-import io, pathlib, time
+import os, time
+from tests.support.after_import import after_import
 
-class Throttled(io.FileIO):
-    def write(self, chunk):
-        time.sleep(len(chunk) / 50e6)
-        return super().write(chunk)
+def throttle(tensor_files):
+    def save_file(tensors, path, plain=tensor_files.save_file):
+        plain(tensors, path)
+        time.sleep(os.path.getsize(path) / 50e6)
 
-def opening(path, mode="r", *args, plain=pathlib.Path.open, **options):
-    is_slow = mode == "wb" and path.suffix == ".safetensors"
-    return Throttled(path, "w") if is_slow else plain(path, mode, *args, **options)
+    tensor_files.save_file = save_file
 
-pathlib.Path.open = opening
+after_import({"groupwise.learner.checkpoint.tensor_files": throttle})
 """
 
 
@@ -39,7 +39,7 @@ def main() -> None:
             checkpoint={"every": 20},
         )
         (folder / "sitecustomize.py").write_text(_THROTTLE)
-        with Trainer(config, env=os.environ | {"PYTHONPATH": scratch}) as trainer:
+        with Trainer(config, env=os.environ | {"PYTHONPATH": path_with(folder)}) as trainer:
             run = trainer.run
             [saved] = trainer.until(lambda: [e for e in run.events() if e["kind"] == "checkpoint"], "a checkpoint", 900)
             size = sum(path.stat().st_size for path in run.checkpoint(20).path.iterdir())

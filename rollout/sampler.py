@@ -84,7 +84,7 @@ def _episode_resources(config: Config) -> EpisodeResources:
 
 class Sampler:
     def __init__(self, config: PlannedConfig, engine: Engine | None = None) -> None:
-        self.engine = engine or create_engine(config)  # first, or a forked engine would hold the episodes' pipes open
+        self.engine = engine or create_engine(config)
         from groupwise.models.loading import context_length
 
         self._config = config

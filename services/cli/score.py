@@ -74,7 +74,7 @@ async def score_file(config: Config, file: Path, emit: Callable[[dict[str, Any]]
     examples = Examples(
         table, source, config.data, needs_answer=needs_answer(config), needs_prompt=False, numeric=needs_numbers(config)
     )
-    notices = examples.notices + check_unit_tests(config, [examples])
+    notices = check_unit_tests(config, [examples])
     if config.has_episodes:
         notices.append("No episode is played here: rewards see a completion's last message, and episode is null.")
     rollouts = _rollouts(resolve_model(config), examples)

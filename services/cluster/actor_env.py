@@ -41,8 +41,6 @@ def actor_environment(config: PlannedConfig, role: str, cpus: int) -> dict[str, 
         env["OMP_NUM_THREADS"] = str(max(cpus // peers, 1))
         env["GOMP_SPINCOUNT"] = "2000"  # the roles share cores, and a spinning thread takes one from a working one
         env |= CPU_ALLOCATOR_ENV if role != "reward" else {}
-        if role == "rollout" and config.rollout.engine == "vllm":
-            env["TORCH_COMPILE_DISABLE"] = "1"  # as the engine sets it, but torch reads it before the actor forks
     elif role == "learner" and "PYTORCH_ALLOC_CONF" not in os.environ:  # vLLM's sleep mode cannot have it
         env["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # or sequences of every length fragment the card
     chosen = _users_environment()

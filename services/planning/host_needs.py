@@ -221,9 +221,9 @@ class HostNeeds:
         if self._cuda:  # the actor, the engine and, with several GPUs, a worker for each
             yield _process(_WITH_VLLM, 1 if gpus == 1 else 2)
             yield _process(_WITH_VLLM, gpus, cuda=True)
-        else:  # the engine is a fork of the actor
+        else:  # the actor and the engine
             cache = arguments.get("kv_cache_memory_bytes") or _CPU_KV_CACHE
-            yield _process(_WITH_VLLM)
+            yield _process(_WITH_VLLM, 2)
             most = sampler.weights + sampler.working + sampler.reload + cache
             yield Part("the sampler's weights and cache", sampler.weights, most, self._fewer_samplers())
         if config.lora.rank and config.model.dtype == "float32":

@@ -161,10 +161,7 @@ def test_samplers_come_and_go_and_none_samples_without_the_current_weights(tmp_p
 
 
 @pytest.mark.skipif(devices.lacks_vllm(), reason="this GPU machine has no vLLM for its CPU")
-def test_vllm_engine_is_forked_from_its_actor_ends_with_it_and_is_replaced(tmp_path, models):
-    def address_of_torch(process):
-        return next(each.addr for each in process.memory_maps(grouped=False) if "libtorch" in each.path)
-
+def test_vllm_engine_ends_with_its_actor_and_is_replaced(tmp_path, models):
     config = write_task(tmp_path, models(), rollout={"engine": "vllm"}, train={"steps": 6, "max_staleness": 0})
     set_gate(tmp_path, 2)
     with Trainer(config) as trainer:
@@ -172,7 +169,6 @@ def test_vllm_engine_is_forked_from_its_actor_ends_with_it_and_is_replaced(tmp_p
         actor = psutil.Process(trainer.workers("rollout")[0]["pid"])
         log = (trainer.run.logs_dir / "rollout-0.log").read_text()
         engine = psutil.Process(int(re.search(r"EngineCore pid=(\d+)", log)[1]))
-        assert address_of_torch(engine) == address_of_torch(actor), "a new process would have it elsewhere"
         trainer.look(now=True)
         actor.kill()
         trainer.until(lambda: engine not in trainer.survivors(), "the engine's end", timeout=10)
