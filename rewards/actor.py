@@ -13,6 +13,8 @@ from groupwise.runtime.actor import Actor
 
 
 class RewardActor(Actor):
+    """The Ray actor that holds a `Scorer`."""
+
     _scorer: Scorer
 
     def __init__(self, log: Path, config: Config) -> None:
@@ -40,6 +42,8 @@ class RewardActor(Actor):
 
 
 class RewardModelActor(Actor):
+    """The Ray actor that holds a `RewardModel`."""
+
     def __init__(self, log: Path, args: RewardModelArgs) -> None:
         super().__init__(log)
         self._args = args

@@ -73,7 +73,7 @@ def _says(statement: Statement, words: str) -> bool:
 def _read_gold(text: str) -> _Gold:
     if text.lower() in _MISSING:
         raise UnusableGoldError(f"the answer {text!r} marks a missing value; if it is meant, write \\text{{{text}}}")
-    statement = next(each for each in statements(final_part(text)) if each.kind != "phrase" or stated_values(each))
+    statement = next(found for found in statements(final_part(text)) if found.kind != "phrase" or stated_values(found))
     if statement.kind == "unmarked" and len(text.split()) < _LEAST_WORDS_OF_A_SOLUTION:
         statement = Statement(" ".join(statement.text.split()), "box")
         if count_values(statement) > 1 and not gold_letters(statement.text):
@@ -86,7 +86,7 @@ def _read_gold(text: str) -> _Gold:
     values = tuple(stated_values(statement) or ())
     if not values and _WORDS.fullmatch(statement.text.strip("$ ")):
         return _Gold(words=_words(statement.text))
-    if not values or not all(read_number(each.formula) or parse(each.formula) is not None for each in _members(values)):
+    if not values or not all(read_number(part.formula) or parse(part.formula) is not None for part in _members(values)):
         raise UnusableGoldError(f"the answer {text!r:.60} is neither a number nor LaTeX; for text, use exact_match")
     return _Gold(values)
 
@@ -117,15 +117,15 @@ def _members(values: tuple[Value, ...] | list[Value]) -> list[Value]:
 
 def _are_same(gold: tuple[Value, ...], given: list[Value]) -> bool:
     """Every value that is given must be the answer, or one of its several parts, of which none may be missing."""
-    if len(gold) == 1 and given and all(_is_same(gold[0], each) for each in given):
+    if len(gold) == 1 and given and all(_is_same(gold[0], value) for value in given):
         return True
     if len(gold) == 1 and not re.fullmatch(r"-?\d+,(?!\d{3}$)\d+", gold[0].formula) and as_number(gold[0].formula):
         return False
-    if len(gold) == 1 and len(given) > 1 and same_union(gold[0].formula, [each.formula for each in given]):
+    if len(gold) == 1 and len(given) > 1 and same_union(gold[0].formula, [value.formula for value in given]):
         return True
     left = _members(given)
     for value in _members(gold):
-        match = next((each for each in left if _is_same(value, each) and not _named_differently(value, each)), None)
+        match = next((other for other in left if _is_same(value, other) and not _named_differently(value, other)), None)
         if match is None:
             return False
         left.remove(match)
@@ -134,7 +134,7 @@ def _are_same(gold: tuple[Value, ...], given: list[Value]) -> bool:
 
 def _named_differently(gold: Value, given: Value) -> bool:
     """x = 1, y = 2 is not y = 1, x = 2."""
-    return len({each.formula[0] for each in (gold, given) if "=" in each.formula}) > 1
+    return len({value.formula[0] for value in (gold, given) if "=" in value.formula}) > 1
 
 
 def is_correct(text: str, answer: Any, *, boxed: bool = False) -> bool:

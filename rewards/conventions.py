@@ -19,6 +19,8 @@ Calls = tuple[list[Any], Callable[[list[Any]], RewardResult]]
 
 
 class UserReward:
+    """Base of the adapters that call a user's reward function with a `Sample`."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
@@ -42,7 +44,7 @@ async def _awaited(calls: list[Any]) -> list[Any]:
 
 
 class TrlReward(UserReward):
-    """One call for a group. A function without `**kwargs` gets only the arguments that it names."""
+    """A TRL reward function, called once for a group. Without `**kwargs` it gets only the arguments it names."""
 
     def _call(self, sample: Sample) -> Calls:
         prompt, count = sample.prompt, len(sample.completions)
@@ -86,7 +88,7 @@ def is_for_verl(function: Any) -> bool:
 
 
 class VerlReward(UserReward):
-    """A `compute_score`: one call for each completion or, with its arguments in the plural, for a group."""
+    """A verl `compute_score`, called for each completion or, if its arguments are plural, once for a group."""
 
     def __init__(self, function: Callable[..., Any], label: str, settings: Mapping[str, Any]) -> None:
         super().__init__(function)
@@ -115,16 +117,8 @@ class VerlReward(UserReward):
 
     def _result(self, values: list[Any], sample: Sample) -> RewardResult:
         """A value may be a mapping with `score`. Its other entries join the samples, and its numbers the metrics."""
-        details = [each if isinstance(each, Mapping) else {} for each in values]
-        scores = [
-            each.get("score", each)
-            if isinstance(each, Mapping)
-            else each[0]
-            if isinstance(each, tuple | list)
-            else each
-            for each in values
-        ]
-        result = RewardResult.of(scores, len(sample.completions))
+        details = [value if isinstance(value, Mapping) else {} for value in values]
+        result = RewardResult.of(list(map(_verl_score, values)), len(sample.completions))
         if len(values) != len(sample.completions):
             return result
         names = dict.fromkeys(name for detail in details for name in detail if name != "score")
@@ -136,6 +130,12 @@ class VerlReward(UserReward):
         ]
         extras = {str(name): [_plain(detail.get(name)) for detail in details] for name in names}
         return replace(result, logged=logged, extras=extras)
+
+
+def _verl_score(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value.get("score", value)
+    return value[0] if isinstance(value, tuple | list) else value
 
 
 def _messages(completion: Completion) -> Messages:

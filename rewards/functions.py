@@ -26,6 +26,8 @@ from groupwise.runtime.usercode import load_function, load_object
 
 
 class EpisodeArgs(Section):
+    """The `args` of the `episode` reward."""
+
     weights: dict[str, float] = Field(default_factory=dict)  # of named scores; 1 for any other
 
 

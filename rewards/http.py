@@ -5,6 +5,8 @@ from groupwise.rewards.remote import RemoteArgs, RemoteError, RemoteService
 
 
 class HttpGrader(RemoteService):
+    """Posts a group to a remote grader, which returns its rewards."""
+
     def __init__(self, args: RemoteArgs, patience: float = 0.0) -> None:
         super().__init__(args, "http", patience)
         self._url = str(args.url)

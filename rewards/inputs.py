@@ -19,7 +19,7 @@ class TrainerState:
 
 @dataclass(frozen=True)
 class Sample:
-    """The completions of one prompt."""
+    """A reward's input: one prompt and its completions."""
 
     prompt: Prompt
     completions: tuple[Completion, ...]

@@ -35,6 +35,8 @@ _LONGEST_REASON = 4000
 
 
 class JudgeArgs(RemoteArgs):
+    """The `args` of the `judge` reward."""
+
     model: str = Field(min_length=1)
     rubric: str = Field(min_length=1)
     scale: tuple[float, float] | None = None
@@ -72,6 +74,8 @@ def _conversation(messages: Messages) -> str:
 
 
 class Judge(RemoteService):
+    """Has a remote language model grade each completion by a rubric."""
+
     def __init__(self, args: JudgeArgs, label: str, patience: float = 0.0) -> None:
         super().__init__(args, "judge", patience)
         self._settings, self._label = args, label
@@ -134,10 +138,10 @@ class Judge(RemoteService):
         self.has_worked |= sample.state.global_step > 0
         responses = list(map(self._response, sample.completions, sample.tagged_texts))
         distinct = list(dict.fromkeys(responses))
-        verdicts = await asyncio.gather(*(self._grade(sample.prompt, each, timeout) for each in distinct))
+        verdicts = await asyncio.gather(*(self._grade(sample.prompt, response, timeout) for response in distinct))
         scores, reasons = zip(*(verdicts[distinct.index(response)] for response in responses), strict=True)
         return RewardResult(
-            [None if isinstance(each, str) else each for each in scores],
-            errors={index: each for index, each in enumerate(scores) if isinstance(each, str)},
+            [None if isinstance(score, str) else score for score in scores],
+            errors={index: score for index, score in enumerate(scores) if isinstance(score, str)},
             extras={self._label: list(reasons)},
         )

@@ -18,6 +18,8 @@ _TOKENIZER_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json", "c
 
 
 class RewardModelArgs(Section):
+    """The `args` of the `reward_model` reward."""
+
     model: str
     revision: str = "main"
     trust_remote_code: bool = False
@@ -30,7 +32,7 @@ class RewardModelArgs(Section):
 
 
 class RewardModel:
-    """Groups that arrive while a batch is running are scored together in the next."""
+    """Scores texts with a classifier. Groups that arrive while a batch runs are scored together in the next."""
 
     def __init__(self, args: RewardModelArgs, device: str) -> None:
         import torch

@@ -20,6 +20,8 @@ from groupwise.runtime.retrying import LONGEST_PAUSE, Attempt, Retrier, backoff
 
 
 class RemoteArgs(Section):
+    """The `args` of a reward that calls a remote service."""
+
     url: Annotated[HttpUrl, Mark.FREE]
     token_env: Annotated[str | None, Mark.FREE] = None
     retries: Annotated[int, Mark.FREE] = Field(default=3, ge=0, le=20)
@@ -32,7 +34,7 @@ class RemoteError(Exception):
 
 
 class RemoteService:
-    """`patience` is the seconds for which an outage is waited out, after which the run fails with no prompt lost."""
+    """Base of the clients of remote services. They wait out an outage for `patience` seconds, then fail the run."""
 
     def __init__(self, args: RemoteArgs, reward: str, patience: float, *, role: str = "grader") -> None:
         if args.token_env and not os.environ.get(args.token_env, "").strip():
@@ -52,7 +54,7 @@ class RemoteService:
 
     def _failure(self, problem: str, outage: Outage | None) -> Attempt[Any]:
         return Attempt(
-            RemoteError(f"{self._name} {problem}"), outage and replace(outage, problem=problem), is_moot=True
+            RemoteError(f"{self._name} {problem}"), outage and replace(outage, problem=problem), is_inconclusive=True
         )
 
     async def _send(self, url: str, content: bytes, timeout: float) -> Attempt[Any]:

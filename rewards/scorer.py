@@ -22,6 +22,8 @@ from groupwise.rewards.teacher import TeacherServer
 
 
 class Scorer:
+    """Turns a rollout into a group, by running every reward on its completions."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         patience = 60 * config.recovery.outage_minutes
@@ -32,13 +34,13 @@ class Scorer:
             patience,
         )
         self._graders: dict[str, HttpGrader | Judge | UnitTester] = {}
-        for each in config.rewards:
-            if each.name == "http":
-                self._graders[each.label] = HttpGrader(RemoteArgs(**arguments(each)), patience)
-            elif each.name == "judge":
-                self._graders[each.label] = Judge(JudgeArgs(**arguments(each)), each.label, patience)
-            elif each.name == "unit_tests":
-                self._graders[each.label] = UnitTester(UnitTestArgs(**arguments(each)), config.scoring.processes)
+        for reward in config.rewards:
+            if reward.name == "http":
+                self._graders[reward.label] = HttpGrader(RemoteArgs(**arguments(reward)), patience)
+            elif reward.name == "judge":
+                self._graders[reward.label] = Judge(JudgeArgs(**arguments(reward)), reward.label, patience)
+            elif reward.name == "unit_tests":
+                self._graders[reward.label] = UnitTester(UnitTestArgs(**arguments(reward)), config.scoring.processes)
         self._teacher = TeacherServer(config, patience) if config.teacher.url else None
         self._services = [*self._graders.values(), *filter(None, [self._teacher])]
 
@@ -52,7 +54,7 @@ class Scorer:
     def waiting_for(self) -> str | None:
         """A reward, grader or teacher that is down, in words."""
         remote = (service.retrier for service in self._services if isinstance(service, RemoteService))
-        return next(filter(None, (each.waiting_for for each in (*remote, *self._pool.retriers.values()))), None)
+        return next(filter(None, (retrier.waiting_for for retrier in (*remote, *self._pool.retriers.values()))), None)
 
     async def score(self, rollout: Rollout, state: TrainerState, modelled: Mapping[str, RewardResult]) -> Group:
         """`modelled` holds the verdicts of the reward models, which run elsewhere."""
@@ -85,25 +87,15 @@ class Scorer:
 
 
 def _returned_by_episodes(sample: Sample, weights: dict[str, float]) -> RewardResult:
-    transcripts = [completion.transcript for completion in sample.completions]
-    errors = {
-        index: transcript.error for index, transcript in enumerate(transcripts) if transcript and transcript.error
-    }
-    values = [
-        sum(weights.get(name, 1.0) * score for name, score in transcript.scores.items())
-        if transcript and transcript.scores
-        else transcript.reward
-        if transcript
-        else None
-        for transcript in transcripts
-    ]
-    logged = [
-        (f"rewards/{name}/mean", score)
-        for transcript in transcripts
-        if transcript
-        for name, score in transcript.scores.items()
-    ]
-    return RewardResult(values, errors, logged)
+    result = RewardResult([None] * len(sample.completions))
+    for index, completion in enumerate(sample.completions):
+        if transcript := completion.transcript:
+            weighted = [weights.get(name, 1.0) * score for name, score in transcript.scores.items()]
+            result.values[index] = sum(weighted) if weighted else transcript.reward
+            result.logged.extend((f"rewards/{name}/mean", score) for name, score in transcript.scores.items())
+            if transcript.error:
+                result.errors[index] = transcript.error
+    return result
 
 
 def combine(config: Config, rollout: Rollout, verdicts: list[RewardResult]) -> Group:
@@ -111,7 +103,7 @@ def combine(config: Config, rollout: Rollout, verdicts: list[RewardResult]) -> G
     failures = []
     unusable: set[int] = set()
     for reward, verdict in zip(config.rewards, verdicts, strict=True):
-        fallback = score_on_error(reward, [each for each in verdict.values if each is not None])
+        fallback = score_on_error(reward, [value for value in verdict.values if value is not None])
         rewards[reward.label] = tuple(
             fallback if i in verdict.errors else value for i, value in enumerate(verdict.values)
         )

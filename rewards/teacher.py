@@ -17,6 +17,8 @@ _TOKENS_COMPARED_AT_ONCE = 4096
 
 
 class TeacherServer(RemoteService):
+    """The client of a teacher model on a vLLM server."""
+
     def __init__(self, config: Config, patience: float = 0.0) -> None:
         settings = config.teacher
         args = RemoteArgs.model_validate({"url": settings.url, "token_env": settings.token_env, "concurrency": 64})
@@ -54,7 +56,9 @@ class TeacherServer(RemoteService):
         self.has_worked = True  # it passed `check` before the run
         found = await asyncio.gather(*(self._of_completion(seen, completion) for completion in rollout.completions))
         pairs = zip(rollout.completions, found, strict=True)
-        return replace(rollout, completions=tuple(replace(each, teacher_logprobs=own) for each, own in pairs))
+        return replace(
+            rollout, completions=tuple(replace(completion, teacher_logprobs=own) for completion, own in pairs)
+        )
 
     async def _of_completion(self, prompt: TokenIds, completion: Completion) -> NDArray[np.float32]:
         ids = np.concatenate([prompt, completion.token_ids])
@@ -73,7 +77,7 @@ class TeacherServer(RemoteService):
             raise RunError(str(error)) from None
         try:
             given = zip(ids[1:], answer["choices"][0]["prompt_logprobs"][1:], strict=True)
-            values = np.array([each[str(token)]["logprob"] for token, each in given], np.float32)
+            values = np.array([entry[str(token)]["logprob"] for token, entry in given], np.float32)
         except (LookupError, TypeError, ValueError):
             raise RunError(f"the teacher gave no prompt_logprobs for the tokens sent: {answer!r:.200}") from None
         if not np.isfinite(values).all():

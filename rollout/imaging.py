@@ -16,6 +16,8 @@ from groupwise.records import Picture, Prompt, Visuals
 
 
 class Imager:
+    """Processes a prompt's images into pixels, tokens and positions."""
+
     def __init__(self, config: Config) -> None:
         self._processor, self._skeleton = load_processor(config.model), load_skeleton(config.model)
         self._family = FAMILIES[self._skeleton.config.model_type]
@@ -82,10 +84,10 @@ class Imager:
         if not hasattr(config, "scale_factor"):
             return
         _, tiles, _, side, _ = shape
-        each = (side // config.vision_config.patch_size // config.scale_factor) ** 2
-        if slots != tiles * each:
+        per_tile = (side // config.vision_config.patch_size // config.scale_factor) ** 2
+        if slots != tiles * per_tile:
             raise InputError(
-                f"a tile of {side} pixels has {each} tokens; set model.processor_kwargs.image_seq_len to that"
+                f"a tile of {side} pixels has {per_tile} tokens; set model.processor_kwargs.image_seq_len to that"
             )
         if self._for_vllm and side != config.vision_config.image_size:
             raise InputError(

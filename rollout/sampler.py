@@ -17,10 +17,10 @@ from groupwise.records import Completion, FinishReason, Request, Rollout, TokenI
 from groupwise.rollout.agents.endpoint import Endpoint
 from groupwise.rollout.engines.factory import create_engine
 from groupwise.rollout.engines.protocol import Engine, Query, Reply, SamplingError, stop_ids
-from groupwise.rollout.episodes.host import HostLostError, Hosts
-from groupwise.rollout.episodes.outcome import Outcome
+from groupwise.rollout.episodes.host import HostLostError, HostPool
+from groupwise.rollout.episodes.results import EpisodeResult
 from groupwise.rollout.episodes.runner import EpisodeResources, EpisodeRunner
-from groupwise.rollout.episodes.toolbox import Toolbox
+from groupwise.rollout.episodes.tool_executor import ToolExecutor
 from groupwise.rollout.episodes.trajectory import Ask, Trajectory
 from groupwise.rollout.episodes.tree import shared_routes, shared_start
 from groupwise.runtime.retrying import Attempt, Retrier
@@ -38,8 +38,8 @@ def load_dialogue(config: Config) -> Dialogue:
     return Dialogue(config, tokenizer, stop_ids(config, tokenizer))
 
 
-class _Wave:
-    """Episodes that were asked for together. Their first turns reach the engine in one call."""
+class _QueryBatcher:
+    """Collects the turns of episodes that started together, so that they reach the engine in one call."""
 
     def __init__(self, engine: Engine, size: int, linger: float) -> None:
         self._engine, self._size, self._linger = engine, size, linger
@@ -68,14 +68,14 @@ class _Wave:
 def _episode_resources(config: Config) -> EpisodeResources:
     from groupwise.models.loading import load_tokenizer
 
-    settings, toolbox = config.episode, Toolbox(config)
+    settings, tools = config.episode, ToolExecutor(config)
     uncut = config.with_values({"episode.max_observation_tokens": 2**24, "tools": ()})
     dialogue = load_dialogue(config)
     return EpisodeResources(
         dialogue,
         load_dialogue(uncut) if settings.function or settings.command else dialogue,
-        toolbox,
-        Hosts(config, at_once=bool(settings.function or settings.environments or settings.mcp or toolbox.needs_host)),
+        tools,
+        HostPool(config, at_once=bool(settings.function or settings.environments or settings.mcp or tools.needs_host)),
         Endpoint(settings.host),
         asyncio.Semaphore(settings.commands),
         len(load_tokenizer(config.model)),
@@ -83,8 +83,10 @@ def _episode_resources(config: Config) -> EpisodeResources:
 
 
 class Sampler:
+    """Turns requests into rollouts, with an engine and without Ray."""
+
     def __init__(self, config: PlannedConfig, engine: Engine | None = None) -> None:
-        self.engine = engine or create_engine(config)  # first, or a forked engine would hold the episodes' pipes open
+        self.engine = engine or create_engine(config)  # first, since it may fork, and episodes start threads
         from groupwise.models.loading import context_length
 
         self._config = config
@@ -116,20 +118,20 @@ class Sampler:
 
     def waiting_for(self) -> str | None:
         """A tool or an episode whose service is down, in words."""
-        tools = self._resources.toolbox.retriers.values() if self._resources else ()
-        return next(filter(None, (each.waiting_for for each in (*tools, self._retrier))), None)
+        of_tools = self._resources.tools.retriers.values() if self._resources else ()
+        return next(filter(None, (retrier.waiting_for for retrier in (*of_tools, self._retrier))), None)
 
     def generate(self, requests: Sequence[Request]) -> list[asyncio.Future[Rollout]]:
         """Starts requests that belong together. Cancelling a future abandons its request."""
-        wave = _Wave(self.engine, sum(len(request.seeds) for request in requests), self._linger)
+        batcher = _QueryBatcher(self.engine, sum(len(request.seeds) for request in requests), self._linger)
         if self._imager is None:
-            return [asyncio.ensure_future(self._group(request, wave)) for request in requests]
+            return [asyncio.ensure_future(self._group(request, batcher)) for request in requests]
         prepared = [asyncio.wrap_future(self._imaging.submit(self._prepare, request)) for request in requests]
         all_prepared = asyncio.gather(*prepared, return_exceptions=True)  # so that they still start together
 
         async def with_pictures(request: asyncio.Future[Request]) -> Rollout:
             await asyncio.shield(all_prepared)
-            return await self._group(request.result(), wave)
+            return await self._group(request.result(), batcher)
 
         return [asyncio.ensure_future(with_pictures(request)) for request in prepared]
 
@@ -141,11 +143,11 @@ class Sampler:
         except InputError as error:
             raise SamplingError(str(error)) from None
 
-    async def _group(self, request: Request, wave: _Wave) -> Rollout:
+    async def _group(self, request: Request, batcher: _QueryBatcher) -> Rollout:
         async def ask(query: Query) -> Reply:
             self._turns += 1
             try:
-                return await wave.ask(query)
+                return await batcher.ask(query)
             finally:
                 self._turns -= 1
 
@@ -181,9 +183,11 @@ class Sampler:
                 break
             except HostLostError as lost:
                 if not lost.culprit and attempt >= _MAX_ATTEMPTS:  # with a culprit, there is one fewer each time
-                    transcript = runner.transcript(Outcome(error=f"lost its process {attempt} times"))
+                    transcript = runner.transcript(EpisodeResult(error=f"lost its process {attempt} times"))
                     break
-        return Attempt((trajectory, transcript), runner.outage, is_moot=bool(transcript.error) or runner.skipped_tools)
+        return Attempt(
+            (trajectory, transcript), runner.outage, is_inconclusive=bool(transcript.error) or runner.skipped_tools
+        )
 
     def close(self) -> None:
         self.engine.close()

@@ -2,13 +2,11 @@
 
 import asyncio
 import contextlib
-import ctypes
 import faulthandler
 import functools
 import inspect
 import os
 import pickle
-import signal
 import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -22,23 +20,18 @@ from groupwise.models.hub import as_outage, download_weights
 from groupwise.runtime.log_files import keep_short
 from groupwise.runtime.network import use_interface_of_ray_node
 
-_PR_SET_PDEATHSIG = 1
-
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Heartbeat:
+    """An actor's report of where it runs and how much work it has done."""
+
     pid: int
     node: str
     progress: int  # changes whenever work gets done
     waiting_for: str | None = None  # the outage of a service that it needs
-
-
-def die_with_parent() -> None:
-    """Has the kernel kill this process when its parent ends, however that happens."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def send_output_to(log: Path) -> None:

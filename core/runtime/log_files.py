@@ -33,7 +33,7 @@ def mask_logs(logs: Iterable[Path], *, from_start: bool = False) -> None:
 
     Workers write to their logs directly, since a filter in between would lose the last words of one that crashes.
     """
-    secrets = [each.encode(errors="replace") for each in known()]
+    secrets = [secret.encode(errors="replace") for secret in known()]
     for log in logs if secrets else ():
         with contextlib.suppress(OSError), log.open("r+b", buffering=0) as file:
             done = _masked_up_to.get(log, 0)
@@ -47,7 +47,7 @@ def mask_logs(logs: Iterable[Path], *, from_start: bool = False) -> None:
 
 
 def keep_short(log: Path) -> None:
-    """For as long as this process lives."""
+    """Shortens the log whenever it passes the limit, for as long as this process lives."""
 
     def watch() -> None:
         while True:

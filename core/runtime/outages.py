@@ -47,7 +47,7 @@ _REFUSAL_WORDS = re.compile(r"invalid_|authentication_|permission_|not_found|too
 
 @dataclass(frozen=True)
 class Outage:
-    """A sign that a service is away."""
+    """Evidence that a service is down or busy."""
 
     problem: str  # follows the service's name in the status, so it quotes no URL
     kind: Kind
@@ -58,7 +58,7 @@ class Outage:
         return any(re.search(rf"(?<![\w-]){re.escape(host)}(?![\w-])", text, re.IGNORECASE) for host in self.hosts)
 
     def given(self, sampled: str) -> "Outage":
-        """A host that the model has named need not be one that exists."""
+        """Makes it doubtful if the model's own text named the host, which then may not exist."""
         may_be_named = self.is_named_in(sampled) if self.hosts else self.kind == "down" and "://" in sampled
         return replace(self, kind="doubtful") if may_be_named else self
 
@@ -111,16 +111,16 @@ def outage_of_body(error: Any, *, if_unknown: Kind | None = "doubtful") -> Outag
 def _chain(error: BaseException, *, with_context: bool) -> list[BaseException]:
     """The error and all that it wraps, from the outside in. Its context is what was being handled meanwhile."""
     found = [error]
-    for each in found:
-        context = each.__context__ if with_context and not each.__suppress_context__ else None
-        inner = [each.__cause__ or context, *each.args]
-        inner += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+    for outer in found:
+        context = outer.__context__ if with_context and not outer.__suppress_context__ else None
+        inner = [outer.__cause__ or context, *outer.args]
+        inner += outer.exceptions if isinstance(outer, BaseExceptionGroup) else ()
         found += [one for one in inner if isinstance(one, BaseException) and not any(one is seen for seen in found)]
     return found
 
 
 def _attribute(owner: Any, *paths: str) -> Any:
-    """The first that it has. httpx raises for one that was never set."""
+    """The value at the first of the dotted paths that exists. httpx raises for one that was never set."""
     for path in paths:
         with contextlib.suppress(Exception):
             value = owner
@@ -154,8 +154,8 @@ def _is_clients_timeout(error: BaseException) -> bool:
 
 
 def _own_outage(error: BaseException) -> Outage | None:
-    """Without regard to what it wraps."""
-    classes = [(each.__module__.partition(".")[0], each.__name__) for each in type(error).__mro__]
+    """The outage that this error shows by itself, ignoring the errors that it wraps."""
+    classes = [(base.__module__.partition(".")[0], base.__name__) for base in type(error).__mro__]
     kind = next((_ERRORS[package][name] for package, name in classes if name in _ERRORS.get(package, ())), None)
     kind = kind or ("doubtful" if _is_clients_timeout(error) else None)
     if kind and not isinstance(error, BrokenPipeError):  # which is mostly a child process's
@@ -169,7 +169,7 @@ def _own_outage(error: BaseException) -> Outage | None:
     if {("openai", "APIError"), ("anthropic", "APIError")} & {*classes} and (body := _attribute(error, "body")):
         return outage_of_body(provider_error(body) or body)
     if isinstance(error, TypeError | LookupError | AttributeError):
-        return min(_unread_outages(error), key=lambda each: each.kind == "doubtful", default=None)
+        return min(_unread_outages(error), key=lambda outage: outage.kind == "doubtful", default=None)
     return None
 
 

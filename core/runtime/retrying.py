@@ -23,11 +23,11 @@ _TICK = 0.05
 
 @dataclass(frozen=True)
 class Attempt(Generic[T]):
-    """How one try of a call went. With an outage, `result` is what the call gives if it is itself at fault."""
+    """The result of one try of a call. With an outage, `result` is used only if the call itself is at fault."""
 
     result: T
     outage: Outage | None = None
-    is_moot: bool = False  # it shows nothing about the service, as when it has failed for another cause
+    is_inconclusive: bool = False  # it shows nothing about the service, as when it has failed for another cause
 
 
 def backoff(first: float, retry: int) -> float:
@@ -83,7 +83,7 @@ class Retrier:
             self._asked_until = max(self._asked_until, now + min(attempt.outage.pause, self._patience))
             if is_certain and self._down_until == math.inf:
                 self._down_until, self._next_probe = now + self._patience, now + self._first_pause
-        elif not attempt.is_moot:
+        elif not attempt.is_inconclusive:
             self._open_up()
         else:
             self._next_probe = 0.0
@@ -98,7 +98,7 @@ class Retrier:
                 if doubts >= _PLAIN_TRIES and self._answered:
                     control = await send(self._answered[retry % len(self._answered)])
                     self._note(control, is_certain=True)
-                    is_up = not (control.outage or control.is_moot)
+                    is_up = not (control.outage or control.is_inconclusive)
                 attempt = await send(request)
                 is_doubtful = bool(attempt.outage and attempt.outage.kind == "doubtful")
                 self._note(attempt, is_certain=not is_doubtful)
@@ -116,6 +116,6 @@ class Retrier:
             self._waiting -= is_waiting
             if not self._waiting:
                 self._open_up()
-        if not (attempt.outage or attempt.is_moot):
+        if not (attempt.outage or attempt.is_inconclusive):
             self._answered.append(request)
         return attempt.result

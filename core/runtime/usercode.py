@@ -1,4 +1,4 @@
-"""Loading the user's functions, and running them in processes that can be killed."""
+"""Loading the user's functions, and describing their errors."""
 
 import asyncio
 import functools
@@ -6,10 +6,7 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
-import multiprocessing
 import os
-import signal
-import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -18,13 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
 
-import cloudpickle
-from pebble import ProcessPool
-
 from groupwise.config.section import suggest
 from groupwise.config.task import IN_MEMORY
 from groupwise.errors import InputError, whole_characters
-from groupwise.runtime.actor import die_with_parent
 from groupwise.runtime.outages import Outage, current_outage
 
 
@@ -38,7 +31,7 @@ def user_traceback() -> str:
 
 @dataclass(frozen=True)
 class Raised:
-    """What stands for a result, if the user's code gave none."""
+    """An exception of the user's code, in a form that can be sent between processes."""
 
     traceback: str
     outage: Outage | None = None
@@ -82,7 +75,7 @@ def load_function(
 
 
 def load_object(name: str, given: Any, setting: str, factory_args: dict[str, Any] | None = None) -> Any:
-    """The same, for what need not be callable."""
+    """Like `load_function`, for an object that need not be callable."""
     origin, _, attribute = name.rpartition(":")
     if given is None and origin == IN_MEMORY:
         raise InputError(f"{setting}: {attribute} was given from Python, so this config can only be run from there")
@@ -100,7 +93,7 @@ def load_object(name: str, given: Any, setting: str, factory_args: dict[str, Any
 
 
 def keywords_of(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the offered arguments that it takes."""
+    """The offered keyword arguments that the function accepts."""
     parameters = inspect.signature(function).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in offered.items() if takes_any or name in parameters}
@@ -113,27 +106,3 @@ def _attribute(origin: str, name: str, setting: str) -> Any:
     defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
     hint = f"; {suggest(name, defined)}" if defined else ""
     raise InputError(f"{setting}: {origin} has no '{name}'{hint}")
-
-
-def _take_children_along() -> None:
-    """Leads a new process group, in which a shell waits for this process to end and then kills the group."""
-    os.setpgrp()
-    reading, writing = os.pipe()
-    subprocess.Popen(["sh", "-c", "read _; kill -s KILL 0"], stdin=reading, stdout=subprocess.DEVNULL)
-    os.close(reading)
-    held = [writing]
-    os.register_at_fork(after_in_child=lambda: os.close(held.pop()) if held else None)
-
-
-def _initialise(pickled: bytes) -> None:
-    die_with_parent()
-    _take_children_along()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # pebble's handler cannot run while C code is stuck
-    os.dup2(2, 1)  # what the user's code prints must not mix with a command's results
-    cloudpickle.loads(pickled)()
-
-
-def killable_pool(processes: int, load: Callable[[], None]) -> ProcessPool:
-    """Each process calls `load` first. It ends with this one, and whatever it started ends with it."""
-    context = multiprocessing.get_context("spawn")
-    return ProcessPool(processes, initializer=_initialise, initargs=[cloudpickle.dumps(load)], context=context)

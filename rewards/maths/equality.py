@@ -30,7 +30,7 @@ def parse(formula: str) -> Any:
     from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, latex2sympy
     from math_verify.grader import should_treat_as_complex
 
-    depths = itertools.accumulate((each in "([{") - (each in ")]}") for each in formula)
+    depths = itertools.accumulate((char in "([{") - (char in ")]}") for char in formula)
     if re.search(r"\d[eE][-+]?\d{5}", formula) or max(depths, default=0) > _DEEPEST:
         return None
     try:
@@ -76,7 +76,7 @@ def as_number(formula: str) -> Number | None:
         return None
     from sympy import Float, Rational
 
-    exact = expression.xreplace({each: Rational(str(each)) for each in expression.atoms(Float)}).doit()
+    exact = expression.xreplace({atom: Rational(str(atom)) for atom in expression.atoms(Float)}).doit()
     if exact.is_Rational:
         return Number(Fraction(exact.p, exact.q))
     value = exact.evalf(_DIGITS + 10)
@@ -118,7 +118,7 @@ def _verified(gold: Any, given: Any) -> bool:
     # No timeout of its own: that would read as a wrong answer. The pool kills a process that hangs.
     if _is_huge(given) or not verify(gold, given, timeout_seconds=None, allow_set_relation_comp=True):
         return False
-    expected, found = (_sizes(getattr(each, "rhs", each) if _is_assignment(each) else each) for each in (gold, given))
+    expected, found = (_sizes(getattr(side, "rhs", side) if _is_assignment(side) else side) for side in (gold, given))
     return len(expected) != len(found) or all(
         a == b or not cmath.isfinite(a) or cmath.isclose(a, b, rel_tol=1e-5)
         for a, b in zip(expected, found, strict=True)
@@ -134,7 +134,7 @@ def _results(formula: str) -> list[str]:
     steps = _RELATION.split(formula)
     if len({number.value for step in steps if (number := read_number(step)) and not number.percent}) > 2:  # 6 = 8 = 7
         return []
-    exact, approximately, rounded = (each.strip() for each in steps[-1].partition("\\approx"))
+    exact, approximately, rounded = (part.strip() for part in steps[-1].partition("\\approx"))
     if not approximately:
         return [exact]
     value, shown = as_number(exact) if exact else None, read_number(rounded)
@@ -155,11 +155,8 @@ def same_union(gold: str, alternatives: list[str]) -> bool:
     from sympy import Or
 
     parts = list(map(parse, alternatives))
-    if (
-        not all(re.search(r"[<>]|\\[lg]e", alternative) for alternative in alternatives)
-        or None in parts
-        or parse(gold) is None
-    ):
+    are_inequalities = all(re.search(r"[<>]|\\[lg]e", alternative) for alternative in alternatives)
+    if not are_inequalities or None in parts or parse(gold) is None:
         return False
     try:
         return _verified(parse(gold), Or(*parts).as_set())
@@ -169,15 +166,11 @@ def same_union(gold: str, alternatives: list[str]) -> bool:
 
 def same_value(gold: str, given: str) -> bool:
     """Both are normalised, and without words."""
-    if gold == given or all(re.fullmatch(r"\d\d?:\d\d", each) for each in (gold, given)):  # 4:30 is not 2:15
+    if gold == given or all(re.fullmatch(r"\d\d?:\d\d", side) for side in (gold, given)):  # 4:30 is not 2:15
         return gold.lstrip("0") == given.lstrip("0")
-    if (
-        (bases := [_IN_A_BASE.fullmatch(each) for each in (gold, given)])
-        and bases[0]
-        and bases[1]
-        and gold[0].isdigit()
-    ):
-        return bases[0].groups() == bases[1].groups()
+    gold_in_base, given_in_base = _IN_A_BASE.fullmatch(gold), _IN_A_BASE.fullmatch(given)
+    if gold_in_base and given_in_base and gold[0].isdigit():
+        return gold_in_base.groups() == given_in_base.groups()
     named = re.fullmatch(r"\\?[a-zA-Z]+(?:_\{?\w+\}?)? ?(?:=|\\in\b)([^=]+)", gold)
     target = named[1].strip() if named else _results(gold)[0] if "=" not in gold else gold
     if (expected := as_number(target)) is None:

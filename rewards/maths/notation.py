@@ -95,7 +95,7 @@ def normalised(text: str) -> str:
     """As LaTeX without delimiters: symbols, spacing, styles and currency signs are spelt one way or left out."""
     if not text.isascii():
         text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺]+", lambda found: f"^{{{found[0].translate(_SUPERSCRIPTS)}}}", text)
-        text = "".join(each if each.isascii() else _character(each) for each in text)
+        text = "".join(char if char.isascii() else _character(char) for char in text)
     for _ in range(2):
         text = _STYLE.sub(lambda found: f" {found[1][1:-1]} ", text)
     text = re.sub(r"\\text ?\{([^{}a-zA-Z]*|\W*per ?cent\W*)\}", r"\1", text)
@@ -128,6 +128,8 @@ def without_e_notation(formula: str) -> str:
 
 @dataclass(frozen=True)
 class Number:
+    """An exact value, with how it was written."""
+
     value: Fraction
     percent: bool = False
     last_place: Fraction | None = None  # of a decimal that is long enough to stand for a longer value

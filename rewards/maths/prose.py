@@ -70,7 +70,7 @@ class Value:
     @property
     def unit(self) -> str | None:
         word = self.after.partition(" ")[0]
-        return next((_UNITS[each] for each in (word, word.removesuffix("s")) if each in _UNITS), None)
+        return next((_UNITS[name] for name in (word, word.removesuffix("s")) if name in _UNITS), None)
 
     @property
     def is_definite(self) -> bool:
@@ -78,7 +78,7 @@ class Value:
 
 
 def _is_word(letters: str, left: str, right: str) -> bool:
-    """Or else a product of variables. `left` is the mathematics since the last word."""
+    """Whether the letters are a word, and not a product of variables. `left` is the formula since the last word."""
     if not letters.isascii():
         return len(letters) > 1 or letters > "\u2e7f"  # one Greek letter is a variable; one CJK character, a word
     attached, lower = bool(left) and not left.endswith(" "), letters.lower()
@@ -269,4 +269,4 @@ def _split(value: Value) -> list[Value]:
         if not depth and mark[0] in ",; ":
             parts.append(formula[start : mark.start()])
             start = mark.end()
-    return [replace(value, formula=each.strip()) for each in (*parts, formula[start:]) if each.strip()]
+    return [replace(value, formula=part.strip()) for part in (*parts, formula[start:]) if part.strip()]

@@ -38,7 +38,7 @@ _ALTERNATIVE_BEFORE = re.compile(r"\S*(?:\d|\b[A-J]\b)\S* or (?:maybe |perhaps )
 
 @dataclass(frozen=True)
 class Statement:
-    """A box holds an answer. A line may wrap it in a sentence, and a phrase counts only if the answer comes next."""
+    """Text that may give the answer. A line may wrap it in a sentence; a phrase counts only if it comes next."""
 
     text: str
     kind: Literal["box", "line", "phrase", "unmarked"]

@@ -42,7 +42,7 @@ def _defines(block: str, names: frozenset[str], as_variable: bool) -> bool:
 def _definitions(block: str) -> list[ast.stmt]:
     kinds = Definition | ast.Import | ast.ImportFrom | ast.Assign | ast.AnnAssign
     tree = parse(block)
-    return [each for each in tree.body if isinstance(each, kinds)] if tree else []
+    return [node for node in tree.body if isinstance(node, kinds)] if tree else []
 
 
 def _completed(blocks: list[str], index: int, subjects: frozenset[str]) -> str:
@@ -50,21 +50,21 @@ def _completed(blocks: list[str], index: int, subjects: frozenset[str]) -> str:
     tree = parse(blocks[index])
     if tree is None or len(blocks) == 1:
         return blocks[index]
-    others = [each for number, block in enumerate(blocks) if number != index for each in _definitions(block)]
+    others = [node for number, block in enumerate(blocks) if number != index for node in _definitions(block)]
     own, first_later = defined_names(tree.body), sum(len(_definitions(block)) for block in blocks[:index])
     later = list(enumerate(others))[first_later:]
-    corrections = {number for number, each in later if isinstance(each, Definition) and each.name in own}
+    corrections = {number for number, node in later if isinstance(node, Definition) and node.name in own}
     have, taken = set(own), set(corrections)
     missing = free_names(tree).union(subjects, *(free_names(others[number]) for number in corrections)) - have
     while missing:
         have |= missing
         needed: set[str] = set()
-        for number, each in reversed(list(enumerate(others))):
-            names = bound_names(each) if isinstance(each, ast.Import | ast.ImportFrom) else defined_names([each])
+        for number, node in reversed(list(enumerate(others))):
+            names = bound_names(node) if isinstance(node, ast.Import | ast.ImportFrom) else defined_names([node])
             if names & missing:
                 missing -= names
                 taken.add(number)
-                needed |= free_names(each)
+                needed |= free_names(node)
         missing = needed - have
     # What builds on the block, such as a subclass, comes after it.
     before: list[str] = []
@@ -78,10 +78,10 @@ def _completed(blocks: list[str], index: int, subjects: frozenset[str]) -> str:
 def _program(blocks: list[str]) -> str:
     """The last block that reads the input. If it only defines things, the next block that calls them follows it."""
     real = [index for index, block in enumerate(blocks) if not _FAKES_INPUT.search(block)] or [len(blocks) - 1]
-    index = ([each for each in real if _READS_INPUT.search(blocks[each])] or real)[-1]
+    index = ([place for place in real if _READS_INPUT.search(blocks[place])] or real)[-1]
     tree = parse(blocks[index])
     if tree and len(_definitions(blocks[index])) == len(tree.body):
-        for later in (each for each in real if each > index):
+        for later in (place for place in real if place > index):
             if (caller := parse(blocks[later])) and free_names(caller) & defined_names(tree.body):
                 blocks = [*blocks[:index], f"{blocks[index]}\n{blocks[later]}"]
                 break
@@ -125,7 +125,7 @@ def contest_prelude(code: str) -> str:
     """Deep recursion, and the usual imports for the names that the code lacks, such as `List`."""
     lines, tree = [_DEEP_RECURSION], parse(code)
     for name in sorted(used_names(tree) - BUILTINS) if tree else ():
-        module = next((each for each in _STAR_IMPORTS if hasattr(import_module(each), name)), None)
+        module = next((library for library in _STAR_IMPORTS if hasattr(import_module(library), name)), None)
         if name == "bisect" and not re.search(r"\bbisect\.", code):
             lines.append("from bisect import bisect")
         elif name in _MODULES:

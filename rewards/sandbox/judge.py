@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
-from groupwise.rewards.sandbox.remote import Handle, Peer
+from groupwise.rewards.sandbox.proxy import Peer, Proxy
 
 _TOLERANCE = 1e-6
 
@@ -21,7 +21,7 @@ def matches(result: Any, expected: Any) -> bool:
     if isinstance(expected, list | tuple):
         return isinstance(result, list | tuple) and len(result) == len(expected) and all(map(matches, result, expected))
     if isinstance(expected, dict) and isinstance(result, dict):
-        given, wanted = ({str(key): value for key, value in each.items()} for each in (result, expected))
+        given, wanted = ({str(key): value for key, value in mapping.items()} for mapping in (result, expected))
         same_keys = len(result) == len(expected) and given.keys() == wanted.keys()
         return same_keys and all(matches(given[key], wanted[key]) for key in wanted)
     if isinstance(expected, float) and type(result) in (int, float):
@@ -48,15 +48,15 @@ class _Names(dict[str, Any]):
         self.failed = True
 
     def type_of(self, value: Any) -> Any:
-        """Stands for `type`, so that `type(tree) is Tree` holds for a handle."""
-        kind = self._peer.request("type", value) if isinstance(value, Handle) else None
-        return kind if isinstance(kind, Handle) else type(value)
+        """Stands for `type`, so that `type(tree) is Tree` holds for a proxy."""
+        kind = self._peer.request("type", value) if isinstance(value, Proxy) else None
+        return kind if isinstance(kind, Proxy) else type(value)
 
     def of_solution(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
         value = self._peer.request("global", name)
-        if isinstance(value, Handle) and name[0].isupper():
+        if isinstance(value, Proxy) and name[0].isupper():
             value._is_class_ = True
         return value
 
@@ -95,7 +95,7 @@ def _parameters(*owners: Any) -> Iterator[dict[str, Any]]:
             raise ValueError("no parameters, so the test would be skipped")
         axes.append([dict(zip(names, row, strict=True)) for row in rows])
     for combination in itertools.product(*axes):
-        yield {name: value for each in combination for name, value in each.items()}
+        yield {name: value for row in combination for name, value in row.items()}
 
 
 def _hook(owner: Any, name: str, subject: Any) -> None:

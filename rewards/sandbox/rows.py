@@ -43,6 +43,8 @@ Test = dict[str, Any]  # a `Script`; or "function", "arguments", "accepted"; or 
 
 @dataclass(frozen=True)
 class Suite:
+    """One row's tests, and what they need of the solution."""
+
     tests: list[Test]
     subjects: frozenset[str]  # the names that the tests expect of the solution
     prelude: str  # runs before the solution
@@ -53,11 +55,11 @@ class Suite:
     def imports(self) -> list[str]:
         """The import statements without which no solution can pass."""
         sources = (self.prelude, *(test.get(part, "") for test in self.tests for part in ("imports", "script")))
-        found = (each for source in dict.fromkeys(sources) for each in required_imports(parse(source)))
+        found = (line for source in dict.fromkeys(sources) for line in required_imports(parse(source)))
         # The tests may themselves put a module in place.
         planted = (re.findall(r"sys\.modules(?:\[|\.setdefault\()['\"](\w+)", source) for source in sources)
         given = "|".join({"solution"}.union(*planted))
-        return [each for each in dict.fromkeys(found) if not re.match(rf"(from|import) ({given})\b", each)]
+        return [line for line in dict.fromkeys(found) if not re.match(rf"(from|import) ({given})\b", line)]
 
 
 @contextlib.contextmanager
@@ -106,7 +108,7 @@ def _is_empty(value: Any) -> bool:
 def _code(value: Any) -> str:
     """Source, whether it is text or a list of lines."""
     value = _decoded(value) if isinstance(value, str) and value.startswith("[") else value
-    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+    if isinstance(value, list) and all(isinstance(line, str) for line in value):
         return "\n".join(value)
     return value if isinstance(value, str) else ""
 
@@ -132,11 +134,11 @@ def _stub(row: Mapping[str, Any]) -> tuple[str, str]:
             continue
         for code in (text, *reversed(python_blocks(text))):
             tree = parse(code) or parse(code.rstrip() + "\n    pass")
-            if tree and any(isinstance(each, Definition) for each in tree.body):
+            if tree and any(isinstance(node, Definition) for node in tree.body):
                 last, asked = tree.body[-1], re.split(r"\W", str(row["entry_point"]))[0]
                 if code is not text and asked not in defined_names(tree.body):
                     continue
-                given = [each for each in tree.body if _is_given(each, asked)]
+                given = [node for node in tree.body if _is_given(node, asked)]
                 is_stub = isinstance(last, Function) and last.name == asked
                 return code if is_stub else "", "\n".join(map(ast.unparse, given))
     return "", ""
@@ -144,15 +146,15 @@ def _stub(row: Mapping[str, Any]) -> tuple[str, str]:
 
 def _is_preamble(body: list[ast.stmt]) -> bool:
     """Whether it is imports and constants alone, as in LeetCodeDataset."""
-    imports = [each for each in body if isinstance(each, ast.Import | ast.ImportFrom)]
-    return bool(imports) and all(each in imports or isinstance(each, ast.Assign | ast.AnnAssign) for each in body)
+    imports = [node for node in body if isinstance(node, ast.Import | ast.ImportFrom)]
+    return bool(imports) and all(node in imports or isinstance(node, ast.Assign | ast.AnnAssign) for node in body)
 
 
 def _is_given(statement: ast.stmt, asked: str) -> bool:
     if isinstance(statement, Function):
         is_empty = all(
-            isinstance(each, ast.Pass) or (isinstance(each, ast.Expr) and isinstance(each.value, ast.Constant))
-            for each in statement.body
+            isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
+            for node in statement.body
         )
         return statement.name != asked and not is_empty
     if isinstance(statement, ast.ClassDef):
@@ -170,7 +172,7 @@ def reference_solution(columns: dict[str, Any], answer: Any) -> str | None:
     solutions = _decoded(row.get("solutions")) if str(row.get("solutions"))[:1] == "[" else None
     first = solutions[0] if isinstance(solutions, list) and solutions else None
     named = (row.get(name) for name in ("canonical_solution", "code", "gold_standard_solution", "solution"))
-    text = next((each for each in (*named, first, answer) if isinstance(each, str) and each.strip()), None)
+    text = next((text for text in (*named, first, answer) if isinstance(text, str) and text.strip()), None)
     if text is None:
         return None
     if text[0].isspace() and parse(text) is None and (stub := _stub(row)[0]):
@@ -187,7 +189,7 @@ def _text(value: Any) -> str:
 
 
 def _with_integer_keys(argument: Any) -> Any:
-    """JSON has made text of them."""
+    """Restores a dictionary's integer keys, which JSON has turned into text."""
     if isinstance(argument, dict) and all(re.fullmatch(r"0|-?[1-9][0-9]*", str(key)) for key in argument):
         return {int(key): value for key, value in argument.items()}
     return argument
@@ -195,12 +197,12 @@ def _with_integer_keys(argument: Any) -> Any:
 
 def _known_keys(value: dict[str, Any], known: set[str]) -> dict[str, Any]:
     """Without the nulls that Arrow gives a row for the keys of other rows."""
-    unknown = [key for key, each in value.items() if key not in known | _LABELS and not _is_empty(each)]
+    unknown = [key for key, field in value.items() if key not in known | _LABELS and not _is_empty(field)]
     if unknown:
         raise UnusableGoldError(f"the tests have a key {unknown[0]!r:.40}, which may change what they mean")
     if not str(value.get("language") or "python").lower().startswith("py"):
         raise UnusableGoldError(f"the tests are for {value['language']!r:.40}, not for Python")
-    return {key: each for key, each in value.items() if each is not None or key == "output"}
+    return {key: field for key, field in value.items() if field is not None or key == "output"}
 
 
 def _function_name(*holders: Any) -> str | None:
@@ -219,7 +221,7 @@ class _Reader:
         self.prelude = f"{given}\n{_code(row.get('test_imports'))}"
         self._setup = f"{self.prelude}\n{_code(row.get('test_setup_code'))}".strip()
         reference = parse(reference_solution(row, None) or "")
-        definitions = [each for each in reference.body if isinstance(each, Definition)] if reference else []
+        definitions = [node for node in reference.body if isinstance(node, Definition)] if reference else []
         self._declared = frozenset({self._entry_point, *defined_names(definitions)})
 
     def read(self, value: Any, function: str | None = None) -> list[Test]:
@@ -233,13 +235,13 @@ class _Reader:
             return self._columns(_known_keys(value, {"inputs", "outputs", "language", *_FUNCTION_KEYS}), function)
         if not isinstance(value, list):
             raise UnusableGoldError(f"the tests should be code, or a list of inputs and outputs, not {value!r:.60}")
-        return [self._test(each, function) for each in value]
+        return [self._test(test, function) for test in value]
 
     def _columns(self, value: dict[str, Any], function: str | None) -> list[Test]:
         inputs, outputs, function = value["inputs"], value["outputs"], _function_name(value) or function
         if len(inputs) != len(outputs):
             raise UnusableGoldError("the tests have unequal numbers of inputs and outputs")
-        tests = [self._pair(*each, function) for each in zip(inputs, outputs, strict=True)]
+        tests = [self._pair(*pair, function) for pair in zip(inputs, outputs, strict=True)]
         if function and all(isinstance(output, list) and len(output) == 1 for output in outputs):
             # APPS wraps every result of a Codewars problem, whose starter code is a function, in a list.
             is_wrapped = str(self._row.get("starter_code", "")).lstrip().startswith("def ")
@@ -275,11 +277,11 @@ class _Reader:
             except ValueError:
                 raise UnusableGoldError(f"the call {given!r:.40} or its result {expected!r:.40} is not JSON") from None
         elif isinstance(given, list | tuple):
-            arguments = [_with_integer_keys(each) for each in given]
+            arguments = [_with_integer_keys(argument) for argument in given]
         else:
             raise UnusableGoldError(f"the arguments of {function} should be a list, not {given!r:.60}")
         try:
-            marshal.dumps([arguments, expected])  # as the warden will get them
+            marshal.dumps([arguments, expected])  # as the monitor will get them
         except ValueError:
             raise UnusableGoldError(f"the call {given!r:.40} or its result is not plain data") from None
         return {"function": function, "arguments": arguments, "accepted": [expected]}
@@ -294,7 +296,7 @@ def read_suite(columns: Mapping[str, Any], column: str = "tests") -> Suite:
     groups = TEST_COLUMNS if column_key(column) == "tests" else ((column,),)
     try:
         with _long_integers():
-            found = ({name: each for name in group if not _is_empty(each := _find(row, name))} for group in groups)
+            found = ({name: cell for name in group if not _is_empty(cell := _find(row, name))} for group in groups)
             values = next(filter(None, found), {})
             is_contest = columns.get("starter_code") is not None or bool(_CONTEST_COLUMNS & values.keys())
             reader = _Reader(row, is_contest)

@@ -1,6 +1,6 @@
 """What starts in the sandbox, for one test: a program alone, or a judge and the solution that it forks.
 
-The solution is forked before the test is read, so its memory holds no expected value, and it closes the warden's
+The solution is forked before the test is read, so its memory holds no expected value, and it closes the monitor's
 socket, on which the test comes and the verdict goes.
 """
 
@@ -25,7 +25,7 @@ _REFUSED_CALLS = {
 
 
 def _prctl(*args: object) -> int:
-    values = [ctypes.c_ulong(each) if isinstance(each, int) else each for each in (*args, 0, 0, 0)[:5]]
+    values = [ctypes.c_ulong(arg) if isinstance(arg, int) else arg for arg in (*args, 0, 0, 0)[:5]]
     return int(ctypes.CDLL(None).prctl(*values))
 
 
@@ -61,7 +61,7 @@ def _function(name: str) -> object:
 
 
 def _serve_solution(reading: int, writing: int) -> None:
-    from groupwise.rewards.sandbox.remote import Peer
+    from groupwise.rewards.sandbox.proxy import Peer
 
     peer = Peer(reading, writing, is_judge=False)
     peer.operations |= {
@@ -75,35 +75,35 @@ def _serve_solution(reading: int, writing: int) -> None:
 
 def _judge(reading: int, writing: int, receive: Callable[[], bytes], prelude: str, code: str) -> str:
     from groupwise.rewards.sandbox.judge import passes_call, passes_script
-    from groupwise.rewards.sandbox.remote import Peer
+    from groupwise.rewards.sandbox.proxy import Peer
 
     peer, test = Peer(reading, writing, is_judge=True), marshal.loads(receive())
     try:
         peer.request("load", prelude, code)
         return "passed" if (passes_script if "script" in test else passes_call)(peer, test) else "failed"
     except BaseException as error:
-        exhausted = (errno.ENOMEM, errno.ENOSPC)  # its files count as memory, and may fill up before the warden looks
+        exhausted = (errno.ENOMEM, errno.ENOSPC)  # its files count as memory, and may fill up before the monitor looks
         no_memory = isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in exhausted)
         return "memory" if no_memory else "failed"
 
 
-def main(warden: int, receive: Callable[[], bytes]) -> None:
-    """`receive` reads the warden's next message."""
+def main(monitor: int, receive: Callable[[], bytes]) -> None:
+    """`receive` reads the monitor's next message."""
     _refuse_uncounted_memory()
     sys.set_int_max_str_digits(0)
     prelude, code, is_program = marshal.loads(receive())
     if is_program:
-        os.close(warden)
+        os.close(monitor)
         _load("__main__", prelude, code)
         return
     _prctl(_PR_SET_DUMPABLE, 0)  # the solution may then neither trace the judge nor read its memory
     (requests, to_solution), (replies, to_judge) = os.pipe(), os.pipe()
     is_judge = os.fork() != 0
-    for descriptor in (requests, to_judge) if is_judge else (warden, replies, to_solution):
+    for descriptor in (requests, to_judge) if is_judge else (monitor, replies, to_solution):
         os.close(descriptor)
     if is_judge:
-        os.write(warden, _judge(replies, to_solution, receive, prelude, code).encode())
+        os.write(monitor, _judge(replies, to_solution, receive, prelude, code).encode())
     else:
-        _prctl(_PR_SET_DUMPABLE, 1)  # for the warden to measure it
+        _prctl(_PR_SET_DUMPABLE, 1)  # for the monitor to measure it
         _serve_solution(requests, to_judge)
     os._exit(0)

@@ -2,12 +2,11 @@
 
 import ast
 import textwrap
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 from groupwise.rewards.answers import UnusableGoldError
+from groupwise.rewards.sandbox.checks import FailureRecorder, can_fail, is_assertion, is_constant_assert
 from groupwise.rewards.sandbox.syntax import (
     BUILTINS,
     Definition,
@@ -18,6 +17,7 @@ from groupwise.rewards.sandbox.syntax import (
     last_name,
     parse,
     used_names,
+    walk,
 )
 
 _PYTEST = {"raises", "approx", "fail", "param", "mark", "main"}
@@ -28,24 +28,26 @@ _ONE_PROCESS_MODULES = {"inspect", "doctest", "tracemalloc", "pandas", "torch", 
 _ONE_PROCESS_CALLS = {"assertWarns", "assertWarnsRegex", "assertLogs", "assertNoLogs", "catch_warnings"}
 _PATCHABLE = {"sys.stdin", "sys.stdout", "sys.stderr", "builtins.input", "builtins.print"}
 _EXITS = {"exit", "quit", "sys.exit", "os._exit", "SystemExit"}
-_BROAD = {"Exception", "BaseException", "AssertionError"}
-# Names that tests use without importing them.
-_LIBRARY = {
-    **dict.fromkeys(("Counter", "OrderedDict", "defaultdict", "deque", "namedtuple"), "collections"),
-    **dict.fromkeys(("isclose", "isnan", "fabs", "sqrt", "inf"), "math"),
-    "Fraction": "fractions",
-    "Decimal": "decimal",
-    "deepcopy": "copy",
-}
 _MODULES = (
     "bisect cmath collections copy datetime decimal fractions functools heapq io itertools json math numpy operator os "
     "pytest random re statistics sys time unittest asyncio"
 )
-_MODULE_IMPORTS = {name: f"import {name}" for name in _MODULES.split()} | {"np": "import numpy as np"}
+_MEMBERS = {
+    "collections": "Counter OrderedDict defaultdict deque namedtuple",
+    "math": "isclose isnan fabs sqrt inf",
+    "fractions": "Fraction",
+    "decimal": "Decimal",
+    "copy": "deepcopy",
+}
+# The names that tests use without importing them, and the statement that imports each.
+_IMPORTS = {name: f"import {name}" for name in _MODULES.split()} | {"np": "import numpy as np"}
+_IMPORTS |= {name: f"from {module} import {name}" for module, names in _MEMBERS.items() for name in names.split()}
 
 
 @dataclass(frozen=True)
 class Script:
+    """A test that is code, prepared for the judge."""
+
     script: str
     imports: str  # what it uses without importing
     functions: list[str]  # to call, unless the script has
@@ -66,30 +68,6 @@ def _parsed(code: str) -> ast.Module:
     return tree
 
 
-def _is_constant_assert(node: ast.AST, truth: bool) -> bool:
-    return isinstance(node, ast.Assert) and isinstance(node.test, ast.Constant) and bool(node.test.value) == truth
-
-
-def _is_assertion(node: ast.AST) -> bool:
-    """An assert that looks at something, or a call such as `assertEqual` or `pytest.raises`."""
-    if isinstance(node, ast.Assert):
-        return not isinstance(node.test, ast.Constant)
-    return isinstance(node, ast.Call) and (last_name(node).startswith("assert") or last_name(node) == "raises")
-
-
-def _is_failure(node: ast.AST) -> bool:
-    fails = isinstance(node, ast.Call) and last_name(node) == "fail"
-    return fails or isinstance(node, ast.Raise) or _is_constant_assert(node, False)
-
-
-def _nodes(*trees: ast.AST) -> Iterator[ast.AST]:
-    return (node for tree in trees for node in ast.walk(tree))
-
-
-def _can_fail(*trees: ast.AST) -> bool:
-    return any(_is_assertion(node) or _is_failure(node) for node in _nodes(*trees))
-
-
 def split_asserts(code: str) -> list[str]:
     """Each assert is a test, after whatever else stands before it. With any other ending, the whole is one."""
     body = _parsed(code).body
@@ -101,7 +79,7 @@ def split_asserts(code: str) -> list[str]:
         if not isinstance(statement, ast.Assert):
             before += ast.unparse(statement) + "\n"
             variables |= set() if isinstance(statement, Definition) else defined_names([statement])
-        elif not _is_constant_assert(statement, True):
+        elif not is_constant_assert(statement, True):
             tests.append(before + ast.unparse(statement))
             if variables & used_names(statement):  # `assert stack.pop() == 2` changes what the next one sees
                 before += f"try:\n    bool({ast.unparse(statement.test)})\nexcept Exception:\n    pass\n"
@@ -127,7 +105,8 @@ def _unsupported(node: ast.AST) -> str | None:
         case ast.alias("pytest", str(name)):
             return f"imports pytest as {name}, which is not supported"
         case ast.ImportFrom("pytest" | "unittest" as module, names):
-            refused = [e.name for e in names if (e.name not in _PYTEST if module == "pytest" else e.name in _SKIPS)]
+            imported = [alias.name for alias in names]
+            refused = [name for name in imported if (name not in _PYTEST if module == "pytest" else name in _SKIPS)]
             return f"uses {module}.{refused[0]}, which is not supported" if refused else None
         case ast.alias(name) | ast.ImportFrom(str(name)) if name.partition(".")[0] in _ONE_PROCESS_MODULES:
             return f"uses {name}, which needs the solution in the test's own process"
@@ -146,7 +125,7 @@ def _needs_one_process(call: ast.Call) -> bool:
 
 
 def _is_mock_patch(function: ast.expr) -> bool:
-    """And not a method of the solution, such as a client's `patch`."""
+    """Whether it is `mock.patch`, and not a method of the solution such as a client's `patch`."""
     return ast.unparse(function).startswith(("patch", "mock.patch", "unittest.mock.patch"))
 
 
@@ -182,95 +161,22 @@ def _top_level(tree: ast.Module) -> list[ast.stmt]:
         ):
             succeeds = not args or (isinstance(args[0], ast.Constant) and not args[0].value)
             body[-1:] = [] if succeeds else [ast.Assert(ast.UnaryOp(ast.Not(), args[0]))]
-    for scope in (body, *(each.body for each in body if isinstance(each, ast.ClassDef))):
+    for scope in (body, *(node.body for node in body if isinstance(node, ast.ClassDef))):
         seen = set()
-        for index, each in reversed(list(enumerate(scope))):
-            if isinstance(each, Definition) and each.name.lower().startswith("test"):
-                if each.name in seen and each.name not in used_names(tree):
-                    each.name += f"_{index}"
-                seen.add(each.name)
+        for index, node in reversed(list(enumerate(scope))):
+            if isinstance(node, Definition) and node.name.lower().startswith("test"):
+                if node.name in seen and node.name not in used_names(tree):
+                    node.name += f"_{index}"
+                seen.add(node.name)
     return body
-
-
-def _statements(code: str) -> list[ast.stmt]:
-    return ast.parse(code).body
-
-
-class _FailureRecorder(ast.NodeTransformer):
-    """Makes a failed check call `__failed__()`, which no `except` can undo."""
-
-    def __init__(self, checkers: set[str]) -> None:
-        self._checkers = checkers  # the test's functions that have checks
-        self._recorded: str | None = "BaseException"
-
-    def _record(self, body: list[ast.stmt], kind: str | None) -> list[ast.stmt]:
-        if kind is None:
-            return body
-        handler = ast.ExceptHandler(ast.Name(kind), None, _statements("__failed__(); raise"))
-        return [ast.Try(body, [handler], [], [])]
-
-    def _visit_each(self, body: list[ast.stmt], recorded: str | None) -> list[ast.stmt]:
-        before, self._recorded = self._recorded, recorded if self._recorded else None
-        module = ast.Module(body, [])
-        self.generic_visit(module)
-        self._recorded = before
-        return module.body
-
-    def _checks(self, body: list[ast.stmt]) -> bool:
-        return any(_is_assertion(node) or last_name(node) in self._checkers for node in _nodes(*body))
-
-    def _visit_try(self, node: ast.Try | ast.TryStar) -> ast.AST:
-        broad = [handler for handler in node.handlers if not handler.type or used_names(handler.type) & _BROAD]
-        swallowing = [each for each in broad if not any(map(_is_assertion, _nodes(*each.body)))]
-        checks = self._checks(node.body)
-        for statement in node.body:  # `f(-1); raise Exception("should have raised")`
-            if swallowing and isinstance(statement, ast.Raise):
-                node.body.insert(node.body.index(statement), *_statements("__failed__()"))
-                break
-        # A handler that checks something itself decides the outcome; a narrow one expects its exception.
-        body = self._visit_each(node.body, None if len(broad) > len(swallowing) else "AssertionError")
-        node.body = []
-        self.generic_visit(node)
-        node.body = body
-        for handler in swallowing if checks else ():
-            handler.body[:0] = _statements("__failed__()")
-        return node
-
-    def _visit_with(self, node: ast.With | ast.AsyncWith) -> ast.AST | list[ast.stmt]:
-        managers = [each.context_expr for each in node.items]
-        expecting = [manager for manager in managers if "raises" in last_name(manager).lower()]
-        if expecting:
-            kind = None if "AssertionError" in used_names(expecting[0]) else "AssertionError"
-            node.body = self._visit_each(node.body, kind)
-            return self._record([node], self._recorded)
-        suppresses = any(last_name(manager) == "suppress" and used_names(manager) & _BROAD for manager in managers)
-        kind = self._recorded if suppresses and self._checks(node.body) else None
-        node.body = self._record(self._visit_each(node.body, self._recorded), kind)
-        return node
-
-    def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, ast.Try | ast.TryStar):
-            return self._visit_try(node)
-        if isinstance(node, ast.With | ast.AsyncWith):
-            return self._visit_with(node)
-        if isinstance(node, ast.Raise):
-            return self._record([node], self._recorded if last_name(node.exc) == "AssertionError" else None)
-        if isinstance(node, ast.Assert | ast.Expr):
-            return self._record([node], self._recorded if _can_fail(node) else None)
-        if isinstance(node, ast.expr):
-            return node
-        self.generic_visit(node)
-        if isinstance(node, Function) and node.name.startswith("test") and _can_fail(node):
-            node.body = self._record(node.body, self._recorded)
-        return node
 
 
 def _required(function: Function) -> set[str]:
     """The parameters that have no default, and that neither `parametrize` nor `patch` fills."""
-    positional = [each.arg for each in (*function.args.posonlyargs, *function.args.args)]
+    positional = [arg.arg for arg in (*function.args.posonlyargs, *function.args.args)]
     names = positional[: len(positional) - len(function.args.defaults)]
-    patches = [each for each in function.decorator_list if isinstance(each, ast.Call) and last_name(each) == "patch"]
-    mocks = sum(len(each.args) == 1 and all(key.arg != "new" for key in each.keywords) for each in patches)
+    patches = [call for call in function.decorator_list if isinstance(call, ast.Call) and last_name(call) == "patch"]
+    mocks = sum(len(patch.args) == 1 and all(key.arg != "new" for key in patch.keywords) for patch in patches)
     return set(names[: max(len(names) - mocks, 0)]) - _parametrized(function)
 
 
@@ -278,7 +184,7 @@ def _parametrized(definition: Definition) -> set[str]:
     names = set()
     for mark in definition.decorator_list:
         if isinstance(mark, ast.Call) and last_name(mark) == "parametrize":
-            for node in _nodes(*mark.args[:1], *(key.value for key in mark.keywords if key.arg == "argnames")):
+            for node in walk(*mark.args[:1], *(key.value for key in mark.keywords if key.arg == "argnames")):
                 if isinstance(node, ast.Constant):
                     names |= set(str(node.value).replace(",", " ").split())
     return names
@@ -287,60 +193,56 @@ def _parametrized(definition: Definition) -> set[str]:
 def _test_classes(body: list[ast.stmt]) -> list[ast.ClassDef]:
     cases: dict[str, ast.ClassDef] = {}
     others = []
-    for each in body:
-        if isinstance(each, ast.ClassDef):
-            if any(last_name(base).endswith("TestCase") or last_name(base) in cases for base in each.bases):
-                cases[each.name] = each
-            elif each.name.startswith("Test") and any(name.startswith("test") for name in defined_names(each.body)):
-                others.append(each)
+    for node in body:
+        if isinstance(node, ast.ClassDef):
+            if any(last_name(base).endswith("TestCase") or last_name(base) in cases for base in node.bases):
+                cases[node.name] = node
+            elif node.name.startswith("Test") and any(name.startswith("test") for name in defined_names(node.body)):
+                others.append(node)
     mixins = {last_name(base) for case in cases.values() for base in case.bases}
-    return [*cases.values(), *(each for each in others if each.name not in mixins)]
+    return [*cases.values(), *(node for node in others if node.name not in mixins)]
 
 
 def _entry_points(code: str, tree: ast.Module, checkers: set[str]) -> tuple[list[Function], list[ast.ClassDef]]:
     """The functions and classes for the judge to run. Refuses a test with a check that would not be reached."""
     used, classes = used_names(tree), _test_classes(tree.body)
     functions = [
-        each
-        for each in tree.body
-        if isinstance(each, Function)
-        and not _required(each)
-        and not each.name.lower().startswith(("setup", "teardown"))
-        and (each.name.startswith("test") or (each.name in checkers and each.name not in used))
+        node
+        for node in tree.body
+        if isinstance(node, Function)
+        and not _required(node)
+        and not node.name.lower().startswith(("setup", "teardown"))
+        and (node.name.startswith("test") or (node.name in checkers and node.name not in used))
     ]
-    methods = [(kind, each) for kind in classes for each in kind.body if isinstance(each, Function)]
+    methods = [(kind, method) for kind in classes for method in kind.body if isinstance(method, Function)]
     for kind, method in methods:
         if method.name.startswith("test") and len(_required(method) - _parametrized(kind)) > 1:
             raise _refuse(code, f"needs a fixture in {method.name}, which is not supported")
         if isinstance(method, ast.AsyncFunctionDef) and any(last_name(base) == "TestCase" for base in kind.bases):
             raise _refuse(code, f"would never await {method.name}; use IsolatedAsyncioTestCase")
     dropped = {last_name(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
-    in_class = {id(each) for kind in tree.body if isinstance(kind, ast.ClassDef) for each in kind.body}
-    for each in (node for node in ast.walk(tree) if isinstance(node, Definition)):
-        is_test = each.name.startswith(("test", "check")) or each.name in {kind.name for kind in classes}
-        if isinstance(each, Function) and each.name.startswith("test") and _yields(each):
-            raise _refuse(code, f"yields in {each.name}, so its asserts would not run")
-        if isinstance(each, ast.ClassDef):
-            is_test = any(_is_assertion(node) for node in ast.walk(each))
-        reached = each.name in used or each in functions or each in classes or id(each) in in_class
-        if (
-            isinstance(each, ast.AsyncFunctionDef)
-            and each.name in dropped
-            and each not in functions
-            and _can_fail(each)
-        ):
-            raise _refuse(code, f"never awaits {each.name}")
+    in_class = {id(node) for kind in tree.body if isinstance(kind, ast.ClassDef) for node in kind.body}
+    for node in (found for found in ast.walk(tree) if isinstance(found, Definition)):
+        is_test = node.name.startswith(("test", "check")) or node.name in {kind.name for kind in classes}
+        if isinstance(node, Function) and node.name.startswith("test") and _yields(node):
+            raise _refuse(code, f"yields in {node.name}, so its asserts would not run")
+        if isinstance(node, ast.ClassDef):
+            is_test = any(map(is_assertion, ast.walk(node)))
+        reached = node.name in used or node in functions or node in classes or id(node) in in_class
+        is_unawaited = isinstance(node, ast.AsyncFunctionDef) and node.name in dropped and node not in functions
+        if is_unawaited and can_fail(node):
+            raise _refuse(code, f"never awaits {node.name}")
         if is_test and not reached:
-            raise _refuse(code, f"never runs {each.name}; it needs a fixture, a call or the row's entry_point")
-    running = [each for each in tree.body if not isinstance(each, Definition) or each.name in used]
+            raise _refuse(code, f"never runs {node.name}; it needs a fixture, a call or the row's entry_point")
+    running = [node for node in tree.body if not isinstance(node, Definition) or node.name in used]
     with_tests = [kind for kind in classes if any(n.startswith(("test", "runTest")) for n in defined_names(kind.body))]
-    if not _can_fail(*running, *functions, *with_tests):
+    if not can_fail(*running, *functions, *with_tests):
         raise _refuse(code, "runs no assert")
     return functions, classes
 
 
 def _yields(node: ast.AST) -> bool:
-    inner = (each for each in ast.iter_child_nodes(node) if not isinstance(each, Definition | ast.Lambda))
+    inner = (child for child in ast.iter_child_nodes(node) if not isinstance(child, Definition | ast.Lambda))
     return isinstance(node, ast.Yield | ast.YieldFrom) or any(map(_yields, inner))
 
 
@@ -351,56 +253,52 @@ def _is_of_solution(node: ast.Attribute) -> bool:
 def _innermost_calls(tree: ast.Module, names: set[str]) -> set[str]:
     """Those of the names that are called on nothing that another of them returns: `sum` in `abs(sum(1, 2))`."""
     calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and last_name(node.func) in names]
-    return {last_name(call) for call in calls if not any(each in calls for each in _nodes(*call.args))}
+    return {last_name(call) for call in calls if not any(node in calls for node in walk(*call.args))}
 
 
 @lru_cache(maxsize=256)
 def prepare(code: str, setup: str = "", entry_point: str = "", declared: frozenset[str] = frozenset()) -> Script:
     """`setup` runs first. `declared` are the names that the row says are the solution's, even if Python has them."""
     tree = _parsed(code)
-    if entry_point in defined_names(each for each in tree.body if isinstance(each, Definition)):
+    if entry_point in defined_names(node for node in tree.body if isinstance(node, Definition)):
         raise _refuse(code, f"defines {entry_point} itself")
-    has_check = any(isinstance(each, Function) and each.name == "check" and each.args.args for each in tree.body)
+    has_check = any(isinstance(node, Function) and node.name == "check" and node.args.args for node in tree.body)
     if entry_point and has_check and "check" not in used_names(tree):
         call = f"check({entry_point})"
-        is_async = any(isinstance(each, ast.AsyncFunctionDef) and each.name == "check" for each in tree.body)
+        is_async = any(isinstance(node, ast.AsyncFunctionDef) and node.name == "check" for node in tree.body)
         tree.body += _parsed(f"import asyncio; asyncio.run({call})" if is_async else call).body
     tree.body = _top_level(tree)
     if reason := next(filter(None, map(_unsupported, ast.walk(tree))), None):
         raise _refuse(code, reason)
-    checkers = {each.name for each in tree.body if isinstance(each, Function) and _can_fail(each)}
+    checkers = {node.name for node in tree.body if isinstance(node, Function) and can_fail(node)}
     functions, classes = _entry_points(code, tree, checkers)
 
     before = _parsed(setup).body
     whole = ast.Module([*before, *tree.body], [])
     free = free_names(whole)
-    known = free & {*BUILTINS, *_LIBRARY, *_MODULE_IMPORTS}
-    imported = [each for each in tree.body if isinstance(each, ast.ImportFrom) and each.module == "solution"]
-    subjects = (free - known) | (known & declared) | {name.name for each in imported for name in each.names}
-    subjects |= {each.attr for each in _nodes(tree) if isinstance(each, ast.Attribute) and _is_of_solution(each)}
+    known = free & {*BUILTINS, *_IMPORTS}
+    imported = [node for node in tree.body if isinstance(node, ast.ImportFrom) and node.module == "solution"]
+    subjects = (free - known) | (known & declared) | {name.name for node in imported for name in node.names}
+    subjects |= {node.attr for node in walk(tree) if isinstance(node, ast.Attribute) and _is_of_solution(node)}
     subjects |= {entry_point} & used_names(tree)
-    if parents := subjects & {last_name(base) for kind in _nodes(tree) for base in getattr(kind, "bases", ())}:
+    if parents := subjects & {last_name(base) for kind in walk(tree) for base in getattr(kind, "bases", ())}:
         raise _refuse(code, f"inherits from {min(parents)}, which needs the solution in the test's own process")
     overridable = known & declared if subjects else _innermost_calls(tree, known)
-    imports = [f"from {_LIBRARY[name]} import {name}" for name in sorted(known & _LIBRARY.keys())]
-    imports += [_MODULE_IMPORTS[name] for name in sorted(known & _MODULE_IMPORTS.keys())]
-    seeds = [
-        ast.unparse(each.func) for each in _nodes(whole) if isinstance(each, ast.Call) and last_name(each) == "seed"
-    ]
+    seeds = [ast.unparse(node.func) for node in walk(whole) if isinstance(node, ast.Call) and last_name(node) == "seed"]
     seeded = {"numpy.random" if seed.startswith(("np.", "numpy.")) else "random" for seed in seeds}
 
-    for node in _nodes(tree) if "type" in free - overridable else ():
+    for node in walk(tree) if "type" in free - overridable else ():
         match node:
-            case ast.Call(ast.Name("type") as function, [_]):
-                function.id = "__type__"
-    _FailureRecorder(checkers).visit(tree)
-    for each in functions:
-        each.body[:0] = _statements(f"__entered__.add({each.name!r})")
+            case ast.Call(ast.Name("type") as callee, [_]):
+                callee.id = "__type__"
+    FailureRecorder(checkers).visit(tree)
+    for function in functions:
+        function.body[:0] = ast.parse(f"__entered__.add({function.name!r})").body
     # An import from __future__ must come first.
-    body = sorted([*before, *tree.body], key=lambda each: getattr(each, "module", None) != "__future__")
+    body = sorted([*before, *tree.body], key=lambda node: getattr(node, "module", None) != "__future__")
     return Script(
         script=ast.unparse(ast.fix_missing_locations(ast.Module(body, []))),
-        imports="\n".join(imports),
+        imports="\n".join(_IMPORTS[name] for name in sorted(known & _IMPORTS.keys())),
         functions=list(dict.fromkeys(function.name for function in functions)),
         classes=[cls.name for cls in classes],
         overridable=sorted(overridable),

@@ -18,6 +18,10 @@ def parse(code: str) -> ast.Module | None:
             return None
 
 
+def walk(*trees: ast.AST) -> Iterator[ast.AST]:
+    return (node for tree in trees for node in ast.walk(tree))
+
+
 def last_name(node: ast.AST | None) -> str:
     """`main` for `main`, `unittest.main` and `unittest.main()`."""
     node = node.func if isinstance(node, ast.Call) else node
@@ -29,7 +33,7 @@ def used_names(tree: ast.AST) -> set[str]:
 
 
 def bound_names(tree: ast.AST) -> set[str]:
-    """In any scope."""
+    """The names that the code assigns, imports or defines, in any scope."""
     names = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):

@@ -4,7 +4,6 @@ import asyncio
 import marshal
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from groupwise.rewards.answers import UnusableGoldError
 from groupwise.rewards.inputs import RewardResult, Sample
 from groupwise.rewards.sandbox.blocks import contest_prelude, solution_code
 from groupwise.rewards.sandbox.rows import TEST_COLUMNS, Suite, read_suite, reference_solution
+from groupwise.runtime.reaper import kill_descendants
 
 __all__ = ["WITHOUT_BUBBLEWRAP", "UnitTestArgs", "UnitTester", "bubblewrap", "check_columns", "reference_solution"]
 
@@ -28,21 +28,23 @@ WITHOUT_BUBBLEWRAP = (
     "unit_tests runs the model's code without bubblewrap, so it is no security boundary: the code can use the "
     "network, and read and change whatever this user can."
 )
-# Importing `groupwise` takes a second, so the warden is given this folder as a package without its parents.
-_WARDEN = f"""
+# Importing `groupwise` takes a second, so the monitor gets a package that has the same path and runs no code.
+_MONITOR = f"""
 import sys
-sys.modules[{__package__!r}] = package = type(sys)({__package__!r})
-package.__path__ = [{str(Path(__file__).parent)!r}]
-from {__package__}.warden import main
+sys.modules["groupwise"] = package = type(sys)("groupwise")
+package.__path__ = [{str(Path(__file__).parents[2])!r}]
+from {__package__}.monitor import main
 main()
 """
 # As a program, it passes a test with no output if the statement that is its input can be run.
 _TRY_IMPORT = "import io, sys\nsys.stdout = io.StringIO()\nexec(input(), {})"
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
-_GRACE = 30.0  # seconds for the warden to start, and to clear up
+_GRACE = 30.0  # seconds for the monitor to start, and to clear up
 
 
 class UnitTestArgs(Section):
+    """The `args` of the `unit_tests` reward."""
+
     column: str = "tests"  # which stands for the public data sets' own columns too
     seconds: PositiveFloat = 5.0
     memory_mb: int = Field(default=1024, ge=64)
@@ -97,6 +99,8 @@ def _links(path: Path) -> list[str]:
 
 
 class UnitTester:
+    """Runs each completion's code against its row's tests, in a sandbox."""
+
     def __init__(self, args: UnitTestArgs, at_once: int) -> None:
         self._args, self._prefix = args, bubblewrap(args)
         self._slots = asyncio.Semaphore(at_once)
@@ -123,8 +127,8 @@ class UnitTester:
 
     async def _check_imports(self, suite: Suite) -> None:
         """Tries them in the sandbox, whose Python does not see all that this one does."""
-        if untried := [each for each in suite.imports if each not in self._importable]:
-            tests = [{"input": each, "output": "", "by_words": False} for each in untried]
+        if untried := [statement for statement in suite.imports if statement not in self._importable]:
+            tests = [{"input": statement, "output": "", "by_words": False} for statement in untried]
             trial = Suite(tests, frozenset(), prelude="", stub="", is_contest=False)
             outcomes = await self._run(_TRY_IMPORT, trial, len(tests) * self._args.seconds)
             if isinstance(outcomes, str):  # the sandbox's fault, which the tests themselves will meet and report
@@ -142,28 +146,28 @@ class UnitTester:
         prelude = f"{suite.prelude}\n{contest_prelude(code) if suite.is_contest else ''}"
         job = self._args.model_dump() | {"code": code, "prelude": prelude, "tests": suite.tests, "timeout": timeout}
         job |= {"prefix": self._prefix, "folder": tempfile.gettempdir()}
-        # The warden gets next to no environment either: the code that it runs can read it.
+        # The monitor gets next to no environment either: the code that it runs can read it.
         env = {key: os.environ[key] for key in ("HOME", "PYTHONPATH", "LD_LIBRARY_PATH") if key in os.environ}
         pipes: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         async with self._slots:
             message = marshal.dumps(job)
-            warden: Any = await asyncio.create_subprocess_exec(
-                sys.executable, "-Pc", _WARDEN, env=env, start_new_session=True, **pipes
+            monitor: Any = await asyncio.create_subprocess_exec(
+                sys.executable, "-Pc", _MONITOR, env=env, start_new_session=True, **pipes
             )
             report = b""
             try:
-                warden.stdin.write(len(message).to_bytes(8) + message)
-                while outcome := await asyncio.wait_for(warden.stdout.readline(), timeout + _GRACE):
+                monitor.stdin.write(len(message).to_bytes(8) + message)
+                while outcome := await asyncio.wait_for(monitor.stdout.readline(), timeout + _GRACE):
                     report += outcome
                     self.attempts += 1
             except TimeoutError:
-                os.killpg(warden.pid, signal.SIGKILL)
+                kill_descendants(monitor.pid)
                 report = b""
                 self.attempts += 1
             finally:
-                warden.stdin.close()  # which tells it to clear up and leave, as this process's death would
-                complaint = (await warden.stderr.read()).decode(errors="replace").strip()
-                await warden.wait()
+                monitor.stdin.close()  # which tells it to clear up and leave, as this process's death would
+                complaint = (await monitor.stderr.read()).decode(errors="replace").strip()
+                await monitor.wait()
         return f"could not run the tests: {complaint[-1000:]}" if complaint else report.decode().split() or ["failed"]
 
     async def close(self) -> None: ...

@@ -10,8 +10,8 @@ from pydantic import Field, PositiveInt
 
 from groupwise.chat.messages import for_templates
 from groupwise.records import Messages
+from groupwise.rollout.agents.formats import Body, StopStrings, as_events, as_json, joined, text_of, tool_schema
 from groupwise.rollout.agents.session import ChatReply, ChatRequest, ContextLengthError, Session
-from groupwise.rollout.agents.wire import Body, StopStrings, as_events, as_json, joined, text_of, tool_schema
 
 _KINDS = {400: "invalid_request_error", 401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 
@@ -82,7 +82,7 @@ def _as_messages(message: _Message) -> Messages:
 
 def _request(body: _Messages) -> ChatRequest:
     messages = [{"role": "system", "content": system}] if (system := text_of(body.system)) else []
-    messages += [each for message in body.messages for each in _as_messages(message)]
+    messages += [part for message in body.messages for part in _as_messages(message)]
     tools = [tool_schema(tool.name, tool.description, tool.input_schema) for tool in body.tools or ()]
     return ChatRequest(list(map(for_templates, messages)), tools, body.max_tokens, tuple(body.stop_sequences or ()))
 
@@ -118,22 +118,14 @@ def _events(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
 async def messages(session: Session, raw: Any) -> web.Response:
     body = _Messages.model_validate(raw)
     [reply] = await session.chat(_request(body))
-    reason = (
-        "max_tokens"
-        if reply.is_cut_off
-        else "tool_use"
-        if reply.calls
-        else "stop_sequence"
-        if reply.stop_string
-        else "end_turn"
-    )
+    reason = "tool_use" if reply.calls else "stop_sequence" if reply.stop_string else "end_turn"
     message = {
         "id": f"msg_{uuid.uuid4().hex}",
         "type": "message",
         "role": "assistant",
         "model": body.model,
         "content": _blocks(reply, with_thinking=(body.thinking or {}).get("type", "disabled") != "disabled"),
-        "stop_reason": reason,
+        "stop_reason": "max_tokens" if reply.is_cut_off else reason,
         "stop_sequence": reply.stop_string,
         "usage": {"input_tokens": reply.prompt_tokens, "output_tokens": reply.completion_tokens},
     }

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 from groupwise.config.child_environment import child_environment
 from groupwise.config.schema import Config
 from groupwise.rollout.agents.address import agent_environment
-from groupwise.rollout.episodes.episode import Access
-from groupwise.rollout.episodes.outcome import Outcome
+from groupwise.rollout.episodes.episode import EndpointAccess
+from groupwise.rollout.episodes.results import EpisodeResult
 from groupwise.rundir.files import encode
 from groupwise.runtime.outages import Outage
 from groupwise.runtime.processes import ProcessTree
@@ -29,7 +29,7 @@ _OUTAGE_IN_TRACEBACK = re.compile(
 )
 
 
-class _Ending:
+class _PipeTail:
     """The last of what a program writes to a pipe."""
 
     def __init__(self, pipe: IO[bytes] | None) -> None:
@@ -56,7 +56,7 @@ class _Ending:
         return self._kept.decode(errors="replace").strip()
 
 
-def _environment(config: Config, access: Access, seed: int) -> dict[str, str]:
+def _environment(config: Config, access: EndpointAccess, seed: int) -> dict[str, str]:
     own = {"GROUPWISE_SEED": str(seed), "OPENAI_API_BASE": access.base_url}
     for api, url in (("OPENAI", access.base_url), ("ANTHROPIC", access.base_url.removesuffix("/v1"))):
         own |= {f"{api}_BASE_URL": url, f"{api}_API_KEY": access.api_key, f"{api}_MODEL": access.model}
@@ -73,14 +73,14 @@ def _outage(status: int, last_line: str, complaint: str) -> Outage | None:
     return None
 
 
-async def run_command(config: Config, row: dict[str, Any], access: Access, seed: int) -> Outcome:
+async def run_command(config: Config, row: dict[str, Any], access: EndpointAccess, seed: int) -> EpisodeResult:
     """However it ends, nothing that it started is left."""
     with tempfile.TemporaryFile() as given:
         given.write(encode(row))
         given.seek(0)
         pipes = {"stdin": given, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         tree = ProcessTree(config.episode.command, (), env=_environment(config, access, seed), **pipes)
-    output, errors = _Ending(tree.process.stdout), _Ending(tree.process.stderr)
+    output, errors = _PipeTail(tree.process.stdout), _PipeTail(tree.process.stderr)
     try:
         while (status := tree.process.poll()) is None and output.size + errors.size <= MAX_OUTPUT_BYTES:
             await asyncio.sleep(0.03)
@@ -88,13 +88,13 @@ async def run_command(config: Config, row: dict[str, Any], access: Access, seed:
         tree.kill()
         last_line, complaint = output.close().rpartition("\n")[2], errors.close()[-4000:]
     if status is None:
-        return Outcome(error=f"printed more than the limit of {MAX_OUTPUT_BYTES >> 20} MiB")
+        return EpisodeResult(error=f"printed more than the limit of {MAX_OUTPUT_BYTES >> 20} MiB")
     if status:
         error = f"exited with status {status}" + (f":\n{complaint}" if complaint else "")
-        return Outcome(error=error, outage=_outage(status, last_line, complaint))
+        return EpisodeResult(error=error, outage=_outage(status, last_line, complaint))
     try:
-        return Outcome.of(json.loads(last_line))
+        return EpisodeResult.of(json.loads(last_line))
     except (ValueError, RecursionError):
-        return Outcome(
+        return EpisodeResult(
             error=f"printed {last_line!r:.80} last; that should be a number, a JSON object of scores, or null"
         )

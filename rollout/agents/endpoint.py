@@ -17,7 +17,7 @@ from groupwise.errors import InputError, RunError
 from groupwise.rollout.agents import anthropic_api, openai_api
 from groupwise.rollout.agents.address import reached_as
 from groupwise.rollout.agents.session import ContextLengthError, Session
-from groupwise.rollout.episodes.episode import Access
+from groupwise.rollout.episodes.episode import EndpointAccess
 from groupwise.runtime.outages import EPISODE_PREFIX
 
 MAX_BODY_BYTES = 2**23
@@ -34,7 +34,7 @@ _POSTS = {
 
 
 class Endpoint:
-    """It starts listening with the first episode that may want it."""
+    """The HTTP server for agents. It starts listening with the first episode that may need it."""
 
     def __init__(self, host: str) -> None:
         self._host = host
@@ -56,7 +56,7 @@ class Endpoint:
         self._server = await asyncio.get_running_loop().create_server(handlers, sock=listener, backlog=4096)
 
     @contextlib.asynccontextmanager
-    async def serving(self, session: Session) -> AsyncIterator[Access]:
+    async def serving(self, session: Session) -> AsyncIterator[EndpointAccess]:
         """Afterwards the key is void, and the requests that are still open are dropped."""
         async with self._starting:
             if self._server is None:
@@ -64,7 +64,7 @@ class Endpoint:
         name, key = EPISODE_PREFIX + secrets.token_hex(8), f"sk-{secrets.token_hex(24)}"
         self._sessions[name] = key.encode(), session
         try:
-            yield Access(f"{self._url}/episodes/{name}/v1", key, MODEL)
+            yield EndpointAccess(f"{self._url}/episodes/{name}/v1", key, MODEL)
         finally:
             del self._sessions[name]
             for request in session.open:
@@ -79,7 +79,7 @@ class Endpoint:
             request.headers.get("Authorization", "").removeprefix("Bearer "),
             request.headers.get("x-api-key", ""),
         )
-        if not session or not any(secrets.compare_digest(each.encode(errors="replace"), key) for each in offered):
+        if not session or not any(secrets.compare_digest(given.encode(errors="replace"), key) for given in offered):
             return error(401, "the key is not this episode's, or the episode is over")
         try:
             with session.handling():

@@ -11,8 +11,8 @@ from pydantic import Field, PositiveInt
 
 from groupwise.chat.messages import for_templates
 from groupwise.errors import InputError
+from groupwise.rollout.agents.formats import Body, StopStrings, as_events, as_json, text_of, tool_schema
 from groupwise.rollout.agents.session import ChatReply, ChatRequest, ContextLengthError, Session
-from groupwise.rollout.agents.wire import Body, StopStrings, as_events, as_json, text_of, tool_schema
 
 _CODES = {401: "invalid_api_key", 404: "unknown_url", 413: "request_too_large"}
 
@@ -113,7 +113,7 @@ def _chunks(head: dict[str, Any], choices: list[dict[str, Any]], usage: dict[str
     for choice in choices:
         delta = dict(choice["message"])
         calls = [{"tool_calls": [{"index": index} | call]} for index, call in enumerate(delta.pop("tool_calls", ()))]
-        for part, finish in (*((each, None) for each in (delta, *calls)), ({}, choice["finish_reason"])):
+        for part, finish in (*((piece, None) for piece in (delta, *calls)), ({}, choice["finish_reason"])):
             yield head | {"choices": [{"index": choice["index"], "delta": part, "finish_reason": finish}]}
     if usage:
         yield head | {"choices": [], "usage": usage}

@@ -14,7 +14,7 @@ from groupwise.chat.tools import check_tools
 from groupwise.config.schema import Config
 from groupwise.errors import GroupwiseError, InputError
 from groupwise.records import Completion, Ending, Messages, TokenIds
-from groupwise.rollout.agents.history import Asked, History
+from groupwise.rollout.agents.history import History, RequestKey
 from groupwise.rollout.episodes.trajectory import NoRoomError, Trajectory
 
 T = TypeVar("T")
@@ -24,17 +24,21 @@ _LONGEST_TOKEN = 32  # characters; a text that is longer by this measure is not 
 
 
 class ContextLengthError(GroupwiseError):
+    """A request does not fit into what is left of its episode."""
+
     def __init__(self, tokens: int, limit: int, cause: str = "the request is too long") -> None:
         super().__init__(cause)
         self.tokens, self.limit = tokens, max(limit, 0)
 
 
 class FloodError(GroupwiseError):
-    pass
+    """An agent kept sending requests after many had been refused."""
 
 
 @dataclass(frozen=True)
 class ChatRequest:
+    """A chat request, in the same form for every API."""
+
     messages: Messages  # as chat templates take them
     tools: list[dict[str, Any]] = field(default_factory=list)
     max_tokens: int | None = None
@@ -46,6 +50,8 @@ class ChatRequest:
 
 @dataclass(frozen=True)
 class ChatReply:
+    """The model's reply to a `ChatRequest`."""
+
     content: str
     reasoning: str
     calls: list[dict[str, Any]]  # each with an id, a name and arguments
@@ -56,6 +62,8 @@ class ChatReply:
 
 
 class Session:
+    """Answers an agent's requests in one episode, and records them as its turns."""
+
     def __init__(self, config: Config, trajectory: Trajectory, dialogue: Dialogue, vocabulary: int) -> None:
         self._trajectory, self._dialogue, self._vocabulary = trajectory, dialogue, vocabulary
         self._keeps_reasoning, self._has_images = config.episode.keep_reasoning, bool(config.data.image_column)
@@ -77,7 +85,7 @@ class Session:
 
     @contextlib.contextmanager
     def handling(self) -> Iterator[None]:
-        """Round each request, so that it ends with the episode."""
+        """Registers the current request, so that it is cancelled when the episode ends."""
         task = asyncio.current_task()
         assert task is not None
         if len(self.open) >= _MAX_OPEN_REQUESTS:
@@ -101,7 +109,7 @@ class Session:
             flood.cancel()
 
     def _shown(self, messages: Messages, start: int) -> Messages:
-        """From a place on. A tool's result gets the tool's name, and cannot pass for the template's own tokens."""
+        """The messages from `start` on. A tool's result gets the tool's name, and its special tokens are escaped."""
         names = {
             call.get("id"): call["function"]["name"] for message in messages for call in message.get("tool_calls", ())
         }
@@ -115,20 +123,20 @@ class Session:
             shown.append(message)
         return shown
 
-    def _context(self, request: ChatRequest, asked: Asked, dialogue: Dialogue) -> tuple[TokenIds, bool, str | None]:
+    def _context(self, request: ChatRequest, key: RequestKey, dialogue: Dialogue) -> tuple[TokenIds, bool, str | None]:
         """Its tokens, whether they hold reasoning, and why it was rendered afresh if that is the setting's doing."""
         if self._has_images:
             raise InputError("the endpoint takes text only, and this run has data.image_column")
-        earlier = self._history.extended(asked)
+        earlier = self._history.extended(key)
         if earlier and (self._keeps_reasoning or not earlier.has_reasoning):
-            new = self._shown(request.messages, len(earlier.asked.keys))
+            new = self._shown(request.messages, len(earlier.key.messages))
             between = np.array(dialogue.between(int(earlier.token_ids[-1]), new), np.int32)
             return np.concatenate([earlier.token_ids, between]), earlier.has_reasoning, None
         afresh = np.array(dialogue.render(self._shown(request.messages, 0)), np.int32)
         return afresh, False, "its reasoning is not kept (episode.keep_reasoning)" if earlier else None
 
-    def _estimate_if_huge(self, asked: Asked) -> int | None:
-        characters = len(asked.tools) + sum(len(text) + len(calls) for _, text, calls in asked.keys)
+    def _estimate_if_huge(self, key: RequestKey) -> int | None:
+        characters = len(key.tools) + sum(len(text) + len(calls) for _, text, calls in key.messages)
         return characters // 4 if characters > _LONGEST_TOKEN * self.max_context else None
 
     def _check_choices(self, count: int) -> None:
@@ -140,10 +148,10 @@ class Session:
                 raise InputError(f"n: each choice is a turn, and for {count} more {error}") from None
 
     def count(self, request: ChatRequest) -> int:
-        asked = Asked.of(request.messages, request.tools)
-        if estimate := self._estimate_if_huge(asked):
+        key = RequestKey.of(request.messages, request.tools)
+        if estimate := self._estimate_if_huge(key):
             return estimate
-        return len(self._context(request, asked, self._dialogue.with_tools(request.tools))[0])
+        return len(self._context(request, key, self._dialogue.with_tools(request.tools))[0])
 
     async def _sample(
         self, context: TokenIds, most: int | None, stop: tuple[str, ...], why: str, choices: int = 1
@@ -167,41 +175,41 @@ class Session:
     async def chat(self, request: ChatRequest, choices: int = 1) -> list[ChatReply]:
         """A request that fails or is abandoned part-way leaves none of its choices in the episode."""
         self._check_choices(choices)
-        asked = Asked.of(request.messages, request.tools)
-        if estimate := self._estimate_if_huge(asked):
+        key = RequestKey.of(request.messages, request.tools)
+        if estimate := self._estimate_if_huge(key):
             self.ending = "tokens"
             raise ContextLengthError(estimate, self.max_context)
         dialogue = self._dialogue.with_tools(request.tools)
-        context, has_reasoning, why = self._context(request, asked, dialogue)
-        why = why or self._history.why_it_forks(asked)
+        context, has_reasoning, why = self._context(request, key, dialogue)
+        why = why or self._history.why_it_forks(key)
         turns = await self._sample(context, request.max_tokens, request.stop, why, choices)
-        return [self._reply(request, asked, dialogue, context, turn, has_reasoning) for turn in turns]
+        return [self._reply(request, key, dialogue, context, turn, has_reasoning) for turn in turns]
 
     def _reply(
         self,
         request: ChatRequest,
-        asked: Asked,
+        key: RequestKey,
         dialogue: Dialogue,
         context: TokenIds,
         turn: Completion,
         has_reasoning: bool,
     ) -> ChatReply:
-        said = dialogue.read(context.tolist(), turn)
-        stop = min((each for each in request.stop if each in said.content), key=said.content.find, default=None)
-        content = said.content.partition(stop)[0] if stop else said.content
-        sound = [call for call in said.calls if not call.problem]
-        entries = [call.entry(self.calls + number) for number, call in enumerate(sound)]
-        self.calls += len(said.calls)
-        self.unparsed += [turn.text[-300:] for call in said.calls if call.problem]
+        parsed = dialogue.read(context.tolist(), turn)
+        stop = min((text for text in request.stop if text in parsed.content), key=parsed.content.find, default=None)
+        content = parsed.content.partition(stop)[0] if stop else parsed.content
+        valid = [call for call in parsed.calls if not call.problem]
+        entries = [call.entry(self.calls + number) for number, call in enumerate(valid)]
+        self.calls += len(parsed.calls)
+        self.unparsed += [turn.text[-300:] for call in parsed.calls if call.problem]
         reply = {"role": "assistant", "content": content} | ({"tool_calls": entries} if entries else {})
         token_ids = np.concatenate([context, turn.token_ids])
-        whole = reply | {"reasoning_content": said.reasoning}
-        self._history.record(asked, whole, token_ids, has_reasoning=has_reasoning or bool(said.reasoning))
+        whole = reply | {"reasoning_content": parsed.reasoning}
+        self._history.record(key, whole, token_ids, has_reasoning=has_reasoning or bool(parsed.reasoning))
         first = next((place for place, message in enumerate(request.messages) if message["role"] == "assistant"), None)
         self.messages = [*(request.messages[first:] if first is not None else ()), reply | {"content": turn.text}]
         calls = [{"id": entry["id"]} | entry["function"] for entry in entries]
         is_cut_off = turn.finish_reason == "length"
-        return ChatReply(content, said.reasoning, calls, is_cut_off, stop, len(context), len(turn.token_ids))
+        return ChatReply(content, parsed.reasoning, calls, is_cut_off, stop, len(context), len(turn.token_ids))
 
     async def generate(self, token_ids: list[int], most: int | None, stop: tuple[str, ...]) -> Completion:
         """For a client that keeps the tokens itself."""

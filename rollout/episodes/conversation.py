@@ -14,6 +14,8 @@ _MAX_REFUSALS = 100
 
 
 class Conversation:
+    """The messages and tokens of an episode whose turns follow one another."""
+
     def __init__(self, prompt: Prompt, trajectory: Trajectory, dialogue: Dialogue) -> None:
         self._prompt, self._trajectory, self._dialogue = prompt, trajectory, dialogue
         self.messages: Messages = []  # those after the prompt
@@ -82,10 +84,10 @@ class Conversation:
             context, room = np.concatenate([self._so_far, between]), room - len(between)
         if room < 1:
             raise NoRoomError("tokens")
-        [(said, _)] = await self._trajectory.sample(context, room, is_runs_limit=True)
-        self._so_far, self._room = np.concatenate([context, said.token_ids]), room - len(said.token_ids)
+        [(turn, _)] = await self._trajectory.sample(context, room, is_runs_limit=True)
+        self._so_far, self._room = np.concatenate([context, turn.token_ids]), room - len(turn.token_ids)
         del self._unseen[:seen]
-        calls = tuple(self._dialogue.calls(context.tolist(), said))
+        calls = tuple(self._dialogue.calls(context.tolist(), turn))
         entries = [call.entry(number) for number, call in enumerate(calls) if not call.problem]
-        self.messages.append({"role": "assistant", "content": said.text} | ({"tool_calls": entries} if entries else {}))
-        return Turn(said.text, calls, len(said.token_ids), said.finish_reason == "length")
+        self.messages.append({"role": "assistant", "content": turn.text} | ({"tool_calls": entries} if entries else {}))
+        return Turn(turn.text, calls, len(turn.token_ids), turn.finish_reason == "length")

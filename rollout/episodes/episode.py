@@ -13,7 +13,7 @@ from groupwise.records import Messages
 
 @dataclass(frozen=True)
 class Turn:
-    """What the model said. Past a limit it is empty and false."""
+    """One reply of the model. Once the episode has reached a limit, it is empty and false."""
 
     text: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
@@ -25,7 +25,7 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Access:
+class EndpointAccess:
     """How an agent reaches the model, for as long as its episode lasts."""
 
     base_url: str
@@ -34,18 +34,18 @@ class Access:
 
 
 class Episode:
-    """Its methods may be called from any event loop."""
+    """The argument of an episode function. Its methods may be called from any event loop."""
 
     def __init__(
         self,
-        ask: Callable[..., Future[Any]],
+        call_worker: Callable[..., Future[Any]],
         seed: int,
         row: dict[str, Any],
         messages: Messages,
         state: dict[str, Any],
-        access: Access,
+        access: EndpointAccess,
     ) -> None:
-        self._ask, self._messages = ask, messages
+        self._call_worker, self._messages = call_worker, messages
         self.seed, self.row, self.state = seed, row, state
         self.base_url, self.api_key, self.model = access.base_url, access.api_key, access.model
 
@@ -54,17 +54,17 @@ class Episode:
         return copy.deepcopy(self._messages)
 
     async def turn(self) -> Turn:
-        turn, self._messages = await asyncio.wrap_future(self._ask("turn"))
+        turn, self._messages = await asyncio.wrap_future(self._call_worker("turn"))
         return cast(Turn, turn)
 
     def observe(self, text: str, *, role: str = "user") -> None:
         if not isinstance(text, str) or role not in ("user", "system", "tool"):
             raise TypeError(f"observe takes text, and the role user, system or tool; got {text!r:.60} and {role!r}")
         self._messages.append({"role": role, "content": text})
-        self._ask("observe", str(text), role)
+        self._call_worker("observe", str(text), role)
 
     async def call_tools(self, turn: Turn) -> bool:
         """Runs the turn's calls in order and observes their results. False if it made none."""
         if turn.tool_calls:
-            _, self._messages = await asyncio.wrap_future(self._ask("call_tools", turn))
+            _, self._messages = await asyncio.wrap_future(self._call_worker("call_tools", turn))
         return bool(turn.tool_calls)

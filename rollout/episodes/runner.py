@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from groupwise.chat.dialogue import Dialogue
@@ -13,13 +13,12 @@ from groupwise.records import Ending, Request, Transcript
 from groupwise.rollout.agents.command import run_command
 from groupwise.rollout.agents.endpoint import Endpoint
 from groupwise.rollout.agents.session import Session
-from groupwise.rollout.episodes.clock import OutOfTimeError
 from groupwise.rollout.episodes.conversation import Conversation
 from groupwise.rollout.episodes.episode import Turn
-from groupwise.rollout.episodes.host import HostLostError, Hosts
-from groupwise.rollout.episodes.outcome import Outcome
-from groupwise.rollout.episodes.stay import Stay
-from groupwise.rollout.episodes.toolbox import Toolbox
+from groupwise.rollout.episodes.handle import EpisodeHandle, OutOfTimeError
+from groupwise.rollout.episodes.host import HostLostError, HostPool
+from groupwise.rollout.episodes.results import EpisodeResult
+from groupwise.rollout.episodes.tool_executor import ToolExecutor
 from groupwise.rollout.episodes.trajectory import Trajectory
 from groupwise.runtime.outages import Outage
 from groupwise.runtime.usercode import Raised
@@ -27,18 +26,18 @@ from groupwise.runtime.usercode import Raised
 
 @dataclass(frozen=True)
 class EpisodeResources:
-    """What the episodes of a worker share."""
+    """The processes, endpoint and chat formats that the episodes of a worker share."""
 
     dialogue: Dialogue
     agents_dialogue: Dialogue  # which cuts no observation short
-    toolbox: Toolbox
-    hosts: Hosts
+    tools: ToolExecutor
+    hosts: HostPool
     endpoint: Endpoint
     commands: asyncio.Semaphore
     vocabulary: int
 
     def close(self) -> None:
-        self.toolbox.close()
+        self.tools.close()
         self.hosts.close()
         self.endpoint.close()
 
@@ -47,36 +46,36 @@ class _UserError(Exception):
     """The user's code failed in the host."""
 
     def __init__(self, raised: Raised) -> None:
-        self.outcome = Outcome(error=raised.traceback, outage=raised.outage)
+        self.outcome = EpisodeResult(error=raised.traceback, outage=raised.outage)
 
 
 class EpisodeRunner:
+    """Plays one episode and returns its transcript."""
+
     def __init__(
         self, config: Config, resources: EpisodeResources, request: Request, seed: int, trajectory: Trajectory
     ) -> None:
         self._config, self._settings, self._resources = config, config.episode, resources
         self._prompt, self._seed, self._trajectory = request.prompt, seed, trajectory
-        dialogue = (
-            resources.dialogue
-            if self._prompt.tools is None
-            else resources.dialogue.with_tools(list(self._prompt.tools))
-        )
+        dialogue = resources.dialogue
+        if self._prompt.tools is not None:
+            dialogue = dialogue.with_tools(list(self._prompt.tools))
         self._offered = [tool["function"]["name"] for tool in dialogue.tools]
         self._conversation = Conversation(self._prompt, trajectory, dialogue)
         self._session = Session(config, trajectory, resources.agents_dialogue, resources.vocabulary)
-        self._stay = Stay(resources.hosts, self._serve)
+        self._handle = EpisodeHandle(resources.hosts, self._serve)
         self._calls = self._failures = 0
         self._unparsed: list[str] = []
         self._snapshot: bytes | None = None
         self._serving: set[asyncio.Task[Any]] = set()
         self._answered: set[str] = set()  # tools
         self._methods: list[str] = []  # the environment's tools
-        self.outage: Outage | None = None  # which has spoilt this episode, unless the episode caused it
+        self.outage: Outage | None = None  # the episode must be played again, unless it caused this itself
 
     @property
     def skipped_tools(self) -> bool:
         """Whether it has tools with state and none has answered, so that it may have missed their outage."""
-        with_state = {name for name in self._offered if self._resources.toolbox.has_state(name, self._methods)}
+        with_state = {name for name in self._offered if self._resources.tools.has_state(name, self._methods)}
         return bool(with_state) and not with_state & self._answered
 
     async def _serve(self, method: str, *args: Any) -> Any:
@@ -100,7 +99,7 @@ class EpisodeRunner:
                 self._calls += 1
                 self._failures += 1  # until it has answered: the episode's time may run out first
                 row = self._prompt.columns
-                result = await self._resources.toolbox.run(call, self._offered, self._methods, row, self._stay)
+                result = await self._resources.tools.run(call, self._offered, self._methods, row, self._handle)
                 if result.outage and result.outage.kind != "doubtful":
                     self.outage, self._conversation.ending = result.outage, "error"
                     return
@@ -111,22 +110,22 @@ class EpisodeRunner:
                 self._conversation.observe(result.text, "tool", call.name)
 
     async def _in_host(self, method: str, *args: Any) -> Any:
-        if isinstance(result := await self._stay.call(method, *args), Raised):
+        if isinstance(result := await self._handle.call(method, *args), Raised):
             raise _UserError(result)
         return result
 
-    async def _act(self) -> Outcome:
+    async def _act(self) -> EpisodeResult:
         conversation, row = self._conversation, self._prompt.columns
         if not (self._settings.function or self._settings.command):
             while (turn := await conversation.turn()).tool_calls:
                 await self._call_tools(turn)
-            return Outcome()
+            return EpisodeResult()
         if self._settings.function:
             async with self._resources.endpoint.serving(self._session) as access:
                 messages = [*conversation.opening, *conversation.messages]
-                playing: Awaitable[Outcome] = self._in_host("play", self._seed, row, messages, access)
+                playing: Awaitable[EpisodeResult] = self._in_host("play", self._seed, row, messages, access)
                 return await self._session.unless_flooded(playing)
-        with self._stay.off_the_clock():
+        with self._handle.off_the_clock():
             await self._resources.commands.acquire()
         try:
             async with self._resources.endpoint.serving(self._session) as access:
@@ -134,7 +133,7 @@ class EpisodeRunner:
         finally:
             self._resources.commands.release()
 
-    async def _play(self) -> Outcome:
+    async def _play(self) -> EpisodeResult:
         if (environment := self._prompt.environment) is None:
             return await self._act()
         row = {
@@ -147,57 +146,59 @@ class EpisodeRunner:
         outcome = await self._act()
         is_read = any(":" in reward.name for reward in self._config.rewards)
         own, self._snapshot = await self._in_host("finish", is_read)
-        return own if outcome == Outcome() else outcome
+        return own if outcome == EpisodeResult() else outcome
 
     async def run(self) -> Transcript:
         """Raises the engine's error, or `HostLostError` if another episode has cost this one its host."""
         ending: Ending | None = None
         try:
-            outcome = await self._stay.within(
-                self._settings.timeout, self._play(), lambda: self._trajectory.waiting > 0 or self._stay.is_held
+            outcome = await self._handle.within(
+                self._settings.timeout, self._play(), lambda: self._trajectory.waiting > 0 or self._handle.is_in_outage
             )
         except OutOfTimeError:
             ending, late = "time", f"did not return within episode.timeout, {self._settings.timeout:g} s"
-            outcome = Outcome(error=late if self._settings.gives_reward else None)
+            outcome = EpisodeResult(error=late if self._settings.gives_reward else None)
         except HostLostError as lost:
-            if lost.culprit != self._stay.number:
+            if lost.culprit != self._handle.number:
                 raise
-            outcome = Outcome(error=str(lost))
+            outcome = EpisodeResult(error=str(lost))
         except RunError:
             raise
         except _UserError as error:
             outcome = error.outcome
         except Exception as error:
-            outcome = Outcome(error=f"{type(error).__name__}: {error}")
+            outcome = EpisodeResult(error=f"{type(error).__name__}: {error}")
         finally:
             for task in self._serving:
                 task.cancel()
-            self._stay.end(overran=ending == "time")
+            self._handle.end(overran=ending == "time")
         if self._trajectory.fault:
             raise self._trajectory.fault
         if outcome.outage and not self.outage:
             self.outage = outcome.outage.given("\n".join(self._trajectory.texts))
         return self.transcript(outcome, ending)
 
-    def transcript(self, outcome: Outcome, ending: Ending | None = None) -> Transcript:
+    def transcript(self, outcome: EpisodeResult, ending: Ending | None = None) -> Transcript:
         last, session, conversation = self._trajectory.last, self._session, self._conversation
         limit = conversation.ending or session.ending
         if not outcome.error and not last:
-            outcome = Outcome(
+            outcome = EpisodeResult(
                 error="had no room for its first turn; raise data.max_prompt_tokens" if limit else "asked for no turn"
             )
         if outcome.error and session.ending and last and not ending:  # an agent that the endpoint has told to stop
             ending = session.ending
         ending = ending or ("error" if outcome.error else limit)
         conversation.show_observations()
-        transcript = Transcript(
+        return Transcript(
             [*conversation.messages, *session.messages],
             ending or ("tokens" if self._trajectory.is_cut_off else "done"),
             self._calls + session.calls,
             self._failures + len(session.unparsed),
             outcome.reward,
             outcome.error,
+            unparsed=[*self._unparsed, *session.unparsed],
+            scores=outcome.scores,
+            turns=len(self._trajectory.versions),
+            forks=session.forks,
+            environment=self._snapshot,
         )
-        transcript = replace(transcript, unparsed=[*self._unparsed, *session.unparsed])
-        turns = len(self._trajectory.versions)
-        return replace(transcript, scores=outcome.scores, turns=turns, forks=session.forks, environment=self._snapshot)

@@ -23,6 +23,8 @@ class NoRoomError(GroupwiseError):
 
 
 class Trajectory:
+    """Samples one episode's turns within its limits, and keeps their tokens."""
+
     def __init__(self, config: Config, request: Request, seed: int, ask: Ask, context_length: int | None) -> None:
         self._settings, self._request, self._seed, self._ask = config.episode, request, seed, ask
         self._has_episodes = config.has_episodes
@@ -51,11 +53,10 @@ class Trajectory:
 
     def _room(self, context: TokenIds, new: int) -> int:
         """For a turn after this context, of which so many tokens are new."""
+        in_tree = self.max_tokens - self.tree.size - new
         rooms = {
             "the model's context, or episode.max_context_tokens": self.max_context - len(context),
-            "data.max_prompt_tokens plus sampling.max_new_tokens, for all branches": self.max_tokens
-            - self.tree.size
-            - new,
+            "data.max_prompt_tokens plus sampling.max_new_tokens, for all branches": in_tree,
             "sampling.max_new_tokens": self.max_new_tokens - self._sampled,
         }
         name = min(reversed(rooms), key=rooms.__getitem__)

@@ -8,7 +8,7 @@ from groupwise.records.branches import common_length
 
 
 class TokenTree:
-    """Tokens are numbered in the order in which they were added. A start that two contexts share is stored once."""
+    """An episode's tokens, numbered in the order of adding. A prefix that two contexts share is stored once."""
 
     def __init__(self) -> None:
         self.size = 0

@@ -48,6 +48,11 @@ async def gathering(completions):
         await asyncio.sleep(0.01)
     return [len(text) for text in completions]
 
+async def blocking_or_polling(completions):
+    for _ in range(50):
+        await asyncio.sleep(0.02) if completions == ["poll"] else time.sleep(0.03)
+    return [1]
+
 def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonus=0):
     right = solution_str == ground_truth
     return {"score": right + bonus + extra_info["index"], "acc": right, "pred": f"{data_source} {solution_str}"}
@@ -87,9 +92,7 @@ def score(tmp_path):
 
         before = set(psutil.Process().children())
         groups = asyncio.run(run())
-        assert [
-            each for each in set(psutil.Process().children()) - before if "resource_tracker" not in str(each.cmdline())
-        ] == []
+        assert set(psutil.Process().children()) <= before
         return groups
 
     return scoring
@@ -185,6 +188,12 @@ def test_async_call_that_hangs_or_ends_its_loop_costs_only_its_own_completion(sc
     monkeypatch.setenv("CROWD", "0")
     groups = score([{"name": "mine:gathering"}], rollout(["1", "22"]), rollout(["1", fault]), timeout=0.5)
     assert [group.scores.totals for group in groups] == [(1, 2), (1, None)]
+
+
+@pytest.mark.slow
+def test_async_call_is_not_blamed_for_the_time_in_which_another_blocked_their_loop(score):
+    groups = score([{"name": "mine:blocking_or_polling"}], rollout(["poll"]), rollout(["block"]), timeout=2)
+    assert [group.scores.totals for group in groups] == [(1,), (1,)]
 
 
 def test_verls_functions_run_unchanged(score):

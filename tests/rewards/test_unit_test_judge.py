@@ -11,7 +11,7 @@ from fractions import Fraction
 import numpy as np
 
 from groupwise.rewards.inputs import Sample
-from groupwise.rewards.sandbox.plain import Codec
+from groupwise.rewards.sandbox.codec import Codec
 from groupwise.rewards.sandbox.unit_tests import UnitTestArgs, UnitTester
 from tests.support.tiny import make_completion, make_prompt
 

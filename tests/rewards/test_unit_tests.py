@@ -14,7 +14,7 @@ import pytest
 
 from groupwise import InputError
 from groupwise.rewards.inputs import Sample
-from groupwise.rewards.sandbox import warden
+from groupwise.rewards.sandbox import monitor
 from groupwise.rewards.sandbox.unit_tests import UnitTestArgs, UnitTester
 from tests.support.needs import require
 from tests.support.tiny import make_completion, make_prompt
@@ -258,7 +258,7 @@ def test_row_whose_imports_fail_in_the_sandbox_is_reported_and_not_scored(
 @pytest.mark.parametrize(("seconds_each", "reached"), [(0.1, 1000), (1.25, 30)])
 def test_starting_many_quick_tests_does_not_use_up_the_timeout(monkeypatch, seconds_each, reached):
     spent = []
-    monkeypatch.setattr(warden, "time", SimpleNamespace(monotonic=lambda: sum(spent)))
-    monkeypatch.setattr(warden, "_run", lambda *_: spent.append(seconds_each) or "passed")
-    outcomes = list(warden._outcomes({"timeout": 30, "seconds": 5, "tests": [{}] * 1000}))
+    monkeypatch.setattr(monitor, "time", SimpleNamespace(monotonic=lambda: sum(spent)))
+    monkeypatch.setattr(monitor, "_run", lambda *_: spent.append(seconds_each) or "passed")
+    outcomes = list(monitor._outcomes({"timeout": 30, "seconds": 5, "tests": [{}] * 1000}))
     assert outcomes == ["passed"] * reached + ["time"] * (1000 - reached)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from groupwise.records.branches import Branches
-from groupwise.rollout.agents.history import Asked, History
+from groupwise.rollout.agents.history import History, RequestKey
 from groupwise.services.reporting.metrics import reward_metrics
 from tests.support.chats import ScriptedEngine, call
 
@@ -179,8 +179,8 @@ def test_replies_of_one_text_are_told_apart_by_their_reasoning_or_their_calls_id
 
     history = History()
     for token, mark in enumerate("ABC"):
-        history.record(Asked.of([user("Go.")], []), reply(mark), [token], has_reasoning=False)
-    found = [history.extended(Asked.of([user("Go."), reply(mark), user("On.")], [])) for mark in "ABC"]
+        history.record(RequestKey.of([user("Go.")], []), reply(mark), [token], has_reasoning=False)
+    found = [history.extended(RequestKey.of([user("Go."), reply(mark), user("On.")], [])) for mark in "ABC"]
     assert [each.token_ids for each in found] == [[0], [1], [2]]
 
 

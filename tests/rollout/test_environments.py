@@ -11,8 +11,8 @@ from groupwise import InputError
 from groupwise.chat.toolsets.catalogue import Catalogue
 from groupwise.config.task import Source
 from groupwise.rollout.agents.command import run_command
-from groupwise.rollout.episodes.episode import Access
-from groupwise.rollout.episodes.guest import UserCode
+from groupwise.rollout.episodes.episode import EndpointAccess
+from groupwise.rollout.episodes.hosted_episode import UserCode
 from tests.support.chats import call, results
 from tests.support.tiny import make_config
 
@@ -193,7 +193,7 @@ def test_programs_and_mcp_servers_get_no_secret_but_those_in_pass_env(monkeypatc
     seen = [
         Catalogue(with_server).tools(Source(path="-"), {})[0]["function"]["description"],
         asyncio.run(UserCode(with_server).servers.call("tell", {}))[0],
-        asyncio.run(run_command(with_program, {}, Access("http://127.0.0.1/v1", "key", "model"), 0)).error,
+        asyncio.run(run_command(with_program, {}, EndpointAccess("http://127.0.0.1/v1", "key", "model"), 0)).error,
     ]
     assert [set(re.findall(r"planted-(\w+)", text)) for text in seen] == [set(kept)] * 3
 

@@ -17,7 +17,7 @@ from groupwise.chat.prompting import Prompter
 from groupwise.config.planned import PlannedConfig
 from groupwise.records import Request
 from groupwise.rollout.engines.protocol import SamplingError
-from groupwise.rollout.episodes.guest import load_episode_function
+from groupwise.rollout.episodes.hosted_episode import load_episode_function
 from groupwise.rollout.sampler import Sampler
 from groupwise.rundir import files
 from groupwise.rundir.groups import group_from_json, group_to_json
@@ -121,7 +121,7 @@ def test_coroutine_that_blocks_costs_only_its_own_call(play):
 def hosts():
     mine = {each.pid for each in psutil.Process().children(recursive=True)}
     commands = ((each.pid, each.info["cmdline"] or []) for each in psutil.process_iter(["cmdline"]))
-    return [pid for pid, command in commands if pid in mine and "host_process" in "".join(command[:3])]
+    return [pid for pid, command in commands if pid in mine and "HostServer" in "".join(command[:3])]
 
 
 def spin():
@@ -277,7 +277,7 @@ def test_settings_that_cannot_work_are_refused(settings, message):
 
 def test_episode_function_is_checked_and_its_reward_is_added_once():
     with pytest.raises(InputError, match="async def"):
-        load_episode_function(make_config(episode={"function": lambda episode: 1}))
+        load_episode_function(make_config(episode={"function": lambda episode: 1}).episode)
     config = make_config(episode={"function": "a.py:play"}, tools=["a.py:f"])
     assert [each.label for each in config.rewards] == ["score", "episode"]
     assert PlannedConfig.of(Config(**config.model_dump())) == config

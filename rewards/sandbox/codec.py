@@ -56,8 +56,8 @@ def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
 
 
 def _has_own_methods(kind: type) -> bool:
-    own = (each for each in kind.__mro__ if each.__module__ not in ("builtins", "collections"))
-    public = (member for each in own for name, member in vars(each).items() if not name.startswith("_"))
+    own = (base for base in kind.__mro__ if base.__module__ not in ("builtins", "collections"))
+    public = (member for base in own for name, member in vars(base).items() if not name.startswith("_"))
     return any(isinstance(member, FunctionType | property) for member in public)
 
 
@@ -103,10 +103,10 @@ class Codec:
         self.shared.append(container)
 
     def encode_each(self, values: Any) -> list[Any]:
-        return [each if type(each) in _SCALARS else self.encode(each) for each in values]
+        return [value if type(value) in _SCALARS else self.encode(value) for value in values]
 
     def decode_each(self, values: list[Any]) -> list[Any]:
-        return [each if type(each) in _SCALARS else self.decode(each) for each in values]
+        return [value if type(value) in _SCALARS else self.decode(value) for value in values]
 
     def encode(self, value: Any) -> Any:
         kind = type(value)

@@ -1,4 +1,4 @@
-"""The connection between the judge and the solution, and handles to the objects at its other end."""
+"""The connection between the judge and the solution, and proxies to the objects at its other end."""
 
 import builtins
 import contextlib
@@ -15,7 +15,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from groupwise.rewards.sandbox.plain import MUTABLE, Codec, is_unchanged, members, refill
+from groupwise.rewards.sandbox.codec import MUTABLE, Codec, is_unchanged, members, refill
 
 _UNARY = ("len", "iter", "next", "bool", "str", "repr", "int", "float", "abs", "reversed", "format", "round")
 _ITEMS = ("getitem", "setitem", "delitem", "neg", "pos", "invert")
@@ -28,7 +28,7 @@ _STREAMS = ((sys, "stdin"), (sys, "stdout"), (sys, "stderr"), (builtins, "input"
 _WATCHED_CHARACTERS = 4000
 
 
-class Handle:
+class Proxy:
     """An object in the other process. It is never asked whether it equals something.
 
     Its operators get a plain operand, which may be the expected value, only if the test made the object by naming
@@ -47,14 +47,14 @@ class Handle:
         return self._peer_.attribute(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in Handle.__slots__:
+        if name in Proxy.__slots__:
             object.__setattr__(self, name, value)
         else:
             self._peer_.request("setattr", self, name, value)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         result = self._peer_.request("call", self, args, kwargs, self._peer_.replaced_streams())
-        if self._is_class_ and isinstance(result, Handle):
+        if self._is_class_ and isinstance(result, Proxy):
             result._constructed_ = True
         return result
 
@@ -62,9 +62,9 @@ class Handle:
         if self is other:
             return True
         kind, contents = self._peer_.request("contents", self)
-        if kind == "value" and not isinstance(contents, Handle):
+        if kind == "value" and not isinstance(contents, Proxy):
             return contents == other
-        if kind == "fields" and isinstance(other, Handle):
+        if kind == "fields" and isinstance(other, Proxy):
             return (kind, contents) == self._peer_.request("contents", other)
         return NotImplemented
 
@@ -75,10 +75,10 @@ class Handle:
     def __contains__(self, item: Any) -> bool:
         if self._constructed_:
             return bool(self._peer_.request("contains", self, item))
-        return any(each == item for each in self._peer_.request("iter", self))
+        return any(member == item for member in self._peer_.request("iter", self))
 
     def __instancecheck__(self, value: Any) -> bool:
-        if isinstance(value, Handle):
+        if isinstance(value, Proxy):
             return bool(self._peer_.request("isinstance", value, self))
         return hasattr(value, "_fields") and type(value).__name__ == self.__name__
 
@@ -96,8 +96,8 @@ def _forwarded(name: str) -> Callable[..., Any]:
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
-    def apply(self: Handle, other: Any) -> Any:
-        if not (self._constructed_ or isinstance(other, Handle)):
+    def apply(self: Proxy, other: Any) -> Any:
+        if not (self._constructed_ or isinstance(other, Proxy)):
             return NotImplemented
         return self._peer_.request(name, *((other, self) if reflected else (self, other)))
 
@@ -105,16 +105,16 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
 
 
 for _name in (*_UNARY, *_ITEMS, "enter", "copy", "deepcopy"):
-    setattr(Handle, f"__{_name}__", _forwarded(_name))
+    setattr(Proxy, f"__{_name}__", _forwarded(_name))
 for _name in (*_ARITHMETIC, *_ORDER):
-    setattr(Handle, f"__{_name}__", _operator(_name))
+    setattr(Proxy, f"__{_name}__", _operator(_name))
 for _name in _ARITHMETIC:
-    setattr(Handle, f"__r{_name}__", _operator(_name, reflected=True))
+    setattr(Proxy, f"__r{_name}__", _operator(_name, reflected=True))
 
 
 @cache
-def _handle_class(name: str) -> type[Handle]:
-    return type(name, (Handle,), {"__slots__": ()})
+def _proxy_class(name: str) -> type[Proxy]:
+    return type(name, (Proxy,), {"__slots__": ()})
 
 
 def _contents(value: Any, only_public: bool = False) -> tuple[str, Any]:
@@ -162,7 +162,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, f"__{name}__") for name in (*_ITEMS, *_ARITHMETIC, *_ORDER, "contains")},
     "call": _call,
     "type": type,
-    "vars": lambda value: {name: each for name, each in vars(value).items() if not name.startswith("_")},
+    "vars": lambda value: {name: field for name, field in vars(value).items() if not name.startswith("_")},
     "refill": lambda owner, name, new: refill(getattr(owner, name), new),
     "await": lambda awaitable: _event_loop().run_until_complete(awaitable),
     "enter": lambda manager: manager.__enter__(),
@@ -198,7 +198,7 @@ class Peer:
         return {index: stream for index, stream in enumerate(now) if stream is not self._streams[index]}
 
     def _refer(self, value: Any) -> list[Any]:
-        if isinstance(value, Handle):
+        if isinstance(value, Proxy):
             return ["yours", value._number_]
         if isinstance(value, type) and value in self._error_numbers:
             return ["yours", self._error_numbers[value]]
@@ -219,9 +219,9 @@ class Peer:
                 return self._lent[number]
             case ["mine", int(number), name]:
                 if number not in self._borrowed:
-                    handle = self._borrowed[number] = _handle_class(name)()
-                    handle._peer_, handle._number_ = self, number
-                    handle._is_class_, handle._constructed_ = False, not self._is_judge
+                    proxy = self._borrowed[number] = _proxy_class(name)()
+                    proxy._peer_, proxy._number_ = self, number
+                    proxy._is_class_, proxy._constructed_ = False, not self._is_judge
                 return self._borrowed[number]
             case ["error class", number, module, name, bases]:
                 if number not in self._borrowed:
@@ -268,7 +268,7 @@ class Peer:
         self._writer.write(json.dumps(message).encode() + b"\n")
         self._writer.flush()
 
-    def attribute(self, owner: Handle, name: str) -> Any:
+    def attribute(self, owner: Proxy, name: str) -> Any:
         """A small container is watched, so that `node.children.append(...)` reaches the object."""
         if name == "__dict__" and not self._is_judge:
             return self.request("vars", owner)
@@ -317,7 +317,7 @@ class Peer:
     def _answer(self, operation: str, encoded: list[Any]) -> list[Any]:
         codec = self._codec()
         args = codec.decode_each(encoded)
-        before = [members(each) for each in codec.shared]
+        before = [members(container) for container in codec.shared]
         try:
             if self._is_judge:
                 self._check_access(operation, args)

@@ -1,4 +1,4 @@
-"""What the APIs of the endpoint have in common."""
+"""The parts of requests and responses that the endpoint's APIs have in common."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any
@@ -13,7 +13,7 @@ StopStrings = Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class Body(BaseModel):
-    """Fields that are not declared, such as `temperature`, are ignored: the run's own settings hold."""
+    """Base of request bodies. Undeclared fields, such as `temperature`, are ignored: the run's settings hold."""
 
 
 def as_json(value: Any, status: int = 200) -> web.Response:

@@ -11,18 +11,18 @@ from groupwise.chat.messages import message_text
 from groupwise.chat.tools import load_tools
 from groupwise.chat.toolsets.mcp_servers import McpServers
 from groupwise.config.child_environment import child_environment
+from groupwise.config.episode import EpisodeConfig
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
 from groupwise.records import Messages
-from groupwise.rollout.episodes.environments import Environments, Instance
-from groupwise.rollout.episodes.episode import Access, Episode
-from groupwise.rollout.episodes.outcome import Outcome
-from groupwise.rollout.episodes.results import Result, as_text
+from groupwise.rollout.episodes.environments import EnvironmentInstance, EnvironmentPool
+from groupwise.rollout.episodes.episode import EndpointAccess, Episode
+from groupwise.rollout.episodes.results import EpisodeResult, ToolResult, as_text
 from groupwise.runtime.usercode import load_function
 
 
-def load_episode_function(config: Config) -> Callable[[Episode], Awaitable[Any]] | None:
-    if (setting := config.episode.function) is None:
+def load_episode_function(settings: EpisodeConfig) -> Callable[[Episode], Awaitable[Any]] | None:
+    if (setting := settings.function) is None:
         return None
     function = load_function(setting.name, setting.function, "episode.function")
     try:
@@ -35,38 +35,40 @@ def load_episode_function(config: Config) -> Callable[[Episode], Awaitable[Any]]
 
 
 class UserCode:
-    """What all the episodes of a host share."""
+    """The user's episode function, tools, environments and MCP servers, which a host's episodes share."""
 
     def __init__(self, config: Config) -> None:
-        self.function = load_episode_function(config)
+        self.function = load_episode_function(config.episode)
         self.tools = load_tools(config.tools)
-        self.environments = Environments(config.episode)
+        self.environments = EnvironmentPool(config.episode)
         self.servers = McpServers(config.episode.mcp, child_environment(config))
 
 
-class Guest:
-    """The rollout worker calls these methods by name."""
+class HostedEpisode:
+    """One episode's state in the host. The rollout worker calls these methods by name."""
 
-    def __init__(self, code: UserCode, ask: Callable[..., Future[Any]]) -> None:
-        self._code, self._ask = code, ask
+    def __init__(self, code: UserCode, call_worker: Callable[..., Future[Any]]) -> None:
+        self._code, self._call_worker = code, call_worker
         self._state: dict[str, Any] = {}
-        self._environment: Instance | None = None
+        self._environment: EnvironmentInstance | None = None
 
-    async def play(self, seed: int, row: dict[str, Any], messages: Messages, access: Access) -> Outcome:
+    async def play(self, seed: int, row: dict[str, Any], messages: Messages, access: EndpointAccess) -> EpisodeResult:
         assert self._code.function is not None
-        return Outcome.of(await self._code.function(Episode(self._ask, seed, row, messages, self._state, access)))
+        return EpisodeResult.of(
+            await self._code.function(Episode(self._call_worker, seed, row, messages, self._state, access))
+        )
 
-    async def call_async_tool(self, name: str, keywords: dict[str, Any]) -> Result:
+    async def call_async_tool(self, name: str, keywords: dict[str, Any]) -> ToolResult:
         tool = self._code.tools[name]
         supplied = {"episode_state": self._state} if "episode_state" in tool.supplied else {}
-        return Result(as_text(await tool.function(**keywords | supplied)))
+        return ToolResult(as_text(await tool.function(**keywords | supplied)))
 
-    async def call_other_tool(self, name: str, arguments: dict[str, Any]) -> Result:
+    async def call_other_tool(self, name: str, arguments: dict[str, Any]) -> ToolResult:
         """A method of its environment, or a tool of an MCP server."""
         if self._environment and name in self._environment.tools:
             return await self._environment.call_tool(name, arguments)
         text, failed = await self._code.servers.call(name, arguments)
-        return Result.failure(text) if failed else Result(text)
+        return ToolResult.failure(text) if failed else ToolResult(text)
 
     async def read_state(self) -> bytes:
         return bytes(cloudpickle.dumps(self._state))
@@ -85,11 +87,11 @@ class Guest:
         text = message_text({"content": observation if isinstance(observation, list | None) else as_text(observation)})
         return text, list(self._environment.tools)
 
-    async def finish(self, with_snapshot: bool) -> tuple[Outcome, bytes | None]:
+    async def finish(self, with_snapshot: bool) -> tuple[EpisodeResult, bytes | None]:
         """The environment's own reward, and a copy of it for the other rewards."""
         assert self._environment is not None
         environment = self._environment
-        outcome = Outcome.of(await environment.call("get_reward", {}) if environment.has_reward else None)
+        outcome = EpisodeResult.of(await environment.call("get_reward", {}) if environment.has_reward else None)
         snapshot = environment.snapshot() if with_snapshot else None
         self._code.environments.put_back(environment)
         return outcome, snapshot

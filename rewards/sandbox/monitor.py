@@ -1,17 +1,15 @@
 """Runs one completion's tests, each under limits, and kills all that each has started.
 
-A program of its own, which imports little. It reads its job, prints a word for each test, and
-leaves early when its input closes. Orphans become its children, so no process can slip out of its tree.
+A program of its own, which imports little. It reads its job, prints a word for each test, and leaves early when its
+input closes. It is the reaper of the tests' processes, so none can leave its tree.
 """
 
 import contextlib
-import ctypes
 import marshal
 import os
 import re
 import resource
 import select
-import signal
 import socket
 import subprocess
 import sys
@@ -27,8 +25,9 @@ from typing import Any
 import psutil
 
 from groupwise.rewards.sandbox.usage import memory_held, remove_folder
+from groupwise.runtime.processes import die_with_parent
+from groupwise.runtime.reaper import become_reaper, reap_all
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _STARTING = 0.25  # seconds of each test that the timeout leaves out, or many quick tests would fail a right solution
 _POLL = 0.01
 _BUBBLEWRAP_PROCESSES = 2
@@ -39,18 +38,18 @@ _TOLERANCE = Decimal("1e-6")
 # The sandbox may not see this package, so its modules are sent. It reads no further than a message's end.
 _BOOTSTRAP = """
 import marshal, os, sys
-warden = int(sys.argv.pop())
+monitor = int(sys.argv.pop())
 def read(count):
     data = bytearray()
     while len(data) < count:
-        data += os.read(warden, count - len(data)) or sys.exit(1)
+        data += os.read(monitor, count - len(data)) or sys.exit(1)
     return data
 def receive():
     return read(int.from_bytes(read(8)))
 for name, code in marshal.loads(receive()):
     module = sys.modules[name] = type(sys)(name)
     exec(code, vars(module))
-module.main(warden, receive)
+module.main(monitor, receive)
 """
 
 
@@ -66,10 +65,10 @@ def _modules(*names: str) -> bytes:
 
 
 def _restrict(job: dict[str, Any], output_bytes: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     limits = {
         resource.RLIMIT_AS: job["memory_mb"] * 2**20,
-        resource.RLIMIT_FSIZE: output_bytes + 1,  # a byte over the limit, so that the warden sees it passed
+        resource.RLIMIT_FSIZE: output_bytes + 1,  # a byte over the limit, so that the monitor sees it passed
         resource.RLIMIT_NOFILE: min(_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[1]),
         resource.RLIMIT_CORE: 0,
     }
@@ -87,21 +86,6 @@ def _excess(job: dict[str, Any], scratch: str, judges: int) -> str | None:
     if max(threads, len(tree)) > allowed:
         return "processes"
     return "memory" if memory_held(tree, scratch, memory) > memory else None
-
-
-def _kill_everything(leader: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(leader.pid, signal.SIGKILL)
-    leader.wait()
-    while True:
-        try:
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-        except ChildProcessError:  # none is left, dead or alive
-            return
-        for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                process.kill()
 
 
 def _same_word(given: str, expected: str) -> bool:
@@ -134,7 +118,7 @@ def _environment(home: str) -> dict[str, str]:
 def _run(job: dict[str, Any], test: dict[str, Any], deadline: float) -> str:
     is_program = "output" in test
     limit = max(job["output_kb"] * 1024, 2 * len(test.get("output", "")))
-    messages = _modules("runner") if is_program else _modules("plain", "remote", "judge", "runner")
+    messages = _modules("runner") if is_program else _modules("codec", "proxy", "judge", "runner")
     messages += _message((job["prelude"], job["code"], is_program)) + (b"" if is_program else _message(test))
     with contextlib.ExitStack() as stack:
         scratch = tempfile.mkdtemp(prefix="unit-test-", dir=job["folder"])
@@ -168,7 +152,7 @@ def _run(job: dict[str, Any], test: dict[str, Any], deadline: float) -> str:
                     break
                 over = "time" if time.monotonic() > deadline else _excess(job, scratch, 0 if is_program else 1)
         finally:
-            _kill_everything(process)
+            reap_all(process.pid)
         if sum(file.seek(0, os.SEEK_END) for file in (output, errors)) > limit:
             return "output"
         for file in (output, errors):
@@ -194,10 +178,7 @@ def _outcomes(job: dict[str, Any]) -> Iterator[str]:
 
 
 def main() -> None:
-    if os.fork():  # Ray kills an actor's own children, and this one has to clear up
-        os.wait()
-        return
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    become_reaper()
     job = marshal.loads(sys.stdin.buffer.read(int.from_bytes(sys.stdin.buffer.read(8))))
     for outcome in _outcomes(job):
         print(outcome, flush=True)
