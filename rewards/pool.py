@@ -38,8 +38,8 @@ class RewardServer(Server):
     def async_labels(self) -> list[str]:
         return [label for label, reward in self._rewards.items() if isinstance(reward, UserReward) and reward.is_async]
 
-    def score(self, label: str, sample: Sample) -> RewardResult:
-        return self._rewards[label](sample)
+    def score(self, label: str, sample: bytes) -> RewardResult:
+        return self._rewards[label](pickle.loads(sample))
 
 
 class AsyncRewardServer(RewardServer, AsyncServer):
@@ -55,13 +55,13 @@ class AsyncRewardServer(RewardServer, AsyncServer):
         self._stalled += max(now - previous - _STALL, 0)
         self.loop.call_later(_TICK, self._tick, now)
 
-    async def score_on_loop(self, label: str, sample: Sample, timeout: float) -> RewardResult | Raised | None:
+    async def score_on_loop(self, label: str, sample: bytes, timeout: float) -> RewardResult | Raised | None:
         """None if it timed out while the loop was blocked, for which another call may be to blame."""
         reward, stalled = self._rewards[label], self._stalled
         assert isinstance(reward, UserReward)
         try:
             async with asyncio.timeout(timeout) as clock:
-                return await reward.awaited(sample)
+                return await reward.awaited(pickle.loads(sample))
         except BaseException:
             if not clock.expired():
                 raise
@@ -97,14 +97,15 @@ class RewardPool:
         """`isolated` is one group's: once a call of that group meets a blocked loop, its others get a process each."""
         result: RewardResult | Raised | None = None
         try:
+            pickled = pickle.dumps(sample)  # the pool's cloudpickle would take longer
             if self._async_pool and label in self._async_labels and label not in isolated:
                 with contextlib.suppress(TimeoutError, ProcessEndedError):  # any call on that loop may be the cause
                     overdue = (1 + _TOLERATED_STALLS) * timeout + _STALL
-                    call = (AsyncRewardServer.score_on_loop, label, sample, timeout)
+                    call = (AsyncRewardServer.score_on_loop, label, pickled, timeout)
                     result = await self._async_pool.call(*call, timeout=overdue)
                 if result is None:
                     isolated.add(label)
-            return result or await self._pool.call(RewardServer.score, label, sample, timeout=timeout)
+            return result or await self._pool.call(RewardServer.score, label, pickled, timeout=timeout)
         except TimeoutError:
             return _timed_out(timeout)
         except (ProcessEndedError, InputError) as error:

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import functools
 import os
+import queue
 import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe
 from typing import Any
 
@@ -45,24 +45,31 @@ class ServerProcess(rpc.RpcConnection):
             # What the user's code prints must not mix with a command's results.
             self.tree = ProcessTree(command, descriptors, env=env, stdin=subprocess.DEVNULL, stdout=2)
         self.open_calls = 0  # for a pool to count
-        self._outbox = ThreadPoolExecutor(1)
+        self._outbox: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
         self._started = self.request(pickled, is_cancellable=False)
         self._started.add_done_callback(lambda started: self.kill(error) if (error := started.exception()) else None)
         self._listener = threading.Thread(target=self._listen_until_exit, daemon=True)
         self._listener.start()
 
     def _send(self, *message: Any) -> None:
-        """On another thread, since a child that is stuck reads nothing."""
-        with contextlib.suppress(RuntimeError):  # it has ended
-            self._outbox.submit(self._connection.send, message)
+        self._outbox.put(message)
+
+    def _write(self) -> None:
+        """Has a thread of its own, since a child that is stuck reads nothing."""
+        with contextlib.suppress(OSError):
+            for message in iter(self._outbox.get, None):
+                self._connection.send(message)
 
     def _listen_until_exit(self) -> None:
+        writer = threading.Thread(target=self._write, daemon=True)
+        writer.start()
         try:
             self.listen()
         finally:
             self.tree.kill()
             self.kill(ProcessEndedError(f"ended its process (exit code {self.tree.process.wait()})"))
-            self._outbox.shutdown(cancel_futures=True)
+            self._outbox.put(None)
+            writer.join()
             self._connection.close()
 
     @property
@@ -81,15 +88,14 @@ class ServerProcess(rpc.RpcConnection):
         self.loop = asyncio.get_running_loop()
         reply = self.request(cloudpickle.dumps((method, args)))
         try:
-            await asyncio.wait([waiting := asyncio.wrap_future(reply)], timeout=timeout)
-        finally:
-            is_late = reply.cancel()  # this loop may be slow to see a reply that came in time
-            waiting.cancel()
-        if is_late:
+            async with asyncio.timeout(timeout):
+                return await asyncio.wrap_future(reply)
+        except TimeoutError:
+            if not reply.cancel():  # it came in time, and this loop was slow to see it
+                return reply.result()
             self.kill()
             await asyncio.to_thread(self.close)
-            raise TimeoutError
-        return reply.result()
+            raise
 
     def notify(self, method: Callable[..., Any], *args: Any) -> None:
         """Calls one of the server's methods, and does not wait for the result."""

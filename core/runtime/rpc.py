@@ -31,7 +31,7 @@ class RpcConnection:
         self._connection, self._handler = connection, handler
         self._sending, self._numbers = threading.Lock(), itertools.count()
         self._awaited: dict[int, Future[Any]] = {}
-        self._answering: dict[int, Future[None]] = {}
+        self._answering: dict[int, asyncio.Task[None]] = {}
         self.error: BaseException | None = None  # once set, every request fails with it
 
     def _send(self, *message: Any) -> None:
@@ -57,25 +57,26 @@ class RpcConnection:
             reply = self._awaited[number]
             (reply.set_exception if isinstance(result, BaseException) else reply.set_result)(result)
 
-    def _start_answering(self, number: int, content: Any) -> None:
-        async def answer() -> None:
-            assert self._handler is not None
-            self._send("reply", number, await self._handler(content))
+    async def _answer(self, number: int, content: Any) -> None:
+        assert self._handler is not None
+        self._send("reply", number, await self._handler(content))
 
-        self._answering[number] = answering = asyncio.run_coroutine_threadsafe(answer(), self.loop)
-        answering.add_done_callback(lambda _: self._answering.pop(number))
+    def _start_or_cancel(self, kind: str, number: int, content: Any) -> None:
+        if kind == "request":
+            self._answering[number] = asyncio.create_task(self._answer(number, content))
+            self._answering[number].add_done_callback(lambda _: self._answering.pop(number))
+        elif number in self._answering:
+            self._answering[number].cancel()
 
     def listen(self) -> None:
         """Handles messages until the other end closes. Needs a thread of its own."""
-        with contextlib.suppress(EOFError, OSError):
+        with contextlib.suppress(EOFError, OSError, RuntimeError):  # the last if the loop has been closed
             while True:
                 kind, number, content = self._connection.recv()
                 if kind == "reply":
                     self._settle(number, content)
-                elif kind == "request":
-                    self._start_answering(number, content)
-                elif answering := self._answering.get(number):
-                    answering.cancel()
+                else:
+                    self.loop.call_soon_threadsafe(self._start_or_cancel, kind, number, content)
 
 
 class Server:
