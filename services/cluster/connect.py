@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import psutil
-
 from groupwise.errors import InputError
+from groupwise.runtime.processes import ProcessTree
 from groupwise.services.cluster import ray_compat
 from groupwise.services.cluster.actor_env import PRIVATE_RAY_ENV
 
@@ -53,11 +52,6 @@ def job_notices() -> Iterator[str]:
         yield f"`ray job stop` allows 3 s, too few for a checkpoint. Set {wait}=600 in the job's runtime env."
 
 
-# Reads process groups until its input ends, which is when the driver does, however that happens. Left to themselves,
-# Ray's agents outlive a killed driver by a minute, trying to report it.
-_REAPER = 'while read -r group; do set -- "$@" "-$group"; done; kill -s KILL -- "$@"; rm -rf -- "$0"'
-
-
 @contextlib.contextmanager
 def _private_cluster() -> Iterator[Path]:
     """Yields where Ray keeps the cluster's token."""
@@ -65,52 +59,36 @@ def _private_cluster() -> Iterator[Path]:
     home = Path(tempfile.mkdtemp(prefix="groupwise-", dir="/tmp"))
     # Without this file in its HOME, a Ray head asks cloud metadata addresses where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    ours: list[psutil.Process] = []
-    with subprocess.Popen(
-        ["sh", "-c", _REAPER, home], stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, start_new_session=True
-    ) as reaper:
+    # Its input ends when the driver and all of Ray's processes have, however that happens.
+    remover: Any = subprocess.Popen(
+        ["sh", "-c", 'read _; rm -rf -- "$0"', home], stdin=subprocess.PIPE, start_new_session=True
+    )
+    trees: list[ProcessTree] = []
 
-        def detached(*args: Any, **kwargs: Any) -> "subprocess.Popen[Any]":
-            """In a session of its own, Ray outlives a signal to our group for long enough to save a checkpoint."""
-            process = subprocess.Popen(*args, **kwargs, start_new_session=True)
-            print(process.pid, file=reaper.stdin, flush=True)
-            ours.append(psutil.Process(process.pid))
-            return process
+    def start_tree(command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
+        """Ray then outlives a signal to our group for long enough to save a checkpoint, and never outlives us."""
+        trees.append(ProcessTree(command, [remover.stdin.fileno()], **options))
+        return trees[-1].process
 
-        ray_compat.forget_token()
-        try:
-            with (
-                mock.patch.dict(os.environ, PRIVATE_RAY_ENV | {"HOME": str(home)}),
-                ray_compat.on_loopback_through(detached),
-                ray_compat.without_monitors(),
-            ):
-                ray.init(
-                    "local",
-                    include_dashboard=False,
-                    log_to_driver=False,
-                    logging_level=logging.WARNING,
-                    _temp_dir=str(home),
-                )
-            yield home / ".ray" / "auth_token"
-        finally:
-            _shut_down(ours)
-            ray_compat.forget_token()
-
-
-def _shut_down(roots: list[psutil.Process]) -> None:
-    started = list(roots)
-    for process in roots:
-        with contextlib.suppress(psutil.Error):
-            started += process.children(recursive=True)
-    ray.shutdown()
-    for process in started:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    psutil.wait_procs([each for each in started if _lives(each)], timeout=5)
-
-
-def _lives(process: psutil.Process) -> bool:
+    ray_compat.forget_token()
     try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+        with (
+            mock.patch.dict(os.environ, PRIVATE_RAY_ENV | {"HOME": str(home)}),
+            ray_compat.on_loopback_through(start_tree),
+            ray_compat.without_monitors(),
+        ):
+            ray.init(
+                "local",
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.WARNING,
+                _temp_dir=str(home),
+            )
+        yield home / ".ray" / "auth_token"
+    finally:
+        ray.shutdown()
+        ray_compat.forget_token()
+        for tree in trees:
+            tree.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # a killed process may be stuck in a GPU's driver
+            remover.communicate(timeout=10)

@@ -17,7 +17,7 @@ from groupwise.records import EpisodeCounts, Scores
 from groupwise.rewards.builtin import NEEDS_ANSWER, NEEDS_MATH
 from groupwise.rewards.functions import arguments, check_reward
 from groupwise.rewards.sandbox.unit_tests import WITHOUT_BUBBLEWRAP, UnitTestArgs, bubblewrap, check_columns
-from groupwise.rollout.episodes.guest import load_episode_function
+from groupwise.rollout.episodes.hosted_episode import load_episode_function
 from groupwise.rollout.sampler import load_dialogue
 from groupwise.runtime.imports import collector_paused
 from groupwise.services.planning.examination import examine, resolve_model
@@ -136,7 +136,7 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
     checked_vllm_args(config)
     for reward in config.rewards:
         check_reward(reward)
-    load_episode_function(config)
+    load_episode_function(config.episode)
     load_tools(config.tools)
     if (command := config.episode.command) and not shutil.which(command[0]):
         raise InputError(f"episode.command: there is no program {command[0]}, or it may not be run")

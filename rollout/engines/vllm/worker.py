@@ -14,7 +14,7 @@ from groupwise.models import lora
 from groupwise.models.loading import load_skeleton
 from groupwise.models.transformers_compat import as_in_checkpoint
 from groupwise.rollout.engines.vllm import adapter, reload, vllm_compat
-from groupwise.runtime.actor import die_with_parent
+from groupwise.runtime.processes import die_with_parent
 from groupwise.weight_sync.channel import Channel, NamedTensors, check_manifest
 from groupwise.weight_sync.contents import persistent_buffers, sent_tensors
 from groupwise.weight_sync.protocol import BroadcastError, WeightMismatchError
