@@ -13,6 +13,7 @@ from groupwise.rollout.sampler import Sampler
 from groupwise.runtime.actor import Actor
 from groupwise.runtime.imports import stop_searching_loaded
 from groupwise.weight_sync.protocol import BroadcastSpec
+from groupwise.weight_sync.transport import choose_transport
 
 _FATAL = re.compile(
     r"EngineCore (?:encountered a fatal error|failed to start).*?\] ([\w.]+(?:Error|Exception): [^\n]*)", re.S
@@ -21,7 +22,7 @@ _FATAL = re.compile(
 
 @contextlib.contextmanager
 def with_root_cause(log: Path) -> Iterator[None]:
-    """When vLLM's engine process fails, its error only says to look above. This looks."""
+    """Replaces vLLM's error, which only says to look above, with the cause that its engine process logged."""
     try:
         yield
     except Exception as error:
@@ -36,6 +37,8 @@ def with_root_cause(log: Path) -> Iterator[None]:
 
 
 class RolloutActor(Actor):
+    """The Ray actor that hosts one `Sampler`."""
+
     _sampler: Sampler
 
     def __init__(self, log: Path, config: PlannedConfig) -> None:
@@ -60,7 +63,7 @@ class RolloutActor(Actor):
             self._sampler = await asyncio.to_thread(self._create_sampler)
             if (self._config.device, self._config.rollout.engine) == ("cuda", "vllm"):
                 await self._sampler.warm_up()
-            if self._config.rollout.colocate:
+            if choose_transport(self._config.rollout).shares_device:
                 await self._sampler.engine.sleep()
         stop_searching_loaded()
         self._started = True
@@ -88,9 +91,9 @@ class RolloutActor(Actor):
         if key in self._results:
             self._results[key].cancel()
 
-    async def join(self, invitation: BroadcastSpec, first_rank: int) -> None:
+    async def join(self, spec: BroadcastSpec, first_rank: int) -> None:
         async with self._transferring:
-            await self._sampler.engine.join(invitation, first_rank)
+            await self._sampler.engine.join(spec, first_rank)
 
     async def receive(self, version: int) -> None:
         async with self._transferring:

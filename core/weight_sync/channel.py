@@ -1,12 +1,7 @@
-"""The weight broadcast: one sender, any number of receivers, NCCL on GPUs and gloo on CPUs.
-
-The group has its own store and is unknown to `torch.distributed`, so it disturbs neither
-DeepSpeed's groups nor vLLM's, and can be dropped and rebuilt when its members change.
-"""
+"""A weight update as a stream of buckets, with deadlines. The spec's `WeightTransport` moves each bucket."""
 
 import contextlib
 import ctypes
-import os
 import socket
 import threading
 import time
@@ -16,21 +11,13 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from groupwise.weight_sync.protocol import BroadcastError, BroadcastSpec, TensorSpec, WeightMismatchError
+from groupwise.weight_sync.transport import Link
 
 _ALIGNMENT = 16  # bytes; lets a slice of a bucket be viewed as any dtype
 _ABORT_KEY = "abort"
-# When a member dies, torch's watchdog would sleep for a minute, which the group's destructor waits out, and then end
-# the process.
-_NO_WATCHDOG = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_ENABLE_MONITORING": "0",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
-}
-_ONE_AT_A_TIME = threading.Lock()
 
 T = TypeVar("T")
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
@@ -51,20 +38,6 @@ def _without_dns() -> Iterator[None]:
         yield
     finally:
         resolver[1] = attempts
-
-
-@contextlib.contextmanager
-def _without_watchdog() -> Iterator[None]:
-    """torch reads these as each group is constructed, so DeepSpeed's and vLLM's groups keep their watchdogs."""
-    with _ONE_AT_A_TIME:
-        before = {name: os.environ[name] for name in _NO_WATCHDOG if name in os.environ}
-        os.environ.update(_NO_WATCHDOG)
-        try:
-            yield
-        finally:
-            for name in _NO_WATCHDOG:
-                del os.environ[name]
-            os.environ.update(before)
 
 
 def open_store(host: str, timeout: float) -> tuple[TCPStore, int]:
@@ -102,11 +75,6 @@ def check_manifest(manifest: Sequence[TensorSpec], expected: Mapping[str, Sequen
         raise WeightMismatchError(f"the learner's weights do not fit the sampler's model: {'; '.join(problems[:5])}")
 
 
-def _dtype(spec: TensorSpec) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, spec.dtype)
-    return dtype
-
-
 def plan_buckets(manifest: Sequence[TensorSpec], limit: int) -> list[tuple[int, list[tuple[TensorSpec, int]]]]:
     """Each bucket's size and its tensors with their offsets, in bytes. A tensor over the limit goes alone."""
     buckets: list[tuple[int, list[tuple[TensorSpec, int]]]] = []
@@ -118,13 +86,7 @@ def plan_buckets(manifest: Sequence[TensorSpec], limit: int) -> list[tuple[int, 
 
 
 def _view(bucket: torch.Tensor, spec: TensorSpec, offset: int) -> torch.Tensor:
-    return bucket[offset : offset + spec.bytes].view(_dtype(spec)).view(spec.shape)
-
-
-def _broadcast(group: Any, tensor: torch.Tensor) -> Any:
-    options = dist.BroadcastOptions()
-    options.rootRank = 0
-    return group.broadcast([tensor], options)
+    return bucket[offset : offset + spec.bytes].view(getattr(torch, spec.dtype)).view(spec.shape)
 
 
 def _in_background(call: Callable[..., T], *args: Any) -> Future[T]:
@@ -148,24 +110,24 @@ def _abort_reason(store: TCPStore) -> str | None:
 class Channel:
     """One member's end of a broadcast group. After any error it is closed, and the group must be rebuilt."""
 
-    def __init__(self, invitation: BroadcastSpec, rank: int, device: torch.device, store: TCPStore | None = None):
-        self._timeout = invitation.timeout
-        self._buckets = plan_buckets(invitation.manifest, invitation.bucket_bytes)
-        self._bucket_bytes = invitation.bucket_bytes
+    def __init__(self, spec: BroadcastSpec, rank: int, device: torch.device, store: TCPStore | None = None):
+        self._timeout = spec.timeout
+        self._buckets = plan_buckets(spec.manifest, spec.bucket_bytes)
+        self._bucket_bytes = spec.bucket_bytes
         self._destination = device
-        self._device = torch.device("cpu") if invitation.through_host else device
         self._rank = rank
-        self._group: Any = None
+        self._link: Link | None = None
         self._work: Any = None
         self._store: Any = store
         self._aborted: Future[str | None] | None = None
         with self._closing_on_error():
             if store is None:
-                self._store = self._result("the sender", connect_store, invitation.host, invitation.port, self._timeout)
+                self._store = self._result("the sender", connect_store, spec.host, spec.port, self._timeout)
             # Creating a group blocks inside the backend until everyone is there, so make sure of that first.
-            self._result("every member to join", self._meet, invitation.size)
+            self._result("every member to join", self._meet, spec.size)
             # NCCL blocks in a group's first operation too, for ever if a member has just died.
-            self._group = self._result("the members to connect", self._connect, invitation)
+            self._link = self._result("the members to connect", self._connect, spec)
+        self._device = self._link.device
 
     def _result(self, what: str, call: Callable[..., T], *args: Any) -> T:
         outcome = _in_background(call, *args)
@@ -179,22 +141,10 @@ class Channel:
                 raise BroadcastError(reason)
             time.sleep(0.002)
 
-    def _connect(self, invitation: BroadcastSpec) -> Any:
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
+    def _connect(self, spec: BroadcastSpec) -> Link:
         # A connection of its own: a store serves one call at a time, and the abort key must stay readable.
-        store = PrefixStore("group", connect_store(invitation.host, invitation.port, self._timeout))
-        group = self._create_group(store, invitation.size)
-        _broadcast(group, torch.zeros(1, device=self._device)).wait()
-        return group
-
-    def _create_group(self, store: PrefixStore, size: int) -> Any:
-        if self._device.type == "cuda":
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = timedelta(seconds=2 * self._timeout)
-            with _without_watchdog():
-                return dist.ProcessGroupNCCL(store, self._rank, size, options)
-        return dist.ProcessGroupGloo(store, self._rank, size, timedelta(seconds=self._timeout + 1))
+        store = PrefixStore("group", connect_store(spec.host, spec.port, self._timeout))
+        return spec.transport.connect(spec, store, self._rank, self._destination)
 
     def send(self, tensors: NamedTensors) -> None:
         """Sends the manifest's tensors, in its order. One bucket is filled while the last one travels."""
@@ -233,9 +183,9 @@ class Channel:
         return bucket
 
     def _start(self, bucket: torch.Tensor) -> None:
-        if self._group is None:
+        if self._link is None:
             raise BroadcastError("the broadcast group is closed")
-        self._work = _broadcast(self._group, bucket)
+        self._work = self._link.start(bucket)
 
     def _finish(self) -> None:
         if self._work is not None:
@@ -243,7 +193,7 @@ class Channel:
             self._work.wait()
             self._work = None
 
-    def _await(self, done: Any, what: str) -> None:
+    def _await(self, done: Callable[[], bool], what: str) -> None:
         """Polls under our own deadline: left to torch, an NCCL timeout ends the process."""
         start = looked = time.monotonic()
         while not done():
@@ -270,27 +220,19 @@ class Channel:
 
     def interrupt(self) -> None:
         """From another thread. Ends a NCCL operation that a gather is waiting behind, where no deadline reaches."""
-        if (group := self._group) is not None and self._device.type == "cuda":
-            group.abort()
+        if (link := self._link) is not None:
+            link.abort()
 
     def close(self, reason: str = "the broadcast group was closed") -> None:
         """Leaves the group without blocking, and tells whoever is still waiting in it why."""
         if self._store is not None:
             wait([_in_background(abort, self._store, reason)], timeout=0.5)
-        group, work, self._group, self._work = self._group, self._work, None, None
-        if group is not None and self._device.type == "cuda":
-            group.abort()
-        elif work is not None:
-            # gloo cannot abandon an operation, and its destructor waits for one.
-            threading.Thread(target=_outlast, args=(group, work), daemon=True).start()
+        link, work, self._link, self._work = self._link, self._work, None, None
+        if link is not None:
+            link.abort(work)
 
 
 def abort(store: TCPStore, reason: str) -> None:
     """Ends every member's wait. The first reason given stands."""
     with contextlib.suppress(RuntimeError):  # the store went with its sender, which ends the waits too
         store.compare_set(_ABORT_KEY, "", reason)
-
-
-def _outlast(_group: Any, work: Any) -> None:
-    with contextlib.suppress(RuntimeError):
-        work.wait()

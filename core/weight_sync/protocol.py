@@ -2,13 +2,16 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from groupwise.errors import GroupwiseError, RunError
+from groupwise.weight_sync.transport import Broadcast, WeightTransport
 
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """The name, shape and dtype of one tensor in an update."""
+
     name: str
     shape: tuple[int, ...]
     dtype: str  # torch's name
@@ -21,13 +24,15 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class BroadcastSpec:
+    """Where the members of a weight update meet, what is sent, and how."""
+
     host: str
     port: int
-    size: int  # the sender, which is rank 0, and every receiver
+    size: int  # the senders, which come first, and every receiver
     manifest: tuple[TensorSpec, ...]
     bucket_bytes: int
     timeout: float
-    through_host: bool = False  # gloo although on a GPU, since NCCL refuses two ranks on one
+    transport: WeightTransport = field(default_factory=Broadcast)
 
 
 class BroadcastError(GroupwiseError):

@@ -9,6 +9,7 @@ import torch
 
 from groupwise.weight_sync.channel import Channel, check_manifest, open_store, plan_buckets
 from groupwise.weight_sync.protocol import BroadcastError, BroadcastSpec, TensorSpec, WeightMismatchError
+from groupwise.weight_sync.transport import Broadcast, SameDevice
 from tests.support import devices
 
 pytestmark = pytest.mark.device
@@ -25,7 +26,9 @@ MANIFEST = tuple(TensorSpec(name, tuple(t.shape), str(t.dtype).removeprefix("tor
 def group(pool, size, timeout=10.0, present=None, bucket=100):
     store, port = open_store("127.0.0.1", timeout)
     through_host = devices.too_few_gpus_for(size)
-    invitation = BroadcastSpec("127.0.0.1", port, size, MANIFEST, bucket, timeout, through_host)
+    invitation = BroadcastSpec(
+        "127.0.0.1", port, size, MANIFEST, bucket, timeout, SameDevice() if through_host else Broadcast()
+    )
 
     def member(rank):
         device = devices.device(rank if devices.chosen() == "cuda" and not through_host else 0)
@@ -57,7 +60,7 @@ def test_every_receiver_gets_every_tensor_of_every_update(pool):
 def test_only_the_broadcasts_own_group_is_made_without_nccls_watchdog(pool, monkeypatch):
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     [alone] = group(pool, 1)
-    assert set(alone._group.settings.items()) >= {
+    assert set(alone._link._group.settings.items()) >= {
         ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"),
         ("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0"),
     }
