@@ -47,7 +47,7 @@ async def together(awaitables: Iterable[Awaitable[T]]) -> list[T]:
 
 async def run_with_background(main: Coroutine[Any, Any, T], *helpers: Coroutine[Any, Any, Any]) -> T:
     """Runs `main` while helpers run for ever. An error in any ends them all."""
-    tasks = [asyncio.ensure_future(each) for each in (*helpers, main)]
+    tasks = [asyncio.ensure_future(work) for work in (*helpers, main)]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:

@@ -1,20 +1,29 @@
 """All that a run asks of Ray. Tests replace this class to run the driver's logic in one process."""
 
+import asyncio
 import contextlib
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, cast
 
 import ray
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from groupwise.services.cluster import nodes
+from groupwise.services.cluster import nodes, ray_compat
+from groupwise.services.planning.device_pool import DevicePool, Slot
 from groupwise.services.planning.hardware import Hardware
 
 T = TypeVar("T")
 
-Reservation = PlacementGroup  # room for some actors, one bundle of resources for each
+
+@dataclass(frozen=True)
+class Reservation:
+    """A device pool, and the placement group that holds its bundles."""
+
+    pool: DevicePool
+    group: PlacementGroup
 
 
 class Reference(Protocol[T]):
@@ -57,21 +66,20 @@ class Cluster:
         return nodes.hardware()
 
     @contextlib.contextmanager
-    def reserve(self, bundles: list[dict[str, float]]) -> Iterator[Reservation]:
-        group = placement_group(bundles, strategy="PACK")
+    def reserve(self, pool: DevicePool) -> Iterator[Reservation]:
+        group = placement_group(pool.bundles, strategy="PACK")
         try:
-            yield group
+            yield Reservation(pool, group)
         finally:
             remove_placement_group(group)
 
     def start_actor(
-        self, kind: type, args: Sequence[Any], reservation: Reservation, bundle: int, env: Mapping[str, str]
+        self, kind: type, args: Sequence[Any], reservation: Reservation, slot: Slot, env: Mapping[str, str]
     ) -> RemoteActor:
-        resources = reservation.bundle_specs[bundle]
         options: Any = ray.remote(kind).options(
-            num_cpus=resources["CPU"],
-            num_gpus=resources.get("GPU", 0),
-            scheduling_strategy=PlacementGroupSchedulingStrategy(reservation, bundle),
+            num_cpus=slot.cpus,
+            num_gpus=slot.gpus,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(reservation.group, slot.bundle),
             runtime_env={"env_vars": self._actor_env | dict(env)},
             max_concurrency=2**20,  # a call waits for each group in flight, and must not crowd out the heartbeat
             enable_task_events=False,  # or Ray's head keeps a record of every heartbeat and group
@@ -84,11 +92,29 @@ class Cluster:
     def driver_node(self) -> str:
         return nodes.own_id()
 
-    def nodes_of(self, reservation: Reservation) -> set[str]:
-        return nodes.holding(reservation)
+    def nodes_of(self, reservation: Reservation) -> list[str]:
+        """The id of each bundle's node; none while any bundle is without one."""
+        table = placement_group_table(reservation.group)
+        by_bundle = table["bundles_to_node_id"] if table.get("state") == "CREATED" else {}
+        return [by_bundle[bundle] for bundle in sorted(by_bundle)]
 
-    def unseen(self, node_ids: set[str], paths: Sequence[str], timeout: float) -> tuple[str, str] | None:
-        return nodes.unseen(node_ids, paths, timeout)
+    async def ask(self, node_ids: set[str], timeout: float, function: Callable[..., T], *args: Any) -> dict[str, T]:
+        """What the function returns on each node, by the node's name. Raises `RayError` if one does not answer."""
+
+        def answers() -> dict[str, T]:
+            asked = [node for node in ray.nodes() if node["NodeID"] in node_ids]
+            found = ray.get([nodes.run_on(node["NodeID"], function, *args) for node in asked], timeout=timeout)
+            return dict(zip(map(nodes.full_name, asked), found, strict=True))
+
+        return await asyncio.to_thread(answers)
 
     def vital_node_draining(self, learners: Reservation) -> str | None:
-        return nodes.vital_node_draining(learners)
+        """Which node that the run cannot do without has been told to shut down, in words."""
+        if not (draining := ray_compat.draining_nodes()):
+            return None
+        vital = dict.fromkeys(self.nodes_of(learners), "a learner's node") | {nodes.own_id(): "the driver's node"}
+        for node in ray.nodes():
+            owner = "the head node" if "node:__internal_head__" in node["Resources"] else vital.get(node["NodeID"])
+            if owner and node["NodeID"] in draining:
+                return f"{owner}, {node['NodeManagerHostname']},"
+        return None

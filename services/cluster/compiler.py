@@ -29,7 +29,7 @@ def _build_error(compiler: str, source: str, include: str) -> str | None:
 
 
 def compiler_problem() -> str | None:
-    """Reads on from the machine's name. The compiler is really run, so headers that it finds by itself count too."""
+    """Text to follow the machine's name. The compiler is really run, so headers that it finds itself count too."""
     include, chosen = _include_folder(), os.environ.get("CC")
     compiler = shutil.which("gcc") or shutil.which("clang") if chosen is None else shutil.which(chosen)
     headers = f"Python's headers (on Debian or Ubuntu, apt install python3.{sys.version_info.minor}-dev)"

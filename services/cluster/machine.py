@@ -6,6 +6,7 @@ import os
 import runpy
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,10 @@ def host_memory(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path(
     return min(limits)
 
 
+def first_missing(paths: Sequence[str]) -> str | None:
+    return next((path for path in paths if not os.path.exists(path)), None)
+
+
 def _handles(nvml: Any) -> list[Any]:
     nvml.nvmlInit()
     return [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]
@@ -51,8 +56,8 @@ def smallest_gpu() -> Gpu | None:
     try:
         handles = _handles(nvml)
         gpus = [
-            Gpu(int(nvml.nvmlDeviceGetMemoryInfo(each).total), nvml.nvmlDeviceGetCudaComputeCapability(each)[0] >= 8)
-            for each in [handle for index, handle in enumerate(handles) if str(index) in visible] or handles
+            Gpu(int(nvml.nvmlDeviceGetMemoryInfo(card).total), nvml.nvmlDeviceGetCudaComputeCapability(card)[0] >= 8)
+            for card in [handle for index, handle in enumerate(handles) if str(index) in visible] or handles
         ]
     except nvml.NVMLError:
         return None
@@ -114,7 +119,7 @@ def inspect_gpus() -> GpuSetup:
     """For a machine that is said to have some."""
     nvml = ray_compat.nvml()
     try:
-        cards, problem = tuple(_card(nvml, each) for each in _handles(nvml)), _driver_problem(nvml)
+        cards, problem = tuple(_card(nvml, handle) for handle in _handles(nvml)), _driver_problem(nvml)
     except nvml.NVMLError as error:
         fix = "see that nvidia-smi works there; after an upgrade of the driver, reboot"
         cards, problem = (), f"has no working NVIDIA driver (NVML says: {error}); {fix}"

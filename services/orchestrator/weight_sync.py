@@ -21,7 +21,7 @@ _GRACE = 5.0  # a sound member gives up at the broadcast's deadline, and says so
 
 
 class WeightSync:
-    """The one source of the weights' version: samplers and `on_published` hear it from here."""
+    """Sends each version of the weights to the samplers, and then reports it to `on_published`."""
 
     def __init__(
         self,
@@ -41,8 +41,7 @@ class WeightSync:
         self._version: int | None = None
         self._members: list[Sampler] = []
         for worker in samplers.started():  # they may hold weights from a history that was abandoned
-            worker.forget_weights()
-            worker.release()
+            worker.version, worker.held = None, False
 
     def _receivers(self) -> list[Sampler]:
         return [worker for worker in self._samplers.started() if not worker.held]
@@ -60,14 +59,14 @@ class WeightSync:
             await self._changes.until(current)
             async with self._learners.lock:  # a broadcast that is under way may yet fail, and spoil their weights
                 for worker in current()[-max(int(_HELD_SHARE * self._samplers.size), 1) :]:
-                    worker.hold()
+                    worker.held = True
 
     def held(self) -> list[Sampler]:
         return [worker for worker in self._samplers.started() if worker.held]
 
     def release(self) -> None:
         for worker in self.held():
-            worker.release()
+            worker.held = False
         self._changes.announce()
 
     async def publish(self, version: int) -> None:
@@ -83,7 +82,7 @@ class WeightSync:
             except BroadcastError as error:
                 self._members = []
                 for worker in members:  # it may be paused on half an update
-                    worker.forget_weights()
+                    worker.version = None
                 failures = failures + 1 if members == self._receivers() else 0
                 if failures >= _MAX_UNEXPLAINED_FAILURES:
                     raise RunError(f"the weight broadcast failed {failures} times in a row: {error}") from None
@@ -101,19 +100,21 @@ class WeightSync:
                 await self.publish(self._version)
 
     async def _form_group(self, members: list[Sampler]) -> None:
-        invitation = await self._learners.invite(len(members) * self._devices)
+        receivers = len(members) * self._devices
+        spec = await self._learners.invite(receivers)
+        first_ranks = range(spec.size - receivers, spec.size, self._devices)
         await self._round(
-            [self._learners.connect(invitation)],
+            self._learners.connect(spec),
             [
-                self._await(worker, worker.send(RolloutActor.join, invitation, 1 + index * self._devices))
-                for index, worker in enumerate(members)
+                self._await(worker, worker.send(RolloutActor.join, spec, first_rank))
+                for worker, first_rank in zip(members, first_ranks, strict=True)
             ],
         )
-        self._members, self.bytes = members, sum(spec.bytes for spec in invitation.manifest)
+        self._members, self.bytes = members, sum(tensor.bytes for tensor in spec.manifest)
 
     async def _broadcast(self, members: list[Sampler], version: int) -> None:
         for worker in members:
-            worker.pause_for_weights()
+            worker.paused = True
         await self._round(
             self._learners.send_weights(),
             [self._await(worker, worker.send(RolloutActor.receive, version)) for worker in members],
@@ -121,7 +122,7 @@ class WeightSync:
         for worker in members:
             if worker.version is None:
                 self._run_logger.event("worker_serving", worker=worker.name, version=version)
-            worker.resume_with(version)
+            worker.version, worker.paused = version, False
 
     async def _await(self, worker: Sampler, call: Reference[None]) -> None:
         try:
@@ -131,13 +132,13 @@ class WeightSync:
 
     async def _round(self, senders: list[Awaitable[None]], receivers: list[Awaitable[None]]) -> None:
         """At the first failure, releases the other members, and waits until all have left the group."""
-        tasks = [asyncio.ensure_future(each) for each in (*senders, *receivers)]
+        tasks = [asyncio.ensure_future(call) for call in (*senders, *receivers)]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
             errors = [error for task in done if (error := task.exception())]
             if errors and all(isinstance(error, BroadcastError) for error in errors):
                 await self._learners.abort_broadcast(str(errors[0]))
-                errors += [each for each in await asyncio.gather(*tasks, return_exceptions=True) if each is not None]
+                errors += filter(None, await asyncio.gather(*tasks, return_exceptions=True))
             if errors:
                 raise next((error for error in errors if not isinstance(error, BroadcastError)), errors[0])
         finally:

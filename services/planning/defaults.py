@@ -1,6 +1,7 @@
 """The `auto` settings that follow from the hardware alone: the device, the dtype and the engine."""
 
 from importlib import metadata
+from operator import attrgetter
 from typing import Any
 
 from groupwise.config.planned import PlannedConfig
@@ -42,13 +43,7 @@ def _has_bfloat16(device: str, hardware: Hardware) -> bool:
 
 def fill(config: Config, defaults: dict[str, Any]) -> Config:
     """A copy in which those of these settings that were `auto` have these values."""
-
-    def is_auto(path: str) -> bool:
-        section, _, key = path.partition(".")
-        value = getattr(config, section)
-        return bool((getattr(value, key) if key else value) == "auto")
-
-    return config.with_values({path: value for path, value in defaults.items() if is_auto(path)})
+    return config.with_values({path: value for path, value in defaults.items() if attrgetter(path)(config) == "auto"})
 
 
 def settle(config: Config, defaults: dict[str, Any] | None = None) -> PlannedConfig:

@@ -57,7 +57,7 @@ def examine(model: ModelConfig, *, weights: bool) -> list[str]:
         raise _quantised(model, settings.get("quant_method") or "bitsandbytes")
     if stored is None:
         return []
-    narrow = (name for name, each in stored.items() if each.itemsize == 1 and name.endswith("weight"))
+    narrow = (name for name, tensor in stored.items() if tensor.itemsize == 1 and name.endswith("weight"))
     if name := next(narrow, None):
         raise _quantised(model, f"{name} is {str(stored[name].dtype).removeprefix('torch.')}")
     skeleton, report = trial_load(model, stored)

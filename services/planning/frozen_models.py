@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from groupwise.config.frozen import FrozenModel
-from groupwise.config.schema import Config
+from groupwise.config.schema import Config, ModelConfig
 from groupwise.errors import InputError
 from groupwise.rewards.teacher import TeacherServer
 from groupwise.services.planning.examination import examine, resolve_model
@@ -33,7 +33,7 @@ def resolve_frozen_models(config: Config, tokenizer: Any, longest: int, *, weigh
         with _naming(setting):
             own = resolve_model(config.for_frozen(frozen))
             examine(own.model, weights=weights)
-            _compare(own, tokenizer, outputs, longest)
+            _compare(own.model, tokenizer, outputs, longest)
             check_rotary(own.model, longest, "data.max_prompt_tokens plus sampling.max_new_tokens")
         pinned = {key: getattr(own.model, key) for key in FrozenModel.model_fields}
         config = config.with_values({setting: frozen.model_copy(update=pinned)})
@@ -43,19 +43,19 @@ def resolve_frozen_models(config: Config, tokenizer: Any, longest: int, *, weigh
     return config
 
 
-def _compare(frozen: Config, tokenizer: Any, outputs: int, longest: int) -> None:
+def _compare(frozen: ModelConfig, tokenizer: Any, outputs: int, longest: int) -> None:
     from groupwise.models.loading import context_length, load_architecture, load_tokenizer
 
-    name, ours, theirs = frozen.model.name, tokenizer.get_vocab(), load_tokenizer(frozen.model).get_vocab()
+    name, ours, theirs = frozen.name, tokenizer.get_vocab(), load_tokenizer(frozen).get_vocab()
     if differing := ours.items() ^ theirs.items():
         token, number = min(differing, key=lambda pair: (pair[1], pair[0]))
         raise InputError(
             f"{name} has another tokenizer than the policy: only one of them has {token!r:.40} as token {number}. "
             "It scores the policy's tokens, so they must share one"
         )
-    if (size := load_architecture(frozen.model).get_text_config().vocab_size) < outputs:
+    if (size := load_architecture(frozen).get_text_config().vocab_size) < outputs:
         raise InputError(f"{name} takes {size:,} different tokens, and the policy can sample {outputs:,}")
-    if (context := context_length(frozen.model)) and context < longest:
+    if (context := context_length(frozen)) and context < longest:
         raise InputError(
             f"{name} has a context of {context:,} tokens, and a sequence here may have {longest:,}; lower "
             "data.max_prompt_tokens or sampling.max_new_tokens, or give it a yarn_factor"

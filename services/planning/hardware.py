@@ -6,6 +6,7 @@ from typing import get_args
 from groupwise.rundir.directory import Role
 
 GIB = 2**30
+CPU_SHARE = 0.25  # what any worker reserves; small, so that a whole run fits on two cores
 # Once any node has a role's resource, that role runs only on such nodes.
 ROLE_RESOURCES = {role: f"groupwise_{role}" for role in get_args(Role)}
 MAX_NODES = "GROUPWISE_MAX_NODES"
@@ -15,13 +16,15 @@ _ASSUMED_GPU_MEMORY = 40 * GIB  # while an autoscaling cluster has no GPU node t
 
 @dataclass(frozen=True, order=True)
 class Gpu:
+    """One card: its memory in bytes, and whether it computes in bfloat16."""
+
     memory: int
     bfloat16: bool = True
 
 
 @dataclass(frozen=True)
 class GpuSetup:
-    """A node's cards and what is wrong with its software. Each problem reads on from the node's name, with the fix."""
+    """A node's cards and what is wrong with its software. A problem's text follows the node's name in a message."""
 
     cards: tuple[str, ...] = ()
     driver_problem: str | None = None
@@ -44,9 +47,16 @@ class Node:
     name: str = "a node"  # for messages
     has_driver: bool = False  # whether `groupwise train` itself runs on it
 
+    def room(self, gpus: float, workers: int = 0, gpus_taken: float = 0) -> int:
+        """How many workers with so many GPUs each it can hold, beside `workers` that it has."""
+        by_cpus = int(self.cpus / CPU_SHARE) - workers
+        return min(by_cpus, int((self.gpus - gpus_taken) / gpus + 1e-6)) if gpus else by_cpus
+
 
 @dataclass(frozen=True)
 class Hardware:
+    """The nodes that a run is planned for."""
+
     nodes: tuple[Node, ...]
 
     @property
@@ -73,11 +83,13 @@ class Hardware:
     def reserves_for(self, role: str) -> bool:
         return any(role in node.roles for node in self.nodes)
 
+    def allows(self, node: Node, role: str) -> bool:
+        return role in node.roles or not self.reserves_for(role)
+
     def open_to(self, *roles: str) -> "Hardware":
         """The nodes on which any of these roles may run."""
-        anywhere = not all(map(self.reserves_for, roles))
-        return Hardware(tuple(node for node in self.nodes if anywhere or node.roles & {*roles}))
+        return Hardware(tuple(node for node in self.nodes if any(self.allows(node, role) for role in roles)))
 
     def places(self, gpus: int) -> int:
-        """For workers that each need so many GPUs on one node."""
+        """How many workers fit, if each needs so many GPUs on one node."""
         return sum(node.gpus // gpus * node.count for node in self.nodes)

@@ -11,9 +11,9 @@ from groupwise.config.planned import PlannedConfig
 from groupwise.errors import InputError
 from groupwise.rewards.functions import reward_models
 from groupwise.services.planning.hardware import GIB, Hardware, Node
-from groupwise.services.planning.host_needs import RAY, HostNeeds, Part, at_the_peak, peak, reward_model_needs
+from groupwise.services.planning.host_needs import RAY, HostNeeds, Usage, at_the_peak, peak, reward_model_needs
 from groupwise.services.planning.planner import MemoryPlan
-from groupwise.services.planning.resources import CPU_SHARE, gpus_each
+from groupwise.services.planning.resources import gpus_each
 
 _USABLE = 0.95  # of a node's memory; above that, Ray starts to kill workers
 
@@ -39,7 +39,7 @@ class _Host:
 
     node: Node
     has_driver: bool = False
-    parts: list[Part] = field(default_factory=lambda: [RAY])
+    parts: list[Usage] = field(default_factory=lambda: [RAY])
     gpus_taken: float = 0
     workers: int = 0
 
@@ -47,19 +47,17 @@ class _Host:
     def memory(self) -> float:
         return self.node.memory or math.inf
 
-    def places(self, gpus: float) -> int:
-        """For how many more workers it has the CPUs, and so many GPUs each."""
-        by_cpus = int(self.node.cpus / CPU_SHARE) - self.workers
-        return min(by_cpus, int((self.node.gpus - self.gpus_taken) / gpus + 1e-6)) if gpus else by_cpus
+    def room(self, gpus: float) -> int:
+        return self.node.room(gpus, self.workers, self.gpus_taken)
 
 
 @dataclass(frozen=True)
-class _Workers:
+class _Kind:
     """Workers of one kind: the parts of each, the largest first, and the hosts that are open to them."""
 
     role: str
     gpus: float
-    each: list[list[Part]]
+    workers: list[list[Usage]]
     hosts: list[_Host]
 
 
@@ -74,7 +72,7 @@ def _hosts(hardware: Hardware, workers: int) -> list[_Host]:
     return hosts
 
 
-def _all_workers(config: PlannedConfig, needs: HostNeeds, hardware: Hardware) -> list[_Workers]:
+def _worker_kinds(config: PlannedConfig, needs: HostNeeds, hardware: Hardware) -> list[_Kind]:
     """In the order in which they are placed."""
     others = [needs.learner(1)] * (config.learner.workers - 1)
     kinds = [
@@ -83,15 +81,15 @@ def _all_workers(config: PlannedConfig, needs: HostNeeds, hardware: Hardware) ->
         *(("reward", args.gpus, [reward_model_needs(args)]) for args in reward_models(config).values()),
         ("reward", 0, [needs.scorer()] * config.scoring.workers),
     ]
-    hosts = _hosts(hardware, sum(len(each) for _, _, each in kinds))
-    workers = []
-    for role, gpus, each in kinds:
-        allowed = (host for host in hosts if role in host.node.roles or not hardware.reserves_for(role))
-        workers.append(_Workers(role, gpus, each, [host for host in allowed if host.node.count and host.places(gpus)]))
-    return [*workers, _Workers("driver", 0, [needs.driver()], [host for host in hosts if host.has_driver])]
+    hosts = _hosts(hardware, sum(len(members) for _, _, members in kinds))
+    found = []
+    for role, gpus, members in kinds:
+        allowed = (host for host in hosts if hardware.allows(host.node, role))
+        found.append(_Kind(role, gpus, members, [host for host in allowed if host.node.count and host.room(gpus)]))
+    return [*found, _Kind("driver", 0, [needs.driver()], [host for host in hosts if host.has_driver])]
 
 
-def _explain(parts: Sequence[Part], bound: Literal["least", "most"]) -> str:
+def _explain(parts: Sequence[Usage], bound: Literal["least", "most"]) -> str:
     """The largest parts, and what would make those smaller."""
     held = at_the_peak(parts, bound)
     sizes: Counter[str] = Counter()
@@ -103,7 +101,7 @@ def _explain(parts: Sequence[Part], bound: Literal["least", "most"]) -> str:
     return f"That includes {listed}; {', or '.join([*remedies, 'use nodes with more memory'])}"
 
 
-def _refusal(parts: Sequence[Part], hosts: Sequence[_Host]) -> InputError:
+def _refusal(parts: Sequence[Usage], hosts: Sequence[_Host]) -> InputError:
     memory = sum(host.memory for host in hosts) / GIB
     where = f"{hosts[0].node.name}, which has" if len(hosts) == 1 else f"{len(hosts)} nodes, which together have"
     return InputError(
@@ -112,43 +110,43 @@ def _refusal(parts: Sequence[Part], hosts: Sequence[_Host]) -> InputError:
     )
 
 
-def _check_together(workers: Sequence[_Workers]) -> None:
+def _check_together(kinds: Sequence[_Kind]) -> None:
     """Any choice of roles must fit in the sum of the nodes that are open to them. The worst misfit is reported."""
-    roles, worst, refusal = list(dict.fromkeys(kind.role for kind in workers)), 1.0, None
-    for some in (each for count in range(len(roles)) for each in itertools.combinations(roles, count + 1)):
-        chosen = [kind for kind in workers if kind.role in some]
+    roles, worst, refusal = list(dict.fromkeys(kind.role for kind in kinds)), 1.0, None
+    for some in itertools.chain(*(itertools.combinations(roles, count + 1) for count in range(len(roles)))):
+        chosen = [kind for kind in kinds if kind.role in some]
         hosts = list(dict.fromkeys(host for kind in chosen for host in kind.hosts))
-        parts = [RAY, *(part for kind in chosen for worker in kind.each for part in worker)]
+        parts = [RAY, *(part for kind in chosen for worker in kind.workers for part in worker)]
         if hosts and (filled := peak(parts, "least") / sum(host.memory for host in hosts)) > worst:
             worst, refusal = filled, _refusal(parts, hosts)
     if refusal:
         raise refusal
 
 
-def _check_alone(kind: _Workers) -> None:
-    """No worker can be split over nodes, and a node has places for only so many."""
-    first, other = kind.each[0], kind.each[-1]
+def _check_alone(kind: _Kind) -> None:
+    """No worker can be split over nodes, and a node has room for only so many."""
+    first, other = kind.workers[0], kind.workers[-1]
 
-    def holds(host: _Host, leading: Sequence[Part]) -> int:
-        most = min(host.places(kind.gpus), len(kind.each))
+    def holds(host: _Host, leading: Sequence[Usage]) -> int:
+        most = min(host.room(kind.gpus), len(kind.workers))
         return next((n for n in range(most) if peak([RAY, *leading, *other * n], "least") > host.memory), most)
 
     plain = {host: holds(host, other) for host in kind.hosts}
     total, leads = sum(plain.values()), {host: holds(host, first) for host in kind.hosts}
-    if any(leads[host] and leads[host] + total - plain[host] >= len(kind.each) for host in kind.hosts):
+    if any(leads[host] and leads[host] + total - plain[host] >= len(kind.workers) for host in kind.hosts):
         return
     # Where memory is the limit, one more worker than fits shows by how much.
-    if short := [host for host in kind.hosts if leads[host] < min(host.places(kind.gpus), len(kind.each))]:
-        host = max(short, key=lambda each: each.memory)
+    if short := [host for host in kind.hosts if leads[host] < min(host.room(kind.gpus), len(kind.workers))]:
+        host = max(short, key=lambda host: host.memory)
         raise _refusal([RAY, *first, *other * leads[host]], [host])
 
 
-def _place(kind: _Workers) -> None:
+def _place(kind: _Kind) -> None:
     """As Ray is likely to: learners and other workers with GPUs on few nodes, and the rest spread out."""
     packed = kind.role == "learner" or kind.gpus > 0
-    hosts = sorted(kind.hosts, key=lambda host: -host.places(kind.gpus)) if kind.role == "learner" else kind.hosts
-    for index, parts in enumerate(kind.each if hosts else ()):
-        free = [host for host in hosts if host.places(kind.gpus) > 0] or hosts
+    hosts = sorted(kind.hosts, key=lambda host: -host.room(kind.gpus)) if kind.role == "learner" else kind.hosts
+    for index, parts in enumerate(kind.workers if hosts else ()):
+        free = [host for host in hosts if host.room(kind.gpus) > 0] or hosts
         host = free[0 if packed else index % len(free)]
         host.parts += parts
         host.gpus_taken += kind.gpus
@@ -156,7 +154,7 @@ def _place(kind: _Workers) -> None:
 
 
 def _cautions(hosts: Sequence[_Host]) -> Iterator[str]:
-    host = max(hosts, key=lambda each: peak(each.parts, "most") / each.memory)
+    host = max(hosts, key=lambda host: peak(host.parts, "most") / host.memory)
     if (needed := peak(host.parts, "most")) > _USABLE * host.memory:
         yield (
             f"Host memory may run out: the run may need {needed / GIB:.1f} GiB on {host.node.name}, which has "
@@ -166,13 +164,13 @@ def _cautions(hosts: Sequence[_Host]) -> Iterator[str]:
 
 def plan_host_memory(config: PlannedConfig, memory: MemoryPlan, hardware: Hardware) -> HostPlan:
     """Raises `InputError` only if what is certain to be needed cannot fit, wherever Ray places the workers."""
-    workers = _all_workers(config, HostNeeds(config, memory), hardware)
-    _check_together(workers)
-    for kind in workers:
+    kinds = _worker_kinds(config, HostNeeds(config, memory), hardware)
+    _check_together(kinds)
+    for kind in kinds:
         _check_alone(kind)
-    for kind in workers:
+    for kind in kinds:
         _place(kind)
-    hosts = list(dict.fromkeys(host for kind in workers for host in kind.hosts))
+    hosts = list(dict.fromkeys(host for kind in kinds for host in kind.hosts))
     fullest = max(hosts, key=lambda host: peak(host.parts, "most"))
     needed, least = int(peak(fullest.parts, "most")), int(peak(fullest.parts, "least"))
     return HostPlan(needed, least, fullest.node.memory, list(_cautions(hosts)))

@@ -9,9 +9,10 @@ from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
 from groupwise.rewards.model import RewardModelArgs
 from groupwise.services.planning.hardware import GIB
-from groupwise.services.planning.loading_memory import Loaded, loaded, loaded_reward_model
+from groupwise.services.planning.loading_memory import LoadedSize, loaded, loaded_reward_model
 from groupwise.services.planning.model_profile import ModelProfile
 from groupwise.services.planning.planner import MemoryPlan
+from groupwise.weight_sync.transport import choose_transport
 
 # A process with its libraries and no model: what is certain, and what is planned. `benchmarks.host_memory` measures
 # these on a CPU. CUDA's share, which includes compiling, is assumed.
@@ -31,8 +32,8 @@ _APART = "give the sampler a GPU of its own, without rollout.colocate"
 
 
 @dataclass(frozen=True)
-class Part:
-    """Some of a process's memory. `least` is certain to be needed, and `most` is what the plan allows for."""
+class Usage:
+    """One named part of a process's host memory. `least` is certain, and `most` is what the plan allows for."""
 
     name: str
     least: float
@@ -41,10 +42,10 @@ class Part:
     when: Literal["always", "start", "training", "export"] = "always"
 
 
-RAY = Part(_PROCESSES, *_RAY)
+RAY = Usage(_PROCESSES, *_RAY)
 
 
-def at_the_peak(parts: Iterable[Part], bound: Literal["least", "most"]) -> list[Part]:
+def at_the_peak(parts: Iterable[Usage], bound: Literal["least", "most"]) -> list[Usage]:
     """Those that are held together when most is held."""
     parts = list(parts)
     moments = [[part for part in parts if part.when in ("always", when)] for when in ("training", "export")]
@@ -52,12 +53,12 @@ def at_the_peak(parts: Iterable[Part], bound: Literal["least", "most"]) -> list[
     if bound == "most":
         moments.append(starting + [part for part in parts if part.when == "always"])
     else:  # workers start at their own pace, so nothing is sure to be there beside a model that is being loaded
-        moments += [[each] for each in starting]
-    return max(moments, key=lambda moment: sum(getattr(each, bound) for each in moment))
+        moments += [[part] for part in starting]
+    return max(moments, key=lambda moment: sum(getattr(part, bound) for part in moment))
 
 
-def peak(parts: Iterable[Part], bound: Literal["least", "most"]) -> float:
-    return float(sum(getattr(each, bound) for each in at_the_peak(parts, bound)))
+def peak(parts: Iterable[Usage], bound: Literal["least", "most"]) -> float:
+    return float(sum(getattr(part, bound) for part in at_the_peak(parts, bound)))
 
 
 def _pinned(size: float) -> float:
@@ -65,32 +66,33 @@ def _pinned(size: float) -> float:
     return float(2 ** math.ceil(math.log2(size))) if size else 0
 
 
-def _process(baseline: tuple[float, float], count: int = 1, *, cuda: bool = False, remedy: str = "") -> Part:
-    return Part(_PROCESSES, count * baseline[0], count * (baseline[1] + cuda * _FOR_CUDA), remedy)
+def _process(baseline: tuple[float, float], count: int = 1, *, cuda: bool = False, remedy: str = "") -> Usage:
+    return Usage(_PROCESSES, count * baseline[0], count * (baseline[1] + cuda * _FOR_CUDA), remedy)
 
 
-def _loaded(config: Config, model: ModelProfile) -> Loaded:
+def _loaded(config: Config, model: ModelProfile) -> LoadedSize:
     base = model.parameters - (model.trained if config.lora.rank else 0)
     return loaded(config.model, base, has_experts=model.active < model.parameters)
 
 
-def reward_model_needs(args: RewardModelArgs) -> list[Part]:
+def reward_model_needs(args: RewardModelArgs) -> list[Usage]:
     parts = [_process(_WITH_TORCH, cuda=bool(args.gpus))]
     if found := loaded_reward_model(args):
         model, token = found
         if args.gpus:
-            return [*parts, Part("loading a reward model", model.surely_copied, model.maybe_copied, when="start")]
+            return [*parts, Usage("loading a reward model", model.surely_copied, model.maybe_copied, when="start")]
         most = model.maybe_copied + token * args.batch_tokens
-        parts.append(Part("a reward model on the CPU", model.surely_copied, most, "give the reward model gpus"))
+        parts.append(Usage("a reward model on the CPU", model.surely_copied, most, "give the reward model gpus"))
     return parts
 
 
 class HostNeeds:
-    """Each public method gives the parts of one worker, with its child processes."""
+    """Estimates the host memory of each kind of worker, with its child processes."""
 
     def __init__(self, config: PlannedConfig, memory: MemoryPlan) -> None:
         self._config, self._memory, self._model = config, memory, memory.model
         self._cuda, self._ranks = config.device == "cuda", config.learner.workers
+        self._sleeps = self._cuda and choose_transport(config.rollout).shares_device
         self._sharded = config.learner.zero_stage == 3
         self._policy = _loaded(config, self._model)
         self._frozen = {
@@ -98,7 +100,7 @@ class HostNeeds:
             for key, model in config.frozen_models.items()
         }
 
-    def _groups(self, steps: float) -> Part:
+    def _groups(self, steps: float) -> Usage:
         """None of it is certain: completions may be short, and Ray moves objects to disk when its store is full."""
         config, model = self._config, self._model
         routes = 2 * model.size("num_hidden_layers") * model.size("num_experts_per_tok") if config.replays_routes else 0
@@ -106,40 +108,40 @@ class HostNeeds:
         completions = config.sampling.group_size * config.sampling.max_new_tokens
         group = (model.longest_prompt(config) + completions) * (_TOKEN_BYTES + routes) + completions * kept
         remedy = "lower train.prompts_per_step" + (" or train.max_staleness" if config.staleness_bound else "")
-        return Part("groups in flight", 0, steps * config.train.prompts_per_step * group, remedy)
+        return Usage("groups in flight", 0, steps * config.train.prompts_per_step * group, remedy)
 
-    def driver(self) -> list[Part]:
+    def driver(self) -> list[Usage]:
         """It fetches the groups that wait in the queue, for a checkpoint."""
         return [_process(_WITH_TORCH), self._groups(self._config.staleness_bound)]
 
-    def scorer(self) -> list[Part]:
+    def scorer(self) -> list[Usage]:
         scoring = self._config.scoring
         remedy = "lower scoring.workers or scoring.processes" if scoring.workers * scoring.processes > 8 else ""
         held = (1 + self._config.staleness_bound) / scoring.workers
         return [_process(_WITHOUT_TORCH, 1 + scoring.processes, remedy=remedy), self._groups(held)]
 
-    def learner(self, rank: int) -> list[Part]:
+    def learner(self, rank: int) -> list[Usage]:
         model = self._model
         # A checkpoint's further copies take only memory that is free.
         file = min(_CHECKPOINT_FILE, 4 * model.trained / self._ranks) + 4 * model.largest_trained
         return [
             _process(_WITH_TORCH, cuda=self._cuda),
             self._groups(min(2 * self._config.learner.sequence_parallel / self._ranks, 1)),  # its share is uneven
-            Part("a checkpoint's file", 0, file, when="training"),
+            Usage("a checkpoint's file", 0, file, when="training"),
             *(self._loading() if rank == 0 or not self._sharded else ()),
             *(self._offloaded() if self._cuda else self._learner_tensors()),
             *([self._export()] if rank == 0 else ()),
         ]
 
-    def _copies(self) -> Iterator[Loaded]:
+    def _copies(self) -> Iterator[LoadedSize]:
         """The reference and the teacher. A reference that is reset is written to, and so no longer mapped."""
         config, policy = self._config, self._policy
         yield from self._frozen.values()
         if self._model.reference(config) is self._model:
             written = policy.whole if config.objective.reference_reset_every else policy.maybe_copied
-            yield Loaded(policy.whole, policy.surely_copied, written)
+            yield LoadedSize(policy.whole, policy.surely_copied, written)
 
-    def _loading(self) -> Iterator[Part]:
+    def _loading(self) -> Iterator[Usage]:
         """One model at a time, each until it is on the GPU or in shards."""
         config, models = self._config, [self._policy]
         if not (self._cuda or self._sharded):  # they stay where they were loaded
@@ -150,9 +152,9 @@ class HostNeeds:
         if self._sharded:  # a resume writes the checkpoint over the mapped weights
             most = max(most, self._model.width * self._model.trained)
         remedy = _SMALLER if self._sharded or self._ranks == 1 else "set learner.zero_stage to 3, where one rank loads"
-        yield Part("loading the model", max(model.surely_copied for model in models), most, remedy, "start")
+        yield Usage("loading the model", max(model.surely_copied for model in models), most, remedy, "start")
 
-    def _offloaded(self) -> Iterator[Part]:
+    def _offloaded(self) -> Iterator[Usage]:
         learner, width = self._config.learner, self._model.width
         if learner.offload_optimizer:
             shard = self._model.trained / self._ranks
@@ -163,13 +165,13 @@ class HostNeeds:
             remedy = (
                 "switch off learner.offload_optimizer (with lora.rank or more learner.workers, if the GPUs need it)"
             )
-            yield Part("the offloaded optimizer", least + 8 * shard, most + 8 * shard, remedy)  # and Adam's moments
+            yield Usage("the offloaded optimizer", least + 8 * shard, most + 8 * shard, remedy)  # and Adam's moments
         for copy in self._copies() if learner.offload_reference else ():
             shard = copy.whole / self._ranks
             least, most = (shard, 2 * shard) if self._sharded else (copy.surely_copied, copy.maybe_copied)
-            yield Part("an offloaded reference or teacher", least, most, "switch off learner.offload_reference")
+            yield Usage("an offloaded reference or teacher", least, most, "switch off learner.offload_reference")
 
-    def _learner_tensors(self) -> Iterator[Part]:
+    def _learner_tensors(self) -> Iterator[Usage]:
         """On a CPU. Freed memory stays with the process, so the peak of a step lasts."""
         config, model, stage = self._config, self._model, self._config.learner.zero_stage
         models = [self._policy, *self._copies()]
@@ -188,15 +190,15 @@ class HostNeeds:
             state += sum(model.whole for model in models[1:]) / (self._ranks if self._sharded else 1)
         remedy = _SMALLER if config.lora.rank else "train a LoRA adapter (lora.rank)"
         least = weights + optimizer
-        yield Part("the learner's weights and optimizer", least, max(state, least), remedy)
-        yield Part(
+        yield Usage("the learner's weights and optimizer", least, max(state, least), remedy)
+        yield Usage(
             "the learner's gradients and activations",
             0,
             self._memory.learner.tensors - self._memory.learner.state,
             "lower learner.micro_batch_tokens, or set learner.gradient_checkpointing",
         )
 
-    def _export(self) -> Part:
+    def _export(self) -> Usage:
         """Rank 0 loads the model once more, and writes the trained weights over it or merges the adapter into it."""
         config, model, policy = self._config, self._model, self._policy
         written = 0 if config.lora.rank else model.width * model.trained
@@ -205,17 +207,17 @@ class HostNeeds:
         least = max(written, policy.surely_copied)
         widening = 4 / model.width if config.lora.rank else 1  # a merge may need float32
         most = widening * policy.whole + max(merging, widening * unstacked)
-        return Part("the final export", least, most, _SMALLER, "export")
+        return Usage("the final export", least, most, _SMALLER, "export")
 
-    def sampler(self) -> list[Part]:
+    def sampler(self) -> list[Usage]:
         config = self._config
         # It builds each group, and its node's object store then has a copy until the group is scored.
         parts = [self._groups(2 * (1 + config.staleness_bound) / config.rollout.workers)]
         if config.has_episodes:
-            parts.append(Part(_PROCESSES, 0, (1 + config.episode.processes) * _WITHOUT_TORCH[1]))
+            parts.append(Usage(_PROCESSES, 0, (1 + config.episode.processes) * _WITHOUT_TORCH[1]))
         return [*parts, *(self._vllm() if config.rollout.engine == "vllm" else self._transformers())]
 
-    def _vllm(self) -> Iterator[Part]:
+    def _vllm(self) -> Iterator[Usage]:
         config, policy, sampler = self._config, self._policy, self._memory.sampler
         gpus, arguments = config.rollout.tensor_parallel, config.rollout.vllm_args
         if self._cuda:  # the actor, the engine and, with several GPUs, a worker for each
@@ -225,16 +227,16 @@ class HostNeeds:
             cache = arguments.get("kv_cache_memory_bytes") or _CPU_KV_CACHE
             yield _process(_WITH_VLLM)
             most = sampler.weights + sampler.working + sampler.reload + cache
-            yield Part("the sampler's weights and cache", sampler.weights, most, self._fewer_samplers())
+            yield Usage("the sampler's weights and cache", sampler.weights, most, self._fewer_samplers())
         if config.lora.rank and config.model.dtype == "float32":
             remedy = "set model.dtype to bfloat16, in which vLLM keeps the adapter apart"
-            yield Part(
+            yield Usage(
                 "the samplers' base for merging", gpus * policy.surely_copied, gpus * policy.maybe_copied, remedy
             )
-        elif config.lora.rank and config.rollout.colocate and self._cuda:  # pinned, which torch never gives back
-            yield Part("the sleeping sampler's weights", policy.whole, 2 * policy.whole, _APART)
+        elif config.lora.rank and self._sleeps:  # pinned, which torch never gives back
+            yield Usage("the sleeping sampler's weights", policy.whole, 2 * policy.whole, _APART)
 
-    def _transformers(self) -> Iterator[Part]:
+    def _transformers(self) -> Iterator[Usage]:
         config, policy, sampler = self._config, self._policy, self._memory.sampler
         reference = (
             self._frozen.get("objective.reference_model", policy) if config.objective.samples_a_mixture else None
@@ -243,17 +245,17 @@ class HostNeeds:
         if self._cuda:
             models = [policy, *filter(None, [reference])]
             least, most = max(model.surely_copied for model in models), max(model.maybe_copied for model in models)
-            yield Part("loading the model", least, most, self._fewer_samplers(), "start")
-            if config.rollout.colocate:
+            yield Usage("loading the model", least, most, self._fewer_samplers(), "start")
+            if self._sleeps:
                 asleep = (policy.whole if config.lora.rank else 0) + (reference.whole if reference else 0)
-                yield Part("the sleeping sampler's weights", asleep, asleep, _APART, "training")
+                yield Usage("the sleeping sampler's weights", asleep, asleep, _APART, "training")
             return
         asked = config.train.prompts_per_step * config.sampling.group_size * (1 + config.staleness_bound)
         cache = sampler.sequence * min(config.rollout.max_sequences, asked)
         most = sampler.weights + sampler.working + cache
         # An update writes over the mapped weights, unless it has only an adapter.
         written = policy.surely_copied if config.lora.rank else policy.whole
-        yield Part("the sampler's weights and cache", written, most, self._fewer_samplers())
+        yield Usage("the sampler's weights and cache", written, most, self._fewer_samplers())
 
     def _fewer_samplers(self) -> str:
         return "lower rollout.workers" if self._config.rollout.workers > 1 else _SMALLER

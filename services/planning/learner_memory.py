@@ -7,6 +7,7 @@ from groupwise.config.planned import PlannedConfig
 from groupwise.learner.backend.zero_buffers import PREFETCH, REDUCE_BUCKET, STEP_GROUP
 from groupwise.services.planning.hardware import GIB
 from groupwise.services.planning.model_profile import ModelProfile
+from groupwise.weight_sync.transport import choose_transport
 
 RUNTIME = 3 * GIB // 2  # CUDA's context and NCCL's buffers, which are no tensors; assumed, and not measured
 _BLAS_WORKSPACES = 2 * 33 * 2**20  # torch allocates them for the threads of the forward and the backward pass
@@ -17,6 +18,8 @@ _ALL_REDUCE_BUCKET = 5 * 10**8  # DeepSpeed's, at stage 0
 
 @dataclass(frozen=True)
 class LearnerMemory:
+    """The planned memory of one learner GPU, in bytes."""
+
     state: int  # weights, optimizer, reference and teacher, which stay between steps
     waiting: int  # the most between steps, when it writes a checkpoint or sends weights
     tensors: int  # the most at any time
@@ -31,7 +34,7 @@ class LearnerMemory:
         return peak_bytes <= self.tensors + self.runtime / 3
 
 
-class _Rank:
+class _RankMemory:
     def __init__(self, config: PlannedConfig, model: ModelProfile) -> None:
         self._config, self._model = config, model
         self._ranks, self._stage = config.learner.workers, config.learner.zero_stage
@@ -73,7 +76,7 @@ class _Rank:
     def waiting(self) -> float:
         model, bucket = self._model, self._config.learner.bucket_mb * 2**20
         message = max(model.width * model.largest, bucket)
-        sending = (2 if self._stage == 3 else 1) * message + (0 if self._config.rollout.colocate else 2 * message)
+        sending = ((2 if self._stage == 3 else 1) + choose_transport(self._config.rollout).device_buffers) * message
         return self.state() + max(sending, self._two_largest)
 
     def _gathered(self, *, in_head: bool = False) -> float:
@@ -117,15 +120,15 @@ class _Rank:
                 )
 
 
-def _runtime(config: PlannedConfig) -> int:
-    return RUNTIME if config.device == "cuda" else 0
+def runtime_bytes(device: str) -> int:
+    return RUNTIME if device == "cuda" else 0
 
 
 def learner_memory(config: PlannedConfig, model: ModelProfile) -> LearnerMemory:
-    rank = _Rank(config, model)
-    return LearnerMemory(int(rank.state()), int(rank.waiting()), int(max(rank.peaks())), _runtime(config))
+    rank = _RankMemory(config, model)
+    return LearnerMemory(int(rank.state()), int(rank.waiting()), int(max(rank.peaks())), runtime_bytes(config.device))
 
 
 def learner_fits(config: PlannedConfig, model: ModelProfile, room: float) -> bool:
     """Stops measuring at the first phase that does not fit."""
-    return all(peak + _runtime(config) <= room for peak in _Rank(config, model).peaks())
+    return all(peak + runtime_bytes(config.device) <= room for peak in _RankMemory(config, model).peaks())

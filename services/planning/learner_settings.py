@@ -44,9 +44,9 @@ def fastest(config: Config, model: ModelProfile, hardware: Hardware, room: float
         ladders.append(options[max(enough, _BUDGETS.index(DEFAULT_BUDGET)) :: -1])
     best = None
     for ladder in sorted(ladders, key=lambda ladder: seconds(ladder[0])):
-        faster = [each for each in ladder if best is None or seconds(each) < seconds(best)]
+        faster = [option for option in ladder if best is None or seconds(option) < seconds(best)]
         if faster and learner_fits(faster[-1], model, room):
-            best = next(each for each in faster if learner_fits(each, model, room))
+            best = next(option for option in faster if learner_fits(option, model, room))
     return best
 
 
@@ -85,6 +85,6 @@ def remedies(config: PlannedConfig, model: ModelProfile, room: float) -> list[st
         found.append(f"lower sampling.max_new_tokens to {fitting[-1]}")
     more = (config.learner.workers * 2**doublings for doublings in range(1, 6))
     sharded = (config.with_values({"learner.workers": ranks, _STAGE: 3}) for ranks in more)
-    if larger := next((each for each in sharded if learner_fits(each, model, room)), None):
+    if larger := next((option for option in sharded if learner_fits(option, model, room)), None):
         found.append(f"give the learner {larger.learner.workers} GPUs")
     return found

@@ -11,7 +11,7 @@ _ONE_EXPERT = re.compile(r"\.experts\.\d+\.")  # transformers stacks these into 
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedSize:
     """The bytes of a loaded model. What is not copied is mapped, and the kernel can take that back at any time."""
 
     whole: int
@@ -19,7 +19,7 @@ class Loaded:
     maybe_copied: int
 
 
-def loaded(model: ModelConfig, parameters: int, *, has_experts: bool = False) -> Loaded:
+def loaded(model: ModelConfig, parameters: int, *, has_experts: bool = False) -> LoadedSize:
     """By its files' headers if they are on this machine, and otherwise by its config."""
     import torch
 
@@ -29,16 +29,16 @@ def loaded(model: ModelConfig, parameters: int, *, has_experts: bool = False) ->
     dtype = getattr(torch, model.dtype)
     whole = dtype.itemsize * parameters
     if weight_files(model) and (stored := stored_tensors(model)):
-        changed = (each.numel() for name, each in stored.items() if each.dtype != dtype or _ONE_EXPERT.search(name))
+        changed = (data.numel() for name, data in stored.items() if data.dtype != dtype or _ONE_EXPERT.search(name))
         copied = min(dtype.itemsize * sum(changed), whole)
-        return Loaded(whole, copied, copied)
+        return LoadedSize(whole, copied, copied)
     declared = getattr(load_architecture(model), "dtype", None)
     if declared in (dtype, None):
-        return Loaded(whole, 0, whole if has_experts or declared is None else 0)
-    return Loaded(whole, whole, whole)
+        return LoadedSize(whole, 0, whole if has_experts or declared is None else 0)
+    return LoadedSize(whole, whole, whole)
 
 
-def loaded_reward_model(args: RewardModelArgs) -> tuple[Loaded, int] | None:
+def loaded_reward_model(args: RewardModelArgs) -> tuple[LoadedSize, int] | None:
     """With the bytes of one token's activations. None if its config cannot be read, which its worker will report."""
     import torch
     from transformers import AutoModelForSequenceClassification

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 class ModelProfile:
-    """Sizes are in elements, unless their names say bytes."""
+    """The sizes of a model that a plan needs. They are in elements, unless their names say bytes."""
 
     def __init__(self, config: Config) -> None:
         """`config` has its device and dtype resolved."""
@@ -44,7 +44,7 @@ class ModelProfile:
             if not isinstance(module, nn.Linear | nn.Embedding)
             for parameter in module.parameters(recurse=False)
         )
-        experts = [each for name, each in model.named_parameters() if ".experts." in name and each.ndim == 3]
+        experts = [weight for name, weight in model.named_parameters() if ".experts." in name and weight.ndim == 3]
         chosen = self.size("num_experts_per_tok")
         self.active = self.parameters - sum(expert.numel() - expert[:chosen].numel() for expert in experts)
         # By their settings, the teacher and the reference, where they are other models.
@@ -57,12 +57,12 @@ class ModelProfile:
 
     def copies(self, config: Config) -> list["ModelProfile"]:
         """The models that the learner holds beside the one that it trains."""
-        return [each for each in (self.reference(config), self.frozen.get("teacher")) if each]
+        return [model for model in (self.reference(config), self.frozen.get("teacher")) if model]
 
     def size(self, name: str) -> int:
         """A number in the architecture: 0 if it has none, and the largest if its layers differ."""
         values = [getattr(config, name, None) for config in self._layer_configs]
-        return max(int(max(each) if isinstance(each, list | tuple) else each or 0) for each in values)
+        return max(int(max(value) if isinstance(value, list | tuple) else value or 0) for value in values)
 
     def longest_prompt(self, config: Config) -> int:
         """An agent's branches may together be longer than the model's context."""

@@ -22,6 +22,8 @@ _USABLE = 0.9  # of a learner's GPU; the rest is for fragmentation
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """The model's sizes, and the memory that each role needs for it."""
+
     model: ModelProfile
     learner: LearnerMemory
     sampler: SamplerMemory
@@ -29,6 +31,8 @@ class MemoryPlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """A config with every `auto` replaced, and notices for the user."""
+
     config: PlannedConfig
     notices: list[str]
     memory: MemoryPlan | None = None  # a run on a CPU needs none
@@ -63,12 +67,12 @@ def make_plan(config: Config, hardware: Hardware, *, planning: bool = False) -> 
         notices.append(f"Using ZeRO stage {lowest}, the lowest that allows {reason}.")
         config = config.with_values({"learner.zero_stage": lowest})
     config = fill(config, {"rollout.colocate": config.device == "cuda" and hardware.gpus - reward_gpus(config) < 2})
-    if config.rollout.colocate and config.train.max_staleness:
-        notices.append("Learner and sampler take turns on one device, so train.max_staleness acts as 0.")
-    if config.rollout.colocate and not config.eval.blocking:
-        notices.append("Learner and sampler take turns on one device, so eval.blocking acts as true.")
+    if colocated := config.rollout.colocate:
+        turns = "Learner and sampler take turns on one device, so"
+        notices += [f"{turns} train.max_staleness acts as 0."] if config.train.max_staleness else []
+        notices += [] if config.eval.blocking else [f"{turns} eval.blocking acts as true."]
         config = config.with_values({"eval.blocking": True})
-    if config.rollout.colocate or config.device == "cpu":
+    if colocated or config.device == "cpu":
         ranks = config.learner.least_ranks
         config = fill(config, {"learner.workers": ranks, "rollout.workers": 1, "rollout.tensor_parallel": 1})
     if (ranks := config.learner.least_ranks) > 1 and (obstacle := _why_not_split_rows(config, ranks)):
@@ -106,6 +110,8 @@ def _memory_limits(config: Config, sampler: SamplerMemory, card: int) -> dict[st
 
 
 class _GpuPlanner:
+    """`tp` is a sampler's tensor parallelism, and `sp` the learner's sequence parallelism."""
+
     def __init__(self, config: Config, hardware: Hardware, notices: list[str]) -> None:
         self._config, self._hardware, self._notices = config, hardware, notices
         # Before the model is read, refuse what is too much even with the least of everything.
@@ -113,21 +119,22 @@ class _GpuPlanner:
         self._model = ModelProfile(config)
         self._learning, self._sampling = hardware.open_to("learner"), hardware.open_to("rollout")
         self._free = min(int(hardware.gpus - reward_gpus(config)), hardware.open_to("learner", "rollout").gpus)
-        self._for_rewards = reward_gpus(config) % 1 * self._learning.gpu_memory if config.rollout.colocate else 0
+        self._colocated = config.rollout.colocate
+        self._for_rewards = reward_gpus(config) % 1 * self._learning.gpu_memory if self._colocated else 0
         # A sampler that sleeps keeps its runtime.
-        self._learner_room = self._learning.gpu_memory - self._for_rewards - (RUNTIME if config.rollout.colocate else 0)
+        self._learner_room = self._learning.gpu_memory - self._for_rewards - (RUNTIME if self._colocated else 0)
 
     def plan(self) -> Plan:
-        splits = self._splits()
-        fitting = (self._fit_learner(split, sharing) for sharing in self._row_splits() for split in splits)
-        config = next((each for each in fitting if each), None) or learner_settings.most_frugal(
-            self._divide_gpus(splits[-1], self._rank_counts(splits[-1])[-1], self._config.learner.least_ranks)
+        tp_sizes = self._tp_sizes()
+        fitting = (self._fit_learner(tp, sp) for sp in self._sp_sizes() for tp in tp_sizes)
+        config = next(filter(None, fitting), None) or learner_settings.most_frugal(
+            self._divide_gpus(tp_sizes[-1], self._rank_counts(tp_sizes[-1])[-1], self._config.learner.least_ranks)
         )
         check_fits(config, self._hardware)
         learner = learner_memory(config, self._model)
-        sampler = self._sampler(config, learner.waiting + learner.runtime if config.rollout.colocate else 0)
-        self._judge_sampler(config, sampler, learner)
-        self._judge_learner(config, learner)
+        sampler = self._sampler(config, learner.waiting + learner.runtime if self._colocated else 0)
+        self._check_sampler(config, sampler, learner)
+        self._check_learner(config, learner)
         self._notices += self._cautions(config, sampler)
         if config.rollout.engine == "vllm" and sampler.share < VLLM_SHARE:
             share = {"gpu_memory_utilization": max(sampler.share, 0.05)}
@@ -137,37 +144,37 @@ class _GpuPlanner:
     def _sampler(self, config: PlannedConfig, taken: float = 0) -> SamplerMemory:
         return sampler_memory(config, self._model, self._sampling.gpu_memory, taken + self._for_rewards)
 
-    def _split_over(self, gpus: int) -> SamplerMemory:
+    def _sampler_with_tp(self, gpus: int) -> SamplerMemory:
         return self._sampler(settle(self._config.with_values({"rollout.tensor_parallel": gpus})))
 
-    def _possible_splits(self) -> list[int]:
+    def _possible_tp_sizes(self) -> list[int]:
         """Each tensor parallelism that the model allows and a node has the GPUs for."""
         counts = range(1, self._sampling.gpus_per_node + 1) if self._config.rollout.engine == "vllm" else [1]
         return [gpus for gpus in counts if gpus.bit_count() == 1 and not why_not_split(self._model, gpus)]
 
-    def _splits(self) -> list[int]:
+    def _tp_sizes(self) -> list[int]:
         """To try, in order: the fewest GPUs that hold a group of longest sequences, then fewer that hold any."""
         config = self._config
         if (gpus := config.rollout.tensor_parallel) != "auto":
             if part := why_not_split(self._model, gpus):
                 raise InputError(
                     f"rollout.tensor_parallel: the model's {part} cannot be divided among {gpus} GPUs; "
-                    f"use auto, or one of {', '.join(map(str, self._possible_splits()))}"
+                    f"use auto, or one of {', '.join(map(str, self._possible_tp_sizes()))}"
                 )
             return [gpus]
         least = settle(config)
         samplers, ranks = least.rollout.workers, least.learner.workers
-        splits: list[int] = []
-        for gpus in self._possible_splits():
-            if splits and (gpus * samplers + ranks > self._free or self._sampling.places(gpus) < samplers):
+        tp_sizes: list[int] = []
+        for gpus in self._possible_tp_sizes():
+            if tp_sizes and (gpus * samplers + ranks > self._free or self._sampling.places(gpus) < samplers):
                 break
-            splits = [gpus, *(fewer for fewer in splits if self._split_over(fewer).sequences)]
-            sampler = self._split_over(gpus)
+            tp_sizes = [gpus, *(fewer for fewer in tp_sizes if self._sampler_with_tp(fewer).sequences)]
+            sampler = self._sampler_with_tp(gpus)
             if sampler.sequences >= config.sampling.group_size and not sampler.overcommitted:
                 break
-        return splits
+        return tp_sizes
 
-    def _row_splits(self) -> Iterator[int]:
+    def _sp_sizes(self) -> Iterator[int]:
         """Over how many ranks to try splitting a row, in order."""
         learner = self._config.learner
         yield learner.least_ranks
@@ -181,36 +188,32 @@ class _GpuPlanner:
             ):
                 yield ranks
 
-    def _rank_counts(self, split: int) -> range:
+    def _rank_counts(self, tp: int) -> range:
         """Half of the GPUs learn, or those reserved for it, or more if memory needs it."""
         config = self._config
         if config.learner.workers != "auto":
             return range(config.learner.workers, config.learner.workers + 1)
         samplers, learning = config.rollout.workers, self._learning.gpus
-        sampling = split * (1 if samplers == "auto" else samplers)
+        sampling = tp * (1 if samplers == "auto" else samplers)
         most = max(min(self._free - sampling, learning), 1)
         half = learning if self._hardware.reserves_for("learner") and learning < self._free else self._free // 2
         return range(min(max(half, 1), most) if samplers == "auto" else most, most + 1)
 
-    def _divide_gpus(self, split: int, ranks: int, sharing: int) -> Config:
+    def _divide_gpus(self, tp: int, ranks: int, sp: int) -> Config:
         """Samplers take the GPUs that so many ranks leave, and those too few for another go to the learner."""
-        samplers, ranks = self._config.rollout.workers, max(ranks - ranks % sharing, sharing)
+        samplers, ranks = self._config.rollout.workers, max(ranks - ranks % sp, sp)
         if samplers == "auto":
-            samplers = max(min((self._free - ranks) // split, self._sampling.places(split)), 1)
-        learners = max(min(self._free - samplers * split, self._learning.gpus) // sharing, 1) * sharing
-        sampling = {"rollout.tensor_parallel": split, "rollout.workers": samplers}
-        return fill(self._config, sampling | {"learner.workers": learners, "learner.sequence_parallel": sharing})
+            samplers = max(min((self._free - ranks) // tp, self._sampling.places(tp)), 1)
+        learners = max(min(self._free - samplers * tp, self._learning.gpus) // sp, 1) * sp
+        sampling = {"rollout.tensor_parallel": tp, "rollout.workers": samplers}
+        return fill(self._config, sampling | {"learner.workers": learners, "learner.sequence_parallel": sp})
 
-    def _fit_learner(self, split: int, sharing: int) -> PlannedConfig | None:
-        counts = self._rank_counts(split)
-        layouts = (
-            self._divide_gpus(split, ranks, sharing)
-            for ranks in counts
-            if ranks % sharing == 0 or counts[-1] == ranks > sharing
-        )
+    def _fit_learner(self, tp: int, sp: int) -> PlannedConfig | None:
+        counts = self._rank_counts(tp)
+        layouts = (self._divide_gpus(tp, ranks, sp) for ranks in counts if ranks % sp == 0 or counts[-1] == ranks > sp)
         room = _USABLE * self._learner_room
         found = (learner_settings.fastest(layout, self._model, self._hardware, room) for layout in layouts)
-        return next((each for each in found if each), None)
+        return next(filter(None, found), None)
 
     def _refuse(self, message: str, hardware: Hardware) -> None:
         """Unless the size of the GPUs is only a guess."""
@@ -220,7 +223,7 @@ class _GpuPlanner:
             f"No GPU node is up yet, so each GPU is taken to have {hardware.gpu_memory // GIB} GiB. Then {message}."
         )
 
-    def _judge_learner(self, config: PlannedConfig, learner: LearnerMemory) -> None:
+    def _check_learner(self, config: PlannedConfig, learner: LearnerMemory) -> None:
         room = self._learner_room
         if learner.total <= _USABLE * room:
             return
@@ -235,7 +238,7 @@ class _GpuPlanner:
         else:
             self._notices.append(f"The learner barely fits: {message}.")
 
-    def _judge_sampler(self, config: PlannedConfig, sampler: SamplerMemory, learner: LearnerMemory) -> None:
+    def _check_sampler(self, config: PlannedConfig, sampler: SamplerMemory, learner: LearnerMemory) -> None:
         if sampler.possible and not sampler.overcommitted:
             return
         card, beside = self._sampling.gpu_memory, ""
@@ -243,8 +246,8 @@ class _GpuPlanner:
         remedies = [f"remove rollout.vllm_args.{key}" for key in limits]
         if sampler.sequence > GIB and sampler.weights < card:
             remedies.append(f"lower sampling.max_new_tokens (now {config.sampling.max_new_tokens})")
-        wider = next((gpus for gpus in self._possible_splits() if not self._split_over(gpus).overcommitted), 0)
-        if config.rollout.colocate:
+        wider = next((gpus for gpus in self._possible_tp_sizes() if not self._sampler_with_tp(gpus).overcommitted), 0)
+        if self._colocated:
             if learner.total > self._learner_room:  # the learner's own refusal says more
                 return
             beside = f", of which the learner keeps {(learner.waiting + learner.runtime) / GIB:.1f}"

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from groupwise.chat.prompting import Prompter
 from groupwise.chat.tools import load_tools
-from groupwise.config.schema import Config
+from groupwise.config.schema import Config, ModelConfig
 from groupwise.config.section import suggest
+from groupwise.config.task import Data
 from groupwise.config.vllm_args import check_max_model_len, checked_vllm_args
 from groupwise.data.examples import Examples
 from groupwise.data.tables import column_key
@@ -69,21 +70,17 @@ def check_unit_tests(config: Config, sources: list[Examples]) -> list[str]:
     return notices
 
 
-def _check_columns(config: Config, sources: list[Examples]) -> None:
+def _check_columns(data: Data, sources: list[Examples]) -> None:
     columns = sorted({name for examples in sources for name in examples.column_names})
-    for key in ("source_column", "tools_column"):
-        if (column := getattr(config.data, key)) and column not in columns:
+    for key in ("source_column", "tools_column", "image_column"):
+        if (column := getattr(data, key)) and column not in columns:
             raise InputError(f"data.{key}: the data has no column '{column}'; {suggest(column, columns)}")
 
 
-def _check_vision(config: Config, sources: list[Examples]) -> None:
+def _check_vision(model: ModelConfig, column: str | None, sources: list[Examples]) -> None:
     from groupwise.models.loading import sees_images
     from groupwise.models.vision import FAMILIES
 
-    column, model = config.data.image_column, config.model
-    columns = sorted({name for examples in sources for name in examples.column_names})
-    if column and column not in columns:
-        raise InputError(f"data.image_column: the data has no column '{column}'; {suggest(column, columns)}")
     if not sees_images(model):
         if column or model.freeze_vision or model.processor_kwargs:
             raise InputError(
@@ -143,7 +140,7 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
     try_objective(config.objective)
     check_installed(config)
     train, evaluation = read_examples(config, needs_answer=needs_answer(config), numeric=needs_numbers(config))
-    _check_columns(config, [*train, *evaluation])
+    _check_columns(config.data, [*train, *evaluation])
     evaluated = train if config.data.eval_fraction else evaluation
     _check_best_metric(config, sorted({name for examples in evaluated for name in examples.source_names}))
     notices = check_unit_tests(config, [*train, *evaluation])
@@ -164,7 +161,7 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
         from groupwise.models import lora
 
         (lora.add if config.model.adapter else lora.targets)(load_skeleton(config.model), config)
-    _check_vision(config, [*train, *evaluation])
+    _check_vision(config.model, config.data.image_column, [*train, *evaluation])
     dialogue = load_dialogue(config) if config.has_episodes else None
     tokenizer = load_tokenizer(config.model)
     embedding = load_architecture(config.model).get_text_config().vocab_size

@@ -7,9 +7,7 @@ from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
 from groupwise.rewards.functions import reward_models
-from groupwise.services.planning.hardware import IF_AUTOSCALING, ROLE_RESOURCES, Hardware
-
-CPU_SHARE = 0.25  # what any worker reserves; small, so that a whole run fits on two cores
+from groupwise.services.planning.hardware import CPU_SHARE, IF_AUTOSCALING, ROLE_RESOURCES, Hardware
 
 
 def reward_gpus(config: Config) -> float:
@@ -36,6 +34,11 @@ def check_fits(config: PlannedConfig, hardware: Hardware) -> None:
             f"{learners} × learner and {samplers} × rollout need {learners + samplers * parallel} GPUs, and this run "
             "takes turns on one device (rollout.colocate); set learner.workers, rollout.workers and "
             "rollout.tensor_parallel to 1, or use more GPUs without rollout.colocate"
+        )
+    if colocated and not any(hardware.allows(node, "rollout") for node in hardware.open_to("learner").nodes):
+        raise InputError(
+            "rollout.colocate puts the learner and the sampler on one node, and no node is open to both; give one "
+            f"node both {ROLE_RESOURCES['learner']} and {ROLE_RESOURCES['rollout']}, or switch it off"
         )
     if gpus > hardware.gpus:
         parts = [f"{learning:g} for learner.workers", f"{sampling:g} for rollout.workers"] if on_gpus else []

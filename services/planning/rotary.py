@@ -9,12 +9,12 @@ from groupwise.errors import InputError
 def _switching_length(architecture: Any) -> int | None:
     """Beyond it, LongRoPE has other factors. Dynamic scaling begins only beyond the context, which no run passes."""
     rotary = getattr(architecture.get_text_config(), "rope_parameters", None) or {}
-    by_layer_type = [rotary] if "rope_type" in rotary else [each for each in rotary.values() if isinstance(each, dict)]
+    by_layer_type = [rotary] if "rope_type" in rotary else [rope for rope in rotary.values() if isinstance(rope, dict)]
     lengths = (
-        each["original_max_position_embeddings"]
-        for each in by_layer_type
-        if each.get("rope_type") == "longrope"
-        and any(each.get(f"short_{name}") != each.get(f"long_{name}") for name in ("factor", "mscale"))
+        rope["original_max_position_embeddings"]
+        for rope in by_layer_type
+        if rope.get("rope_type") == "longrope"
+        and any(rope.get(f"short_{name}") != rope.get(f"long_{name}") for name in ("factor", "mscale"))
     )
     return min(lengths, default=None)
 

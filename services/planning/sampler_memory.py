@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from groupwise.config.planned import PlannedConfig
 from groupwise.config.vllm_args import checked_vllm_args
 from groupwise.services.planning.hardware import GIB
-from groupwise.services.planning.learner_memory import RUNTIME
+from groupwise.services.planning.learner_memory import runtime_bytes
 from groupwise.services.planning.model_profile import ModelProfile
 
 VLLM_SHARE = 0.92  # of a card; vLLM's default
@@ -14,6 +14,8 @@ VLLM_SHARE = 0.92  # of a card; vLLM's default
 
 @dataclass(frozen=True)
 class SamplerMemory:
+    """The planned memory of one sampler GPU, in bytes."""
+
     weights: int
     working: int  # activations, logits, CUDA graphs and the runtime
     reload: int  # held during a weight update, outside the engine's share of the card
@@ -76,7 +78,7 @@ def sampler_memory(config: PlannedConfig, model: ModelProfile, card: int, taken:
     weights = model.width * model.parameters // gpus
     reference = model.frozen.get("objective.reference_model", model) if config.objective.samples_a_mixture else None
     weights += reference.width * reference.parameters if reference else 0
-    runtime = RUNTIME if config.device == "cuda" else 0
+    runtime = runtime_bytes(config.device)
     prefill = arguments.get("max_num_batched_tokens") or (16384 if card >= 70 * GIB else 8192)  # as vLLM chooses
     mlp = model.active / model.size("num_hidden_layers") / hidden  # about the sum of its three widths
     running = arguments.get("max_num_seqs", config.rollout.max_sequences)

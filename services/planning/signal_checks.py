@@ -30,7 +30,7 @@ def _check_hints(task: Task, column: str) -> list[str]:
             overlong.append(error)
     if len(overlong) == len(draws):
         raise InputError(f"teacher.hint_column: every prompt that was tried is too long; {overlong[0]}")
-    return [f"{len(overlong)} of {len(draws)} prompts tried would be set aside: {each}." for each in overlong[:1]]
+    return [f"{len(overlong)} of {len(draws)} prompts tried would be set aside: {error}." for error in overlong[:1]]
 
 
 def check_curriculum(task: Task) -> list[str]:

@@ -14,6 +14,8 @@ _LAUNCH_PER_LAYER = 0.5e-3  # seconds that a micro-batch takes whatever its size
 
 @dataclass(frozen=True)
 class StepTime:
+    """The estimated seconds of one training step."""
+
     computing: float
     communicating: float  # between the learner's ranks; the two do not overlap
 

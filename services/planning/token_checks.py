@@ -28,13 +28,13 @@ def check_embedding(task: Task, tokenizer: Any, size: int) -> None:
         return
     spelled = re.compile("|".join(map(re.escape, sorted(beyond, key=len, reverse=True))))
     template = tokenizer.chat_template if prompter.chat else ""
-    prompter.check_embedded([beyond[each] for each in spelled.findall(f"{template} {tokenizer.eos_token}")])
+    prompter.check_embedded([beyond[text] for text in spelled.findall(f"{template} {tokenizer.eos_token}")])
     for part in (*task.train, *task.evaluation):
         with suppress(OverlongPromptError):
             task.prompt(part.examples, int(part.rows[0]))  # with the system prompt, the tools and any BOS
         for row in part.rows[:_SEARCHED_ROWS].tolist():
             with part.examples.naming(row):
-                prompter.check_embedded([beyond[each] for each in spelled.findall(str(part.examples[row].question))])
+                prompter.check_embedded([beyond[text] for text in spelled.findall(str(part.examples[row].question))])
 
 
 def turn_end_notices(task: Task, tokenizer: Any) -> list[str]:

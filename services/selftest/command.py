@@ -21,8 +21,8 @@ from groupwise.services.reporting.console import Display
 from groupwise.services.reporting.output import chatter_to
 from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.selftest import probe, scenarios
+from groupwise.services.selftest.harness import Harness
 from groupwise.services.selftest.report import Check, Report
-from groupwise.services.selftest.rig import Rig
 from groupwise.services.selftest.survey import survey
 
 _ALWAYS = ["versions", "gpus", "storage", "workers", "broadcast", "gradient", "parity", "resume"]
@@ -94,7 +94,7 @@ class _Selftest:
         small = make_plan(
             probe.probe_config(model, self._scratch / "probe", plan.config if plan else None), hardware
         ).config
-        self._with_workers(small, hardware, lambda rig: scenarios.with_probe(rig, report, self._survey_nodes))
+        self._with_workers(small, hardware, lambda harness: scenarios.with_probe(harness, report, self._survey_nodes))
 
         if plan:
             report.begin("memory")
@@ -103,20 +103,20 @@ class _Selftest:
                 {"output_dir": self._scratch / "config", "recovery.max_restarts": 0} | one_update
             )
             memory = plan.sized()
-            self._with_workers(own, hardware, lambda rig: scenarios.with_users_model(rig, report, memory))
+            self._with_workers(own, hardware, lambda harness: scenarios.with_users_model(harness, report, memory))
 
     def _survey_nodes(self) -> None:
         """Again once the workers are placed, if an autoscaler has added nodes for them."""
-        if (alive := nodes.alive_ids()) - self._surveyed:
+        if (alive := set(nodes.alive())) - self._surveyed:
             self._surveyed = alive
             for check in survey(self._scratch, self._config):
                 self._report.add(check)
 
     def _with_workers(
-        self, config: PlannedConfig, hardware: Hardware, scenario: Callable[[Rig], Coroutine[Any, Any, None]]
+        self, config: PlannedConfig, hardware: Hardware, scenario: Callable[[Harness], Coroutine[Any, Any, None]]
     ) -> None:
         async def run(run_logger: RunLogger) -> None:
-            await Rig(config, self._cluster, hardware, run_logger).run(scenario)
+            await Harness(config, self._cluster, hardware, run_logger).run(scenario)
 
         with (
             contextlib.closing(RunWriter(config.output_dir)) as directory,

@@ -24,14 +24,18 @@ _CLEARLY_CLOSER = 0.8
 
 
 def read(checkpoint: Path, kind: str) -> dict[str, Tensor]:
-    return {name: each for path in checkpoint.glob(f"{kind}-*.safetensors") for name, each in load_file(path).items()}
+    return {
+        name: tensor for path in checkpoint.glob(f"{kind}-*.safetensors") for name, tensor in load_file(path).items()
+    }
 
 
 class Reference:
+    """The probe model in plain float32, to compare the workers' results with."""
+
     def __init__(self, model: Path, dtype: str) -> None:
         self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
         self._dtype = dtype
-        self._first = {name: each.detach().requires_grad_() for name, each in self._model.named_parameters()}
+        self._first = {name: weight.detach().requires_grad_() for name, weight in self._model.named_parameters()}
 
     def _logprobs(self, weights: Tensors, rollout: Rollout) -> list[Tensor]:
         prompt, found = rollout.request.prompt.token_ids.tolist(), []
@@ -46,16 +50,16 @@ class Reference:
         """After one update, AdamW's first moment is a known share of the gradient."""
         completions = sum(len(group.rollout.completions) for group in groups)
         for group in groups:
-            means = torch.stack([each.mean() for each in self._logprobs(self._first, group.rollout)])
+            means = torch.stack([values.mean() for values in self._logprobs(self._first, group.rollout)])
             (-(means * torch.tensor(group.scores.advantages)).sum() / completions).backward()
         if not (moments := read(checkpoint, "exp_avg")):
             return Check("gradient", False, "the learner's gradient was not finite, so it made no update")
         errors = {
             name: float(
-                ((moments[name] / (1 - FIRST_BETA) - each.grad).norm() / each.grad.norm()).nan_to_num(torch.inf)
+                ((moments[name] / (1 - FIRST_BETA) - weight.grad).norm() / weight.grad.norm()).nan_to_num(torch.inf)
             )
-            for name, each in self._first.items()
-            if each.grad is not None
+            for name, weight in self._first.items()
+            if weight.grad is not None
         }
         worst, limit = max(errors, key=errors.__getitem__), _GRADIENT_TOLERANCE[self._dtype]
         if errors[worst] > limit:

@@ -9,6 +9,8 @@ from groupwise.errors import GroupwiseError
 
 @dataclass(frozen=True)
 class Check:
+    """The result of one check."""
+
     name: str
     passed: bool
     detail: str
@@ -18,6 +20,8 @@ class Check:
 
 
 class Report:
+    """Collects the checks' results, and shows each as it arrives."""
+
     def __init__(self, names: list[str], show: Callable[[Check], None]) -> None:
         self._names, self._show = names, show
         self._results: dict[str, Check] = {}

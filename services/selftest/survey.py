@@ -25,6 +25,8 @@ _TIMEOUT = 120.0
 
 @dataclass(frozen=True)
 class NodeFacts:
+    """What the self-test found on one node."""
+
     versions: dict[str, str]
     gpus: list[str]
     gpu_problem: str | None = None
@@ -32,7 +34,7 @@ class NodeFacts:
 
 
 def _versions() -> dict[str, str]:
-    installed = {each.name.lower().replace("_", "-"): each.version for each in metadata.distributions()}
+    installed = {dist.name.lower().replace("_", "-"): dist.version for dist in metadata.distributions()}
     found = {name: installed[name].partition("+")[0] for name in _PACKAGES if name in installed}
     return {"python": ".".join(platform.python_version_tuple()[:2])} | found
 
@@ -56,7 +58,7 @@ def _storage_problem(folder: Path, node_id: str) -> str | None:
     return None
 
 
-def look_round(folder: Path, node_id: str, declared_gpus: int) -> tuple[NodeFacts, GpuSetup]:
+def inspect_node(folder: Path, node_id: str, declared_gpus: int) -> tuple[NodeFacts, GpuSetup]:
     """Runs on the node."""
     setup = inspect_gpus() if declared_gpus else GpuSetup()
     return NodeFacts(_versions(), list(setup.cards), storage_problem=_storage_problem(folder, node_id)), setup
@@ -64,12 +66,12 @@ def look_round(folder: Path, node_id: str, declared_gpus: int) -> tuple[NodeFact
 
 def survey(folder: Path, config: Config | None) -> list[Check]:
     (folder / _MARKER).write_text("")
-    alive = {each["NodeID"]: each for each in ray.nodes() if each["Alive"]}
+    alive = nodes.alive()
     declared = {node_id: int(node["Resources"].get("GPU", 0)) for node_id, node in alive.items()}
-    asked = {node_id: nodes.run_on(node_id, look_round, folder, node_id, declared[node_id]) for node_id in alive}
+    asked = {node_id: nodes.run_on(node_id, inspect_node, folder, node_id, declared[node_id]) for node_id in alive}
     facts = {}
     for node_id, answer in asked.items():
-        name = f"{alive[node_id]['NodeManagerHostname']} ({alive[node_id]['NodeManagerAddress']}, {node_id[:6]})"
+        name = nodes.full_name(alive[node_id])
         try:
             found, setup = ray.get(answer, timeout=_TIMEOUT)
         except ray.exceptions.RayError as error:
@@ -82,12 +84,12 @@ def survey(folder: Path, config: Config | None) -> list[Check]:
 
 def check_versions(own: dict[str, str], facts: Mapping[str, NodeFacts]) -> Check:
     """vLLM is needed only where a sampler runs, so a node may lack it."""
-    vllm = {name: each.versions["vllm"] for name, each in facts.items() if "vllm" in each.versions}
+    vllm = {name: node.versions["vllm"] for name, node in facts.items() if "vllm" in node.versions}
     problems = [
-        f"the node {name} has {package} {each.versions.get(package, 'missing')}, and the driver {version}"
-        for name, each in facts.items()
+        f"the node {name} has {package} {node.versions.get(package, 'missing')}, and the driver {version}"
+        for name, node in facts.items()
         for package, version in own.items()
-        if each.versions.get(package, version if package.startswith("vllm") else None) != version
+        if node.versions.get(package, version if package.startswith("vllm") else None) != version
     ]
     if len(set(vllm.values())) > 1 and not problems:
         problems = [f"the node {name} has vllm {version}" for name, version in vllm.items()]
@@ -96,8 +98,8 @@ def check_versions(own: dict[str, str], facts: Mapping[str, NodeFacts]) -> Check
 
 
 def check_gpus(facts: Mapping[str, NodeFacts]) -> Check:
-    problems = [f"the node {name} {each.gpu_problem}" for name, each in facts.items() if each.gpu_problem]
-    cards = Counter(card for each in facts.values() for card in each.gpus)
+    problems = [f"the node {name} {node.gpu_problem}" for name, node in facts.items() if node.gpu_problem]
+    cards = Counter(card for node in facts.values() for card in node.gpus)
     listed = ", ".join(f"{count} × {card}" for card, count in cards.items())
     return Check("gpus", not problems, "; ".join(problems) or listed or "no node declares any to Ray")
 
@@ -105,7 +107,7 @@ def check_gpus(facts: Mapping[str, NodeFacts]) -> Check:
 def check_storage(facts: Mapping[str, NodeFacts], folder: Path, arrived: int) -> Check:
     """`arrived` counts the nodes' files that the driver sees."""
     problems = [
-        f"the node {name} {each.storage_problem} {folder}" for name, each in facts.items() if each.storage_problem
+        f"the node {name} {node.storage_problem} {folder}" for name, node in facts.items() if node.storage_problem
     ]
     if arrived < len(facts) and not problems:
         problems = [f"the driver sees only {arrived} of the {len(facts)} files that the nodes wrote to {folder}"]

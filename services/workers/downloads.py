@@ -54,9 +54,9 @@ def downloads_by_role(config: Config) -> dict[str, Downloads]:
     shared: dict[tuple[str, str], _ModelDownload] = {}
 
     def policy_and(frozen: Iterable[FrozenModel]) -> Downloads:
-        models = [config.model, *(config.for_frozen(each).model for each in frozen)]
+        models = [config.model, *(config.for_frozen(model).model for model in frozen)]
         on_hub = filter(is_on_hub, models)  # a folder needs no download
-        return Downloads(tuple(shared.setdefault((each.name, each.revision), _ModelDownload(each)) for each in on_hub))
+        return Downloads(tuple(shared.setdefault((hub.name, hub.revision), _ModelDownload(hub)) for hub in on_hub))
 
     reference = config.objective.reference_model
     return {

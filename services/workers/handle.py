@@ -45,19 +45,21 @@ class OutageError(WorkerLostError):
 
 
 class WorkerHandle(Generic[A_co]):
-    """Its fields are for others to read, and for its own methods to change."""
+    """The driver's handle on one actor: its state, its heartbeat, and calls with deadlines."""
 
     def __init__(
         self, role: Role, name: str, actor: RemoteActor, timeouts: TimeoutsConfig, on_change: Callable[[], None]
     ) -> None:
         self.role, self.name, self._actor = role, name, actor
         self.state: WorkerState = "starting"
-        self.load = 0  # calls under way
-        self.version: int | None = None  # of a rollout worker's weights
+        self.load = 0  # calls under way, counted by `Producers`
+        self.waiting_for: str | None = None  # a service that is down, so that it owes no results
+        # `WeightSync` sets these three of a sampler.
+        self.version: int | None = None  # of its weights; with None it serves nothing
         self.paused = False  # by a broadcast, so that it owes no completions
         self.held = False  # at its version, for an evaluation
-        self.waiting_for: str | None = None  # a service that is down, so that it owes no results
-        self._team: Sequence[WorkerHandle[Actor]] = [self]
+        # Their progress counts as its own: a rank that waits for the others is not stuck.
+        self.team: Sequence[WorkerHandle[Actor]] = [self]
         self.loss: asyncio.Future[WorkerLostError] = asyncio.get_running_loop().create_future()
         # One for each wait. Were they all on `loss`, each would search its list of callbacks at every tick.
         self._alarms: set[asyncio.Future[None]] = set()
@@ -118,13 +120,13 @@ class WorkerHandle(Generic[A_co]):
         """
         limit = seconds or getattr(self._timeouts, timeout)
         result = asyncio.wrap_future(reference.future())
-        watched: Sequence[WorkerHandle[Actor]] = [self] if what == _HEARTBEAT else self._team
-        idle, progress, looked = 0.0, [each._progress for each in watched], time.monotonic()
+        watched: Sequence[WorkerHandle[Actor]] = [self] if what == _HEARTBEAT else self.team
+        idle, progress, looked = 0.0, [worker._progress for worker in watched], time.monotonic()
         self._alarms.add(alarm := asyncio.get_running_loop().create_future())
         try:
             while not (result.done() or self.loss.done()):
                 await asyncio.wait((result, alarm), timeout=_TICK, return_when=asyncio.FIRST_COMPLETED)
-                now, latest = time.monotonic(), [each._progress for each in watched]
+                now, latest = time.monotonic(), [worker._progress for worker in watched]
                 # Time in which the driver itself stood still is not held against the worker.
                 idle = idle + min(now - looked, 2 * _TICK) if progress == latest and not excused() else 0.0
                 progress, looked = latest, now
@@ -160,35 +162,9 @@ class WorkerHandle(Generic[A_co]):
             self.state = "ready"
             self._on_change()
 
-    def join_team(self, team: Sequence["WorkerHandle[Actor]"]) -> None:
-        """The team's progress counts as its own: a rank that waits for the others is not stuck."""
-        self._team = team
-
     def drain(self) -> None:
         """It gets no new work."""
         self.state = "draining"
-
-    def take_work(self) -> None:
-        self.load += 1
-
-    def finish_work(self) -> None:
-        self.load -= 1
-
-    def pause_for_weights(self) -> None:
-        self.paused = True
-
-    def resume_with(self, version: int) -> None:
-        self.version, self.paused = version, False
-
-    def hold(self) -> None:
-        self.held = True
-
-    def release(self) -> None:
-        self.held = False
-
-    def forget_weights(self) -> None:
-        """It serves nothing until it has been sent whole weights again."""
-        self.version = None
 
     def remove(self, reason: WorkerLostError | None = None) -> None:
         """Kills the actor and ends every wait on it."""

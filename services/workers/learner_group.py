@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import GroupwiseError
@@ -22,12 +22,14 @@ from groupwise.services.workers.placement import Placement
 from groupwise.services.workers.producers import Scored
 from groupwise.weight_sync.protocol import BroadcastSpec
 
+P = ParamSpec("P")
 T = TypeVar("T")
+Method = Callable[Concatenate[LearnerActor, P], Awaitable[T]]
 Rank = WorkerHandle[LearnerActor]
 
 
 class LearnerLostError(GroupwiseError):
-    """The run has to go back to its last checkpoint. Code that copes with a lost sampler does not catch this."""
+    """A learner rank was lost, so the run goes back to its last checkpoint. This is no `WorkerLostError`."""
 
     def __init__(self, loss: WorkerLostError) -> None:
         super().__init__(str(loss))
@@ -35,6 +37,8 @@ class LearnerLostError(GroupwiseError):
 
 
 class LearnerGroup:
+    """The driver's handle on all the learner's ranks."""
+
     def __init__(
         self,
         config: PlannedConfig,
@@ -49,7 +53,7 @@ class LearnerGroup:
             for rank in range(config.learner.workers)
         ]
         for rank in self._ranks:
-            rank.join_team(self._ranks)
+            rank.team = self._ranks
         self._downloads, self._colocation = downloads, colocation
         # Held for every collective, and from a step until its weights are published under their version.
         self.lock = asyncio.Lock()
@@ -68,17 +72,15 @@ class LearnerGroup:
         done, _ = await asyncio.wait([rank.loss for rank in self._ranks], return_when=asyncio.FIRST_COMPLETED)
         raise LearnerLostError(done.pop().result())
 
-    async def _call(self, rank: Rank, send: Callable[[Rank], Reference[T]], what: str, timeout: Timeout) -> T:
+    async def _call(self, rank: Rank, what: str, method: Method[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        timeout: Timeout = "startup" if rank.state == "starting" else "learner"
         try:
-            return await rank.wait(send(rank), what, timeout)
+            return await rank.wait(rank.send(method, *args, **kwargs), what, timeout)
         except WorkerLostError as loss:
             raise LearnerLostError(loss) from None
 
-    async def _first(self, send: Callable[[Rank], Reference[T]], what: str, timeout: Timeout = "learner") -> T:
-        return await self._call(self._ranks[0], send, what, timeout)
-
-    async def _all(self, send: Callable[[Rank], Reference[T]], what: str, timeout: Timeout = "learner") -> list[T]:
-        return await together(self._call(rank, send, what, timeout) for rank in self._ranks)
+    def _on_all(self, what: str, method: Method[P, T], *args: P.args, **kwargs: P.kwargs) -> list[Awaitable[T]]:
+        return [self._call(rank, what, method, *args, **kwargs) for rank in self._ranks]
 
     async def start(self, horizon: int, checkpoint: Path | None) -> Sequence[str]:
         """Returns notices for the user."""
@@ -87,12 +89,10 @@ class LearnerGroup:
             await together(map(self._downloads.before_start, readers))
         except WorkerLostError as loss:
             raise LearnerLostError(loss) from None
-        rendezvous = await self._first(lambda rank: rank.send(LearnerActor.open_rendezvous), "its start", "startup")
+        rendezvous = await self._call(self._ranks[0], "its start", LearnerActor.open_rendezvous)
         async with self._colocation.alone():
-            notices = await self._all(
-                lambda rank: rank.send(LearnerActor.start, rendezvous, horizon, checkpoint), "its start", "startup"
-            )
-        self._shared = await self._first(lambda rank: rank.send(LearnerActor.shares_prompts), "its start", "startup")
+            notices = await together(self._on_all("its start", LearnerActor.start, rendezvous, horizon, checkpoint))
+        self._shared = await self._call(self._ranks[0], "its start", LearnerActor.shares_prompts)
         for rank in self._ranks:
             rank.mark_ready()
         return notices[0]
@@ -111,12 +111,11 @@ class LearnerGroup:
         work = divide(
             summaries, self._config, len(self._ranks), shared=self._shared, checks_sampler=self._checks_sampler
         )
-        shares = dict(zip(self._ranks, work, strict=True))
-
-        def send(rank: Rank) -> Reference[list[int]]:
-            return rank.send(LearnerActor.receive, shares[rank], {at: references[at] for at in shares[rank].groups})
-
-        lost = {place for places in await self._all(send, "a step's groups") for place in places}
+        by_rank = await together(
+            self._call(rank, "a step's groups", LearnerActor.receive, own, {at: references[at] for at in own.groups})
+            for rank, own in zip(self._ranks, work, strict=True)
+        )
+        lost = {place for places in by_rank for place in places}
         self._received = [] if lost else references
         return lost
 
@@ -128,20 +127,21 @@ class LearnerGroup:
     async def step(self, steps_saved: float = 0.0) -> Metrics:
         self._in_step, self._received = True, []
         async with self._colocation.alone():
-            by_rank = await self._all(lambda rank: rank.send(LearnerActor.step, steps_saved), "a training step")
+            by_rank = await together(self._on_all("a training step", LearnerActor.step, steps_saved))
         self._in_step = False
-        return by_rank[0] | {PEAK_MEMORY: max(each.get(PEAK_MEMORY) or 0.0 for each in by_rank)}
+        return by_rank[0] | {PEAK_MEMORY: max(metrics.get(PEAK_MEMORY) or 0.0 for metrics in by_rank)}
 
     async def begin_profile(self) -> None:
-        await self._all(lambda rank: rank.send(LearnerActor.begin_profile), "the profiler's start")
+        await together(self._on_all("the profiler's start", LearnerActor.begin_profile))
 
     async def save_profile(self, folder: Path) -> list[str]:
         """Each rank writes a trace. Returns what went wrong, with the ranks that it went wrong on."""
         with contextlib.ExitStack() as stack:
-            for each in self._ranks:
-                stack.enter_context(each.without_heartbeat())
-            by_rank = await self._all(
-                lambda rank: rank.send(LearnerActor.save_profile, folder / f"{rank.name}.json.gz"), "a profile"
+            for rank in self._ranks:
+                stack.enter_context(rank.without_heartbeat())
+            by_rank = await together(
+                self._call(rank, "a profile", LearnerActor.save_profile, folder / f"{rank.name}.json.gz")
+                for rank in self._ranks
             )
         affected: dict[str, list[str]] = {}
         for rank, problem in zip(self._ranks, by_rank, strict=True):
@@ -150,36 +150,31 @@ class LearnerGroup:
         return [f"{', '.join(names)}: {problem}" for problem, names in affected.items()]
 
     async def invite(self, receivers: int) -> BroadcastSpec:
-        return await self._first(lambda rank: rank.send(LearnerActor.invite, receivers), "a broadcast group")
+        return await self._call(self._ranks[0], "a broadcast group", LearnerActor.invite, receivers)
 
-    async def connect(self, invitation: BroadcastSpec) -> None:
-        await self._first(lambda rank: rank.send(LearnerActor.connect, invitation), "a broadcast group")
+    def connect(self, spec: BroadcastSpec) -> list[Awaitable[None]]:
+        return self._on_all("a broadcast group", LearnerActor.connect, spec)
 
     def send_weights(self) -> list[Awaitable[None]]:
         """One call for each rank, since the others must finish their gathers even if the first cannot send."""
-        return [
-            self._call(each, lambda rank: rank.send(LearnerActor.send), "the weight broadcast", "learner")
-            for each in self._ranks
-        ]
+        return self._on_all("the weight broadcast", LearnerActor.send)
 
     async def abort_broadcast(self, reason: str) -> None:
-        await self._first(lambda rank: rank.send(LearnerActor.abort_broadcast, reason), "the broadcast's end")
+        await self._call(self._ranks[0], "the broadcast's end", LearnerActor.abort_broadcast, reason)
 
     async def begin_save(self, folder: Path) -> None:
         """Returns when every rank has copied its state."""
-        await self._all(lambda rank: rank.send(LearnerActor.begin_save, folder), "a checkpoint")
+        await together(self._on_all("a checkpoint", LearnerActor.begin_save, folder))
 
     async def finish_save(self) -> Manifest:
-        by_rank = await self._all(lambda rank: rank.send(LearnerActor.finish_save), "a checkpoint's files")
+        by_rank = await together(self._on_all("a checkpoint's files", LearnerActor.finish_save))
         return {name: checksum for written in by_rank for name, checksum in written.items()}
 
     async def export(self, checkpoint: Path, target: Path) -> list[str]:
-        return await self._first(lambda rank: rank.send(LearnerActor.export, checkpoint, target), "the exported model")
+        return await self._call(self._ranks[0], "the exported model", LearnerActor.export, checkpoint, target)
 
     async def export_adapter(self, checkpoint: Path, target: Path) -> list[str]:
-        return await self._first(
-            lambda rank: rank.send(LearnerActor.export_adapter, checkpoint, target), "the exported adapter"
-        )
+        return await self._call(self._ranks[0], "the exported adapter", LearnerActor.export_adapter, checkpoint, target)
 
     def remove(self) -> None:
         for rank in self._ranks:

@@ -21,7 +21,7 @@ A = TypeVar("A", bound=Actor)
 
 @dataclass(frozen=True)
 class WorkerSpec(Generic[A]):
-    """What a pool's workers are."""
+    """The role, actor class and start-up of a pool's workers."""
 
     role: Role
     name: str
@@ -32,6 +32,8 @@ class WorkerSpec(Generic[A]):
 
 
 class WorkerPool(Generic[A]):
+    """Keeps a number of workers of one kind running."""
+
     def __init__(
         self,
         spec: WorkerSpec[A],
@@ -44,7 +46,7 @@ class WorkerPool(Generic[A]):
         self._spec, self._placement, self._restarts = spec, placement, restarts
         self._run_logger, self._changes = run_logger, changes
         self._wanted = set(range(size))
-        self._next_place = size
+        self._next_index = size
         self._workers: dict[int, WorkerHandle[A]] = {}
         self._has_started = False
 
@@ -63,57 +65,57 @@ class WorkerPool(Generic[A]):
         """Or as near as the cluster has room for: the rest join when it has."""
 
         def reached() -> bool:
-            without_room = sum(self._name(place) in self._placement.awaiting_capacity for place in self._wanted)
+            without_room = sum(self._name(index) in self._placement.awaiting_capacity for index in self._wanted)
             return len(self.ready()) >= max(self.size - without_room, 1)
 
         await self._changes.until(reached)
 
     def scale(self, size: int) -> None:
         while self.size < size:
-            self._wanted.add(self._next_place)
-            self._next_place += 1
-        serving = {place for place, worker in self._workers.items() if worker.state == "ready"}
-        for place in sorted(self._wanted, key=lambda place: (place not in serving, place))[size:]:
-            self._wanted.discard(place)
+            self._wanted.add(self._next_index)
+            self._next_index += 1
+        serving = {index for index, worker in self._workers.items() if worker.state == "ready"}
+        for index in sorted(self._wanted, key=lambda index: (index not in serving, index))[size:]:
+            self._wanted.discard(index)
         self._changes.announce()
 
     async def supervise(self) -> None:
         """Runs until cancelled. Raises when the restart budget is spent."""
         changes = self._changes
-        places: dict[int, asyncio.Task[None]] = {}
+        tasks: dict[int, asyncio.Task[None]] = {}
         try:
             while True:
-                for place in self._wanted - places.keys():
-                    places[place] = asyncio.create_task(self._keep_running(place))
-                    places[place].add_done_callback(lambda _: changes.announce())
-                for place, task in list(places.items()):
-                    worker = self._workers.get(place)
+                for index in self._wanted - tasks.keys():
+                    tasks[index] = asyncio.create_task(self._keep_running(index))
+                    tasks[index].add_done_callback(lambda _: changes.announce())
+                for index, task in list(tasks.items()):
+                    worker = self._workers.get(index)
                     if task.done():
-                        del places[place]
+                        del tasks[index]
                         if not task.cancelled():
                             task.result()
-                    elif place in self._wanted:
+                    elif index in self._wanted:
                         continue
                     elif worker is not None and worker.state in ("ready", "draining") and worker.load:
                         worker.drain()
                     elif not task.cancelling():
                         task.cancel()
-                        name = self._name(place)
+                        name = self._name(index)
                         self._run_logger.event("worker_removed", f"Removed {name}.", worker=name)
                 await changes.next()
         finally:
-            await cancel(places.values())
+            await cancel(tasks.values())
 
-    def _name(self, place: int) -> str:
-        return f"{self._spec.name}-{place}"
+    def _name(self, index: int) -> str:
+        return f"{self._spec.name}-{index}"
 
-    async def _keep_running(self, place: int) -> None:
-        spec, name = self._spec, self._name(place)
-        with self._placement.reserve(spec.role, 1, spec.gpus) as reservation:
+    async def _keep_running(self, index: int) -> None:
+        spec, name = self._spec, self._name(index)
+        with self._placement.reserve_for(spec.role, spec.gpus) as reservation:
             try:
                 await self._restarts.keep_running(
                     name,
-                    functools.partial(self._run_worker, place, reservation),
+                    functools.partial(self._run_worker, index, reservation),
                     has_started=lambda: self._has_started,
                     remedy="replacing it",
                     details={"worker": name, "role": spec.role},
@@ -121,20 +123,21 @@ class WorkerPool(Generic[A]):
             except CapacityError as error:
                 if not self._has_started or not self.ready():
                     raise
-                self._wanted.discard(place)
+                self._wanted.discard(index)
                 self._run_logger.event("worker_removed", f"Going on without {name}: {error}.", worker=name)
             finally:
-                if place in self._workers:
-                    self._workers.pop(place).remove()
+                if index in self._workers:
+                    self._workers.pop(index).remove()
 
-    async def _run_worker(self, place: int, reservation: Reservation, lost_at: float | None) -> None:
-        """Starts a worker if its place is still wanted, and raises when it is lost."""
-        if place not in self._wanted:
+    async def _run_worker(self, index: int, reservation: Reservation, lost_at: float | None) -> None:
+        """Starts a worker if it is still wanted, and raises when it is lost."""
+        if index not in self._wanted:
             return
-        spec, name = self._spec, self._name(place)
+        spec, name = self._spec, self._name(index)
         await self._placement.await_capacity(reservation, name)
         started = time.monotonic()
-        worker = self._workers[place] = self._placement.start_actor(spec.role, name, spec.kind, spec.args, reservation)
+        worker = self._placement.start_actor(spec.role, name, spec.kind, spec.args, reservation, index)
+        self._workers[index] = worker
         try:
             with starting(name, replacing=self._has_started):
                 await spec.start(worker)

@@ -29,7 +29,7 @@ Sampler = WorkerHandle[RolloutActor]
 
 @dataclass(frozen=True)
 class Scored:
-    """What the driver holds of a group."""
+    """The driver's summary of a scored group, with a reference to the group itself."""
 
     version: int
     summary: GroupSummary
@@ -51,6 +51,8 @@ async def fetch(references: Sequence[Reference[Group]], timeout: float) -> list[
 
 
 class Producers:
+    """Turns requests into scored groups, on the samplers and reward workers."""
+
     def __init__(self, config: Config, pools: Pools, cluster: Cluster, changes: Changes) -> None:
         self._pools, self._cluster, self._changes = pools, cluster, changes
         self._keys = itertools.count()
@@ -97,7 +99,7 @@ class Producers:
         places = []
         for request in requests:
             worker, key = min(samplers, key=lambda worker: worker.load), next(self._keys)
-            worker.take_work()
+            worker.load += 1
             waves.setdefault(worker, {})[key] = request
             places.append((worker, key))
         submitted = {worker: worker.send(RolloutActor.submit, wave) for worker, wave in waves.items()}
@@ -117,7 +119,7 @@ class Producers:
             elif not task.cancelled():
                 task.exception()  # marks it as seen, should nobody be waiting any more
             self._account()
-            worker.finish_work()
+            worker.load -= 1
             self._changes.announce()
 
         sampling = asyncio.create_task(
@@ -151,7 +153,7 @@ class Producers:
         while True:
             worker = min(await self._changes.until(pool.ready), key=lambda worker: worker.load)
             awaited, other = send(worker)
-            worker.take_work()
+            worker.load += 1
             try:
                 excused = functools.partial(lambda worker: bool(worker.waiting_for), worker)
                 what, seconds = "a group's rewards", self._scoring_patience
@@ -159,4 +161,4 @@ class Producers:
             except WorkerLostError:
                 continue  # the restart budget bounds this loop
             finally:
-                worker.finish_work()
+                worker.load -= 1

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 @contextlib.contextmanager
 def starting(name: str, *, replacing: bool) -> Iterator[None]:
-    """Round a worker's start. What would be bad input at the first is, for a replacement, a loss like any other."""
+    """Wraps a worker's start. An `InputError` ends the run at first, but counts as a loss for a replacement."""
     try:
         yield
     except InputError as error:
@@ -29,6 +29,8 @@ def starting(name: str, *, replacing: bool) -> Iterator[None]:
 
 
 class Restarts:
+    """Restarts lost workers, and counts the restarts against `recovery.max_restarts`."""
+
     def __init__(self, settings: RecoveryConfig, run_logger: RunLogger, step: Callable[[], int]) -> None:
         self.count = 0  # of all workers, in this start of the run
         self._max_restarts, self._run_logger, self._step = settings.max_restarts, run_logger, step

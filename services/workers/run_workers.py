@@ -2,23 +2,25 @@
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 from groupwise.config.planned import PlannedConfig
 from groupwise.services.cluster.cluster import Cluster, Reservation
 from groupwise.services.planning.hardware import Hardware
-from groupwise.services.planning.resources import gpus_each
 from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.waiting import Changes
-from groupwise.services.workers.colocation import Colocation
 from groupwise.services.workers.downloads import downloads_by_role
 from groupwise.services.workers.learner_group import LearnerGroup
 from groupwise.services.workers.placement import Placement
-from groupwise.services.workers.pools import Pools, create_pools
+from groupwise.services.workers.pool import WorkerPool, WorkerSpec
+from groupwise.services.workers.pools import Pools
 from groupwise.services.workers.producers import Producers
 from groupwise.services.workers.restarts import Restarts
 
 
 class RunWorkers:
+    """The placement, pools and restarts of one run's workers."""
+
     def __init__(
         self,
         config: PlannedConfig,
@@ -27,29 +29,25 @@ class RunWorkers:
         run_logger: RunLogger,
         step: Callable[[], int],
     ) -> None:
-        self._config = config
+        self._config, self._run_logger = config, run_logger
         self.changes = Changes()
         self.placement = Placement(config, cluster, hardware, run_logger, self.changes)
         self.restarts = Restarts(config.recovery, run_logger, step)
         self._downloads = downloads_by_role(config)
-        self._colocation = Colocation(lambda: self.pools.samplers.ready(), colocated=config.rollout.colocate)
-        self.pools: Pools = create_pools(
-            config,
-            self.placement,
-            self.restarts,
-            run_logger,
-            self.changes,
-            self._downloads["rollout"],
-            self._colocation,
-        )
+        self.pools = Pools(config, self._new_pool, self._downloads["rollout"])
         self.producers = Producers(config, self.pools, cluster, self.changes)
+
+    def _new_pool(self, spec: WorkerSpec[Any], size: int) -> WorkerPool[Any]:
+        return WorkerPool(spec, size, self.placement, self.restarts, self._run_logger, self.changes)
 
     def outages(self) -> list[str]:
         """What workers are waiting for. Also called from the heartbeat's thread."""
         return sorted({*self.placement.outages(), *self.restarts.outages.copy().values()})
 
     def reserve_for_learners(self) -> contextlib.AbstractContextManager[Reservation]:
-        return self.placement.reserve("learner", self._config.learner.workers, gpus_each(self._config, "learner"))
+        return self.placement.reserve_for_learners()
 
     def new_learners(self, reservation: Reservation) -> LearnerGroup:
-        return LearnerGroup(self._config, self.placement, reservation, self._downloads["learner"], self._colocation)
+        return LearnerGroup(
+            self._config, self.placement, reservation, self._downloads["learner"], self.pools.colocation
+        )

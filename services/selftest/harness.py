@@ -20,7 +20,9 @@ from groupwise.services.workers.run_workers import RunWorkers
 _HORIZON = 10  # steps of the schedule
 
 
-class Rig:
+class Harness:
+    """Starts a run's workers, and lets the self-test drive them one call at a time."""
+
     learners: LearnerGroup
     _weight_sync: WeightSync
     _reservation: Reservation
@@ -31,7 +33,7 @@ class Rig:
         self._workers = RunWorkers(config, cluster, hardware, run_logger, step=lambda: 0)
         self._version = 0
 
-    async def run(self, scenario: Callable[["Rig"], Coroutine[Any, Any, None]]) -> None:
+    async def run(self, scenario: Callable[["Harness"], Coroutine[Any, Any, None]]) -> None:
         workers = self._workers
         try:
             with workers.reserve_for_learners() as self._reservation:
@@ -80,7 +82,7 @@ class Rig:
         samplers = self._workers.producers.serving()
         names = [worker.name for worker in samplers]
         tasks = self._workers.producers.produce(requests, TrainerState(max_steps=1), samplers)
-        groups = await fetch([each.reference for each in await together(tasks)], self.config.timeouts.rollout)
+        groups = await fetch([group.reference for group in await together(tasks)], self.config.timeouts.rollout)
         if len(groups) < len(names):
             raise RunError("a scored group could not be fetched from the node of its reward worker")
         return {name: group.rollout for name, group in zip(names, groups, strict=True)}

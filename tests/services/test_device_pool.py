@@ -1,0 +1,132 @@
+"""How workers are mapped onto bundles and nodes."""
+
+import itertools
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from groupwise import Config, InputError
+from groupwise.services.planning.defaults import settle
+from groupwise.services.planning.device_pool import DevicePool, learner_pool
+from groupwise.services.planning.hardware import Hardware, Node
+from groupwise.services.planning.resources import check_fits
+from tests.support import nodes
+
+JUDGE = {"name": "reward_model", "args": {"model": "m", "gpus": 0.25}}
+
+
+def layout(ranks=1, row=1, device="cuda", rewards=("accuracy",), **rollout):
+    learner, rollout = {"workers": ranks, "sequence_parallel": row}, {"engine": "vllm"} | rollout
+    model = {"name": "m", "dtype": "float32"}
+    return settle(Config(model=model, data={}, rewards=rewards, device=device, learner=learner, rollout=rollout))
+
+
+def with_gpus(*counts):
+    return Hardware(tuple(Node(8, count) for count in counts))
+
+
+def test_ranks_on_a_node_are_consecutive_wherever_ray_puts_the_bundles():
+    pool = learner_pool(layout(ranks=6), with_gpus(3, 2, 1))
+    for placed in set(itertools.permutations("aaabbc")):
+        pool.order_by_node(placed)
+        bundles = [pool.slot("learner", rank).bundle for rank in range(6)]
+        assert ("".join(placed[bundle] for bundle in bundles), sorted(bundles)) == ("aaabbc", list(range(6)))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "config", "bundles"),
+    [
+        ((8, 8), layout(8, 4), [4, 4]),
+        ((7, 7), layout(8, 4), [4, 4]),
+        ((8, 8, 8), layout(16, 16), [8, 8]),
+        ((3, 3, 3), layout(8, 2), [1] * 8),
+        ((3, 3), layout(4, 2, tensor_parallel=2), [1] * 4),
+    ],
+    ids=["even", "odd", "row over two nodes", "no room for pairs", "pairs would leave the sampler no node"],
+)
+def test_ranks_that_split_a_row_share_a_bundle_if_the_run_then_still_fits(gpus, config, bundles):
+    pool = learner_pool(config, with_gpus(*gpus))
+    assert [bundle["GPU"] for bundle in pool.bundles] == bundles
+    slots = [pool.slot("learner", rank) for rank in range(config.learner.workers)]
+    assert [(slot.bundle, slot.gpus) for slot in slots] == [(at, 1) for at, n in enumerate(bundles) for _ in range(n)]
+
+
+def test_only_the_nodes_that_are_open_to_learners_size_their_bundles():
+    hardware = Hardware((Node(0.5, 0, 2, frozenset({"learner"})), Node(64, 0)))
+    assert learner_pool(layout(4, 4, "cpu"), hardware).bundles == [{"CPU": 0.5, "groupwise_learner": 0.001}] * 2
+
+
+def test_colocated_sampler_is_in_the_learners_bundle_and_leaves_a_reward_model_its_share():
+    pool = learner_pool(layout(colocate=True, rewards=[JUDGE]), with_gpus(1))
+    assert pool.bundles == [{"CPU": 0.5, "GPU": 0.74}]
+    assert pool.slot("rollout", 0) == pool.slot("learner", 0)
+    assert learner_pool(layout(), with_gpus(2)).roles == {"learner"}
+
+
+def test_sampler_stays_in_its_bundle_when_the_ranks_are_ordered_again():
+    pool = DevicePool([("learner", 1), ("learner", 1), ("rollout", 0)], with_gpus(4, 4), size=3)
+    pool.order_by_node("abb")
+    assert [pool.slot("learner", rank).bundle for rank in range(6)] == [1, 1, 2, 2, 0, 0]
+    assert [pool.slot("rollout", index).bundle for index in range(3)] == [0, 1, 2]
+
+
+def test_colocating_roles_that_are_kept_to_different_nodes_is_refused():
+    apart = [Node(8, 1, roles=frozenset({role})) for role in ("learner", "rollout")]
+    with pytest.raises(InputError, match="no node is open to both"):
+        check_fits(layout(colocate=True), Hardware(tuple(apart)))
+    check_fits(layout(colocate=True), Hardware((apart[0], Node(8, 1))))
+
+
+def place_on_ray():
+    """In a process of its own, which joins the cluster. The GPUs are only declared to Ray."""
+
+    class Worker:
+        def where(self):
+            return os.environ["TEST_NODE"], os.environ["CUDA_VISIBLE_DEVICES"]
+
+    def start(reservation, *workers):
+        reservation.pool.order_by_node(nodes.until(lambda: cluster.nodes_of(reservation), "the bundles"))
+        actors = [cluster.start_actor(Worker, (), reservation, reservation.pool.slot(*who), {}) for who in workers]
+        places = ray.get([actor.call("where", (), {}, 1)[0] for actor in actors], timeout=120)
+        for actor in actors:
+            actor.kill()
+        return places
+
+    hardware, ranks, found = with_gpus(3, 3, 3), [("learner", rank) for rank in range(4)], {}
+    with nodes.Cluster() as machines:
+        machines.env |= {"RAY_health_check_period_ms": "300"}
+        machines.start("head", {"num-cpus": 0, "num-gpus": 0})
+        for name in "abc":
+            machines.start(name, {"num-cpus": 1, "num-gpus": 3}, {"TEST_NODE": name})
+        os.environ.update(machines.env, RAY_ADDRESS=f"127.0.0.1:{machines.port}")
+        import ray
+
+        from groupwise.services.cluster.connect import connect
+
+        with connect() as cluster:
+            with cluster.reserve(learner_pool(layout(colocate=True, rewards=[JUDGE]), hardware)) as shared:
+                found["colocated"] = start(shared, ("learner", 0), ("rollout", 0))
+            with cluster.reserve(learner_pool(layout(4, 2), hardware)) as learners:
+                found["ranks"] = start(learners, *ranks)
+                with cluster.reserve(DevicePool([("rollout", 2)], hardware)) as sampler:
+                    [found["sampler"]] = start(sampler, ("rollout", 5))
+                before = cluster.nodes_of(learners)
+                machines.kill(found["ranks"][0][0])
+                nodes.until(lambda: cluster.nodes_of(learners) not in ([], before), "a node in place of the dead one")
+                found["replaced"] = start(learners, *ranks)
+    return found
+
+
+@pytest.mark.slow
+def test_on_ray_neighbouring_ranks_share_a_node_even_after_one_dies():
+    """Three nodes of three GPUs, where single bundles would be packed three and one."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        found = process.submit(place_on_ray).result()
+    for ranks in (found["ranks"], found["replaced"]):
+        names = [node for node, _ in ranks]
+        assert (names[0] == names[1] != names[2] == names[3], len(set(ranks))) == (True, 4), ranks
+    assert found["ranks"][0][0] not in dict(found["replaced"])
+    assert (found["sampler"][0] in dict(found["ranks"]), found["sampler"][1].count(",")) == (False, 1)
+    assert found["colocated"][0] == found["colocated"][1]
