@@ -5,19 +5,20 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TypeVar
 
-from groupwise.config.marks import Key, Mark, marks_at
+from groupwise.config.frozen import FrozenModel
+from groupwise.config.functions import Function
 from groupwise.config.schema import Config
-from groupwise.config.section import Section, is_template_file, is_url
+from groupwise.config.section import is_template_file, is_url
 from groupwise.config.task import Reward
 from groupwise.errors import InputError
 from groupwise.rundir.directory import RunDirectory
 from groupwise.runtime.storage import local_path
 
 AnyConfig = TypeVar("AnyConfig", bound=Config)
+Code = TypeVar("Code", Reward, Function)
 
-_ONLY_THE_DRIVERS = {("data",), ("callbacks",), ("curriculum",)}
 # The working directory of `ray job submit`: a temporary copy, made anew on each node.
 _JOB_FOLDER = re.compile(r"/.*?/runtime_resources/working_dir_files/[^/]+(/|$)")
 
@@ -31,29 +32,52 @@ def relative_to_job(path: str) -> str:
 def with_paths(config: AnyConfig, change: Callable[[str], str]) -> AnyConfig:
     """Applies a function to each setting that may name a file or folder that an actor reads."""
 
-    def changed_text(text: str, marks: Mark) -> str:
-        file, _, name = text.rpartition(":")
-        if Mark.CODE in marks and file.endswith(".py"):
-            return f"{change(file)}:{name}"
-        is_template = Mark.TEMPLATE in marks and is_template_file(text)
-        is_argument = Mark.COMMAND in marks and re.search(r"[./]", text)
-        return change(text) if Mark.MODEL in marks or is_template or is_argument else text
+    def renamed(reference: str) -> str:
+        file, _, name = reference.rpartition(":")
+        return f"{change(file)}:{name}" if file.endswith(".py") else reference
 
-    def changed(value: Any, key: Key) -> Any:
-        if key in _ONLY_THE_DRIVERS or (key == ("teacher",) and value.url):  # then its name is the server's
-            return value
-        if isinstance(value, Reward) and value.name == "reward_model" and value.args and "model" in value.args:
-            return value.model_copy(update={"args": value.args | {"model": change(str(value.args["model"]))}})
-        if isinstance(value, Section):
-            fields = ((name, old, changed(old, (*key, name))) for name, old in value)
-            return value.model_copy(update={name: new for name, old, new in fields if new is not old and new != old})
-        if type(value) is tuple:
-            return tuple(changed(item, key) for item in value)
-        if type(value) is dict:
-            return {name: changed(item, key) for name, item in value.items()}
-        return changed_text(value, marks_at(Config, key)) if isinstance(value, str) and value else value
+    def changed(code: Code) -> Code:
+        return code.model_copy(update={"name": renamed(code.name)})
 
-    return cast(AnyConfig, changed(config, ()))
+    rewards = []
+    for reward in map(changed, config.rewards):
+        if reward.name == "reward_model" and reward.args and "model" in reward.args:
+            reward = reward.model_copy(update={"args": reward.args | {"model": change(str(reward.args["model"]))}})
+        rewards.append(reward)
+
+    def arguments(command: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(change(each) if re.search(r"[./]", each) else each for each in command)
+
+    environment = config.episode.environment
+    if isinstance(environment, dict):
+        environment = {name: changed(each) for name, each in environment.items()}
+    elif environment:
+        environment = changed(environment)
+    servers = (each.model_copy(update={"command": arguments(each.command)}) for each in config.episode.mcp)
+    template, reference = config.model.chat_template, config.objective.reference_model
+
+    def moved(model: FrozenModel) -> FrozenModel:
+        return model.model_copy(
+            update={key: change(path) for key in ("name", "adapter") if (path := getattr(model, key))}
+        )
+
+    return config.with_values(
+        {
+            "rewards": tuple(rewards),
+            "tools": tuple(map(changed, config.tools)),
+            "episode.function": config.episode.function and changed(config.episode.function),
+            "episode.command": arguments(config.episode.command),
+            "episode.environment": environment,
+            "episode.mcp": tuple(servers),
+            "objective.type": renamed(config.objective.type),
+            "objective.advantage": config.objective.advantage and changed(config.objective.advantage),
+            "objective.reference_model": reference and moved(reference),
+            "teacher": config.teacher if config.teacher.url else moved(config.teacher),
+            "model.name": change(config.model.name),
+            "model.adapter": config.model.adapter and change(config.model.adapter),
+            "model.chat_template": change(template) if template and is_template_file(template) else template,
+        }
+    )
 
 
 def with_absolute_paths(config: Config) -> Config:

@@ -115,11 +115,11 @@ class _Selftest:
     def _with_workers(
         self, config: PlannedConfig, hardware: Hardware, scenario: Callable[[Harness], Coroutine[Any, Any, None]]
     ) -> None:
-        async def run(run_logger: RunLogger) -> None:
-            await Harness(config, self._cluster, hardware, run_logger).run(scenario)
+        async def run(directory: RunWriter) -> None:
+            await Harness(config, self._cluster, hardware, directory, RunLogger(directory, self._display)).run(scenario)
 
         with (
             contextlib.closing(RunWriter(config.output_dir)) as directory,
             chatter_to(directory.logs_dir / "driver.log"),
         ):
-            asyncio.run(run(RunLogger(directory, self._display)))
+            asyncio.run(run(directory))

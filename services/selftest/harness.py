@@ -8,6 +8,7 @@ from groupwise.config.planned import PlannedConfig
 from groupwise.errors import RunError
 from groupwise.records import Group, Metrics, Request, Rollout
 from groupwise.rewards.inputs import TrainerState
+from groupwise.rundir.writer import RunWriter
 from groupwise.services.cluster.cluster import Cluster, Reservation
 from groupwise.services.orchestrator.weight_sync import WeightSync
 from groupwise.services.planning.hardware import Hardware
@@ -27,10 +28,12 @@ class Harness:
     _weight_sync: WeightSync
     _reservation: Reservation
 
-    def __init__(self, config: PlannedConfig, cluster: Cluster, hardware: Hardware, run_logger: RunLogger) -> None:
-        self.config, self.folder = config, run_logger.directory.path
+    def __init__(
+        self, config: PlannedConfig, cluster: Cluster, hardware: Hardware, directory: RunWriter, run_logger: RunLogger
+    ) -> None:
+        self.config, self.folder = config, directory.path
         self._run_logger = run_logger
-        self._workers = RunWorkers(config, cluster, hardware, run_logger, step=lambda: 0)
+        self._workers = RunWorkers(config, cluster, hardware, directory, run_logger, step=lambda: 0)
         self._version = 0
 
     async def run(self, scenario: Callable[["Harness"], Coroutine[Any, Any, None]]) -> None:

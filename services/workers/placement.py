@@ -11,6 +11,7 @@ from ray.exceptions import RayError
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import InputError, RunError
 from groupwise.rundir.directory import Role, WorkerStatus
+from groupwise.rundir.writer import RunWriter
 from groupwise.runtime.actor import Actor
 from groupwise.services.cluster.actor_env import actor_environment
 from groupwise.services.cluster.cluster import Cluster, Reservation
@@ -43,11 +44,17 @@ class Placement:
     _learners: Reservation
 
     def __init__(
-        self, config: PlannedConfig, cluster: Cluster, hardware: Hardware, run_logger: RunLogger, changes: Changes
+        self,
+        config: PlannedConfig,
+        cluster: Cluster,
+        hardware: Hardware,
+        directory: RunWriter,
+        run_logger: RunLogger,
+        changes: Changes,
     ) -> None:
         self.awaiting_capacity: set[str] = set()
         self._config, self._cluster, self._hardware = config, cluster, hardware
-        self._run_logger, self._changes = run_logger, changes
+        self._directory, self._run_logger, self._changes = directory, run_logger, changes
         self._workers: dict[str, WorkerHandle[Actor]] = {}
         self._sharing = {cluster.driver_node()}  # the nodes known to see the run's files
         self._fit: set[tuple[str, Role]] = set()  # the nodes whose GPUs are known to serve a role
@@ -109,7 +116,7 @@ class Placement:
         return True
 
     async def _check_paths(self, nodes: set[str]) -> None:
-        with self._run_logger.directory.marker() as marker:
+        with self._directory.marker() as marker:
             paths = [str(marker), *actor_paths(self._config)]
             missing = await self._cluster.ask(nodes, self._config.timeouts.startup, first_missing, paths)
         for name, path in missing.items():
@@ -131,7 +138,7 @@ class Placement:
     ) -> WorkerHandle[A]:
         """`index` is the worker's rank, or its number among its kind."""
         cpus = min((int(node.cpus) for node in self._hardware.open_to(role).nodes if node.cpus >= 1), default=1)
-        log = self._run_logger.directory.logs_dir / f"{name}.log"
+        log = self._directory.logs_dir / f"{name}.log"
         slot, env = reservation.pool.slot(role, index), actor_environment(self._config, role, cpus)
         actor = self._cluster.start_actor(kind, (log, *args), reservation, slot, env)
         worker: WorkerHandle[A] = WorkerHandle(role, name, actor, self._config.timeouts, self._changes.announce)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from groupwise.config.planned import PlannedConfig
+from groupwise.rundir.writer import RunWriter
 from groupwise.services.cluster.cluster import Cluster, Reservation
 from groupwise.services.planning.hardware import Hardware
 from groupwise.services.reporting.run_logger import RunLogger
@@ -26,12 +27,13 @@ class RunWorkers:
         config: PlannedConfig,
         cluster: Cluster,
         hardware: Hardware,
+        directory: RunWriter,
         run_logger: RunLogger,
         step: Callable[[], int],
     ) -> None:
         self._config, self._run_logger = config, run_logger
         self.changes = Changes()
-        self.placement = Placement(config, cluster, hardware, run_logger, self.changes)
+        self.placement = Placement(config, cluster, hardware, directory, run_logger, self.changes)
         self.restarts = Restarts(config.recovery, run_logger, step)
         self._downloads = downloads_by_role(config)
         self.pools = Pools(config, self._new_pool, self._downloads["rollout"])

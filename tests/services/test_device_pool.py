@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -79,6 +80,25 @@ def test_colocating_roles_that_are_kept_to_different_nodes_is_refused():
     check_fits(layout(colocate=True), Hardware((apart[0], Node(8, 1))))
 
 
+def test_run_starts_its_ranks_in_the_order_of_their_nodes(scenario, monkeypatch):
+    from tests.support.local_cluster import LocalCluster  # it imports Ray, which `place_on_ray` must do itself
+
+    bundles, start_actor = [], LocalCluster.start_actor
+
+    def note(cluster, kind, args, reservation, slot, env):
+        bundles.extend([slot.bundle] * (kind.__name__ == "LearnerActor"))
+        return start_actor(cluster, kind, args, reservation, slot, env)
+
+    async def nothing_missing(*_):
+        return {}
+
+    monkeypatch.setattr(LocalCluster, "start_actor", note)
+    monkeypatch.setattr(LocalCluster, "nodes_of", lambda _, reservation: list("abab")[: len(reservation.pool.bundles)])
+    monkeypatch.setattr(LocalCluster, "ask", nothing_missing, raising=False)
+    scenario.train(learner={"workers": 4}, train={"steps": 1})
+    assert bundles == [0, 2, 1, 3]
+
+
 def place_on_ray():
     """In a process of its own, which joins the cluster. The GPUs are only declared to Ray."""
 
@@ -97,9 +117,9 @@ def place_on_ray():
     hardware, ranks, found = with_gpus(3, 3, 3), [("learner", rank) for rank in range(4)], {}
     with nodes.Cluster() as machines:
         machines.env |= {"RAY_health_check_period_ms": "300"}
-        machines.start("head", {"num-cpus": 0, "num-gpus": 0})
-        for name in "abc":
+        for name in ("head", "b", "c"):
             machines.start(name, {"num-cpus": 1, "num-gpus": 3}, {"TEST_NODE": name})
+        assert "ray" not in sys.modules, "Ray reads at import whether to keep to loopback"
         os.environ.update(machines.env, RAY_ADDRESS=f"127.0.0.1:{machines.port}")
         import ray
 
@@ -113,7 +133,8 @@ def place_on_ray():
                 with cluster.reserve(DevicePool([("rollout", 2)], hardware)) as sampler:
                     [found["sampler"]] = start(sampler, ("rollout", 5))
                 before = cluster.nodes_of(learners)
-                machines.kill(found["ranks"][0][0])
+                found["dead"] = min(node for node, _ in found["ranks"])  # not the head
+                machines.kill(found["dead"])
                 nodes.until(lambda: cluster.nodes_of(learners) not in ([], before), "a node in place of the dead one")
                 found["replaced"] = start(learners, *ranks)
     return found
@@ -127,6 +148,6 @@ def test_on_ray_neighbouring_ranks_share_a_node_even_after_one_dies():
     for ranks in (found["ranks"], found["replaced"]):
         names = [node for node, _ in ranks]
         assert (names[0] == names[1] != names[2] == names[3], len(set(ranks))) == (True, 4), ranks
-    assert found["ranks"][0][0] not in dict(found["replaced"])
+    assert found["dead"] not in dict(found["replaced"])
     assert (found["sampler"][0] in dict(found["ranks"]), found["sampler"][1].count(",")) == (False, 1)
     assert found["colocated"][0] == found["colocated"][1]
