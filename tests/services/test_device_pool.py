@@ -103,7 +103,7 @@ def place_on_ray():
     """In a process of its own, which joins the cluster. The GPUs are only declared to Ray."""
 
     class Worker:
-        def where(self):
+        async def where(self):  # with no async method, Ray would start a thread for each of `max_concurrency`
             return os.environ["TEST_NODE"], os.environ["CUDA_VISIBLE_DEVICES"]
 
     def start(reservation, *workers):
