@@ -113,7 +113,7 @@ def _is_within(path: str | Path, folder: Path) -> bool:
     if Path(path).is_relative_to(folder) or real.is_relative_to(real_folder):
         return True
     return os.path.exists(folder) and any(
-        os.path.exists(each) and each.samefile(folder) for each in (real, *real.parents)
+        os.path.exists(part) and part.samefile(folder) for part in (real, *real.parents)
     )
 
 
@@ -134,7 +134,7 @@ def check_output_dir(config: Config) -> None:
     directory = RunDirectory(config.output_dir)
     written = [*directory.records, *directory.folders]
     if remote := local_path(config.checkpoint.remote) if config.checkpoint.remote else None:
-        if any(_is_within(remote, each) or _is_within(each, remote) for each in (directory.path, *written)):
+        if any(_is_within(remote, own) or _is_within(own, remote) for own in (directory.path, *written)):
             raise InputError(
                 f"checkpoint.remote, {remote}, and output_dir, {directory.path}, overlap; give the remote a folder "
                 "that is neither inside output_dir nor above it, or a URL such as s3://bucket/run"
