@@ -21,6 +21,7 @@ from groupwise.rundir.checksums import Manifest
 from groupwise.runtime.actor import Actor
 from groupwise.runtime.imports import collector_paused
 from groupwise.weight_sync.protocol import BroadcastSpec
+from groupwise.weight_sync.transport import choose_transport
 
 if TYPE_CHECKING:
     from groupwise.learner.checkpoint.tensor_files import BackgroundWriter
@@ -58,10 +59,7 @@ class LearnerActor(Actor):
 
     def _then_free_cache(self, work: Callable[..., T], args: tuple[Any, ...]) -> T:
         result = work(*args)
-        if self._config.rollout.colocate and self._config.device == "cuda":
-            import torch
-
-            torch.cuda.empty_cache()  # the sampler wakes into this memory
+        choose_transport(self._config.rollout).release_memory(self._config.device)
         return result
 
     async def _run(self, work: Callable[..., T], *args: Any) -> T:

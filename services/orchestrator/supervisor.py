@@ -62,7 +62,7 @@ class Supervisor:
         self._task, self._cluster, self._hardware, self._run_logger = task, cluster, hardware, run_logger
         self._limits, self._steps = queue_limits(config, task)
         self._first_step = max((each.step for each in run_logger.directory.checkpoints()), default=0)
-        self._workers = RunWorkers(config, cluster, hardware, run_logger, lambda: self.step)
+        self._workers = RunWorkers(config, cluster, hardware, run_logger.directory, run_logger, lambda: self.step)
         self._breakers = CircuitBreakers(config, run_logger, self._steps * config.train.prompts_per_step)
         planned = plan.memory.learner if plan.memory else None
         self._reporter = StepReporter(config, planned, run_logger, task)

@@ -78,8 +78,8 @@ class LocalCluster:
     def hardware(self):
         return Hardware((Node(8, 0),))
 
-    def reserve(self, bundles):
-        return contextlib.nullcontext(SimpleNamespace(bundle_specs=bundles))
+    def reserve(self, pool):
+        return contextlib.nullcontext(SimpleNamespace(pool=pool))
 
     def start_actor(self, kind, args, reservation, bundle, env):
         self.actors.append(LocalActor(self._doubles.get(kind, kind), args))
@@ -94,7 +94,7 @@ class LocalCluster:
         return "here"
 
     def nodes_of(self, reservation):
-        return {"here"}
+        return ["here"] * len(reservation.pool.bundles)
 
     def vital_node_draining(self, learners):
         return None

@@ -13,6 +13,7 @@ from groupwise.records import Request
 from groupwise.rewards.inputs import RewardResult
 from groupwise.rewards.scorer import combine
 from groupwise.rollout.sampler import Sampler
+from groupwise.weight_sync.transport import SameDevice
 from tests.support import devices
 from tests.support.tiny import make_prompt
 
@@ -30,7 +31,7 @@ class Pair:
     async def connect(self, edit=lambda invitation: invitation):
         invitation = edit(self.sender.invite(1))
         if devices.chosen() == "cuda":  # the two share a GPU, which NCCL refuses
-            invitation = dataclasses.replace(invitation, through_host=True)
+            invitation = dataclasses.replace(invitation, transport=SameDevice())
         await self._both(asyncio.to_thread(self.sender.connect, invitation), self.engine.join(invitation, 1))
 
     async def publish(self):

@@ -14,6 +14,7 @@ from groupwise.models.hub import is_on_hub
 from groupwise.models.loading import config_overrides, context_length, load_architecture, load_tokenizer, model_folder
 from groupwise.models.vision import family_of
 from groupwise.rollout.engines.vllm import adapter, kept
+from groupwise.weight_sync.transport import choose_transport
 
 
 def _is_hybrid(architecture: Any) -> bool:
@@ -110,7 +111,7 @@ def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
         "distributed_executor_backend": "mp" if config.rollout.tensor_parallel != 1 else "uni",
         "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
         "generation_config": "vllm",
-        "enable_sleep_mode": config.rollout.colocate and config.device == "cuda",
+        "enable_sleep_mode": choose_transport(config.rollout).shares_device and config.device == "cuda",
         "worker_extension_cls": "groupwise.rollout.engines.vllm.worker.WeightReceiver",
     }
     if config.data.image_column:

@@ -30,4 +30,4 @@ def withheld_tensor(engine):
 
 def blocked_broadcast(engine):
     """As behind a firewall that lets the sampler reach the group's store, and drops the rest."""
-    engine.Channel._create_group = lambda *_: threading.Event().wait()
+    engine.Channel._connect = lambda *_: threading.Event().wait()
