@@ -1,18 +1,21 @@
 """The `curriculum` section."""
 
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from groupwise.config.functions import Function
+from groupwise.config.marks import Mark
 from groupwise.config.section import Section
 
 
 class CurriculumConfig(Section):
+    """The `curriculum` section: which drawn prompts are skipped."""
+
     retire_above: float | None = None
     skip_equal: bool = False
     return_chance: float = Field(default=0.2, gt=0, le=1)
-    function: Function | None = None
+    function: Annotated[Function | None, Mark.DRIVER] = None
 
     @model_validator(mode="after")
     def _refuse_settings_without_effect(self) -> Self:

@@ -19,6 +19,8 @@ def _as_list(command: Any) -> Any:
 
 
 class McpServer(Section):
+    """An MCP server, reached at a URL or started by a command."""
+
     url: Annotated[str | None, Mark.SECRETS | Mark.FREE] = Field(default=None, pattern=r"^https?://")
     command: Annotated[tuple[str, ...], Mark.COMMAND | Mark.SECRETS] = ()
 
@@ -32,9 +34,12 @@ class McpServer(Section):
 
 
 class EpisodeConfig(Section):
-    function: Annotated[Function | None, Mark.RANKS] = None
+    """The `episode` section."""
+
+    function: Annotated[Function | None, Mark.RANKS | Mark.SAMPLERS] = None
     command: Annotated[tuple[str, ...], Mark.COMMAND | Mark.SECRETS | Mark.RANKS] = ()
-    environment: Annotated[Function | dict[str, Function] | None, Mark.RANKS] = None
+    # Rewards may be given its instances.
+    environment: Annotated[Function | dict[str, Function] | None, Mark.RANKS | Mark.SAMPLERS | Mark.SCORERS] = None
     mcp: Annotated[tuple[McpServer, ...], Mark.RANKS] = ()
     max_turns: Annotated[Cap, Mark.RANKS] = 8
     max_turn_tokens: Annotated[Cap | None, Mark.RANKS] = None
@@ -59,13 +64,9 @@ class EpisodeConfig(Section):
     @property
     def environments(self) -> dict[str, Function]:
         """By the names that rows choose them by. The only one has the empty name."""
-        return (
-            self.environment
-            if isinstance(self.environment, dict)
-            else {"": self.environment}
-            if self.environment
-            else {}
-        )
+        if isinstance(self.environment, dict):
+            return self.environment
+        return {"": self.environment} if self.environment else {}
 
     @property
     def gives_reward(self) -> bool:

@@ -13,22 +13,17 @@ YarnFactor = Annotated[float, Field(gt=1, le=1024)]
 
 
 class FrozenModel(Section):
-    """Written as its name alone, or with these keys, which are those of `model`."""
+    """A model that is not trained. It is written as its name alone, or with these keys of `model`."""
 
-    name: Annotated[str | None, Mark.MODEL] = Field(default=None, min_length=1)
+    name: Annotated[str | None, Mark.MODEL | Mark.TEXT] = Field(default=None, min_length=1)
     adapter: Annotated[str | None, Mark.MODEL] = None
-    revision: str = "main"
+    revision: Annotated[str, Mark.TEXT] = "main"
     yarn_factor: YarnFactor | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _expand_a_name(cls, value: Any) -> Any:
         return {"name": value} if isinstance(value, str | Path) else value
-
-    @field_validator("name", "adapter", mode="before")
-    @classmethod
-    def _accept_paths(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, Path) else value
 
     @model_validator(mode="after")
     def _needs_name(self) -> Self:
@@ -38,9 +33,11 @@ class FrozenModel(Section):
 
 
 class TeacherConfig(FrozenModel):
+    """The `teacher` section: the model that is distilled from."""
+
     weight: PositiveFloat = 1.0
     hint_column: str | None = Field(default=None, min_length=1)
-    hint_template: str = "\n\nHint: {hint}"
+    hint_template: Annotated[str, Mark.TEXT] = "\n\nHint: {hint}"
     url: Annotated[str | None, Mark.SECRETS | Mark.FREE] = None  # of a vLLM server, which calls the model `name`
     token_env: Annotated[str | None, Mark.FREE] = None
 

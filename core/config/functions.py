@@ -22,7 +22,7 @@ def _written(value: Any) -> dict[str, str]:
 
 
 class Function(Section):
-    """Written `file.py:name` or `module:name`, or from Python a callable."""
+    """A function of the user's, written `file.py:name` or `module:name`, or from Python a callable."""
 
     name: Annotated[str, Mark.CODE]
     function: Callable[..., Any] | None = Field(default=None, exclude=True, repr=False)
@@ -44,7 +44,7 @@ class Function(Section):
 
 
 class Callback(Function):
-    """The same, or from Python any object."""
+    """A callback, written as a function is, or from Python any object."""
 
     function: Any = Field(default=None, exclude=True, repr=False)
 

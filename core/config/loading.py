@@ -11,31 +11,22 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from groupwise.config.frozen import FrozenModel
 from groupwise.config.handover import restore_secrets
-from groupwise.config.marks import Key, Mark, walk
+from groupwise.config.marks import Key, Mark, follow, marked_keys, walk
 from groupwise.config.nesting import MAX_DEPTH, TOO_DEEP
 from groupwise.config.schema import Config
 from groupwise.config.secrets import quoted
 from groupwise.config.section import is_template_file, is_url
+from groupwise.config.task import Reward, Source
 from groupwise.errors import InputError
 
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_VALUES = 50_000  # after YAML aliases are expanded
 _MAX_PROBLEMS = 20  # that one error lists
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-
-# On the command line these are taken as typed: YAML would read `Answer: yes` as a mapping.
-_TEXT_KEYS = {
-    "system_prompt",
-    "prompt_template",
-    "chat_template",
-    "output_dir",
-    "revision",
-    "name",
-    "label",
-    "rubric",
-    "hint_template",
-}
+# By their last names, which hold in a reward's free-form arguments too. Only a judge's arguments have a rubric.
+_TEXT_NAMES = {key.rpartition(".")[2] for key in marked_keys(Config, Mark.TEXT)} | {"rubric"}
 
 
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
@@ -100,9 +91,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def _parse(raw: bytes | str, origin: str) -> Any:
     try:
-        loader = (
-            yaml.CSafeLoader if _parses_within_limits(raw, origin) else yaml.SafeLoader
-        )  # which words errors better
+        # The slow loader words its errors better.
+        loader = yaml.CSafeLoader if _parses_within_limits(raw, origin) else yaml.SafeLoader
         _check_nodes(yaml.compose(raw, loader), origin)
         return yaml.load(raw, loader)
     except yaml.MarkedYAMLError as error:
@@ -154,7 +144,7 @@ def _apply(tree: dict[str, Any], override: str, base: Path | None) -> None:
     override = quoted(dotted) if not equals else f"{dotted}={quoted(text, tuple(keys))}"  # for messages
     if not equals or not all(keys):
         raise InputError(f"'{override}' is not an override; write it as section.key=value")
-    as_typed = keys[-1] in _TEXT_KEYS and text != "null"
+    as_typed = keys[-1] in _TEXT_NAMES and text != "null"
     value = text if as_typed else _parse(text, override)
     value = _anchor(value, tuple(keys), base) if base else value
     if keys in (["train", "steps"], ["train", "epochs"]) and value and isinstance(tree.get("train"), dict):
@@ -171,12 +161,9 @@ def _apply(tree: dict[str, Any], override: str, base: Path | None) -> None:
             node[slot] = value
             return
         child = node[slot] if isinstance(node, list) else node.get(slot)
-        if (isinstance(child, str) and keys[0] == "rewards") or (
-            isinstance(child, str) and key in ("teacher", "reference_model")
-        ):
-            child = {"name": child}
-        elif isinstance(child, str) and keys[:2] in (["data", "train"], ["data", "eval"]):
-            child = {"path": child}
+        _, section = follow(Config, keys[: depth + 1])
+        if isinstance(child, str) and section and issubclass(section, Reward | Source | FrozenModel):
+            child = {next(iter(section.model_fields)): child}  # the short form stands for the first field
         node[slot] = {} if child is None else child
         node = node[slot]
 

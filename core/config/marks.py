@@ -1,7 +1,7 @@
-"""Marks on the config's fields, and the walker that finds them in a config given as plain values."""
+"""Marks on the config's fields, and the walker that finds them. No other module needs a list of keys."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Flag, auto
 from typing import Any, get_args
 
@@ -15,6 +15,9 @@ class Mark(Flag):
 
     FREE = auto()  # may change on a resume
     RANKS = auto()  # after a change, evaluations cannot be compared with earlier ones
+    UNCOMPARED = auto()  # a resume does not even list its change
+    LAYOUT = auto()  # says how the run uses the hardware, so the self-test takes it over
+    TEXT = auto()  # an override is taken as typed: YAML would read `Answer: yes` as a mapping
 
     # Paths, which a config file gives relative to itself. A URL in their place may have a secret user or query.
     PATH = auto()
@@ -28,6 +31,11 @@ class Mark(Flag):
     SECRETS = auto()  # told by its name or its look
     NAMED_SECRETS = auto()  # told by its name alone, since these are a library's settings
 
+    # Settings that may hold the user's objects, which are sent only to the processes that use them.
+    DRIVER = auto()
+    SAMPLERS = auto()
+    SCORERS = auto()
+
 
 def _section_in(annotation: Any) -> type[Section] | None:
     if isinstance(annotation, type) and issubclass(annotation, Section):
@@ -39,7 +47,7 @@ def _section_in(annotation: Any) -> type[Section] | None:
 def _fields(section: type[Section]) -> dict[str, tuple[Mark, type[Section] | None]]:
     return {
         name: (
-            next((each for each in field.metadata if isinstance(each, Mark)), Mark(0)),
+            next((mark for mark in field.metadata if isinstance(mark, Mark)), Mark(0)),
             _section_in(field.annotation),
         )
         for name, field in section.model_fields.items()
@@ -47,8 +55,8 @@ def _fields(section: type[Section]) -> dict[str, tuple[Mark, type[Section] | Non
     }
 
 
-def _follow(root: type[Section], key: Sequence[str]) -> tuple[Mark, type[Section] | None]:
-    """With the section that the key ends at, if any. A list's indices and unknown names are passed over."""
+def follow(root: type[Section], key: Sequence[str]) -> tuple[Mark, type[Section] | None]:
+    """A key's marks, and the section that it ends at, if any. A list's indices and unknown names are passed over."""
     marks = Mark(0)
     section: type[Section] | None = root
     for name in key:
@@ -59,19 +67,31 @@ def _follow(root: type[Section], key: Sequence[str]) -> tuple[Mark, type[Section
 
 
 def marks_at(root: type[Section], key: Sequence[str]) -> Mark:
-    return _follow(root, key)[0]
+    return follow(root, key)[0]
+
+
+def marked_keys(root: type[Section], marks: Mark) -> Iterator[str]:
+    """The dotted keys of the outermost fields that have any of these marks."""
+    for name, (own, section) in _fields(root).items():
+        if own & marks:
+            yield name
+        elif section:
+            yield from (f"{name}.{key}" for key in marked_keys(section, marks))
 
 
 def walk(root: type[Section], tree: Any, change: Callable[[Any, Mark, Key], Any], key: Key = ()) -> Any:
     """A copy of the part of a config at `key`, with `change(value, marks, key)` in place of each setting.
 
-    The config may be as written, as saved by any version, or not valid at all.
+    The config may be a `Section`, or plain values: as written, as saved by any version, or not valid at all.
     """
-    marks, section = _follow(root, key)
+    marks, section = follow(root, key)
+    if isinstance(tree, Section):
+        values = {name: walk(root, getattr(tree, name), change, (*key, name)) for name in _fields(type(tree))}
+        return tree.model_copy(update={name: value for name, value in values.items() if value != getattr(tree, name)})
     if section and isinstance(tree, dict):
         return {name: walk(root, value, change, (*key, str(name))) for name, value in tree.items()}
     if section and isinstance(tree, list | tuple):
-        return [walk(root, value, change, (*key, str(index))) for index, value in enumerate(tree)]
+        return type(tree)(walk(root, value, change, (*key, str(index))) for index, value in enumerate(tree))
     if section:  # written as one text, which stands for its first field
         marks |= next(iter(_fields(section).values()))[0]
     return change(tree, marks, key)

@@ -12,7 +12,7 @@ TOO_DEEP = f"is over the limit of {MAX_DEPTH} levels of nesting"
 def check_nesting(value: Any, where: str) -> None:
     level = [value]
     for _ in range(MAX_DEPTH):
-        members = (member for each in level for member in (each.values() if isinstance(each, dict) else each))
+        members = (member for node in level for member in (node.values() if isinstance(node, dict) else node))
         if not (level := [member for member in members if isinstance(member, _NESTING)]):
             return
     raise InputError(f"{where} {TOO_DEEP}")

@@ -8,10 +8,14 @@ from groupwise.config.schema import Config, LearnerConfig, ModelConfig, RolloutC
 
 
 class PlannedModelConfig(ModelConfig):
+    """The `model` section with no `auto` left."""
+
     dtype: Literal["float32", "bfloat16"]
 
 
 class PlannedRolloutConfig(RolloutConfig):
+    """The `rollout` section with no `auto` left."""
+
     engine: Literal["vllm", "transformers"]
     workers: PositiveInt
     tensor_parallel: PositiveInt
@@ -19,6 +23,8 @@ class PlannedRolloutConfig(RolloutConfig):
 
 
 class PlannedLearnerConfig(LearnerConfig):
+    """The `learner` section with its layout decided."""
+
     workers: PositiveInt
     zero_stage: Literal[0, 1, 2, 3]
     micro_batch_tokens: PositiveInt
@@ -27,6 +33,8 @@ class PlannedLearnerConfig(LearnerConfig):
 
 
 class PlannedConfig(Config):
+    """A config whose device and layout are decided."""
+
     device: Literal["cpu", "cuda"]
     model: PlannedModelConfig
     rollout: PlannedRolloutConfig

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -21,7 +22,7 @@ from groupwise.config.episode import EPISODE_REWARD, EpisodeConfig
 from groupwise.config.frozen import FrozenModel, TeacherConfig, YarnFactor
 from groupwise.config.functions import Callback, Function
 from groupwise.config.limits import MAX_CAP, Cap, Count, Length, Prompts
-from groupwise.config.marks import Mark
+from groupwise.config.marks import Mark, marked_keys
 from groupwise.config.objective import Objective
 from groupwise.config.section import Section
 from groupwise.config.task import Data, Reward, Scoring
@@ -34,25 +35,24 @@ _TOP_K_IN_VLLM = 512
 
 
 class ModelConfig(Section):
-    name: Annotated[str, Mark.MODEL | Mark.FREE] = Field(min_length=1)
+    """The `model` section: the model that is trained."""
+
+    name: Annotated[str, Mark.MODEL | Mark.FREE | Mark.TEXT] = Field(min_length=1)
     adapter: Annotated[str | None, Mark.MODEL | Mark.FREE] = None
-    dtype: Annotated[Literal["auto", "float32", "bfloat16"], Mark.FREE] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], Mark.FREE | Mark.LAYOUT] = "auto"
     float32_head: Annotated[bool, Mark.FREE] = False
     yarn_factor: YarnFactor | None = None
-    revision: Annotated[str, Mark.FREE] = "main"
+    revision: Annotated[str, Mark.UNCOMPARED | Mark.TEXT] = "main"  # the run's identity has the commit
     trust_remote_code: Annotated[bool, Mark.FREE] = False
-    chat_template: Annotated[str | None, Mark.TEMPLATE | Mark.RANKS] = None
+    chat_template: Annotated[str | None, Mark.TEMPLATE | Mark.RANKS | Mark.TEXT] = None
     chat_template_kwargs: Annotated[dict[str, Any], Mark.SECRETS | Mark.RANKS] = Field(default_factory=dict)
     processor_kwargs: Annotated[dict[str, Any], Mark.NAMED_SECRETS | Mark.RANKS] = Field(default_factory=dict)
     freeze_vision: bool = False
 
-    @field_validator("name", "adapter", mode="before")
-    @classmethod
-    def _accept_paths(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, Path) else value
-
 
 class LoraConfig(Section):
+    """The `lora` section."""
+
     rank: Count | None = None  # without one, all weights train
     alpha: PositiveFloat = 32.0
     targets: tuple[str, ...] = ()
@@ -65,6 +65,8 @@ class LoraConfig(Section):
 
 
 class SamplingConfig(Section):
+    """The `sampling` section: how training's completions are drawn."""
+
     group_size: Count = 8
     max_new_tokens: Annotated[Length, Mark.RANKS] = 256
     temperature: float = Field(default=1.0, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)
@@ -81,6 +83,8 @@ class SamplingConfig(Section):
 
 
 class OptimizerConfig(Section):
+    """The `optimizer` section: AdamW and its schedule."""
+
     lr: NonNegativeFloat = 1e-6
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     eps: PositiveFloat = 1e-8
@@ -100,6 +104,8 @@ class OptimizerConfig(Section):
 
 
 class TrainConfig(Section):
+    """The `train` section: the length of the run and of a step."""
+
     steps: Annotated[Cap | None, Mark.FREE] = None
     epochs: Annotated[PositiveFloat | None, Mark.FREE] = Field(default=None, le=MAX_CAP)
     prompts_per_step: Prompts = 8
@@ -121,28 +127,32 @@ class TrainConfig(Section):
 
 
 class RolloutConfig(Section):
-    engine: Literal["auto", "vllm", "transformers"] = "auto"
-    workers: Count | Auto = "auto"
-    tensor_parallel: Count | Auto = "auto"
-    colocate: bool | Auto = "auto"
+    """The `rollout` section: the samplers and their engine."""
+
+    engine: Annotated[Literal["auto", "vllm", "transformers"], Mark.LAYOUT] = "auto"
+    workers: Annotated[Count | Auto, Mark.LAYOUT] = "auto"
+    tensor_parallel: Annotated[Count | Auto, Mark.LAYOUT] = "auto"
+    colocate: Annotated[bool | Auto, Mark.LAYOUT] = "auto"
     max_sequences: Cap = 256
     vllm_args: Annotated[dict[str, Any], Mark.NAMED_SECRETS] = Field(default_factory=dict)
 
 
 class LearnerConfig(Section):
-    workers: Count | Auto = "auto"
-    zero_stage: Literal[0, 1, 2, 3, "auto"] = "auto"
+    """The `learner` section: ranks, sharding and memory."""
+
+    workers: Annotated[Count | Auto, Mark.LAYOUT] = "auto"
+    zero_stage: Annotated[Literal[0, 1, 2, 3, "auto"], Mark.LAYOUT] = "auto"
     micro_batch_tokens: Cap | Auto = "auto"
     sequence_parallel: Count | Auto = "auto"
     router_replay: bool | Auto = "auto"
-    kernels: Literal["auto", "plain"] = "auto"
-    packing: Literal["auto", "plain"] = "auto"
-    head: Literal["auto", "plain"] = "auto"
-    gradient_checkpointing: bool | Auto = "auto"
-    offload_optimizer: bool = False
+    kernels: Annotated[Literal["auto", "plain"], Mark.LAYOUT] = "auto"
+    packing: Annotated[Literal["auto", "plain"], Mark.LAYOUT] = "auto"
+    head: Annotated[Literal["auto", "plain"], Mark.LAYOUT] = "auto"
+    gradient_checkpointing: Annotated[bool | Auto, Mark.LAYOUT] = "auto"
+    offload_optimizer: Annotated[bool, Mark.LAYOUT] = False
     offload_reference: bool = False
     skip_equal_groups: bool = True
-    bucket_mb: PositiveFloat = 64.0
+    bucket_mb: Annotated[PositiveFloat, Mark.LAYOUT] = 64.0
 
     @property
     def least_ranks(self) -> int:
@@ -151,6 +161,8 @@ class LearnerConfig(Section):
 
 
 class EvalConfig(Section):
+    """The `eval` section."""
+
     every: PositiveInt | None = 25
     temperature: Annotated[float, Mark.RANKS] = Field(default=0.0, ge=0, le=MAX_TEMPERATURE)
     # These two default to those of `sampling`.
@@ -183,6 +195,8 @@ class EvalConfig(Section):
 
 
 class CheckpointConfig(Section):
+    """The `checkpoint` section."""
+
     every: PositiveInt | None = 25
     every_minutes: PositiveFloat | None = 30.0
     keep: PositiveInt = 2
@@ -190,6 +204,8 @@ class CheckpointConfig(Section):
 
 
 class LoggingConfig(Section):
+    """The `logging` section."""
+
     samples: NonNegativeInt | Literal["all"] = 2
     tensorboard: bool = False
     wandb_project: str | None = None
@@ -200,7 +216,7 @@ class LoggingConfig(Section):
 
 
 class TimeoutsConfig(Section):
-    """Seconds without progress after which a wait fails."""
+    """The `timeouts` section: seconds without progress after which a wait fails."""
 
     capacity: PositiveFloat = 1800.0
     startup: PositiveFloat = 900.0
@@ -211,6 +227,8 @@ class TimeoutsConfig(Section):
 
 
 class RecoveryConfig(Section):
+    """The `recovery` section: how long a run bears lost workers and outages."""
+
     max_restarts: NonNegativeInt = 3
     outage_minutes: NonNegativeFloat = 10.0
 
@@ -240,23 +258,27 @@ FindingCode = Literal[
 
 
 class DoctorConfig(Section):
+    """The `doctor` section."""
+
     stop_on_error: bool = False
     ignore: tuple[FindingCode, ...] = ()
     main_reward: str | None = None
 
 
 class Config(Section):
-    output_dir: Annotated[Path, Mark.FREE] = Path("runs/run")
+    """All the settings of a run."""
+
+    output_dir: Annotated[Path, Mark.FREE | Mark.TEXT] = Path("runs/run")
     seed: NonNegativeInt = Field(default=0, lt=2**63)
-    device: Annotated[Literal["auto", "cpu", "cuda"], Mark.FREE] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], Mark.FREE | Mark.LAYOUT] = "auto"
     model: ModelConfig
     lora: LoraConfig = LoraConfig()
     data: Data
     rewards: Annotated[tuple[Reward, ...], Mark.RANKS] = ()
     teacher: TeacherConfig = TeacherConfig()
     curriculum: CurriculumConfig = CurriculumConfig()
-    tools: Annotated[tuple[Function, ...], Mark.RANKS] = ()
-    callbacks: tuple[Callback, ...] = ()
+    tools: Annotated[tuple[Function, ...], Mark.RANKS | Mark.SAMPLERS] = ()
+    callbacks: Annotated[tuple[Callback, ...], Mark.UNCOMPARED | Mark.DRIVER] = ()
     episode: EpisodeConfig = EpisodeConfig()
     scoring: Annotated[Scoring, Mark.FREE] = Scoring()
     sampling: SamplingConfig = SamplingConfig()
@@ -347,6 +369,10 @@ class Config(Section):
     def longest_completion(self) -> int:
         """In tokens, in training or in evaluation."""
         return max(self.sampling.max_new_tokens, self.eval.max_new_tokens or 0)
+
+    def marked(self, marks: Mark) -> dict[str, Any]:
+        """The settings that have any of these marks, as `with_values` takes them."""
+        return {key: attrgetter(key)(self) for key in marked_keys(Config, marks)}
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
         """A copy with `key` or `section.key` set to values that are known to be valid."""

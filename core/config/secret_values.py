@@ -93,7 +93,7 @@ def _in_text(text: str, hide: Hide) -> str:
         )
 
     def word(match: re.Match[str]) -> str:
-        return match[0] if _PATH.fullmatch(match[0]) else _WORD.sub(lambda each: _by_look(each[0], hide), match[0])
+        return match[0] if _PATH.fullmatch(match[0]) else _WORD.sub(lambda found: _by_look(found[0], hide), match[0])
 
     def words(part: str) -> str:
         part = _LOGIN.sub(login, _ASSIGNMENT.sub(assigned, part))
@@ -103,7 +103,7 @@ def _in_text(text: str, hide: Hide) -> str:
     def url(part: str) -> str:
         """Some services have the key as a part of the path."""
         segment = rf"(?<=[^/]/)(?=[\w-]*\d)[\w-]{{{_LONG},}}+(?=[/?]|$)"
-        return re.sub(segment, lambda each: _by_look(each[0], hide), in_address(part, hide))
+        return re.sub(segment, lambda found: _by_look(found[0], hide), in_address(part, hide))
 
     return "".join((url if at % 2 else words)(part) for at, part in enumerate(URL.split(text)))
 
@@ -113,7 +113,7 @@ def in_arguments(value: Any, names: Key, hide: Hide, *, by_look: bool = True) ->
     if isinstance(value, dict):
         return {name: in_arguments(item, (*names, str(name)), hide, by_look=by_look) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        flags = [(each,) if isinstance(each, str) and re.fullmatch(r"--?[\w-]+", each) else () for each in value]
+        flags = [(item,) if isinstance(item, str) and re.fullmatch(r"--?[\w-]+", item) else () for item in value]
         return [
             in_arguments(
                 item, names if flag or "".join(before).startswith("--no-") else names + before, hide, by_look=by_look

@@ -82,9 +82,8 @@ def secrets_of(tree: Any) -> list[str]:
         return _placeholder(text, is_certain)
 
     public = repr(_hidden(tree, note))  # such as a model's name that is also an argument
-    return sorted(
-        (each for each in found if len(each) >= SHORTEST_SECRET and each not in public), key=len, reverse=True
-    )
+    secrets = (text for text in found if len(text) >= SHORTEST_SECRET and text not in public)
+    return sorted(secrets, key=len, reverse=True)
 
 
 def guard_secrets(config: Config) -> None:
@@ -101,12 +100,8 @@ def guard_secrets(config: Config) -> None:
     walk(Config, tree, refuse_placeholder)
     tokens = [os.environ.get(name, "").strip() for name in token_variables(config)]
     passed = [os.environ.get(name, "").strip() for name in config.episode.pass_env if is_secret_variable(name)]
-    remember(
-        [
-            *secrets_of(tree),
-            *(each for each in tokens + passed if len(each) >= SHORTEST_SECRET and not os.path.exists(each)),
-        ]
-    )
+    keys = (text for text in tokens + passed if len(text) >= SHORTEST_SECRET and not os.path.exists(text))
+    remember([*secrets_of(tree), *keys])
 
 
 def redacted(text: str) -> str:

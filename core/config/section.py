@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, model_validator
@@ -30,11 +31,13 @@ def is_template_file(chat_template: str | None) -> bool:
 
 
 class Section(BaseModel):
+    """The base of the config's sections, which are frozen and refuse unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, values: Any) -> Any:
+    def _refuse_unknown_keys_and_accept_paths(cls, values: Any) -> Any:
         if values is None:  # a YAML heading with nothing under it
             return {}
         if isinstance(values, dict):
@@ -43,4 +46,5 @@ class Section(BaseModel):
                 if key not in cls.model_fields:
                     context = {"key": str(key)[:200], "hint": suggest(str(key), valid)}
                     raise PydanticCustomError("unknown_key", "unknown key; {hint}", context)
+            return {key: str(value) if isinstance(value, Path) else value for key, value in values.items()}
         return values

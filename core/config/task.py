@@ -35,13 +35,13 @@ class Source(Section):
     """One file, saved dataset or hub dataset. Its columns and template default to those of `data`."""
 
     path: Annotated[str, Mark.DATA] = Field(min_length=1)
-    name: str | None = None
+    name: Annotated[str | None, Mark.TEXT] = None
     config: str | None = None
     split: str | None = None
     weight: PositiveFloat | dict[NonNegativeInt, NonNegativeFloat] | None = None  # or by step
     prompt_column: str | None = None
     answer_column: str | None = None
-    prompt_template: str | None = None
+    prompt_template: Annotated[str | None, Mark.TEXT] = None
     tools: tuple[str, ...] | None = None
     environment: str | None = None
     rows: Any = Field(default=None, exclude=True, repr=False)
@@ -67,8 +67,10 @@ class Source(Section):
 
 
 class Data(Section):
-    train: Annotated[tuple[Source, ...], Mark.FREE] = ()
-    eval: Annotated[tuple[Source, ...], Mark.FREE] = ()
+    """The `data` section: where prompts come from, and how they are read."""
+
+    train: Annotated[tuple[Source, ...], Mark.FREE | Mark.DRIVER] = ()
+    eval: Annotated[tuple[Source, ...], Mark.FREE | Mark.DRIVER] = ()
     eval_fraction: Annotated[float | None, Mark.FREE] = Field(default=None, gt=0, lt=1)
     shuffle: bool = True
     prompt_column: Annotated[str, Mark.FREE] = "prompt"
@@ -76,8 +78,8 @@ class Data(Section):
     source_column: Annotated[str | None, Mark.FREE | Mark.RANKS] = None
     tools_column: str | None = None
     image_column: str | None = None
-    prompt_template: str | None = None
-    system_prompt: Annotated[str | None, Mark.RANKS] = None
+    prompt_template: Annotated[str | None, Mark.TEXT] = None
+    system_prompt: Annotated[str | None, Mark.RANKS | Mark.TEXT] = None
     chat: Literal["auto"] | bool = "auto"
     max_prompt_tokens: Annotated[Cap, Mark.FREE] = 512
 
@@ -114,7 +116,7 @@ class Data(Section):
             raise ValueError("give every source in train a weight, or none")
         if any(source.weight == {} for source in self.train):
             raise ValueError("a weight by step needs at least one step, as in {0: 3, 100: 1}")
-        for step in (step for each in self.train if isinstance(each.weight, dict) for step in each.weight):
+        for step in (step for source in self.train if isinstance(source.weight, dict) for step in source.weight):
             if not any(source.weight_at(step) for source in self.train):
                 raise ValueError(f"at step {step}, every source in train has the weight 0")
         if any(source.weight for source in self.eval):
@@ -126,10 +128,10 @@ class Data(Section):
 
 
 class Reward(Section):
-    """A built-in's name, `file.py:name`, `module:name`, or from Python a callable."""
+    """One reward: a built-in's name, `file.py:name`, `module:name`, or from Python a callable."""
 
-    name: Annotated[str, Mark.CODE] = Field(min_length=1)
-    label: str = Field(pattern=r"^[^/\x00-\x1f]+$")
+    name: Annotated[str, Mark.CODE | Mark.TEXT] = Field(min_length=1)
+    label: Annotated[str, Mark.TEXT] = Field(pattern=r"^[^/\x00-\x1f]+$")
     weight: float = 1.0
     args: Annotated[dict[str, Any] | None, Mark.SECRETS] = None
     timeout: Annotated[PositiveFloat | None, Mark.FREE] = None
@@ -149,6 +151,8 @@ class Reward(Section):
 
 
 class Scoring(Section):
+    """The `scoring` section: the reward workers."""
+
     workers: Count = 1
     processes: Count = 2
     concurrency: Cap = 512
