@@ -2,19 +2,24 @@
 
 import functools
 import json
+import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypedDict
 
 import xxhash
-from safetensors import SafetensorError, safe_open
+
+from groupwise.rundir import migrations
+from groupwise.rundir.files import read_start
 
 MANIFEST = "manifest.json"
 _READERS = 8
 
 
 class Checksum(TypedDict):
+    """The size and hash of one file."""
+
     bytes: int
     xxh3_128: str
 
@@ -23,7 +28,7 @@ Manifest = dict[str, Checksum]
 
 
 class Digest:
-    """The checksum of bytes as they pass."""
+    """Computes a checksum from chunks of bytes."""
 
     def __init__(self) -> None:
         self._hash, self._bytes = xxhash.xxh3_128(), 0
@@ -89,27 +94,10 @@ def first_difference(folder: Path, manifest: Manifest) -> str | None:
         return next(filter(None, found), None)
 
 
-def _malformed(path: Path) -> str | None:
-    try:
-        if path.suffix == ".safetensors":
-            with safe_open(path, "numpy"):
-                return None
-        content = path.read_bytes()
-        for part in content.splitlines() if path.suffix == ".jsonl" else [content]:
-            json.loads(part)
-    except OSError as error:
-        return f"{path} cannot be read: {error.strerror}"
-    except (ValueError, SafetensorError):
-        return f"{path} is empty or torn"
-    return None
-
-
 def checkpoint_damage(folder: Path) -> str | None:
-    """What is wrong with it, in words. One of the first release has no manifest, so only its form can be checked."""
-    if problem := _malformed(folder / "state.json"):
-        return problem
-    if (folder / MANIFEST).exists() or b'"has_manifest"' in (folder / "state.json").read_bytes():
-        manifest = parse_manifest((folder / MANIFEST).read_bytes()) if (folder / MANIFEST).is_file() else None
-        return first_difference(folder, manifest) if manifest else f"{folder / MANIFEST} is missing or torn"
-    needed = (folder / name for name in ("learner.json", "queue.jsonl", "weights-00000.safetensors"))
-    return next(filter(None, map(_malformed, [*needed, *sorted(folder.glob("*.safetensors"))])), None)
+    """What is wrong with it, in words."""
+    path = folder / MANIFEST
+    if not os.path.exists(path) and migrations.may_lack_manifest(folder):
+        return migrations.damage_without_manifest(folder)
+    manifest = parse_manifest(read_start(path) or b"")
+    return first_difference(folder, manifest) if manifest else f"{path} is missing or torn"

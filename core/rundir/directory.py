@@ -1,6 +1,5 @@
 """A run directory: where everything is, and how anyone may read it. `docs/runs.md` gives the format."""
 
-import contextlib
 import itertools
 import json
 import os
@@ -14,10 +13,11 @@ import yaml
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from groupwise.errors import InputError
-from groupwise.rundir import files, liveness, ownership
+from groupwise.records import Group
+from groupwise.rundir import files, liveness, migrations, ownership
+from groupwise.rundir.groups import group_from_json
 from groupwise.rundir.liveness import Watch
 
-FORMAT_VERSION = 1
 WITHOUT_RECORDS = "put it back, or train with --allow-changes, which resumes without comparing it and writes it anew"
 
 RunState = Literal["starting", "waiting_for_capacity", "running", "finished", "stopped", "failed"]
@@ -25,11 +25,12 @@ LIVE_STATES = ("starting", "waiting_for_capacity", "running")
 Role = Literal["rollout", "reward", "learner"]
 WorkerState = Literal["starting", "ready", "draining", "dead"]
 
-
 _heartbeats = Watch()
 
 
 class WorkerStatus(BaseModel):
+    """One worker, as `status.json` lists it."""
+
     role: Role
     name: str
     pid: int | None
@@ -38,7 +39,9 @@ class WorkerStatus(BaseModel):
 
 
 class Status(BaseModel):
-    format_version: int = FORMAT_VERSION
+    """The content of `status.json`."""
+
+    format_version: int = migrations.FORMAT_VERSION
     state: RunState = "starting"
     step: NonNegativeInt = 0
     steps: int | None = None
@@ -54,17 +57,16 @@ class Status(BaseModel):
 
 
 class Command(BaseModel):
+    """A request to a running trainer."""
+
     action: Literal["stop", "checkpoint", "scale"]
     rollout_workers: PositiveInt | None = None
 
 
-def _refuse_later_format(path: Path, version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise InputError(f"{path} has format {version}; upgrade groupwise to open it")
-
-
 @dataclass(frozen=True)
 class Checkpoint:
+    """The folder of one checkpoint."""
+
     path: Path
     step: int
 
@@ -75,11 +77,16 @@ class Checkpoint:
             raise InputError(
                 f"{self.path / 'state.json'} is damaged ({error}); use --from-step to go back to an earlier one"
             ) from None
-        _refuse_later_format(self.path, state.get("format_version", FORMAT_VERSION))
-        return state
+        migrations.refuse_later_format(self.path, state.get("format_version"))
+        return migrations.upgraded_state(state)
+
+    def queued_groups(self) -> list[Group]:
+        return [group_from_json(migrations.upgraded_group(row)) for row in files.read_rows(self.path / "queue.jsonl")]
 
 
 class RunDirectory:
+    """Reads a run directory."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config_file = path / "config.yaml"
@@ -113,8 +120,8 @@ class RunDirectory:
         """Raises `InputError` if the folder holds no run, and has something under one of a run's names."""
         was_leased = any(path.name.isdecimal() for path in self.lease_dir.glob("*"))
         if (
-            files.has_fields(ownership.read_start(self.identity_file), "run_id", "model", "seed")
-            or files.has_fields(ownership.read_start(self.status_file), "format_version", "heartbeat")
+            files.has_fields(files.read_start(self.identity_file), "run_id", "model", "seed")
+            or files.has_fields(files.read_start(self.status_file), "format_version", "heartbeat")
             or (was_leased and (self.identity_file.exists() or self.checkpoints()))
         ):
             return
@@ -129,19 +136,10 @@ class RunDirectory:
     def own_files(self, folder: Path) -> set[str]:
         """What the run wrote in the folder of a checkpoint, a profile or a model."""
         names = ownership.files_in(folder)
-        own = ownership.own_in_folder(folder.name, names, lambda name: ownership.read_start(folder / name))
-        if names and not own and self._was_exported_without_manifest(folder):
+        own = ownership.own_in_folder(folder.name, names, lambda name: files.read_start(folder / name))
+        if names and not own and migrations.was_exported_without_manifest(folder, self.events_file):
             return set(filter(ownership.MODEL_FILE.fullmatch, names))
         return own
-
-    def _was_exported_without_manifest(self, folder: Path) -> bool:
-        """Earlier releases gave a model no manifest, and named no `models` in the event that ends a run."""
-        if folder not in (self.model_dir, self.best_dir):
-            return False
-        last = {event.get("kind"): event | {"at": at} for at, event in enumerate(self.events())}
-        start, end, best = (last.get(kind, {"at": -1}) for kind in ("start", "finished", "best_model"))
-        has_best = best["at"] > start["at"] and "; it is in " in str(best["message"])
-        return bool(end["at"] > start["at"] and "models" not in end and (folder == self.model_dir or has_best))
 
     def obstacle(self, folder: Path) -> Path | None:
         """What keeps the run from writing one of its folders: a file or link by that name, or someone else's model."""
@@ -160,7 +158,7 @@ class RunDirectory:
             raise InputError(f"{self.status_file} may not be read by this user") from None
         except (OSError, ValueError):
             raise InputError(f"{self.status_file} is damaged; the run's command, run again, writes it anew") from None
-        _refuse_later_format(self.path, status.format_version)
+        migrations.refuse_later_format(self.path, status.format_version)
         _heartbeats.unchanged_for(self.path, status.heartbeat)
         return status
 
@@ -184,10 +182,8 @@ class RunDirectory:
         return status
 
     def refuse_later_format(self) -> None:
-        version = FORMAT_VERSION
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # a damaged status stops nothing
-            version = int(json.loads(self.status_file.read_bytes())["format_version"])
-        _refuse_later_format(self.path, version)
+        [version] = files.fields(files.read_start(self.status_file), "format_version") or [None]
+        migrations.refuse_later_format(self.path, version)  # a damaged status stops nothing
 
     def identity(self) -> dict[str, str]:
         try:
@@ -251,14 +247,14 @@ class RunDirectory:
             if (numbered := ownership.STEP.fullmatch(path.name))
             and (self.own_files(path) or (path.is_dir() and not os.access(path, os.R_OK | os.X_OK)))
         )
-        return sorted(found, key=lambda each: each.step)
+        return sorted(found, key=lambda checkpoint: checkpoint.step)
 
     def checkpoint(self, step: int | None = None) -> Checkpoint:
         """That of a step, or the latest."""
         kept = self.checkpoints()
-        if found := [each for each in kept if step in (None, each.step)]:
+        if found := [checkpoint for checkpoint in kept if step in (None, checkpoint.step)]:
             return found[-1]
-        there_are = f"it has steps {', '.join(str(each.step) for each in kept)}" if kept else "it has none"
+        there_are = f"it has steps {', '.join(str(checkpoint.step) for checkpoint in kept)}" if kept else "it has none"
         raise InputError(f"{self.path} has no checkpoint{'' if step is None else f' of step {step}'}; {there_are}")
 
     def send(self, command: Command) -> str:

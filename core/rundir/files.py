@@ -1,6 +1,7 @@
-"""Ways of writing that a kill at any moment cannot spoil, and of reading what one left behind."""
+"""Atomic writes of JSON files, and readers that cope with a file that a kill has cut short."""
 
 import bisect
+import contextlib
 import io
 import itertools
 import math
@@ -60,6 +61,15 @@ def opened(path: Path) -> BinaryIO:
         return path.open("rb")
     except FileNotFoundError:
         return io.BytesIO()
+
+
+def read_start(path: Path, size: int = 2**24) -> bytes | None:
+    """None for what is not a file that can be read."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(size)
+    return None
 
 
 def fields(content: bytes | None, *names: str) -> list[Any] | None:

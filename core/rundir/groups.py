@@ -89,25 +89,26 @@ def group_to_json(group: Group) -> dict[str, Any]:
     }
 
 
+def _completion(row: dict[str, Any]) -> Completion:
+    return Completion(
+        np.array(row["token_ids"], np.int32),
+        np.array(row["logprobs"], np.float32),
+        np.array(row["loss_mask"], np.bool_),
+        row["finish_reason"],
+        row["text"],
+        Transcript(**row["transcript"]) if row["transcript"] else None,
+        tuple((start, follows) for start, follows in row["forks"]),
+        KeptSets(*(np.array(part, np.int32) for part in row["kept"])) if row["kept"] else None,
+        np.array(row["teacher_logprobs"], np.float32) if row["teacher_logprobs"] else None,
+    )
+
+
 def group_from_json(row: dict[str, Any]) -> Group:
     saved = row["prompt"]
     prompt = Prompt(saved["source"], saved["row"], saved["text"], saved["text"], np.array(saved["token_ids"], np.int32))
-    if row.get("hinted_ids"):
+    if row["hinted_ids"]:
         prompt = replace(prompt, hinted_ids=np.array(row["hinted_ids"], np.int32))
-    completions = tuple(
-        Completion(
-            np.array(each["token_ids"], np.int32),
-            np.array(each["logprobs"], np.float32),
-            np.array(each["loss_mask"], np.bool_),
-            each["finish_reason"],
-            each["text"],
-            Transcript(**each["transcript"]) if each.get("transcript") else None,
-            tuple((start, follows) for start, follows in each.get("forks", ())),
-            KeptSets(*(np.array(part, np.int32) for part in each["kept"])) if each.get("kept") else None,
-            np.array(each["teacher_logprobs"], np.float32) if each.get("teacher_logprobs") else None,
-        )
-        for each in row["completions"]
-    )
+    completions = tuple(map(_completion, row["completions"]))
     scores = Scores.of(
         completions,
         source=prompt.source,
@@ -115,7 +116,7 @@ def group_from_json(row: dict[str, Any]) -> Group:
         totals=tuple(row["totals"]),
         signal=tuple(row["signal"]),
         advantages=tuple(row["advantages"]),
-        failures=tuple(RewardFailure(*each) for each in row["failures"]),
+        failures=tuple(RewardFailure(*failure) for failure in row["failures"]),
         logged=tuple((name, value) for name, value in row["logged"] if value is not None),
     )
     request = Request(prompt, tuple(row["seeds"]), row["temperature"], row["group_id"], row["epoch"])

@@ -13,7 +13,7 @@ from groupwise.rundir.files import encode, write_whole
 
 
 class Lease:
-    """Each owner creates the next numbered file, which only one contender can; the highest number holds."""
+    """A trainer's lock on a run directory. Each owner creates the next numbered file, and the highest number holds."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -81,4 +81,4 @@ class Lease:
 
 
 class LeaseLostError(RunError):
-    pass
+    """Another trainer has taken over the run directory."""

@@ -27,7 +27,7 @@ def start_of(pid: int) -> int | None:
 
 
 class Watch:
-    """How long values have stayed the same, by this process's own clock."""
+    """Times how long values have stayed the same, by this process's own clock."""
 
     def __init__(self) -> None:
         self._seen: dict[object, tuple[object, float, bool]] = {}

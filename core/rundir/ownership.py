@@ -1,6 +1,5 @@
 """Tells the files that a run wrote from anyone else's, the same way in its directory and in `checkpoint.remote`."""
 
-import contextlib
 import os
 import re
 from collections.abc import Callable, Collection
@@ -8,8 +7,10 @@ from pathlib import Path
 
 from groupwise.errors import RunError
 from groupwise.rundir.checksums import MANIFEST, parse_manifest
+from groupwise.rundir.files import read_start
 
 MODELS = ("model", "best", "adapter")
+SET_ASIDE = "previous"
 UNFINISHED = "unfinished.json"  # in a remote folder, the manifest of files that are being written or removed
 
 STEP = re.compile(r"step-(\d{6}|[1-9]\d{6,})")
@@ -61,15 +62,6 @@ def files_in(folder: Path) -> set[str]:
         links = (name for name in folders if Path(parent, name).is_symlink())
         found.update(Path(parent, name).relative_to(folder).as_posix() for name in (*names, *links))
     return found
-
-
-def read_start(path: Path, size: int = 2**24) -> bytes | None:
-    """None for what is not a file that can be read."""
-    with contextlib.suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return file.read(size)
-    return None
 
 
 def is_samples_file(path: Path) -> bool:

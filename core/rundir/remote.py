@@ -14,10 +14,9 @@ from groupwise.errors import GroupwiseError, RunError
 from groupwise.rundir import files, ownership
 from groupwise.rundir.checksums import MANIFEST, Manifest, encode_manifest, parse_manifest
 from groupwise.rundir.directory import RunDirectory
-from groupwise.rundir.ownership import UNFINISHED, InTheWayError
+from groupwise.rundir.ownership import SET_ASIDE, UNFINISHED, InTheWayError
 from groupwise.runtime.storage import filesystem
 
-SET_ASIDE = "previous"
 _OWNER = "owner"  # names the trainer that started last; any other stops writing
 _AT_ONCE = 4  # files
 _PARTIAL = ".partial"
@@ -174,7 +173,7 @@ class RemoteRun:
                 )
             )
         sizes = self.sizes(folder)
-        if short := [name for name, each in manifest.items() if sizes.get(f"{folder}/{name}") != each["bytes"]]:
+        if short := [name for name, file in manifest.items() if sizes.get(f"{folder}/{name}") != file["bytes"]]:
             raise StorageError(f"checkpoint.remote: {self.url}/{folder}/{short[0]} did not arrive whole")
         self.write(f"{folder}/{MANIFEST}", encode_manifest(manifest))
         self._delete(f"{folder}/{UNFINISHED}")

@@ -19,7 +19,7 @@ _WORTH_ARROW = 2**22  # bytes; below this, importing Arrow takes longer than par
 
 @dataclass(frozen=True)
 class Series:
-    """NaN stands for no observation. Every row has a step."""
+    """Metrics as columns, with a step in every row. NaN stands for no observation."""
 
     columns: Mapping[str, Column] = field(default_factory=dict)
 
@@ -105,6 +105,8 @@ def _parse(lines: bytes) -> Series:
 
 
 class GrowingSeries:
+    """Reads a file of metrics, and on later calls only the lines that were added."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._series = Series()

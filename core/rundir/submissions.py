@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from groupwise.rundir import files
+from groupwise.rundir import files, migrations
 
 CONFIG_NAME = "config.yaml"
 _BEFORE = ".before.json"
@@ -17,6 +17,8 @@ _BEFORE = ".before.json"
 
 @dataclass(frozen=True)
 class Submitted:
+    """The folder of one submission: its config and its files."""
+
     path: Path
 
     @classmethod
@@ -42,9 +44,10 @@ class Submitted:
         return Submitted(self.path.rename(run / "submitted" / f"{date}-{self.path.name.partition('-')[2]}"))
 
     def is_before(self, heartbeat: float) -> bool:
-        """Whether a status with this heartbeat was written since. The first release noted only the time."""
-        before = files.read_rows(self.path / _BEFORE)
-        return bool(heartbeat != before[0]["heartbeat"]) if before else heartbeat > self.time
+        """Whether a status with this heartbeat was written since."""
+        if before := files.read_rows(self.path / _BEFORE):
+            return bool(heartbeat != before[0]["heartbeat"])
+        return migrations.status_follows_submission(heartbeat, self.time)
 
     @property
     def config_file(self) -> Path:

@@ -21,13 +21,13 @@ from groupwise.errors import InputError, RunError
 from groupwise.masking import masked
 from groupwise.rundir import files, ownership
 from groupwise.rundir.checksums import MANIFEST, Manifest, encode_manifest, manifest_of
-from groupwise.rundir.directory import Checkpoint, Command, RunDirectory, Status
+from groupwise.rundir.directory import Command, RunDirectory, Status
 from groupwise.rundir.lease import Lease, LeaseLostError
 from groupwise.rundir.liveness import RENEW_EVERY, Watch, machine
-from groupwise.rundir.ownership import InTheWayError
+from groupwise.rundir.migrations import FORMAT_VERSION
+from groupwise.rundir.ownership import SET_ASIDE, InTheWayError
 from groupwise.runtime.log_files import mask_logs, shorten
 
-_SET_ASIDE = "previous"
 _MAX_COMMAND_BYTES = 2**16
 
 
@@ -88,7 +88,10 @@ class RunWriter(RunDirectory):
         files.write_whole(self.identity_file, files.encode(identity))
         for folder in (self.samples_dir, self.checkpoints_dir, self.control_dir, self.logs_dir):
             folder.mkdir(exist_ok=True)
-        self.discard_drafts()
+        for folder in (self.path, self.checkpoints_dir, self.profiles_dir):
+            for draft in folder.glob(".*.draft"):
+                if ownership.DRAFT.fullmatch(draft.name):
+                    shutil.rmtree(draft, ignore_errors=True)
         for command in self.control_dir.glob("*.json"):  # meant for a trainer that is gone
             if _read_command(command):
                 command.unlink()
@@ -109,13 +112,12 @@ class RunWriter(RunDirectory):
             return [path / name for name in sorted(own, key=lambda name: (name == MANIFEST, name))]
         inside = sorted(path.glob("*"))
         if path in (self.checkpoints_dir, self.profiles_dir):
-            return [
-                entry for each in inside if ownership.STEP.fullmatch(each.name) for entry in self._own_entries(each)
-            ]
+            steps = (folder for folder in inside if ownership.STEP.fullmatch(folder.name))
+            return [entry for folder in steps for entry in self._own_entries(folder)]
         if path == self.samples_dir:
             return list(filter(ownership.is_samples_file, inside))
         pattern = {self.logs_dir: ownership.LOG, self.tensorboard_dir: ownership.TENSORBOARD}.get(path)
-        return [each for each in inside if pattern and pattern.fullmatch(each.name)]
+        return [file for file in inside if pattern and pattern.fullmatch(file.name)]
 
     def set_aside(self, paths: Iterable[Path] | None = None) -> Path | None:
         """Moves the run's files in the given paths, or all of them, under `previous/`. A restart deletes nothing."""
@@ -123,8 +125,8 @@ class RunWriter(RunDirectory):
         paths = [*self.folders, *reversed(self.records)] if paths is None else dict.fromkeys(paths)
         if not (entries := [entry for path in paths for entry in self._own_entries(path)]):
             return None
-        (self.path / _SET_ASIDE).mkdir(exist_ok=True)
-        target = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self.path / _SET_ASIDE))
+        (self.path / SET_ASIDE).mkdir(exist_ok=True)
+        target = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self.path / SET_ASIDE))
         target.chmod(self.path.stat().st_mode)
         for entry in entries:
             moved = target / entry.relative_to(self.path)
@@ -190,17 +192,20 @@ class RunWriter(RunDirectory):
         with tempfile.NamedTemporaryFile(prefix=".marker-", dir=self.path) as file:
             yield Path(file.name)
 
-    def discard_drafts(self) -> None:
-        for folder in (self.path, self.checkpoints_dir, self.profiles_dir):
-            for draft in folder.glob(".*.draft"):
-                if ownership.DRAFT.fullmatch(draft.name):
-                    shutil.rmtree(draft, ignore_errors=True)
-
     def new_draft(self, target: Path) -> Path:
         """A hidden folder beside the target, to be committed or discarded."""
         draft = Path(tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".draft", dir=target.parent))
         draft.chmod(self.path.stat().st_mode)
         return draft
+
+    @contextlib.contextmanager
+    def drafting(self, target: Path) -> Iterator[Path]:
+        """A new draft, which is discarded unless the block commits it."""
+        draft = self.new_draft(target)
+        try:
+            yield draft
+        finally:
+            self.discard(draft)
 
     def commit(self, draft: Path, target: Path) -> None:
         """The draft takes the target's name, whole and on disk. Other people's files in the target stay there."""
@@ -229,7 +234,7 @@ class RunWriter(RunDirectory):
         self, draft: Path, step: int, state: dict[str, Any], groups: Iterable[Any], written: Manifest
     ) -> None:
         """`written` has the checksums of the learners' files, which are in the draft."""
-        (draft / "state.json").write_bytes(files.encode(state | {"has_manifest": True}))
+        (draft / "state.json").write_bytes(files.encode(state | {"format_version": FORMAT_VERSION}))
         files.write_rows(draft / "queue.jsonl", map(masked, groups))
         for name, checksum in written.items():
             if not (draft / name).is_file() or (draft / name).stat().st_size != checksum["bytes"]:
@@ -239,9 +244,6 @@ class RunWriter(RunDirectory):
         rows = (self.metrics_file, self.evals_file, self.samples_file(step))
         files.flush_to_disk(*(path for path in rows if path.exists()))
         self.commit(draft, self.checkpoint_dir(step))
-
-    def queued_groups(self, checkpoint: Checkpoint) -> list[dict[str, Any]]:
-        return files.read_rows(checkpoint.path / "queue.jsonl")
 
     def discard(self, folder: Path) -> None:
         """Deletes a folder that is all the run's. Renames first, so that a kill never leaves part of it by its name."""

@@ -138,14 +138,14 @@ def test_later_format_and_a_folder_of_other_files_are_refused(tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(InputError, match="holds files that a run would overwrite"):
         RunWriter(tmp_path)
-    (tmp_path / "status.json").write_text('{"format_version": 2}')
+    (tmp_path / "status.json").write_text('{"format_version": 3}')
     with pytest.raises(InputError, match="upgrade groupwise"):
         RunWriter(tmp_path)
 
 
 def test_checkpoint_of_a_later_format_is_refused(tmp_path):
-    (tmp_path / "state.json").write_text('{"format_version": 2}')
-    with pytest.raises(InputError, match="has format 2; upgrade groupwise"):
+    (tmp_path / "state.json").write_text('{"format_version": 3}')
+    with pytest.raises(InputError, match="has format 3; upgrade groupwise"):
         Checkpoint(tmp_path, 1).state()
 
 
