@@ -19,10 +19,10 @@ from groupwise.config.functions import Callback
 from groupwise.config.loading import load_config
 from groupwise.config.schema import Config
 from groupwise.config.secrets import guard_secrets
-from groupwise.data.earlier_runs import keep_recorded_rows
 from groupwise.data.task import Task
 from groupwise.errors import GroupwiseError, InputError, RunError
 from groupwise.records import RunResult
+from groupwise.rundir.migrations import keep_recorded_rows
 from groupwise.rundir.remote import RemoteRun
 from groupwise.rundir.writer import RunWriter
 from groupwise.services.cluster import shared_paths
@@ -72,7 +72,7 @@ def train(
 
 
 class Launch:
-    """One start of a run."""
+    """Starts or resumes a run once: checks its inputs, connects to Ray, and hands over to the supervisor."""
 
     def __init__(self, config: Config, stream: TextIO, divert: Divert = lambda _: contextlib.nullcontext()) -> None:
         """`divert` is the command line's way to send what libraries print to a log, or with None nowhere."""
@@ -156,9 +156,9 @@ class Launch:
             ):
                 run_logger = RunLogger(directory, display, trackers, callbacks)
                 mirror = Mirror(remote, directory, functools.partial(run_logger.event, "remote")) if remote else None
-                supervisor = Supervisor(plan, task, cluster, hardware, run_logger, signals, remote, mirror)
+                supervisor = Supervisor(plan, task, cluster, hardware, directory, run_logger, signals, mirror)
                 if mirror:
-                    at_the_end.enter_context(_mirroring(mirror, supervisor, run_logger, signals, config))
+                    at_the_end.enter_context(self._mirroring(mirror, supervisor, directory, signals))
                 directory.report_status_from(supervisor.status)
                 opening = [f"Training {config.model.name} in {directory.path}", describe(config)]
                 opening += describe_memory(config, plan.memory) if plan.memory else []
@@ -169,12 +169,38 @@ class Launch:
                 for notice in (*task.notices, *notices, *connect.job_notices()):
                     run_logger.notice(notice)
                 display.say(explain_loss(config))
-                _supervise(supervisor, run_logger)
+                _supervise(supervisor, directory, run_logger)
         if supervisor.state == "stopped" and supervisor.eviction:  # a failure is what makes a RayJob try again
             raise RunError(f"{supervisor.eviction} Run the same command again to go on from step {supervisor.step}")
         if supervisor.state == "finished":
             return RunResult("finished", supervisor.step, directory.path, directory.model_dir, directory.evals())
         return RunResult("stopped", supervisor.step, directory.path, None, directory.evals())
+
+    @contextlib.contextmanager
+    def _mirroring(
+        self, mirror: Mirror, supervisor: "Supervisor", directory: RunWriter, signals: Signals
+    ) -> Iterator[None]:
+        """However the run ends, unless at a second signal, its last checkpoint and status are copied."""
+
+        def finish() -> None:
+            if signals.count > 1:
+                return mirror.stop()
+            self._display.activity("copying the run to checkpoint.remote")
+            directory.write_status()
+            try:
+                mirror.finish(60 * self._config.recovery.outage_minutes)
+            except RunError as error:
+                supervisor.state, supervisor.error = "failed", supervisor.error or str(error)
+                raise
+
+        mirror.start()
+        try:
+            yield
+        except Exception:
+            with contextlib.suppress(GroupwiseError, OSError):  # the first error is the one to report
+                finish()
+            raise
+        finish()
 
 
 def _plan_hosts(plan: Plan, hardware: Hardware) -> HostPlan | None:
@@ -182,33 +208,6 @@ def _plan_hosts(plan: Plan, hardware: Hardware) -> HostPlan | None:
     if plan.memory is None and not any(node.memory for node in hardware.nodes):
         return None
     return plan_host_memory(plan.config, plan.sized(), hardware)
-
-
-@contextlib.contextmanager
-def _mirroring(
-    mirror: Mirror, supervisor: "Supervisor", run_logger: RunLogger, signals: Signals, config: Config
-) -> Iterator[None]:
-    """However the run ends, unless at a second signal, its last checkpoint and status are copied."""
-
-    def finish() -> None:
-        if signals.count > 1:
-            return mirror.stop()
-        run_logger.display.activity("copying the run to checkpoint.remote")
-        run_logger.directory.write_status()
-        try:
-            mirror.finish(60 * config.recovery.outage_minutes)
-        except RunError as error:
-            supervisor.state, supervisor.error = "failed", supervisor.error or str(error)
-            raise
-
-    mirror.start()
-    try:
-        yield
-    except Exception:
-        with contextlib.suppress(GroupwiseError, OSError):  # the first error is the one to report
-            finish()
-        raise
-    finish()
 
 
 def _identity(config: Config, task: Task) -> dict[str, str]:
@@ -233,20 +232,19 @@ def _has_finished(directory: RunWriter, config: Config, start: resume.Start) -> 
     return start.saved.train == config.train and start.saved.eval.patience == config.eval.patience
 
 
-def _supervise(supervisor: "Supervisor", run_logger: RunLogger) -> None:
+def _supervise(supervisor: "Supervisor", directory: RunWriter, run_logger: RunLogger) -> None:
     """Runs the event loop on a thread of its own, since a notebook's main thread already has one."""
     try:
         with ThreadPoolExecutor(1) as thread:
             thread.submit(asyncio.run, supervisor.run()).result()
     except Exception as cause:
-        error = _explained(cause, run_logger.directory)
+        error = _explained(cause, directory)
         supervisor.state, supervisor.error = "failed", str(error)
         with contextlib.suppress(OSError, RunError):
             run_logger.event("failed", str(error), show=False)
         if error is cause:
             raise
         raise error from cause
-    directory = run_logger.directory
     models = [folder.name for folder in directory.model_dirs if directory.own_files(folder)]
     run_logger.event(supervisor.state, models=models)
 

@@ -3,26 +3,28 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from groupwise.config.schema import Config
+from groupwise.config.objective import Objective
+from groupwise.config.task import Scoring
 from groupwise.errors import RunError
 from groupwise.records import Scores
 from groupwise.services.reporting.run_logger import RunLogger
 
 _MAX_SET_ASIDE_IN_A_ROW = 32
-_MAX_BARREN_STEPS = 3
-_MIN_BARREN_GROUPS = 16
+_MAX_TIED_STEPS = 3
+_MIN_TIED_GROUPS = 16
 _SHOWN = 5  # of each kind; the rest goes to the events only
 
 
 class CircuitBreakers:
-    def __init__(self, config: Config, run_logger: RunLogger, groups_in_run: int) -> None:
-        self._config = config
-        self._run_logger = run_logger
+    """Counts failures of groups in a row, and raises `RunError` at their limits."""
+
+    def __init__(self, scoring: Scoring, objective: Objective, run_logger: RunLogger, groups_in_run: int) -> None:
+        self._objective, self._run_logger = objective, run_logger
         # A run too short to reach the limit must not finish as if nothing had happened.
-        self._max_failed = min(config.scoring.max_failed_groups, max(groups_in_run, 2))
+        self._max_failed = min(scoring.max_failed_groups, max(groups_in_run, 2))
         self._seen: Counter[object] = Counter()
         self._failed_in_a_row: Counter[str] = Counter()
-        self._set_aside_in_a_row = self._barren_steps = self._barren_groups = 0
+        self._set_aside_in_a_row = self._tied_steps = self._tied_groups = 0
 
     def _times_seen(self, key: object) -> int:
         self._seen[key] += 1
@@ -61,14 +63,14 @@ class CircuitBreakers:
 
     def assembled(self, sampled: Sequence[Scores]) -> None:
         """Called with all the groups of a step, filtered ones included."""
-        if not self._config.objective.dynamic_sampling or any(scores.informative for scores in sampled):
-            self._barren_steps = self._barren_groups = 0
+        if not self._objective.dynamic_sampling or any(scores.informative for scores in sampled):
+            self._tied_steps = self._tied_groups = 0
             return
-        self._barren_steps += 1
-        self._barren_groups += len(sampled)
-        if self._barren_steps >= _MAX_BARREN_STEPS and self._barren_groups >= _MIN_BARREN_GROUPS:
+        self._tied_steps += 1
+        self._tied_groups += len(sampled)
+        if self._tied_steps >= _MAX_TIED_STEPS and self._tied_groups >= _MIN_TIED_GROUPS:
             raise RunError(
-                f"dynamic sampling found equal rewards in every one of the last {self._barren_groups} groups, "
+                f"dynamic sampling found equal rewards in every one of the last {self._tied_groups} groups, "
                 "so there is nothing to learn from; the task is too hard or too easy, or a reward never fires "
                 "(try groupwise check --sample)"
             )

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from groupwise.errors import GroupwiseError, InputError
 from groupwise.rundir.directory import Command
+from groupwise.rundir.writer import RunWriter
 from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.waiting import Changes, run_with_background
 
@@ -40,8 +41,18 @@ class Signals:
 
 
 class Control:
-    def __init__(self, run_logger: RunLogger, changes: Changes, signals: Signals, scale: Callable[[int], None]) -> None:
-        self._run_logger, self._changes, self._signals, self._scale = run_logger, changes, signals, scale
+    """Receives signals and commands, and holds them until the loop can act on them."""
+
+    def __init__(
+        self,
+        directory: RunWriter,
+        run_logger: RunLogger,
+        changes: Changes,
+        signals: Signals,
+        scale: Callable[[int], None],
+    ) -> None:
+        self._directory, self._run_logger = directory, run_logger
+        self._changes, self._signals, self._scale = changes, signals, scale
         self.stopping = False
         self.reason: str | None = None  # for a stop that nobody asked for
         self._checkpoint_wanted = False
@@ -70,7 +81,7 @@ class Control:
             if self._signals.count and not self.stopping:
                 self._run_logger.event("signal", "Stopping after a checkpoint. Interrupt again to stop without one.")
                 self._obey(Command(action="stop"))
-            for name, command in self._run_logger.directory.take_commands():
+            for name, command in self._directory.take_commands():
                 try:
                     if command is None:
                         raise InputError(

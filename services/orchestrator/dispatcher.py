@@ -2,9 +2,9 @@
 
 import asyncio
 import functools
+import statistics
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from groupwise.data.curriculum import Curriculum
 from groupwise.data.task import OverlongPromptError
@@ -12,7 +12,7 @@ from groupwise.errors import InputError
 from groupwise.records import Group, Metrics, Request
 from groupwise.rewards.inputs import TrainerState
 from groupwise.rollout.engines.protocol import SamplingError
-from groupwise.services.cluster.cluster import Reference
+from groupwise.services.orchestrator.batch_source import SourceSnapshot, StepBatch
 from groupwise.services.orchestrator.circuit_breakers import CircuitBreakers
 from groupwise.services.orchestrator.replay_queue import MAX_STRIKES, Batch, ReplayQueue, Ticket
 from groupwise.services.waiting import Changes, cancel, run_with_background
@@ -22,7 +22,7 @@ from groupwise.services.workers.producers import Producers, Sampler, Scored
 
 @dataclass(frozen=True)
 class Draws:
-    """What the queue's draw numbers stand for."""
+    """Turns the queue's draw numbers into requests."""
 
     request: Callable[[int], Request]
     where: Callable[[int], str]  # the draw's row, for messages
@@ -30,24 +30,16 @@ class Draws:
 
 
 @dataclass(frozen=True)
-class StepBatch:
-    step: int
-    trained: list[Scored]
-    filtered: list[Scored]
-    epoch: float  # prompts dealt with, in epochs
+class _Taken:
     entries: Batch
-    metrics: Metrics  # the curriculum's
-
-
-@dataclass(frozen=True)
-class QueueSnapshot:
-    ledger: dict[str, Any]
-    groups: list[Reference[Group]]  # those that are queued
-    curriculum: dict[str, Any] | None
+    groups: dict[int, Scored]  # by draw
+    metrics: Metrics
 
 
 class Dispatcher:
-    """Samples and scores a queue's draws, and asks again for those that are lost."""
+    """The replay queue as a `BatchSource`: it has the draws sampled and scored, and asks again for lost ones."""
+
+    _last: _Taken
 
     def __init__(
         self,
@@ -61,7 +53,7 @@ class Dispatcher:
         samplers: Callable[[], list[Sampler]] | None = None,
     ) -> None:
         self._samplers = samplers or self._training_samplers
-        self.queue, self.draws, self._curriculum = queue, draws, curriculum
+        self.queue, self._draws, self._curriculum = queue, draws, curriculum
         self._producers, self._breakers, self._changes = producers, breakers, changes
         wanted = set(queue.queued_draws())
         self._groups = {
@@ -80,6 +72,8 @@ class Dispatcher:
         return [worker for worker in serving if not worker.held] or serving
 
     def publish(self, version: int) -> None:
+        if self.queue.version is None:
+            self._producers.usage()  # the start-up is not the first step's idle time
         self.queue.publish(version)
         self._dispatch()
 
@@ -102,13 +96,13 @@ class Dispatcher:
         while samplers and (tickets := self.queue.admit(self._curriculum)):
             for ticket in tickets:
                 try:
-                    admitted[ticket] = self.draws.request(ticket.draw)
+                    admitted[ticket] = self._draws.request(ticket.draw)
                 except (OverlongPromptError, InputError) as error:
                     self._lose(ticket, error, MAX_STRIKES)
         if self.queue.untrained != untrained:  # which may have ended the run
             self._changes.announce()
         if admitted:
-            state = self.draws.state(next(iter(admitted)).version)
+            state = self._draws.state(next(iter(admitted)).version)
             tasks = self._producers.produce(list(admitted.values()), state, samplers)
             for ticket, task in zip(admitted, tasks, strict=True):
                 self._under_way[ticket] = task
@@ -126,59 +120,72 @@ class Dispatcher:
         except SamplingError as error:
             self._lose(ticket, error, 1)
         else:
-            self._breakers.scored(scored.scores, self.draws.where(ticket.draw))
+            self._breakers.scored(scored.scores, self._draws.where(ticket.draw))
             if self.queue.finish(ticket, scored.version, informative=scored.scores.informative):
                 self._groups[ticket.draw] = scored
 
     def _lose(self, ticket: Ticket, error: Exception, strikes: int) -> None:
         if self.queue.lose(ticket, strikes=strikes):
-            self._breakers.set_aside(self.draws.where(ticket.draw), error)
-
-    async def changed(self) -> None:
-        """Returns when `take` may have another answer, or a command has come."""
-        await self._changes.next()
-
-    def usage(self) -> Metrics:
-        """Of the samplers, since it was last asked."""
-        return self._producers.usage()
+            self._breakers.set_aside(self._draws.where(ticket.draw), error)
 
     async def score_all(self) -> list[Scored]:
         """For a queue whose one batch is all of its draws: those that are not set aside, in their order."""
-        self.publish(0)
+        self.queue.publish(0)
         await run_with_background(self._changes.until(lambda: self.queue.done or self.queue.take()), self.flow())
         return [self._groups[draw] for draw in sorted(self._groups)]
 
+    @property
+    def step(self) -> int:
+        return self.queue.step
+
+    @property
+    def done(self) -> bool:
+        return self.queue.done
+
+    def ledger(self) -> dict[str, int]:
+        return self.queue.ledger()
+
+    def trainer_state(self, step: int) -> TrainerState:
+        return self._draws.state(step)
+
     def peek(self) -> list[Scored]:
-        """The groups that `take` would train on now."""
-        return [self._groups[each.draw] for each in self.queue.peek()]
+        return [self._groups[entry.draw] for entry in self.queue.peek()]
 
     def take(self) -> StepBatch | None:
-        if (batch := self.queue.take()) is None:
+        if (entries := self.queue.take()) is None:
             return None
         self._changes.announce()
-        trained, filtered = ([self._groups.pop(each.draw) for each in part] for part in (batch.trained, batch.filtered))
-        metrics: Metrics = {}
+        groups = {entry.draw: self._groups.pop(entry.draw) for entry in (*entries.trained, *entries.filtered)}
+        trained, filtered = ([groups[entry.draw] for entry in part] for part in (entries.trained, entries.filtered))
+        staleness = [entries.step - 1 - group.version for group in trained]
+        metrics: Metrics = {
+            "epoch": self.trainer_state(entries.step).epoch,
+            "staleness/mean": statistics.fmean(staleness),
+            "staleness/max": max(staleness),
+            "groups_filtered": len(filtered),
+            "time/sampling": statistics.fmean(group.sampling_time for group in trained),
+            "time/scoring": statistics.fmean(group.scoring_time for group in trained),
+        }
         if self._curriculum:
-            pairs = zip((*batch.trained, *batch.filtered), (*trained, *filtered), strict=True)
-            self._curriculum.observe(batch.step, ((entry.draw, group.scores) for entry, group in pairs))
-            metrics = self._curriculum.metrics(self.queue.ledger()["skipped"])
-        return StepBatch(batch.step, trained, filtered, self.draws.state(batch.step).epoch, batch, metrics)
+            self._curriculum.observe(entries.step, ((draw, group.scores) for draw, group in groups.items()))
+            metrics |= self._curriculum.metrics(self.ledger()["skipped"])
+        self._last = _Taken(entries, groups, metrics)
+        return StepBatch(entries.step, trained, filtered, entries.steps_saved)
 
-    def check(self, batch: StepBatch) -> None:
-        """Once the batch has been trained on. Raises if there has long been nothing to learn from."""
-        self._breakers.assembled([each.scores for each in (*batch.trained, *batch.filtered)])
-
-    def give_back(self, batch: StepBatch, lost: Collection[int] = ()) -> None:
-        """For a batch that was not trained on. `lost` has the places of the groups to be sampled again."""
-        entries = batch.entries
-        draws = {entries.trained[place].draw for place in lost}
-        pairs = zip((*entries.trained, *entries.filtered), (*batch.trained, *batch.filtered), strict=True)
-        self._groups |= {entry.draw: group for entry, group in pairs if entry.draw not in draws}
-        self.queue.give_back(entries, draws)
+    def give_back(self, lost: Collection[int]) -> None:
+        draws = {self._last.entries.trained[place].draw for place in lost}
+        self._groups |= {draw: group for draw, group in self._last.groups.items() if draw not in draws}
+        self.queue.give_back(self._last.entries, draws)
         if self._curriculum:
             self._curriculum.undo()
         self._changes.announce()
 
-    def snapshot(self) -> QueueSnapshot:
-        queued = [self._groups[draw].reference for draw in self.queue.queued_draws()]
-        return QueueSnapshot(self.queue.snapshot(), queued, self._curriculum.state() if self._curriculum else None)
+    def metrics(self) -> Metrics:
+        return self._last.metrics | self._producers.usage()
+
+    def check(self) -> None:
+        self._breakers.assembled([group.scores for group in self._last.groups.values()])
+
+    def snapshot(self) -> SourceSnapshot:
+        state = {"queue": self.queue.snapshot(), "curriculum": self._curriculum and self._curriculum.state()}
+        return SourceSnapshot(state, [self._groups[draw].reference for draw in self.queue.queued_draws()])

@@ -3,9 +3,8 @@
 import asyncio
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from groupwise.config.schema import Config
 from groupwise.data.task import Task
 from groupwise.records import Group, Metrics, Request, Scores
 from groupwise.rewards.inputs import TrainerState
@@ -28,22 +27,22 @@ class _VersionLostError(Exception):
 
 
 class Evaluator:
-    """One evaluation runs at a time. All its requests meet one version, also those that are made again."""
+    """Runs one evaluation at a time, all of whose requests are sampled by one version of the weights."""
 
     def __init__(
         self,
-        config: Config,
         task: Task,
         producers: Producers,
         weight_sync: WeightSync,
         breakers: CircuitBreakers,
         run_logger: RunLogger,
         changes: Changes,
+        evaluated: Iterable[int],
     ) -> None:
-        self._settings, self._task, self._run_logger = config.eval, task, run_logger
-        self._patience = config.timeouts.rollout
+        self._settings, self._task, self._run_logger = task.config.eval, task, run_logger
+        self._patience = task.config.timeouts.rollout
         self._producers, self._weight_sync, self._breakers, self._changes = producers, weight_sync, breakers, changes
-        self._evaluated = {row["step"] for row in run_logger.directory.evals()}
+        self._evaluated = set(evaluated)  # steps
         self.under_way: int | None = None  # the step that is being evaluated beside training
         self._running: asyncio.Task[None] | None = None
         self._owed = False  # in place of one that was given up
@@ -58,7 +57,7 @@ class Evaluator:
         """Returns when training may go on. Call `until_done` first."""
         step, self._owed = state.global_step, False
         if self._settings.blocking or last:
-            self._run_logger.display.activity(f"step {step}: evaluating")
+            self._run_logger.activity(f"step {step}: evaluating")
             report(step, await self._run(state, functools.partial(self._producers.serving, step)))
             return
         await self._weight_sync.hold()
@@ -107,7 +106,7 @@ class Evaluator:
         score = functools.partial(self._score, state, samplers, groups)
         metrics = await evaluate(self._task, self._settings, score, self._run_logger.notice)
         rows = (row for group in groups for row in evaluation_rows(group, state.global_step))
-        self._run_logger.directory.add_evaluation_samples(state.global_step, rows)
+        self._run_logger.evaluation_samples(state.global_step, rows)
         self._evaluated.add(state.global_step)
         return metrics | {"time/evaluation": time.monotonic() - started}
 
@@ -121,5 +120,5 @@ class Evaluator:
         draws = Draws(requests.__getitem__, where, lambda _: state)
         dispatcher = Dispatcher(queue, draws, self._producers, self._breakers, self._changes, samplers=samplers)
         scored = await dispatcher.score_all()
-        kept += await fetch([each.reference for each in scored], self._patience)
-        return [each.scores for each in scored]
+        kept += await fetch([group.reference for group in scored], self._patience)
+        return [group.scores for group in scored]

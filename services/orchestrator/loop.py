@@ -4,154 +4,184 @@
                   ^                                       |
                   +--------------- weights ---------------+
 
-The dispatcher keeps the upper row moving by itself. This loop takes its batches and closes the circle.
+The batch source keeps the upper row moving by itself. This loop takes its batches and closes the circle.
 """
 
-import time
 from dataclasses import dataclass, field
 
 from groupwise.errors import RunError
 from groupwise.records import Metrics
+from groupwise.services.orchestrator.batch_source import BatchSource, StepBatch
 from groupwise.services.orchestrator.checkpointer import Checkpointer
 from groupwise.services.orchestrator.control import Control, StopRequestedError
-from groupwise.services.orchestrator.dispatcher import Dispatcher, StepBatch
 from groupwise.services.orchestrator.evaluator import Evaluator
 from groupwise.services.orchestrator.health import HealthMonitor
+from groupwise.services.orchestrator.progress import BestModel, RunProgress
 from groupwise.services.orchestrator.step_report import StepReporter
 from groupwise.services.orchestrator.weight_sync import WeightSync
 from groupwise.services.reporting.run_logger import RunLogger
-from groupwise.services.waiting import together
+from groupwise.services.waiting import Changes, together
 from groupwise.services.workers.learner_group import LearnerGroup
 
 
 @dataclass
 class Loop:
-    dispatcher: Dispatcher
+    """Trains on a source's batches, and evaluates and saves checkpoints between steps."""
+
+    source: BatchSource
     learners: LearnerGroup
     weight_sync: WeightSync
     evaluator: Evaluator
     checkpoints: Checkpointer
+    best: BestModel
     doctor: HealthMonitor
     control: Control
     reporter: StepReporter
     run_logger: RunLogger
+    changes: Changes
     step: int = field(init=False)  # the last that is complete
     updates_skipped: int = field(init=False, default=0)
 
     def __post_init__(self) -> None:
-        self.step = self.checkpoints.last_step
+        self.step = self.source.step
 
     async def run(self) -> bool:
         """True if the run finished, False if it was stopped. Either way its last step has a checkpoint."""
         try:
-            await self._steps()
+            await self._start()
+            while batch := await self._next_batch():
+                await self._step(batch)
         except StopRequestedError:
             await self.save()
             return False
         await self._finish()
         return True
 
-    async def _steps(self) -> None:
-        self.checkpoints.note_late_evaluation()
+    async def _step(self, batch: StepBatch) -> None:
+        if not await self._deliver(batch):
+            return
+        async with self.learners.lock:
+            metrics = await self._train(batch)
+            failure = await self._publish_weights(batch)
+        await self._record(batch, metrics)
+        if failure:  # the step itself is sound, so it was recorded and can be saved
+            raise failure
+        self._check_health()
+
+    async def _deliver(self, batch: StepBatch) -> bool:
+        """Has the learners fetch the batch. False if part of it is lost."""
+        self.reporter.timer.lap("wait")
+        if lost := await self.learners.receive(batch.trained):
+            self.source.give_back(lost)
+            self.run_logger.event("groups_lost", f"{len(lost)} scored groups were lost, and are sampled again.")
+        return not lost
+
+    async def _train(self, batch: StepBatch) -> Metrics:
+        await self.reporter.profiles.begin(self.learners, batch.step)
+        metrics = await self.learners.step(batch.steps_saved)
+        self.reporter.timer.lap("train")
+        return metrics
+
+    async def _publish_weights(self, batch: StepBatch) -> RunError | None:
+        """Meanwhile the learners fetch the next batch, if it is ready."""
+        try:
+            await together([self.weight_sync.publish(batch.step), self.learners.prefetch(self.source.peek())])
+        except RunError as error:
+            return error
+        finally:
+            self.reporter.timer.lap("broadcast")
+        return None
+
+    async def _record(self, batch: StepBatch, metrics: Metrics) -> None:
+        metrics |= self.source.metrics() | {"broadcast/bytes": self.weight_sync.bytes}
+        metrics = await self.reporter.prepare(batch, metrics)
+        self.step, self.updates_skipped = batch.step, int(metrics["updates_skipped"] or 0)
+        self.doctor.note_step(metrics)
+        self.run_logger.metrics(self.step, metrics)
+        await self.reporter.profiles.finish(self.learners)
+
+    def _check_health(self) -> None:
+        self._consult_doctor()
+        self.source.check()
+
+    async def _start(self) -> None:
         self.reporter.profiles.note_start(self.step)
         if self.step == 0 and self.doctor.checks_sampler:  # after a resume, queued groups may be stale
             self.learners.check_sampler()
         async with self.learners.lock:
             await self.weight_sync.publish(self.step)
-        self.dispatcher.usage()  # the start-up is not the first step's idle time
+
+    async def _next_batch(self) -> StepBatch | None:
+        """Does what is due between two steps. None when the run is over."""
         while True:
             while self._evaluation_is_due:
                 await self.control.interruptible(self._evaluate())
             if self._is_over:
-                return
-            if self.checkpoints.due(self.step, being_evaluated=self.evaluator.under_way == self.step):
+                return None
+            if self.checkpoints.due(self.step) or self.best.needs_checkpoint(self.step, self.evaluator.under_way):
                 await self._checkpoint()
+            self.reporter.timer.start()
+            if batch := await self._wait_for_batch():
+                return batch
 
-            waiting = time.monotonic()
-            if batch := await self._next_batch():
-                await self._train(batch, time.monotonic() - waiting)
+    async def _wait_for_batch(self) -> StepBatch | None:
+        """Between steps the learner's state and the source's agree, so this is where commands take effect."""
+        while not self.control.stopping:
+            if self.control.take_checkpoint_request():
+                await self._checkpoint()
+            elif (batch := self.source.take()) or self.source.done:
+                return batch
+            else:
+                await self.changes.next()
+        raise StopRequestedError
 
     @property
     def _is_over(self) -> bool:
-        return self.dispatcher.queue.done or bool(self.checkpoints.out_of_patience)
+        return self.source.done or bool(self.best.out_of_patience)
 
     @property
     def _evaluation_is_due(self) -> bool:
         return self.evaluator.due(self.step, last=self._is_over)
 
-    def abandon(self) -> None:
-        """The run stops without a checkpoint, and so stands at its last one."""
-        self.step = self.checkpoints.saved_step
-
-    async def _train(self, batch: StepBatch, waited: float) -> None:
-        started = time.monotonic()
-        if lost := await self.learners.receive(batch.trained):
-            self.dispatcher.give_back(batch, lost)
-            self.run_logger.event("groups_lost", f"{len(lost)} scored groups were lost, and are sampled again.")
-            return
-        async with self.learners.lock:
-            await self.reporter.profiles.begin(self.learners, batch.step)
-            learned = await self.learners.step(batch.entries.steps_saved)
-            trained, failure = time.monotonic(), None
-            try:
-                await together([self.weight_sync.publish(batch.step), self.learners.prefetch(self.dispatcher.peek())])
-            except RunError as error:  # the step itself is sound, so it is recorded and can be saved
-                failure = error
-        times = {"wait": waited, "train": trained - started, "broadcast": time.monotonic() - trained}
-        learned |= self.dispatcher.usage() | {"broadcast/bytes": self.weight_sync.bytes}
-        metrics = await self.reporter.prepare(batch, times, learned)
-        self.step, self.updates_skipped = batch.step, int(metrics["updates_skipped"] or 0)
-        self.checkpoints.note_step(metrics)
-        self.run_logger.metrics(self.step, metrics)
-        await self.reporter.profiles.finish(self.learners)
-        if failure:
-            raise failure
-        self._consult_doctor()
-        self.dispatcher.check(batch)
-
-    async def _next_batch(self) -> StepBatch | None:
-        """Between steps the learner's state and the queue's agree, so this is where commands take effect."""
-        while not self.control.stopping:
-            if self.control.take_checkpoint_request():
-                await self._checkpoint()
-            elif (batch := self.dispatcher.take()) or self.dispatcher.queue.done:
-                return batch
-            else:
-                await self.dispatcher.changed()
-        raise StopRequestedError
-
     async def _evaluate(self) -> None:
         await self.evaluator.until_done()
         if self._evaluation_is_due:
-            await self.evaluator.start(self.dispatcher.draws.state(self.step), self._report, last=self._is_over)
+            await self.evaluator.start(self.source.trainer_state(self.step), self._report, last=self._is_over)
 
     def _report(self, step: int, evaluation: Metrics) -> None:
-        self.checkpoints.note_evaluation(step, evaluation)
+        self.best.note_evaluation(step, evaluation)
         self.run_logger.evaluation(step, evaluation)
         self._consult_doctor()
+
+    def _consult_doctor(self) -> None:
+        finding = self.doctor.examine(self.step)
+        if finding and not self.control.stopping and not self.source.done:
+            self.control.stop(f"Stopping on {finding.code} (doctor.stop_on_error): {finding.evidence}")
 
     async def _checkpoint(self) -> None:
         if self.evaluator.under_way not in (None, self.step):  # a resume could not make up for that evaluation
             await self.control.interruptible(self.evaluator.until_done())
-        await self.checkpoints.save(self.dispatcher.snapshot)
+        await self.checkpoints.save(self.source, self._progress)
+
+    def _progress(self) -> RunProgress:
+        if self.doctor.judge_checkpoint():
+            self.best.progress.healthy_step = self.step
+        return self.best.progress
 
     async def save(self) -> None:
         """Returns when the last step's checkpoint is on disk, unless the learners are past it or broken."""
-        if self.learners.are_sound and self.step == self.dispatcher.queue.step:
-            await self.checkpoints.save(self.dispatcher.snapshot)
+        if self.learners.are_sound and self.step == self.source.step:
+            await self.checkpoints.save(self.source, self._progress)
         await self.checkpoints.until_written()
 
-    def _consult_doctor(self) -> None:
-        self.doctor.examine(self.step)
-        finding = self.doctor.reason_to_stop(self.step)
-        if finding and not self.control.stopping and not self.dispatcher.queue.done:
-            self.control.stop(f"Stopping on {finding.code} (doctor.stop_on_error): {finding.evidence}")
+    def abandon(self) -> None:
+        """The run stops without a checkpoint, and so stands at its last one."""
+        self.step = self.checkpoints.saved_step
 
     async def _finish(self) -> None:
         if self.step == 0:
-            raise RunError(f"no prompt was left to train on: {self.dispatcher.queue.ledger()}")
-        if not self.dispatcher.queue.done:
-            self.run_logger.event("early_stop", f"Stopping early: {self.checkpoints.out_of_patience}.")
-        self.run_logger.display.activity("saving the model")
+            raise RunError(f"no prompt was left to train on: {self.source.ledger()}")
+        if not self.source.done:
+            self.run_logger.event("early_stop", f"Stopping early: {self.best.out_of_patience}.")
+        self.run_logger.activity("saving the model")
         await self.save()
-        await self.checkpoints.export()

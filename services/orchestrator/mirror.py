@@ -24,7 +24,7 @@ class Mirror:
     """Copies the files that the run wrote to `checkpoint.remote`, and prunes the checkpoints there."""
 
     def __init__(self, remote: RemoteRun, directory: RunDirectory, say: Callable[[str], None]) -> None:
-        self._remote, self._directory, self._say = remote, directory, say
+        self.remote, self._directory, self._say = remote, directory, say
         remote.claim()
         self._retention: tuple[int, set[int | None]] | None = None
         sizes = remote.sizes()
@@ -98,7 +98,7 @@ class Mirror:
 
     def _copy(self) -> None:
         """The newest checkpoint first, after the rows that a resume from it needs. Nothing goes before it is there."""
-        directory, remote = self._directory, self._remote
+        directory, remote = self._directory, self.remote
         remote.check_claim()
         keep, protected = self._retention or (0, set())
         checkpoints = directory.checkpoints()
@@ -132,7 +132,7 @@ class Mirror:
             try:
                 version = _version(path)
                 if self._sent.get(path) != version:
-                    self._remote.write(self._name_of(path), path.read_bytes())
+                    self.remote.write(self._name_of(path), path.read_bytes())
                     self._sent[path] = version
             except FileNotFoundError:  # not written yet, or taken back by a resume
                 continue
@@ -142,13 +142,13 @@ class Mirror:
         if not (own := self._directory.own_files(folder)):
             return False
         name = self._name_of(folder)
-        there = self._remote.read(f"{name}/{MANIFEST}")
+        there = self.remote.read(f"{name}/{MANIFEST}")
         if there and (folder / MANIFEST).is_file() and there == (folder / MANIFEST).read_bytes():
             return True
         if is_checkpoint and (damage := checkpoint_damage(folder)):
             self._say(f"Not copied to checkpoint.remote: {damage}.")
             return False
         manifest = {file: checksum(folder / file) for file in sorted(own - {MANIFEST})}
-        if manifest and self._remote.manifest(name) != manifest:
-            self._remote.upload(folder, name, manifest)
+        if manifest and self.remote.manifest(name) != manifest:
+            self.remote.upload(folder, name, manifest)
         return True

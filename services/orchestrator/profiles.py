@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from groupwise.rundir.ownership import InTheWayError
+from groupwise.rundir.writer import RunWriter
 from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.workers.learner_group import LearnerGroup
 
@@ -12,8 +13,8 @@ from groupwise.services.workers.learner_group import LearnerGroup
 class StepProfiles:
     """Profiles the chosen steps. It outlives the learners, so that a profile which crashed them is not tried again."""
 
-    def __init__(self, steps: Collection[int], run_logger: RunLogger) -> None:
-        self._steps, self._run_logger, self._directory = set(steps), run_logger, run_logger.directory
+    def __init__(self, steps: Collection[int], directory: RunWriter, run_logger: RunLogger) -> None:
+        self._steps, self._run_logger, self._directory = set(steps), run_logger, directory
         self._recording: tuple[int, Path] | None = None  # the step, and the draft that its traces go to
 
     def note_start(self, last_step: int) -> None:
@@ -42,7 +43,7 @@ class StepProfiles:
         if self._recording is None:
             return
         step, draft = self._recording
-        self._run_logger.display.activity(f"writing the profile of step {step}")
+        self._run_logger.activity(f"writing the profile of step {step}")
         async with learners.lock:
             problems = await learners.save_profile(draft)
         self._recording, target = None, self._directory.profile_dir(step)

@@ -8,10 +8,10 @@ import yaml
 
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
-from groupwise.rundir import files, ownership
+from groupwise.rundir import files, migrations, ownership
 from groupwise.rundir.checksums import MANIFEST, checkpoint_damage, encode_manifest, first_difference
 from groupwise.rundir.directory import Checkpoint, RunDirectory
-from groupwise.rundir.remote import SET_ASIDE, RemoteRun
+from groupwise.rundir.remote import RemoteRun
 from groupwise.rundir.writer import RunWriter
 from groupwise.services.orchestrator import resume
 
@@ -24,16 +24,13 @@ def _fetch_folder(remote: RemoteRun, directory: RunWriter, name: str) -> str | N
         return f"{remote.url}/{name}/{MANIFEST} is missing or torn"
     target = directory.path / name
     target.parent.mkdir(exist_ok=True)
-    draft = directory.new_draft(target)
-    try:
+    with directory.drafting(target) as draft:
         remote.download(list(manifest), name, draft)
         if damage := first_difference(draft, manifest):
             return damage.replace(str(draft), f"{remote.url}/{name}")
         (draft / MANIFEST).write_bytes(encode_manifest(manifest))
         directory.set_aside([target])
         directory.commit(draft, target)
-    finally:
-        directory.discard(draft)
     return None
 
 
@@ -44,25 +41,24 @@ def last_whole_checkpoint(
 
     Raises `InputError`, and moves nothing, if there are checkpoints and all are damaged.
     """
-    here = {each.step: each for each in directory.checkpoints()}
+    here = {checkpoint.step: checkpoint for checkpoint in directory.checkpoints()}
     there = remote.steps() if remote else []
     problems: list[str] = []
     damaged: list[Path] = []
-    for candidate in sorted((each for each in {*here, *there} if step in (None, each)), reverse=True):
+    for candidate in sorted((kept for kept in {*here, *there} if step in (None, kept)), reverse=True):
         found = [checkpoint_damage(here[candidate].path)] if candidate in here else []
         if found != [None] and remote and candidate in there:
             found.append(_fetch_folder(remote, directory, f"checkpoints/step-{candidate:06d}"))
             if not found[-1]:
-                say(
-                    f"{found[0] + '. ' if found[0] else ''}Fetched the checkpoint of step {candidate} from {remote.url}"
-                )
+                was = f"{found[0]}. " if found[0] else ""
+                say(f"{was}Fetched the checkpoint of step {candidate} from {remote.url}")
         if not found[-1]:
             moved = directory.set_aside(damaged)
             if problems:
                 where = f" What is damaged is now in {moved}" if moved else ""
                 say(f"Going back to the last whole checkpoint, of step {candidate}: {'; '.join(problems)}.{where}")
             checkpoint = directory.checkpoint(candidate)
-            best = checkpoint.state()["standing"].get("best_step")
+            best = checkpoint.state()["progress"]["best_step"]
             is_lacking = best in there and best not in (*here, candidate)
             if remote and is_lacking and (damage := _fetch_folder(remote, directory, f"checkpoints/step-{best:06d}")):
                 say(f"The best checkpoint is lost: {damage}.")
@@ -108,6 +104,8 @@ def _holds_another_run(directory: RunDirectory, remote: RemoteRun, *, fresh: boo
 def refuse_foreign_remote(directory: RunDirectory, remote: RemoteRun, *, fresh: bool) -> None:
     """Reads only. Raises `InputError` if the remote holds anything but this run."""
     holds_a_run = remote.holds_a_run()
+    if holds_a_run and (version := files.fields(remote.read(directory.status_file.name), "format_version")):
+        migrations.refuse_later_format(f"checkpoint.remote: {remote.url}", *version)
     if holds_a_run and _holds_another_run(directory, remote, fresh=fresh):
         raise InputError(
             f"checkpoint.remote: {remote.url} holds another run than {directory.path}; give each run a URL of its own"
@@ -155,8 +153,7 @@ def _fetch_records(directory: RunWriter, remote: RemoteRun, say: Say) -> None:
         there = remote.sizes()
         records = [path.name for path in directory.records if path.name in there]
         samples = [name for name in there if name.startswith("samples/")]
-        draft = directory.new_draft(directory.samples_dir)
-        try:
+        with directory.drafting(directory.samples_dir) as draft:
             remote.download([*records, *samples], "", draft)
             samples = [name for name in samples if ownership.is_samples_file(draft / name)]
             for name in samples:
@@ -164,8 +161,6 @@ def _fetch_records(directory: RunWriter, remote: RemoteRun, say: Say) -> None:
             directory.samples_dir.mkdir(exist_ok=True)
             for name in (*records, *samples):
                 (draft / name).replace(directory.path / name)
-        finally:
-            directory.discard(draft)
     ours, theirs = _both(remote, directory.status_file, "state", "step")
     if ours and ours == theirs and ours[0] == "finished":
         _fetch_models(directory, remote, say)
@@ -182,7 +177,7 @@ def _fetch_models(directory: RunWriter, remote: RemoteRun, say: Say) -> None:
             directory.set_aside([folder, directory.model_dir])
             say(f"{was}{damage}. The models are exported again.")
             return
-        say(f"{was}Fetched {name}/ from {remote.url}" + (f"; the other is in {SET_ASIDE}/." if was else ""))
+        say(f"{was}Fetched {name}/ from {remote.url}" + (f"; the other is in {ownership.SET_ASIDE}/." if was else ""))
 
 
 def exported_folders(directory: RunDirectory, config: Config) -> list[Path]:
@@ -211,7 +206,7 @@ def make_room(directory: RunWriter, remote: RemoteRun | None, config: Config, st
         changes = resume.differences(resume.flatten(start.saved), resume.flatten(config))
         opening = f"Resuming from step {step}" + (", with these changes:" if changes else ".")
         notices.append("\n  ".join([opening, *changes.values()]))
-        later = [each.path for each in directory.checkpoints() if each.step > step]
+        later = [checkpoint.path for checkpoint in directory.checkpoints() if checkpoint.step > step]
         if moved := directory.set_aside([*reversed(later), *directory.model_dirs]):
             notices.append(f"Later checkpoints and exported models are now in {moved}")
     return notices + (_leave_behind(directory, remote, step) if remote else [])
@@ -221,7 +216,7 @@ def _leave_behind(directory: RunWriter, remote: RemoteRun, step: int | None) -> 
     """Moves aside what follows a step or, with None, all, so that no later start resumes from it. Returns notices."""
     remote.claim()
     step = None if _differ(directory, remote, "history") else step
-    later = [f"checkpoints/step-{each:06d}" for each in remote.steps() if step is None or each > step]
+    later = [f"checkpoints/step-{kept:06d}" for kept in remote.steps() if step is None or kept > step]
     later += [name for name in ownership.MODELS if remote.manifest(name)]
     if not (later or (step is None and remote.read(directory.metrics_file.name))):
         return []

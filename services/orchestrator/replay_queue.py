@@ -6,7 +6,7 @@ earliest deadline first. It therefore never has to discard a group for being sta
 """
 
 from collections import Counter, UserDict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -24,6 +24,8 @@ class Ticket:
 
 @dataclass(frozen=True)
 class Entry:
+    """A scored group that waits in the queue."""
+
     draw: int
     version: int
     informative: bool
@@ -31,6 +33,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Batch:
+    """The entries that one step trains on."""
+
     step: int
     trained: tuple[Entry, ...]  # in draw order
     filtered: tuple[Entry, ...]  # replaced by dynamic sampling since the last batch
@@ -39,6 +43,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Limits:
+    """The size of a batch, and how far a queue may run ahead and go on."""
+
     batch_size: int
     max_staleness: int
     max_steps: int | None = None
@@ -47,11 +53,16 @@ class Limits:
 
 
 class Selector(Protocol):
-    """Has a say before a draw is sampled, as a curriculum does."""
+    """Decides whether a new draw is sampled, as a curriculum does."""
 
     def wants(self, number: int, step: int) -> bool: ...
 
     def is_exhausted(self, step: int) -> bool: ...
+
+
+def untrained(ledger: Mapping[str, int]) -> int:
+    """How many draws have been dealt with and will never be trained on."""
+    return ledger["filtered"] + ledger["failed"] + ledger["skipped"]
 
 
 Item = TypeVar("Item", Ticket, Entry)
@@ -78,6 +89,8 @@ class _ByDraw(UserDict[int, Item], Generic[Item]):
 
 
 class ReplayQueue:
+    """Decides which prompts may be sampled and which groups train next, and accounts for every draw."""
+
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.step = 0  # batches handed out
@@ -109,8 +122,7 @@ class ReplayQueue:
 
     @property
     def untrained(self) -> int:
-        """How many draws have been dealt with and will never be trained on."""
-        return self._counts["filtered"] + self._counts["failed"] + self._counts["skipped"]
+        return untrained(self._counts)
 
     @property
     def _nothing_to_come(self) -> bool:
@@ -239,19 +251,19 @@ class ReplayQueue:
         }
 
     @classmethod
-    def restore(cls, limits: Limits, snapshot: dict[str, Any], *, keep_groups: bool = True) -> "ReplayQueue":
-        """Without `keep_groups`, queued draws are sampled again. A synchronous run never keeps them."""
+    def restore(
+        cls, limits: Limits, snapshot: dict[str, Any], *, same_settings: bool = True, has_groups: bool = True
+    ) -> "ReplayQueue":
+        """Queued draws are sampled again under other settings, without their groups, or in a synchronous run."""
         queue = cls(limits)
         queue.step, queue._drawn = snapshot["step"], snapshot["drawn"]
         queue._pending = set(snapshot["pending"])
-        queue._strikes = Counter(dict(snapshot["strikes"]))
-        queue._counts = Counter(dict(queue._counts) | snapshot["counts"])
-        if keep_groups and (
-            snapshot["pending"] or snapshot["queued"]
-        ):  # or the selector, perhaps mended, is asked again
-            queue._exhausted_at = snapshot.get("exhausted_at")
+        queue._strikes, queue._counts = Counter(dict(snapshot["strikes"])), Counter(snapshot["counts"])
+        # Otherwise the selector, which may have been mended, is asked again.
+        if same_settings and (snapshot["pending"] or snapshot["queued"]):
+            queue._exhausted_at = snapshot["exhausted_at"]
         for draw, version, informative in snapshot["queued"]:
-            if keep_groups and limits.max_staleness > 0:
+            if same_settings and has_groups and limits.max_staleness > 0:
                 queue._queued[draw] = Entry(draw, version, informative)
             else:
                 queue._pending.add(draw)

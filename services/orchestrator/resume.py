@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from groupwise.config.frozen import FrozenModel
 from groupwise.config.loading import read_yaml, validate
-from groupwise.config.marks import Mark, marks_at
-from groupwise.config.schema import Config
+from groupwise.config.marks import Key, Mark, follow, marks_at, walk
+from groupwise.config.schema import Config, ModelConfig
 from groupwise.config.secrets import starred, stored
 from groupwise.config.section import is_template_file
+from groupwise.config.task import Data
 from groupwise.errors import InputError
 from groupwise.rewards.functions import SERVICES
 from groupwise.rundir.directory import WITHOUT_RECORDS, Checkpoint, RunDirectory
@@ -19,11 +21,11 @@ from groupwise.services.cluster.shared_paths import relative_to_job, with_paths
 
 T = TypeVar("T")
 
-_FROZEN_MODELS = ("teacher", "objective.reference_model")  # others change what is learned, and not which run it is
-
 
 @dataclass(frozen=True)
 class Start:
+    """Where a run starts from."""
+
     run_id: str
     checkpoint: Checkpoint | None = None
     saved: Config | None = None  # the config that the directory was last run with
@@ -34,40 +36,33 @@ class Start:
         return {"run_id": self.run_id} | ({"history": self.history} if self.history else {})
 
 
-def _without_folders(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_folders(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_without_folders, value))
-    return value.rpartition("/")[2] if isinstance(value, str) and value.startswith(("/", "./")) else value
+def _without_folders(value: Any, marks: Mark, _: Key) -> Any:
+    """Each job and each submission over HTTP has a folder of its own, so files count by their names alone."""
+    if Mark.COMMAND in marks:
+        return [word.rpartition("/")[2] if word.startswith(("/", "./")) else word for word in value]
+    is_file = marks & (Mark.DATA | Mark.CODE) or (Mark.TEMPLATE in marks and is_template_file(value))
+    return value.rpartition("/")[2] if is_file and value else value
 
 
 def flatten(config: Config) -> dict[str, Any]:
     """As a checkpoint saves it: by dotted keys, and without secrets."""
+    tree = walk(Config, stored(json.loads(encode(with_paths(config, relative_to_job).model_dump()))), _without_folders)
+    tree |= {f"rewards.{index}": reward for index, reward in enumerate(tree.pop("rewards"))}
     flat: dict[str, Any] = {}
-    for name, value in stored(json.loads(encode(with_paths(config, relative_to_job).model_dump()))).items():
+    for name, value in tree.items():
         flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
-    # Each job and each submission over HTTP has a folder of its own, so files count by their names alone.
-    for source in (*flat["data.train"], *flat["data.eval"]):
-        source["path"] = source["path"].rpartition("/")[2]
-    if is_template_file(template := flat["model.chat_template"]):
-        flat["model.chat_template"] = template.rpartition("/")[2]
-    del flat["model.revision"]  # the run's identity has the commit, however it was asked for
-    flat["tools"] = [name.rpartition("/")[2] for name in flat["tools"]]
-    for key in ("episode.function", "objective.type", "objective.advantage", "curriculum.function"):
-        flat[key] = flat[key] and flat[key].rpartition("/")[2]
-    for key in ("episode.command", "episode.environment", "episode.mcp"):
-        flat[key] = _without_folders(flat[key])
     flat["teacher.is_served"] = bool(flat["teacher.url"])  # its address may change, but not where it runs
     if "teacher" in config.frozen_models:  # the run's identity says which model it is, wherever it lies
         flat |= {"teacher.name": "a model", "teacher.adapter": None, "teacher.revision": "main"}
     flat["objective.reference_model.yarn_factor"] = (flat["objective.reference_model"] or {}).get("yarn_factor")
     flat["objective.reference_model"] = flat["objective.reference_model"] and "a model"
-    del flat["callbacks"]  # they only watch
-    for index, reward in enumerate(flat.pop("rewards")):
-        reward["name"] = reward["name"].rpartition("/")[2]
-        flat |= {f"rewards.{index}.{key}": item for key, item in reward.items()}
     return flat
+
+
+def with_added_keys(saved: dict[str, Any]) -> dict[str, Any]:
+    """A flattened config, with its default for each setting that did not exist when it was saved."""
+    defaults = flatten(Config.model_construct(model=ModelConfig.model_construct(name=""), data=Data()))
+    return defaults | saved
 
 
 def _marks(flat: dict[str, Any], key: str) -> Mark:
@@ -80,8 +75,8 @@ def _marks(flat: dict[str, Any], key: str) -> Mark:
 
 
 def _comparable(flat: dict[str, Any]) -> dict[str, Any]:
-    """Without the secrets that earlier releases saved, and with a key of its own for each setting of a service."""
-    flat = {key: stored(value, tuple(key.split("."))) for key, value in flat.items()}
+    """The settings that are compared, with a key of its own for each one of a service that may change."""
+    flat = {key: value for key, value in flat.items() if Mark.UNCOMPARED not in marks_at(Config, key.split("."))}
     for key, args in list(flat.items()):
         if key.endswith(".args") and flat.get(key.removesuffix("args") + "name") in SERVICES:
             free = {name for name in args or {} if Mark.FREE in _marks(flat, f"{key}.{name}")}
@@ -155,7 +150,9 @@ def find_start(
     run_id, history = recorded.pop("run_id"), recorded.pop("history", "")
     way_out = "start again with --fresh, or choose another output_dir"
     changed = differences(recorded, identity)
-    replaced = [changed.pop(key) for key in _FROZEN_MODELS if key in changed]
+    # Another teacher or reference changes what is learned, and not which run it is.
+    frozen = [key for key in changed if issubclass(follow(Config, key.split("."))[1] or object, FrozenModel)]
+    replaced = [changed.pop(key) for key in frozen]
     if changed:
         raise InputError(
             f"{directory.path} was trained on another model, data or seed; {way_out}\n" + "\n".join(changed.values())

@@ -8,7 +8,8 @@ from groupwise.data.task import Task, source_names
 from groupwise.records import PEAK_MEMORY, Metrics
 from groupwise.rundir.groups import sample_rows
 from groupwise.rundir.series import non_finite_marks
-from groupwise.services.orchestrator.dispatcher import StepBatch
+from groupwise.rundir.writer import RunWriter
+from groupwise.services.orchestrator.batch_source import StepBatch
 from groupwise.services.orchestrator.profiles import StepProfiles
 from groupwise.services.planning.hardware import GIB
 from groupwise.services.planning.learner_memory import LearnerMemory
@@ -17,19 +18,37 @@ from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.workers.producers import fetch
 
 
+class StepTimer:
+    """Times the consecutive phases of a step."""
+
+    def start(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._since = time.monotonic()
+
+    def lap(self, phase: str) -> None:
+        now = time.monotonic()
+        self.seconds[phase], self._since = now - self._since, now
+
+
 class StepReporter:
-    def __init__(self, config: Config, planned: LearnerMemory | None, run_logger: RunLogger, task: Task) -> None:
+    """Makes a step's row of metrics, and saves its samples and its profile."""
+
+    def __init__(
+        self, config: Config, planned: LearnerMemory | None, task: Task, directory: RunWriter, run_logger: RunLogger
+    ) -> None:
         self._by_source = len(source_names(task.train)) > 1
         self._token_texts = task.prompter.token_texts
         self._config, self._planned, self._run_logger = config, planned, run_logger
         self._reported_gib = 0.0
-        self.profiles = StepProfiles(config.logging.profile_steps, run_logger)
+        self.timer, self.profiles = StepTimer(), StepProfiles(config.logging.profile_steps, directory, run_logger)
 
-    async def prepare(self, batch: StepBatch, times: dict[str, float], learned: Metrics) -> Metrics:
+    async def prepare(self, batch: StepBatch, learned: Metrics) -> Metrics:
         """Saves the samples, and returns the step's row of metrics."""
-        sampled = [each.scores for each in (*batch.trained, *batch.filtered)]  # those that were filtered out too
+        sampled, step_time = batch.scores, sum(self.timer.seconds.values())
         measure = mixture_metrics if self._config.objective.samples_a_mixture else training_metrics
-        metrics = measure(sampled) | learned | _batch_metrics(batch, times) | batch.metrics
+        metrics = measure(sampled) | learned | {f"time/{phase}": lap for phase, lap in self.timer.seconds.items()}
+        metrics |= {"step_time": step_time, "time/unix": time.time()}
+        metrics["tokens_per_second"] = sum(sum(scores.lengths) for scores in sampled) / step_time
         if self._by_source:
             metrics |= by_source(sampled, measure)
         self._report_peak(learned[PEAK_MEMORY] or 0.0)
@@ -41,8 +60,10 @@ class StepReporter:
         chosen = batch.trained if count == "all" else batch.trained[:count]
         if chosen:
             objective = self._config.objective
-            factor = None if objective.has_critic else batch_factor((each.scores for each in batch.trained), objective)
-            groups = await fetch([each.reference for each in chosen], self._config.timeouts.rollout)
+            factor = (
+                None if objective.has_critic else batch_factor((group.scores for group in batch.trained), objective)
+            )
+            groups = await fetch([group.reference for group in chosen], self._config.timeouts.rollout)
             rows = (row for group in groups for row in sample_rows(group, batch.step, factor))
             self._run_logger.samples(
                 batch.step, [row | {"tokens": self._token_texts(row["token_ids"].tolist())} for row in rows]
@@ -58,21 +79,3 @@ class StepReporter:
             message = f"The learner's tensors peaked at {peak:.2f} GiB on a GPU; the plan's estimate is {estimate:.2f}"
             ending = ", so the plan is too low for this model." if too_low else " at the longest sequence."
             self._run_logger.event("memory", message + ending, peak_gib=peak, planned_gib=estimate)
-
-
-def _batch_metrics(batch: StepBatch, times: dict[str, float]) -> Metrics:
-    sampled = [each.scores for each in (*batch.trained, *batch.filtered)]
-    staleness = [batch.step - 1 - each.version for each in batch.trained]
-    step_time = sum(times.values())
-    metrics: Metrics = {
-        "epoch": batch.epoch,
-        "staleness/mean": sum(staleness) / len(staleness),
-        "staleness/max": max(staleness),
-        "groups_filtered": len(batch.filtered),
-        "step_time": step_time,
-        "time/unix": time.time(),
-        "tokens_per_second": sum(sum(scores.lengths) for scores in sampled) / step_time,
-        "time/sampling": sum(each.sampling_time for each in batch.trained) / len(batch.trained),
-        "time/scoring": sum(each.scoring_time for each in batch.trained) / len(batch.trained),
-    }
-    return metrics | {f"time/{phase}": seconds for phase, seconds in times.items()}

@@ -9,22 +9,26 @@ from collections.abc import Coroutine
 from typing import Any, get_args
 
 from groupwise.config.planned import PlannedConfig
+from groupwise.data.curriculum import Curriculum
 from groupwise.data.task import Task
 from groupwise.errors import GroupwiseError, InputError, RunError
 from groupwise.rewards.inputs import TrainerState
 from groupwise.rundir.directory import LIVE_STATES, Checkpoint, Role, RunState, Status
 from groupwise.rundir.remote import RemoteRun, StorageError
+from groupwise.rundir.writer import RunWriter
 from groupwise.services.cluster.cluster import Cluster, Reservation
-from groupwise.services.orchestrator.checkpointer import Checkpointer, restore
+from groupwise.services.orchestrator.checkpointer import Checkpointer
 from groupwise.services.orchestrator.circuit_breakers import CircuitBreakers
 from groupwise.services.orchestrator.control import Control, Signals, StopRequestedError
 from groupwise.services.orchestrator.dispatcher import Dispatcher, Draws
 from groupwise.services.orchestrator.evaluator import Evaluator
+from groupwise.services.orchestrator.export import export_models
 from groupwise.services.orchestrator.health import HealthMonitor
 from groupwise.services.orchestrator.loop import Loop
 from groupwise.services.orchestrator.mirror import Mirror
 from groupwise.services.orchestrator.recovery import last_whole_checkpoint
-from groupwise.services.orchestrator.replay_queue import Limits, ReplayQueue
+from groupwise.services.orchestrator.replay_queue import Limits, ReplayQueue, untrained
+from groupwise.services.orchestrator.restore import restore
 from groupwise.services.orchestrator.step_report import StepReporter
 from groupwise.services.orchestrator.weight_sync import WeightSync
 from groupwise.services.planning.hardware import Hardware
@@ -47,34 +51,35 @@ def queue_limits(config: PlannedConfig, task: Task) -> tuple[Limits, int]:
 
 
 class Supervisor:
+    """Owns a run's workers and its loop, and reports their status."""
+
     def __init__(
         self,
         plan: Plan,
         task: Task,
         cluster: Cluster,
         hardware: Hardware,
+        directory: RunWriter,
         run_logger: RunLogger,
         signals: Signals,
-        remote: RemoteRun | None = None,
         mirror: Mirror | None = None,
     ) -> None:
         config = self._config = plan.config
-        self._task, self._cluster, self._hardware, self._run_logger = task, cluster, hardware, run_logger
+        self._task, self._cluster, self._hardware = task, cluster, hardware
+        self._directory, self._run_logger, self._mirror = directory, run_logger, mirror
         self._limits, self._steps = queue_limits(config, task)
-        self._first_step = max((each.step for each in run_logger.directory.checkpoints()), default=0)
-        self._workers = RunWorkers(config, cluster, hardware, run_logger, lambda: self.step)
-        self._breakers = CircuitBreakers(config, run_logger, self._steps * config.train.prompts_per_step)
-        planned = plan.memory.learner if plan.memory else None
-        self._reporter = StepReporter(config, planned, run_logger, task)
-        self._control = Control(run_logger, self._workers.changes, signals, self._scale)
+        self._first_step = max((checkpoint.step for checkpoint in directory.checkpoints()), default=0)
+        self._workers = RunWorkers(config, cluster, hardware, directory, run_logger, lambda: self.step)
+        groups_in_run = self._steps * config.train.prompts_per_step
+        self._breakers = CircuitBreakers(config.scoring, config.objective, run_logger, groups_in_run)
+        self._reporter = StepReporter(config, plan.memory.learner if plan.memory else None, task, directory, run_logger)
+        self._control = Control(directory, run_logger, self._workers.changes, signals, self._scale)
         self._loop: Loop | None = None
-        self._remote, self._mirror = remote, mirror
         self._failure: Exception | None = None  # what ends the run, once it has saved
         self.state: RunState = "starting"
         self.error: str | None = None
         self.eviction: str | None = None  # why the cluster made the run stop
-        run_logger.display.steps = self._steps
-        run_logger.date_events_by(lambda: self.step)
+        run_logger.follow(lambda: self.step, self._steps)
 
     @property
     def step(self) -> int:
@@ -95,7 +100,7 @@ class Supervisor:
             steps=self._expected_steps(),
             waiting_for="; ".join(awaited) if awaited and is_live else None,
             error=self.error or self._control.reason,
-            ledger=loop.dispatcher.queue.ledger() if loop else {},
+            ledger=loop.source.ledger() if loop else {},
             updates_skipped=loop.updates_skipped if loop else 0,
             restarts=self._workers.restarts.count,
             workers=workers,
@@ -105,7 +110,7 @@ class Supervisor:
         """A run of so many epochs is shorter by the prompts that are skipped, filtered out or set aside."""
         if not (self._loop and self._limits.max_draws):
             return self._steps
-        left = self._limits.max_draws - self._loop.dispatcher.queue.untrained
+        left = self._limits.max_draws - untrained(self._loop.source.ledger())
         return max(math.ceil(left / self._limits.batch_size), self.step)
 
     def _scale(self, samplers: int) -> None:
@@ -185,14 +190,19 @@ class Supervisor:
             learners.remove()
 
     async def _from_last_checkpoint(self, learners: LearnerGroup, lost_at: float | None) -> bool:
-        checkpoint = await in_thread(self._last_checkpoint, self._remote if self._loop else None)
-        loop = self._loop = self._new_loop(learners, checkpoint)
+        checkpoint = await in_thread(
+            self._last_checkpoint, self._mirror.remote if self._mirror and self._loop else None
+        )
+        loop, dispatcher = self._new_loop(learners, checkpoint)
+        self._loop = loop
         await self._control.interruptible(self._start(loop, checkpoint, lost_at))
         self.state = "running"
-        self._run_logger.display.activity(f"step {loop.step}/{self._steps}")
-        helpers = (loop.dispatcher.flow(), loop.weight_sync.sync_new_workers(), loop.evaluator.watch())
+        self._run_logger.activity(f"step {loop.step}/{self._steps}")
+        helpers = map(
+            self._saving_first, (dispatcher.flow(), loop.weight_sync.sync_new_workers(), loop.evaluator.watch())
+        )
         try:
-            return await run_with_background(loop.run(), loop.checkpoints.watch(), *map(self._saving_first, helpers))
+            return await run_with_background(self._train_and_export(loop), loop.checkpoints.watch(), *helpers)
         except LearnerLostError:
             raise
         except Exception:
@@ -204,23 +214,28 @@ class Supervisor:
             await loop.checkpoints.close()
             await loop.evaluator.close()
 
+    async def _train_and_export(self, loop: Loop) -> bool:
+        if finished := await loop.run():
+            lora = self._config.lora
+            await export_models(self._directory, loop.learners, self._run_logger, lora, loop.step, loop.best)
+        return finished
+
     def _last_checkpoint(self, remote: RemoteRun | None) -> Checkpoint | None:
-        directory, say = self._run_logger.directory, self._run_logger.notice
         try:
-            return last_whole_checkpoint(directory, remote, say)
+            return last_whole_checkpoint(self._directory, remote, self._run_logger.notice)
         except StorageError as error:
-            say(f"{error}; going by the run directory alone.")
+            self._run_logger.notice(f"{error}; going by the run directory alone.")
             return self._last_checkpoint(None)
         except InputError as error:
             raise RunError(str(error)) from None
 
     async def _start(self, loop: Loop, checkpoint: Checkpoint | None, lost_at: float | None) -> None:
-        run_logger, horizon = self._run_logger, loop.checkpoints.progress.horizon
+        run_logger, horizon = self._run_logger, loop.best.progress.horizon
         if self._steps > horizon and self._config.optimizer.schedule != "constant":
             run_logger.notice(
                 f"The schedule keeps its {horizon} steps; after them the rate stays at optimizer.min_lr_ratio."
             )
-        run_logger.display.activity("starting the workers")
+        run_logger.activity("starting the workers")
         started = time.monotonic()
         with starting("the learners", replacing=self.state == "running"):
             notices = await loop.learners.start(horizon, checkpoint.path if checkpoint else None)
@@ -232,32 +247,36 @@ class Supervisor:
         if self.state == "starting":
             await self._workers.pools.until_ready()
 
-    def _new_loop(self, learners: LearnerGroup, checkpoint: Checkpoint | None) -> Loop:
+    def _new_loop(self, learners: LearnerGroup, checkpoint: Checkpoint | None) -> tuple[Loop, Dispatcher]:
         """Also takes back what the run has logged since that checkpoint."""
-        config, task, run_logger = self._config, self._task, self._run_logger
-        producers, changes = self._workers.producers, self._workers.changes
-        progress, queue, groups, curriculum = restore(config, self._limits, self._steps, checkpoint, run_logger, task)
-        run_logger.rewind(queue.step)
-        if queue.step == 0:
-            run_logger.directory.rewind(-1)  # the best model is reckoned from the first evaluation, so make that again
+        config, task, directory, run_logger = self._config, self._task, self._directory, self._run_logger
+        producers, changes, samplers = self._workers.producers, self._workers.changes, self._workers.pools.samplers
+        state = restore(config, task, self._limits, self._steps, directory, checkpoint)
+        step = state.queue.step
+        run_logger.rewind(step)
+        if step == 0:
+            directory.rewind(-1)  # the best model is reckoned from the first evaluation, so make that again
+        curriculum = Curriculum(task, run_logger.notice, state.curriculum) if config.has_curriculum else None
         prompts = curriculum or task
-        draws = Draws(prompts.request, prompts.where, functools.partial(self._trainer_state, queue))
-        dispatcher = Dispatcher(queue, draws, producers, self._breakers, changes, groups, curriculum)
-        doctor = HealthMonitor(config.doctor, run_logger, queue.step)
-        weight_sync = WeightSync(
-            config, learners, self._workers.pools.samplers, run_logger, changes, dispatcher.publish
-        )
-        return Loop(
+        draws = Draws(prompts.request, prompts.where, functools.partial(self._trainer_state, state.queue))
+        dispatcher = Dispatcher(state.queue, draws, producers, self._breakers, changes, state.groups, curriculum)
+        doctor = HealthMonitor(config.doctor, config.objective, directory, run_logger, step)
+        weight_sync = WeightSync(config, learners, samplers, run_logger, changes, dispatcher.publish)
+        evaluated = (row["step"] for row in directory.evals())
+        loop = Loop(
             dispatcher,
             learners,
             weight_sync,
-            Evaluator(config, task, producers, weight_sync, self._breakers, run_logger, changes),
-            Checkpointer(config, run_logger, learners, doctor, progress, queue.step, self._mirror),
+            Evaluator(task, producers, weight_sync, self._breakers, run_logger, changes, evaluated),
+            Checkpointer(config, directory, learners, run_logger, step, doctor.good_checkpoints, self._mirror),
+            state.best,
             doctor,
             self._control,
             self._reporter,
             run_logger,
+            changes,
         )
+        return loop, dispatcher
 
     def _trainer_state(self, queue: ReplayQueue, step: int) -> TrainerState:
         dealt_with = queue.ledger()["trained"] + queue.untrained

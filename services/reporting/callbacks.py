@@ -33,6 +33,8 @@ def _load(setting: Callback) -> Any:
 
 
 class Callbacks:
+    """Loads the user's callbacks and calls their hooks."""
+
     def __init__(self, settings: Sequence[Callback] = ()) -> None:
         """Raises `InputError` for one that could not be called."""
         self._loaded = [(setting.label, _load(setting)) for setting in settings]

@@ -12,6 +12,8 @@ Key = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Difference:
+    """A setting in which runs differ."""
+
     key: str
     values: list[str | None]  # for each run; None where it has no such setting
 
@@ -21,7 +23,7 @@ def _leaves(tree: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
     if isinstance(tree, dict):
         for name, value in tree.items():
             yield from _leaves(value, (*key, str(name)))
-    elif isinstance(tree, list) and any(isinstance(each, dict | list) for each in tree):
+    elif isinstance(tree, list) and any(isinstance(item, dict | list) for item in tree):
         yield from _leaves(dict(enumerate(tree)), key)
     else:
         yield key, tree
@@ -34,9 +36,9 @@ def _written(value: Any) -> str:
 def differences(configs: Sequence[dict[str, Any]]) -> list[Difference]:
     """Another secret is no difference."""
     flat = [dict(_leaves(stored(config))) for config in configs]
-    keys = dict.fromkeys(key for each in flat for key in each if key != ("output_dir",))
+    keys = dict.fromkeys(key for run in flat for key in run if key != ("output_dir",))
     return [
-        Difference(".".join(key), [_written(each[key]) if key in each else None for each in flat])
+        Difference(".".join(key), [_written(run[key]) if key in run else None for run in flat])
         for key in keys
-        if any(each.get(key) != flat[0].get(key) for each in flat)
+        if any(run.get(key) != flat[0].get(key) for run in flat)
     ]

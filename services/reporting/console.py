@@ -31,6 +31,8 @@ def explain_loss(config: Config) -> str:
 
 
 class Display:
+    """Shows a run's progress on a terminal or in a stream."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._console = Console(file=stream, markup=False, highlight=False, emoji=False, force_terminal=stream.isatty())

@@ -1,4 +1,4 @@
-"""Words for what went wrong while some groups were scored."""
+"""Messages about rewards that failed, for the commands that score without training."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,7 +1,8 @@
 """Everything that a run says: to its directory, to the terminal, to trackers and to the user's callbacks."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from groupwise.config.secrets import scrubbed
@@ -9,12 +10,15 @@ from groupwise.masking import masked
 from groupwise.records import Metrics
 from groupwise.rundir.files import encode
 from groupwise.rundir.writer import RunWriter
+from groupwise.services.doctor.history import Diagnosis
 from groupwise.services.reporting.callbacks import Callbacks
 from groupwise.services.reporting.console import Display
 from groupwise.services.reporting.trackers import Tracker
 
 
 class RunLogger:
+    """Sends each of a run's reports to wherever it belongs."""
+
     def __init__(
         self,
         directory: RunWriter,
@@ -22,22 +26,27 @@ class RunLogger:
         trackers: Sequence[Tracker] = (),
         callbacks: Callbacks | None = None,
     ) -> None:
-        self.callbacks = callbacks or Callbacks()
-        self.directory = directory
-        self.display = display
+        self._directory, self._display, self._trackers = directory, display, trackers
+        self._callbacks = callbacks or Callbacks()
         self._step: Callable[[], int] = int
-        self._trackers = trackers
         self._noticed: set[str] = set()
 
-    def date_events_by(self, step: Callable[[], int]) -> None:
-        """Events record the step that this function gives; until then, 0."""
-        self._step = step
+    def follow(self, step: Callable[[], int], steps: int) -> None:
+        """Events record the step that this function gives; until then, 0. `steps` is the run's length."""
+        self._step, self._display.steps = step, steps
+
+    def activity(self, text: str) -> None:
+        """For the live line only."""
+        self._display.activity(text)
+
+    def health(self, diagnosis: Diagnosis) -> None:
+        self._display.health(diagnosis)
 
     def event(self, kind: str, message: str | None = None, *, show: bool = True, **details: Any) -> None:
         message = message and scrubbed(message)
-        self.directory.add_event({"step": self._step(), "kind": kind, "message": message} | masked(details))
+        self._directory.add_event({"step": self._step(), "kind": kind, "message": message} | masked(details))
         if message and show:
-            self.display.say(message)
+            self._display.say(message)
 
     def notice(self, message: str) -> None:
         """Said once, however often it comes up."""
@@ -46,27 +55,34 @@ class RunLogger:
             self.event("notice", message)
 
     def rewind(self, step: int) -> None:
-        self.directory.rewind(step)
+        self._directory.rewind(step)
         for tracker in self._trackers:
             tracker.rewind(step)
 
     def metrics(self, step: int, metrics: Metrics) -> None:
-        self.directory.add_metrics(_row(step, metrics))
-        self.display.step(step, metrics)
+        self._directory.add_metrics(_row(step, metrics))
+        self._display.step(step, metrics)
         self._track(step, metrics, "train")
-        self.callbacks.call("on_step", _row(step, metrics))
+        self._callbacks.call("on_step", _row(step, metrics))
 
     def samples(self, step: int, rows: list[dict[str, Any]]) -> None:
         rows = masked(rows)
-        self.directory.add_samples(step, rows)
+        self._directory.add_samples(step, rows)
         for tracker in self._trackers:
             tracker.log_samples(step, rows)
 
     def evaluation(self, step: int, metrics: Metrics) -> None:
-        self.directory.add_evaluation(_row(step, metrics))
-        self.display.evaluation(step, metrics)
+        self._directory.add_evaluation(_row(step, metrics))
+        self._display.evaluation(step, metrics)
         self._track(step, metrics, "eval")
-        self.callbacks.call("on_evaluation", _row(step, metrics))
+        self._callbacks.call("on_evaluation", _row(step, metrics))
+
+    def evaluation_samples(self, step: int, rows: Iterable[dict[str, Any]]) -> None:
+        self._directory.add_evaluation_samples(step, rows)
+
+    def checkpoint(self, folder: Path, **details: Any) -> None:
+        self.event("checkpoint", **details)
+        self._callbacks.call("on_checkpoint", folder)
 
     def _track(self, step: int, metrics: Metrics, prefix: str) -> None:
         observed = {f"{prefix}/{name}": value for name, value in metrics.items() if value is not None}

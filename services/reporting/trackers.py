@@ -18,6 +18,8 @@ _TABLE_ROWS = 64
 
 
 class Tracker(Protocol):
+    """An experiment tracker that receives a run's metrics and samples."""
+
     def rewind(self, step: int) -> None:
         """The run goes on from this step. Called before the first `log`."""
 
@@ -29,6 +31,8 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
+    """Writes metrics as TensorBoard's event files."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._writer: Any = None
@@ -52,6 +56,8 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
+    """Logs metrics and tables of samples to Weights & Biases."""
+
     def __init__(self, config: Config, run_id: str) -> None:
         import wandb
 

@@ -169,9 +169,9 @@ class Run(RuleBasedStateMachine):
     def save(self):
         self.saved = json.dumps(self.queue.snapshot()), self.fates.copy()
 
-    @rule(keep_groups=st.booleans())
-    def restore(self, keep_groups):
-        self.queue = ReplayQueue.restore(self.limits, json.loads(self.saved[0]), keep_groups=keep_groups)
+    @rule(same_settings=st.booleans())
+    def restore(self, same_settings):
+        self.queue = ReplayQueue.restore(self.limits, json.loads(self.saved[0]), same_settings=same_settings)
         self.fates, self.workers, self.over, self.version = self.saved[1].copy(), [[]], [], None
 
     @invariant()

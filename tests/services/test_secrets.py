@@ -150,7 +150,8 @@ def save_as_released(run, config):
     files.append_row(run.events_file, {"kind": "reward_error", "message": f"401 for {rewards[1]['args']}"})
     files.write_rows(run.samples_file(1), (row | {"error": str(rewards[1])} for row in run.samples(1)))
     for checkpoint in run.checkpoints():
-        state = checkpoint.state()
+        state = checkpoint.state() | {"format_version": 1, "has_manifest": True}
+        state["standing"] = state.pop("progress")
         state["config"] |= {f"rewards.{index}.args": each["args"] for index, each in enumerate(rewards)}
         del state["config"]["episode.pass_env"]
         (checkpoint.path / "state.json").write_bytes(files.encode(state))

@@ -271,7 +271,7 @@ def test_resume_refuses_other_data_and_models_and_asks_before_changing_the_learn
     scenario.train(optimizer={"lr": 0.1}, options={"allow_changes": True})
     assert "train.steps: 6 -> 12" in capsys.readouterr().out
     audit(scenario.run, 12, max_staleness=1)
-    assert scenario.run.checkpoint().state()["standing"]["horizon"] == 6
+    assert scenario.run.checkpoint().state()["progress"]["horizon"] == 6
 
     scenario.train(train={"steps": 1}, seed=5, options={"fresh": True})
     [earlier] = (RunDirectory(path.parent) for path in scenario.run.path.glob("previous/*/metrics.jsonl"))
@@ -334,14 +334,13 @@ def test_run_whose_last_prompts_fail_during_a_checkpoint_still_gets_its_final_ev
     task = preflight.prepare(groupwise.load_config(write_task(scenario.folder, scenario.model)))
     save = Checkpointer.save
 
-    async def slow_save(self, snapshot):
-        queue = snapshot()
-        if queue.ledger["step"] == 0:  # the first evaluation, whose rows have the same numbers, is over
+    async def slow_save(self, source, progress):
+        if source.step == 0:  # the first evaluation, whose rows have the same numbers, is over
             for draw in range(20, 24):
                 (scenario.folder / "faults" / f"nan-{task.request(draw).prompt.row}").write_text("3")
-        while queue.ledger["step"] == 5 and len(scenario.messages("prompt_failed")) < 4:
+        while source.step == 5 and len(scenario.messages("prompt_failed")) < 4:
             await asyncio.sleep(0.05)
-        await save(self, snapshot)
+        await save(self, source, progress)
 
     monkeypatch.setattr(Checkpointer, "save", slow_save)
     result = scenario.train(

@@ -5,6 +5,7 @@ group N in the sampler for as long as it exists.
 """
 
 import asyncio
+import json
 import random
 import time
 
@@ -121,7 +122,10 @@ class FakeLearnerActor(LearnerActor):
 
     async def start(self, rendezvous, horizon, checkpoint):
         trace(self._config, "learn")
-        self._steps = int((checkpoint / "steps").read_text()) if checkpoint else 0
+        if checkpoint and (checkpoint / "learner.json").exists():  # a real learner's, from `tests/fixtures`
+            self._steps = json.loads((checkpoint / "learner.json").read_text())["learner"]["step"]
+        elif checkpoint:
+            self._steps = int((checkpoint / "steps").read_text())
         return ()
 
     async def shares_prompts(self):
@@ -195,5 +199,6 @@ class FakeLearnerActor(LearnerActor):
         await self._run((folder / "steps").write_text, str(self._steps))
 
     async def export(self, checkpoint, target):
-        (target / "steps").write_text((checkpoint / "steps").read_text())
+        saved = checkpoint / "steps"
+        (target / "steps").write_text(saved.read_text() if saved.exists() else checkpoint.name)
         return []

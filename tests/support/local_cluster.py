@@ -45,7 +45,7 @@ class LocalActor:
 
     async def _run(self, method, args, kwargs, references):
         try:
-            args = [await each if isinstance(each, LocalReference) else each for each in args]
+            args = [await arg if isinstance(arg, LocalReference) else arg for arg in args]
             result = await getattr(self.instance, method)(*args, **kwargs)
         except DiedError:
             self.kill()

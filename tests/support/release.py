@@ -25,9 +25,9 @@ class Release:
 
     def env(self, name):
         return {
-            each["name"]: each.get("value") or self.secret[each["valueFrom"]["secretKeyRef"]["key"]]
-            for each in self.container(name)["env"]
-            if each["name"] != "HF_TOKEN"
+            variable["name"]: variable.get("value") or self.secret[variable["valueFrom"]["secretKeyRef"]["key"]]
+            for variable in self.container(name)["env"]
+            if variable["name"] != "HF_TOKEN"
         }
 
     def start(self, cluster, *names):

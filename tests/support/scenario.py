@@ -20,7 +20,7 @@ def odd_rows(completion_ids, prompts, **kwargs):
     return [ids[0] if int(prompts[0][0]["content"].split()[1]) % 2 else 1000 for ids in completion_ids]
 
 def peaks_at_4(completions, **kwargs):
-    return [-abs(int(each[0]["content"].split()[1]) - 4) for each in completions]
+    return [-abs(int(completion[0]["content"].split()[1]) - 4) for completion in completions]
 
 def constant(completions, **kwargs):
     return [1.0] * len(completions)
@@ -49,9 +49,9 @@ def local_cluster():
     try:
         yield cluster
     finally:
-        for each in cluster.actors:
-            if isinstance(each.instance, RewardActor) and hasattr(each.instance, "_scorer"):
-                asyncio.run(each.instance._scorer.close())  # its processes would have ended with its own
+        for actor in cluster.actors:
+            if isinstance(actor.instance, RewardActor) and hasattr(actor.instance, "_scorer"):
+                asyncio.run(actor.instance._scorer.close())  # its processes would have ended with its own
 
 
 class Scenario:
