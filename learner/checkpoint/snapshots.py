@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from groupwise.errors import InputError
 from groupwise.learner.checkpoint.tensor_files import BackgroundWriter, spare_host_memory
 from groupwise.learner.model.policy import CRITIC
-from groupwise.models.vision import in_tower, in_whole_model
+from groupwise.rundir.migrations import upgraded_tensor_name
 
 _FILE_BYTES = 2**30
 _RANKS_PER_NODE = 8
@@ -80,14 +80,14 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 
 def _read(model: Any, folder: Path, kind: str, wanted: Parameters) -> Iterator[tuple[nn.Parameter, Tensor]]:
-    """Yields each parameter with its stored value. A critic may be missing or extra, and a vision tower extra."""
+    """Yields each parameter with its stored value. A critic may be missing or extra."""
     parameters = dict(wanted)
     for path in sorted(folder.glob(f"{kind}-*.safetensors")):
         try:
             with safe_open(path, "pt") as file:
                 for stored in file.keys():  # noqa: SIM118 (not a dict)
-                    name = in_whole_model(model, stored)
-                    if name in wanted or not (name.startswith(CRITIC) or in_tower(model, name)):
+                    name = upgraded_tensor_name(model, stored, wanted)
+                    if name and (name in wanted or not name.startswith(CRITIC)):
                         yield parameters.pop(name), file.get_tensor(stored)
         except (SafetensorError, KeyError) as error:
             raise InputError(f"{path} is damaged, or of another model ({error}); use --from-step to go back") from None

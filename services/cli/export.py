@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from groupwise.config.loading import load_config
-from groupwise.config.schema import Config
+from groupwise.config.marks import Mark, marked_keys
+from groupwise.config.schema import Config, ModelConfig
 from groupwise.errors import InputError, RunError
 from groupwise.models.hub import is_on_hub
 from groupwise.rundir.checksums import checkpoint_damage
@@ -15,7 +16,7 @@ from groupwise.services.orchestrator.resume import saved_config
 from groupwise.services.planning.examination import resolve_model
 from groupwise.services.reporting.output import chatter_to
 
-_MOVABLE = ("model.name", "model.adapter", "model.chat_template")
+_MOVABLE = [f"model.{key}" for key in marked_keys(ModelConfig, Mark.MODEL | Mark.TEMPLATE)]
 
 
 def _with_original_model(directory: RunDirectory, overrides: Sequence[str]) -> Config:

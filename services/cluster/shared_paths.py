@@ -5,19 +5,16 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
-from groupwise.config.frozen import FrozenModel
-from groupwise.config.functions import Function
+from groupwise.config.marks import Key, Mark, walk
 from groupwise.config.schema import Config
 from groupwise.config.section import is_template_file, is_url
-from groupwise.config.task import Reward
 from groupwise.errors import InputError
 from groupwise.rundir.directory import RunDirectory
 from groupwise.runtime.storage import local_path
 
 AnyConfig = TypeVar("AnyConfig", bound=Config)
-Code = TypeVar("Code", Reward, Function)
 
 # The working directory of `ray job submit`: a temporary copy, made anew on each node.
 _JOB_FOLDER = re.compile(r"/.*?/runtime_resources/working_dir_files/[^/]+(/|$)")
@@ -32,52 +29,20 @@ def relative_to_job(path: str) -> str:
 def with_paths(config: AnyConfig, change: Callable[[str], str]) -> AnyConfig:
     """Applies a function to each setting that may name a file or folder that an actor reads."""
 
-    def renamed(reference: str) -> str:
-        file, _, name = reference.rpartition(":")
-        return f"{change(file)}:{name}" if file.endswith(".py") else reference
+    def changed(value: Any, marks: Mark, key: Key) -> Any:
+        if not value or Mark.DRIVER in marks or (key[0] == "teacher" and config.teacher.url):
+            return value
+        if Mark.MODEL in marks or (Mark.TEMPLATE in marks and is_template_file(value)):
+            return change(value)
+        if Mark.CODE in marks and (parts := value.rpartition(":"))[0].endswith(".py"):
+            return f"{change(parts[0])}:{parts[2]}"
+        if Mark.COMMAND in marks:
+            return tuple(change(argument) if re.search(r"[./]", argument) else argument for argument in value)
+        if (key[0], key[-1]) == ("rewards", "args") and config.rewards[int(key[1])].name == "reward_model":
+            return value | {"model": change(str(value["model"]))} if "model" in value else value
+        return value
 
-    def changed(code: Code) -> Code:
-        return code.model_copy(update={"name": renamed(code.name)})
-
-    rewards = []
-    for reward in map(changed, config.rewards):
-        if reward.name == "reward_model" and reward.args and "model" in reward.args:
-            reward = reward.model_copy(update={"args": reward.args | {"model": change(str(reward.args["model"]))}})
-        rewards.append(reward)
-
-    def arguments(command: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(change(each) if re.search(r"[./]", each) else each for each in command)
-
-    environment = config.episode.environment
-    if isinstance(environment, dict):
-        environment = {name: changed(each) for name, each in environment.items()}
-    elif environment:
-        environment = changed(environment)
-    servers = (each.model_copy(update={"command": arguments(each.command)}) for each in config.episode.mcp)
-    template, reference = config.model.chat_template, config.objective.reference_model
-
-    def moved(model: FrozenModel) -> FrozenModel:
-        return model.model_copy(
-            update={key: change(path) for key in ("name", "adapter") if (path := getattr(model, key))}
-        )
-
-    return config.with_values(
-        {
-            "rewards": tuple(rewards),
-            "tools": tuple(map(changed, config.tools)),
-            "episode.function": config.episode.function and changed(config.episode.function),
-            "episode.command": arguments(config.episode.command),
-            "episode.environment": environment,
-            "episode.mcp": tuple(servers),
-            "objective.type": renamed(config.objective.type),
-            "objective.advantage": config.objective.advantage and changed(config.objective.advantage),
-            "objective.reference_model": reference and moved(reference),
-            "teacher": config.teacher if config.teacher.url else moved(config.teacher),
-            "model.name": change(config.model.name),
-            "model.adapter": config.model.adapter and change(config.model.adapter),
-            "model.chat_template": change(template) if template and is_template_file(template) else template,
-        }
-    )
+    return cast(AnyConfig, walk(Config, config, changed))
 
 
 def with_absolute_paths(config: Config) -> Config:

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from groupwise.config.marks import Mark
 from groupwise.config.schema import Config
 from groupwise.config.vllm_args import checked_vllm_args
 from groupwise.records import Completion, Group, Prompt, Request, Rollout, Scores
@@ -70,19 +71,13 @@ def probe_config(model: Path, output_dir: Path, like: Config | None) -> Config:
     )
     if like is None:
         return config
-    learner = {"workers", "zero_stage", "gradient_checkpointing", "offload_optimizer"}
-    learner |= {"packing", "head", "kernels", "bucket_mb"}
     machine = {key: value for key, value in checked_vllm_args(like).items() if key in _FOR_THE_MACHINE}
-    rollout = ("engine", "workers", "tensor_parallel", "colocate")
     return config.with_values(
-        {
-            "device": like.device,
-            "model.dtype": like.model.dtype,
+        like.marked(Mark.LAYOUT)
+        | {
             "learner.sequence_parallel": 1 if like.learner.least_ranks % 2 else 2,  # its heads are even, at least
             "rollout.vllm_args": config.rollout.vllm_args | machine,
         }
-        | {f"learner.{key}": getattr(like.learner, key) for key in learner}
-        | {f"rollout.{key}": getattr(like.rollout, key) for key in rollout}
         | {f"timeouts.{key}": getattr(like.timeouts, key) for key in like.timeouts.model_fields_set}
     )
 

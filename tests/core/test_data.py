@@ -8,11 +8,11 @@ from groupwise import InputError, load_config
 from groupwise.chat.prompting import Prompter
 from groupwise.config.task import Data, Source
 from groupwise.data import task as task_module
-from groupwise.data.earlier_runs import keep_recorded_rows
 from groupwise.data.examples import Examples
 from groupwise.data.order import Order
 from groupwise.data.sources import open_table
 from groupwise.data.task import OverlongPromptError, Task, read_examples
+from groupwise.rundir.migrations import keep_recorded_rows
 from tests.support.tiny import BOS, make_config, make_tokenizer
 
 ROWS = [("Bond, James?", "007"), ("Ten hundreds; é", "1,000"), ('Say "half"\nplease', "1/2"), ("Six twelves", "72")]
