@@ -32,10 +32,13 @@ T = TypeVar("T")
 
 
 class LearnerActor(Actor):
+    """One rank of the learner, as a Ray actor."""
+
     _learner: "Learner"
     _sender: "Sender"
     _writer: "BackgroundWriter"
-    _share: RankWork
+    _work: RankWork
+    _horizon: int  # the length of the learning-rate schedule, in steps
     _profiler: "Profiler"
 
     def __init__(self, log: Path, config: PlannedConfig, rank: int) -> None:
@@ -107,7 +110,8 @@ class LearnerActor(Actor):
             from groupwise.learner.sender import Sender
 
             gc.freeze()  # DeepSpeed runs a full collection a dozen times as it starts
-        self._learner = Learner(config, horizon, checkpoint)
+        self._learner = Learner(config, checkpoint)
+        self._horizon = horizon
         if checkpoint is None:
             self._learner.warm_up()
         self._sender = Sender(self._learner, self._rank, self._host)
@@ -117,10 +121,10 @@ class LearnerActor(Actor):
     async def shares_prompts(self) -> bool:
         return self._learner.paths.shared
 
-    async def receive(self, share: RankWork, references: Mapping[int, Awaitable[Group]]) -> list[int]:
+    async def receive(self, work: RankWork, references: Mapping[int, Awaitable[Group]]) -> list[int]:
         """Fetches its groups of the next step. Returns the places of those that were lost with their node."""
         fetched = dict(zip(references, await asyncio.gather(*references.values(), return_exceptions=True), strict=True))
-        self._share, self._groups = share, {place: each for place, each in fetched.items() if isinstance(each, Group)}
+        self._work, self._groups = work, {place: each for place, each in fetched.items() if isinstance(each, Group)}
         for each in fetched.values():
             if isinstance(each, BaseException) and not isinstance(each, ray.exceptions.RayError):
                 raise each
@@ -138,10 +142,12 @@ class LearnerActor(Actor):
         """The peak memory is this rank's: on a GPU its tensors since the last step, on a CPU its process so far."""
         import torch
 
+        from groupwise.learner.backend.process_group import all_gather
         from groupwise.learner.profiling.throughput import throughput
+        from groupwise.learner.step import train_step
 
-        metrics = self._learner.train(self._share, groups, steps_saved)
-        metrics |= throughput(self._learner.work_by_rank(), self._config.learner.sequence_parallel)
+        metrics = train_step(self._learner, self._work, groups, self._horizon, steps_saved)
+        metrics |= throughput(all_gather(self._learner.meter.work()), self._learner.dims)
         if self._config.device == "cpu":
             return metrics | {PEAK_MEMORY: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
         metrics[PEAK_MEMORY] = torch.cuda.max_memory_allocated() / 2**30

@@ -1,14 +1,11 @@
 """One rank of the learner. It needs `torch.distributed` to be set up, and nothing of Ray."""
 
-import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
@@ -16,39 +13,39 @@ from groupwise.config.planned import PlannedConfig
 from groupwise.errors import InputError, RunError
 from groupwise.learner.backend import zero
 from groupwise.learner.backend.deepspeed_compat import full_shape
+from groupwise.learner.backend.process_group import all_gather, current_dims
 from groupwise.learner.backend.sequence_parallel import RowSplit
-from groupwise.learner.batching.inputs import GroupSlice, filler
+from groupwise.learner.batching.inputs import filler
+from groupwise.learner.batching.micro_batches import GroupSlice
 from groupwise.learner.batching.packing import MicroBatch, lay_out
-from groupwise.learner.batching.rank_work import MiniBatchWork, RankWork, divide
+from groupwise.learner.batching.rank_work import MiniBatchWork, deal
 from groupwise.learner.checkpoint import snapshots
 from groupwise.learner.checkpoint.tensor_files import BackgroundWriter
-from groupwise.learner.losses import critic
 from groupwise.learner.losses.objectives import Sums, Totals, micro_batch_loss, tally_of
+from groupwise.learner.losses.prepared import MiniBatch, PreparedMicroBatch
 from groupwise.learner.losses.reference import FrozenCopy, WithoutAdapter
-from groupwise.learner.losses.schedules import learning_rate, next_kl_coef
 from groupwise.learner.losses.teacher import create_teacher
-from groupwise.learner.losses.terms import Tokens
 from groupwise.learner.model.fusion import fuse
-from groupwise.learner.model.policy import Outputs, Policy, experts_per_token, recompute_layers
+from groupwise.learner.model.policy import Policy, experts_per_token, recompute_layers
 from groupwise.learner.model.router_replay import RouterReplay
 from groupwise.learner.model.selfcheck import agree_on_paths, check_replay, check_split
 from groupwise.learner.profiling.flops import ModelFlops
-from groupwise.learner.profiling.throughput import RankThroughput, StepMeter
-from groupwise.learner.sampler_check import check_sampler
+from groupwise.learner.profiling.throughput import StepMeter
 from groupwise.models import lora
 from groupwise.models.loading import load_model
-from groupwise.records import Group, Metrics
-from groupwise.records.summary import GroupSummary
+from groupwise.records import Metrics
+from groupwise.records.datum import Datum
+from groupwise.records.summary import GroupSizes
 from groupwise.records.tally import Tally
 from groupwise.weight_sync.channel import plan_buckets
 from groupwise.weight_sync.contents import sent_tensors
 from groupwise.weight_sync.protocol import TensorSpec
 
-_GAP_METRICS = ("sampling/sampling_logp_difference/mean", "sampling/sampling_logp_difference/max")
-
 
 @dataclass
 class LearnerState:
+    """The counters that a checkpoint holds beside the tensors."""
+
     kl_coef: float
     step: int = 0
     reference_step: int = 0  # the step whose weights the reference has; 0 is the base model
@@ -56,98 +53,72 @@ class LearnerState:
     skipped_in_a_row: int = 0
 
 
-@dataclass
-class _Pass:
-    """A micro-batch, and what stays the same about it through the updates of a step."""
-
-    batch: MicroBatch
-    real: bool
-    old_logprobs: Tensor | None = None
-    reference_logprobs: Tensor | None = None
-    teacher_logprobs: Tensor | None = None
-    teacher_gap: Tensor | None = None
-    targets: critic.Targets | None = None
-
-    def note_start(self, outputs: Outputs) -> None:
-        """Takes the outputs of the weights that the step began with."""
-        self.old_logprobs = outputs.logprobs.detach()
-        if self.teacher_logprobs is not None:
-            self.teacher_gap = self.teacher_logprobs - outputs.whole_logprobs
-
-
-@dataclass(frozen=True)
-class _MiniBatch:
-    passes: list[_Pass]  # this rank's
-    totals: Totals
-
-
 class Learner:
-    def __init__(self, config: PlannedConfig, horizon: int, checkpoint: Path | None = None) -> None:
-        """`horizon` is the schedule's length in steps."""
-        self.config = config
+    """A model and its optimizer on one rank. Call `forward_backward(data)`, and then `optim_step(lr)`.
+
+    With several ranks, every rank makes every call.
+    """
+
+    def __init__(self, config: PlannedConfig, checkpoint: Path | None = None) -> None:
+        self.config, self.dims = config, current_dims(config.learner)
         self.device = (
             torch.device("cuda", torch.cuda.current_device()) if config.device == "cuda" else torch.device("cpu")
         )
-        self.state = LearnerState(config.objective.kl_coef)
-        self.progress = 0
+        self.progress = 0  # grows with any work done, for the heartbeat
         self.bucket_bytes = int(config.learner.bucket_mb * 2**20)
-        self._horizon = horizon
-        self._has_updated = False
+        self.has_updated = self._has_gradient = False
         saved = snapshots.read_state(checkpoint) if checkpoint else None
-        if saved:
-            self.state = LearnerState(**saved["learner"])
-            if config.objective.kl_target is None or not self.state.kl_coef:
-                self.state.kl_coef = config.objective.kl_coef
-            if not self.state.kl_coef:
-                self.state.reference_step = 0
+        self.state = LearnerState(**saved["learner"]) if saved else LearnerState(0.0)
+        if config.objective.kl_target is None or not self.state.kl_coef:
+            self.state.kl_coef = config.objective.kl_coef
+        if not self.state.kl_coef:
+            self.state.reference_step = 0
 
-        images = bool(config.data.image_column)
-        self.model = load_model(config.model, weights=zero.loads_weights(config), images=images)
-        if config.objective.aux_coef and not experts_per_token(self.model):
-            raise InputError(f"objective.aux_coef: {config.model.name} is no mixture of experts; set it to 0")
-        if config.learner.zero_stage != 3:
-            self.model.to(self.device)
-        self.paths = agree_on_paths(self.model, config, self.device)
-        if config.lora.rank:
-            lora.add(self.model, config, as_reference=bool(self.state.kl_coef) and not config.objective.reference_model)
-        if config.learner.gradient_checkpointing:
-            recompute_layers(self.model)
-        balance, has_critic = config.objective.aux_coef > 0, config.objective.has_critic
-        unfused = fuse(self.model, config, self.device)
-        replay = RouterReplay(self.model) if config.replays_routes else None
-        policy = Policy(
-            self.model,
-            config.sampling.temperature,
-            chunked=self.paths.chunked,
-            balance=balance,
-            critic=has_critic,
-            images=images,
-            replay=replay,
-        )
-        self.trained = policy.trained()
-        self._meter = StepMeter(ModelFlops.of(self.model), self.device, config.model.dtype)
-        if checkpoint and zero.loads_weights(config):
-            snapshots.load_weights(self.model, self.trained, checkpoint, "weights")
-        self.engine = zero.ZeroEngine(policy, config, self.device, policy.value_head)
-        self._split = split = RowSplit.among_ranks(config.learner.sequence_parallel)
-        if split:
-            check_split(
-                lambda batches: [self.engine(batch).logprobs for batch in batches],
-                self.model,
-                config,
-                self.paths,
-                split,
-                self.device,
-            )
-        self.notices = self.paths.notices + unfused
-        if replay:
-            self.notices += check_replay(self.engine, self.model, config, replay, self.paths, self.device)
+        self._create_policy(checkpoint)
         self.reference = self._create_reference(checkpoint) if self.state.kl_coef else None
-        self.teacher = create_teacher(config, self.engine, self.paths, self.device, split)
+        self.teacher = create_teacher(config, self.engine, self.paths, self.device, self._split)
         self.notices += self.teacher.notices if self.teacher else ()
         if checkpoint and saved:
             self._idle_update()
             snapshots.load_optimizer(self.model, self.trained, self.engine, checkpoint, saved["updates"])
+
+    def _create_policy(self, checkpoint: Path | None) -> None:
+        """Loads the model, takes the fast paths that pass their self-checks, and hands it to DeepSpeed."""
+        config, objective, images = self.config, self.config.objective, bool(self.config.data.image_column)
+        model = self.model = load_model(config.model, weights=self.dims.loads_weights, images=images)
+        if objective.aux_coef and not experts_per_token(model):
+            raise InputError(f"objective.aux_coef: {config.model.name} is no mixture of experts; set it to 0")
+        if not self.dims.shards_weights:
+            model.to(self.device)
+        self.paths = agree_on_paths(model, config, self.device)
+        if config.lora.rank:
+            lora.add(model, config, as_reference=bool(self.state.kl_coef) and not objective.reference_model)
+        if config.learner.gradient_checkpointing:
+            recompute_layers(model)
+        self.notices: tuple[str, ...] = self.paths.notices + fuse(model, config, self.device)
+        replay = RouterReplay(model) if config.replays_routes else None
+        policy = Policy(
+            model,
+            config.sampling.temperature,
+            chunked=self.paths.chunked,
+            balance=objective.aux_coef > 0,
+            critic=objective.algorithm.has_value_head,
+            images=images,
+            replay=replay,
+        )
+        self.trained = policy.trained()
+        self.meter = StepMeter(ModelFlops.of(model), self.device, config.model.dtype)
+        if checkpoint and self.dims.loads_weights:
+            snapshots.load_weights(model, self.trained, checkpoint, "weights")
+        self.engine = zero.ZeroEngine(policy, config, self.device, policy.value_head)
+        self._split = RowSplit.among_ranks(self.dims)
+        if self._split:
+            check_split(self._logprobs, model, config, self.paths, self._split, self.device)
+        if replay:
+            self.notices += check_replay(self.engine, model, config, replay, self.paths, self.device)
+
+    def _logprobs(self, batches: Iterable[MicroBatch]) -> list[Tensor]:
+        return [self.engine(batch).logprobs for batch in batches]
 
     def _create_reference(self, checkpoint: Path | None) -> WithoutAdapter | FrozenCopy:
         config = self.config
@@ -175,182 +146,35 @@ class Learner:
         )
         self.engine.step(0.0)
 
-    def step(self, groups: Sequence[Group], steps_saved: float = 0.0) -> Metrics:
-        """`train`, for ranks that each have the whole batch."""
-        shares = divide(
-            list(map(GroupSummary.of, groups)), self.config, dist.get_world_size(), shared=self.paths.shared
-        )
-        return self.train(shares[dist.get_rank()], dict(enumerate(groups)), steps_saved)
+    def forward_backward(self, batch: Sequence[Datum] | MiniBatch) -> Metrics:
+        """Adds the gradient of the batch's loss to the one accumulated so far. Returns the loss and its metrics.
 
-    def train(self, share: RankWork, groups: Mapping[int, Group], steps_saved: float = 0.0) -> Metrics:
-        """One step. Every rank does its share, and returns the same metrics.
-
-        `steps_saved` is by how many steps the run has become shorter than its schedule.
+        Every rank is given the whole batch, and computes its own part. To make several updates from one batch, with
+        ratios to the weights that it began with, pass the mini-batches of `prepare`.
         """
-        objective, state = self.config.objective, self.state
-        self._meter.reset()
-        with self._meter.phase("layout"):
-            minibatches = [self._prepare(minibatch, groups) for minibatch in share.minibatches]
-        with self._meter.phase("old_and_reference"):
-            assessment = self._score_before_updates(minibatches)
+        if not isinstance(batch, MiniBatch):
+            [batch], prepared_metrics = self.prepare([self._plan(batch)], dict(enumerate(batch)))
+            return prepared_metrics | self.forward_backward(batch)
+        with self.meter.phase("forward_backward"):
+            sums = [(micro_batch, self._accumulate(micro_batch, batch.totals)) for micro_batch in batch.micro_batches]
+            tally = tally_of([own for micro_batch, own in sums if not micro_batch.is_filler])
+        self._has_gradient = True
+        return self.over_all_ranks(tally).values()
 
-        updates = Tally()
-        rates = [
-            learning_rate(
-                state.step * objective.updates_per_batch + index,
-                self._horizon * objective.updates_per_batch,
-                self.config.optimizer,
-                steps_saved * objective.updates_per_batch,
-            )
-            for index in range(objective.updates_per_batch)
-        ]
-        updates.observe("learning_rate", rates)
-        for index, rate in enumerate(rates if minibatches else ()):
-            local = self._gradient(minibatches[index % len(minibatches)])
-            if share.checks_sampler and not self._has_updated:
-                self._check_sampler(minibatches)
-            for name, value in self._update(local, rate).items():
-                if name.endswith("/max") and value is not None:
-                    updates.peak(name, value)
-                else:
-                    updates.observe(name, [value])
+    def optim_step(self, lr: float) -> float | None:
+        """Applies the accumulated gradient with AdamW, and returns its norm before clipping.
 
-        metrics: Metrics = dict.fromkeys(self._metric_names()) | assessment | updates.values() | self._meter.timings()
-        if not self.config.has_sampler_parity:
-            metrics |= dict.fromkeys(_GAP_METRICS)
-        metrics["frac_groups_skipped"] = share.frac_groups_skipped
-        metrics["updates_skipped"] = state.updates_skipped
-        state.step += 1
-        if self.reference is not None:
-            metrics["kl_coef"] = state.kl_coef
-            state.kl_coef = next_kl_coef(state.kl_coef, metrics["kl"], objective)
-            if objective.reference_reset_every and state.step % objective.reference_reset_every == 0:
-                assert isinstance(self.reference, FrozenCopy)
-                zero.copy_weights(self.model, self.reference.model)
-                state.reference_step = state.step
-        return metrics
-
-    def work_by_rank(self) -> list[RankThroughput]:
-        """Of the last step. Every rank must call this."""
-        ranks: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(ranks, self._meter.work())
-        return ranks
-
-    def _metric_names(self) -> list[str]:
-        """Those that a step reports even when it observed nothing."""
-        objective = self.config.objective
-        names = ["loss", *objective.loss_parts, "grad_norm", "entropy", "clip_ratio/region_mean", *_GAP_METRICS]
-        return [*names, "kl", *(["teacher/kl"] if self.teacher else [])]
-
-    def _prepare(self, share: MiniBatchWork, groups: Mapping[int, Group]) -> _MiniBatch:
-        laid_out = functools.partial(lay_out, device=self.device, shared=self.paths.shared, split=self._split)
-        piece = functools.partial(GroupSlice.of, has_mixture=self.config.objective.samples_a_mixture)
-        batches = ([piece(part, groups[part.group].rollout) for part in parts] for parts in share.micro_batches)
-        passes = [_Pass(laid_out(pieces), real=True) for pieces in batches]
-        passes += [_Pass(laid_out([filler()]), real=False) for _ in range(share.fillers)]
-        return _MiniBatch(passes, Totals(share.completions, share.tokens, self.config.sampling.max_new_tokens))
-
-    @torch.no_grad()
-    def _score_before_updates(self, minibatches: list[_MiniBatch]) -> Metrics:
-        objective, passes = (
-            self.config.objective,
-            [forward_pass for part in minibatches for forward_pass in part.passes],
-        )
-        if self.reference is not None and passes:
-            for each, logprobs in zip(
-                passes, self.reference.logprobs([forward_pass.batch for forward_pass in passes]), strict=True
-            ):
-                each.reference_logprobs = logprobs
-                self.progress += 1
-        if self.teacher is not None and passes:
-            for each, logprobs in zip(
-                passes, self.teacher.logprobs([forward_pass.batch for forward_pass in passes]), strict=True
-            ):
-                each.teacher_logprobs = logprobs
-                self.progress += 1
-        seen = []
-        # Without a critic, the first update's own forward pass gives all that the first mini-batch needs.
-        first = 0 if objective.has_critic else 1
-        for each in (forward_pass for part in minibatches[first:] for forward_pass in part.passes):
-            each.note_start(outputs := self.engine(each.batch))
-            if (values := outputs.values) is not None:
-                anchor = outputs.logprobs if each.reference_logprobs is None else each.reference_logprobs
-                seen.append(critic.Seen(each.batch, values, outputs.logprobs - anchor, each.real))
-            self.progress += 1
-        if not seen:
-            return {}
-        targets, metrics = critic.assess(seen, objective, self.state.kl_coef, self._over_all_ranks)
-        for each, own in zip(passes, targets, strict=True):
-            each.targets = own
-        return metrics
-
-    def _accumulate(self, each: _Pass, totals: Totals) -> Sums:
-        """A forward and a backward pass. Nothing of their graph outlives this call, to lie beside the next one's."""
-        batch = each.batch
-        with record_function("forward"):
-            logprobs, entropy, balance, values, _ = outputs = self.engine(batch)
-        if each.old_logprobs is None:
-            each.note_start(outputs)
-        assert each.old_logprobs is not None
-        tokens = Tokens(
-            logprobs,
-            each.old_logprobs,
-            batch.sampler_logprobs,
-            each.reference_logprobs,
-            entropy,
-            batch.owners,
-            batch.advantages,
-            values,
-            each.targets,
-            teacher_gap=each.teacher_gap,
-            teacher_weight=self.config.teacher.weight,
-        )
-        with record_function("loss"):
-            loss, sums = micro_batch_loss(
-                tokens, balance, totals, self.config.objective, self.state.kl_coef, batch.own_tokens
-            )
-        with record_function("backward"):
-            self.engine.backward(loss if each.real else 0 * loss)
-        if each.real:
-            self._meter.count(batch)
-        self.progress += 1
-        return sums
-
-    def _gradient(self, minibatch: _MiniBatch) -> Tally:
-        """Accumulates an update's gradient. Returns what this rank measured."""
-        with self._meter.phase("forward_backward"):
-            measured = [
-                (forward_pass, self._accumulate(forward_pass, minibatch.totals)) for forward_pass in minibatch.passes
-            ]
-            return tally_of([sums for each, sums in measured if each.real])
-
-    def _check_sampler(self, minibatches: list[_MiniBatch]) -> None:
-        """After the first gradient, when every pass has the log-probs of the weights that the step began with."""
-        passes = (forward_pass for part in minibatches for forward_pass in part.passes if forward_pass.real)
-        gaps = [
-            forward_pass.old_logprobs - forward_pass.batch.sampler_logprobs
-            for forward_pass in passes
-            if forward_pass.old_logprobs is not None
-        ]
-        check_sampler(gaps, self.config, self._over_all_ranks, has_experts=bool(experts_per_token(self.model)))
-
-    def _update(self, local: Tally, rate: float) -> Metrics:
-        """One optimizer update, by the accumulated gradient. One that is skipped observes nothing."""
-        with self._meter.phase("optimizer"):
-            grad_norm = self.engine.step(rate)
-
-        if grad_norm is None:
-            self._count_skip()
-            return {}
-        self.state.skipped_in_a_row, self._has_updated = 0, True
-        whole = self._over_all_ranks(local)
-        parts = self.config.objective.loss_parts
-        for name in parts:
-            whole.add(name, 0.0)
-        means = whole.values()
-        return means | {"loss": math.fsum(means[name] or 0.0 for name in parts), "grad_norm": grad_norm}
-
-    def _count_skip(self) -> None:
+        A gradient that is not finite is dropped, and the result is None.
+        """
+        if not self._has_gradient:
+            raise InputError("optim_step has no gradient to apply; call forward_backward first")
+        if not 0 <= lr < math.inf:
+            raise InputError(f"optim_step: the learning rate must be finite and at least 0, not {lr}")
+        with self.meter.phase("optimizer"):
+            grad_norm, self._has_gradient = self.engine.step(lr), False
+        if grad_norm is not None:
+            self.state.skipped_in_a_row, self.has_updated = 0, True
+            return grad_norm
         self.state.updates_skipped += 1
         self.state.skipped_in_a_row += 1
         if self.state.skipped_in_a_row >= self.config.optimizer.max_skipped_updates:
@@ -358,6 +182,103 @@ class Learner:
                 f"{self.state.skipped_in_a_row} updates in a row had a non-finite gradient and were skipped "
                 "(optimizer.max_skipped_updates); lower optimizer.lr, or look for a reward of huge size"
             )
+        return None
+
+    def _plan(self, data: Sequence[Datum]) -> MiniBatchWork:
+        unit_size, parts = self.config.objective.algorithm.unit_size, []
+        vocabulary = self.model.config.get_text_config().vocab_size
+        for place, datum in enumerate(data):
+            sizes = GroupSizes.of(datum.prompt, datum.hinted_prompt, datum.completions)
+            members = tuple(index for index, count in enumerate(sizes.loss_tokens) if count)
+            sequences = (datum.prompt, *(completion.token_ids for completion in datum.completions))
+            if any(ids.min() < 0 or ids.max() >= vocabulary for ids in sequences):
+                raise InputError(f"datum {place} has a token id outside the model's vocabulary of {vocabulary}")
+            if unit_size and len(members) != unit_size:
+                raise InputError(f"datum {place}: {self.config.objective.type} needs {unit_size} completions in each")
+            if datum.has_logprobs != data[0].has_logprobs:
+                raise InputError(f"datum {place}: give a sampler's logprobs for every datum of a batch, or for none")
+            if members:
+                parts.append(GroupSlice(place, sizes, members, whole=bool(unit_size)))
+        if not parts:
+            raise InputError("forward_backward was given no token to compute a loss on")
+        budget = self.config.learner.micro_batch_tokens
+        return deal(parts, parts, budget, self.dims, shared=self.paths.shared)[self.dims.data_rank]
+
+    def prepare(self, work: Sequence[MiniBatchWork], data: Mapping[int, Datum]) -> tuple[list[MiniBatch], Metrics]:
+        """Lays out this rank's mini-batches, and computes all that depends on the weights before the first update."""
+        with self.meter.phase("layout"):
+            minibatches = [self._lay_out(own, data) for own in work]
+        with self.meter.phase("old_and_reference"), torch.no_grad():
+            return minibatches, self._score(minibatches) if minibatches else {}
+
+    def _lay_out(self, work: MiniBatchWork, data: Mapping[int, Datum]) -> MiniBatch:
+        contents = [[data[part.group].select(part.members) for part in parts] for parts in work.micro_batches]
+        batches = [
+            lay_out(own, self.device, shared=self.paths.shared, split=self._split)
+            for own in contents + [[filler()]] * work.fillers
+        ]
+        return MiniBatch(
+            [PreparedMicroBatch(batch, is_filler=index >= len(contents)) for index, batch in enumerate(batches)],
+            Totals(work.completions, work.tokens, self.config.sampling.max_new_tokens),
+        )
+
+    def _score(self, minibatches: list[MiniBatch]) -> Metrics:
+        algorithm = self.config.objective.algorithm
+        prepared = [micro_batch for minibatch in minibatches for micro_batch in minibatch.micro_batches]
+        batches = [micro_batch.batch for micro_batch in prepared]
+        if self.reference is not None:
+            for micro_batch, logprobs in zip(prepared, self.reference.logprobs(batches), strict=True):
+                micro_batch.reference_logprobs = logprobs
+                self.progress += 1
+        if self.teacher is not None:
+            for micro_batch, logprobs in zip(prepared, self.teacher.logprobs(batches), strict=True):
+                micro_batch.teacher_logprobs = logprobs
+                self.progress += 1
+        # Without a critic, the first update's own forward pass gives all that the first mini-batch needs.
+        first = 0 if algorithm.has_value_head else len(minibatches[0].micro_batches)
+        with_values = []
+        for micro_batch in prepared[first:]:
+            tokens = micro_batch.tokens(self.engine(micro_batch.batch), self.config.teacher.weight)
+            if algorithm.has_value_head and not micro_batch.is_filler:
+                with_values.append((micro_batch, tokens))
+            self.progress += 1
+        if not algorithm.has_value_head:
+            return {}
+        targets, metrics = algorithm.critic_targets(
+            [tokens for _, tokens in with_values], self.state.kl_coef, self.over_all_ranks
+        )
+        for (micro_batch, _), own in zip(with_values, targets, strict=True):
+            micro_batch.targets = own
+        return metrics
+
+    def _accumulate(self, micro_batch: PreparedMicroBatch, totals: Totals) -> Sums:
+        """A forward and a backward pass. Nothing of their graph outlives this call, to lie beside the next one's."""
+        batch, objective = micro_batch.batch, self.config.objective
+        with record_function("forward"):
+            outputs = self.engine(batch)
+        tokens = micro_batch.tokens(outputs, self.config.teacher.weight)
+        with record_function("loss"):
+            loss, sums = micro_batch_loss(
+                tokens, outputs.balance, totals, objective, self.state.kl_coef, batch.own_tokens
+            )
+        with record_function("backward"):
+            self.engine.backward(0 * loss if micro_batch.is_filler else loss)
+        if not micro_batch.is_filler:
+            self.meter.count(batch)
+        self.progress += 1
+        return sums
+
+    def over_all_ranks(self, local: Tally) -> Tally:
+        whole = Tally()
+        for tally in self.dims.per_data_rank(all_gather(local)):
+            whole.merge(tally)
+        return whole
+
+    def reset_reference(self) -> None:
+        """Makes the reference a copy of the present policy."""
+        assert isinstance(self.reference, FrozenCopy)
+        zero.copy_weights(self.model, self.reference.model)
+        self.state.reference_step = self.state.step
 
     def manifest(self) -> tuple[TensorSpec, ...]:
         return tuple(
@@ -392,12 +313,3 @@ class Learner:
         reference = (each for each in reference if each[0] in self.trained)
         state = {"learner": asdict(self.state), "updates": self.engine.updates}
         return snapshots.begin_save(folder, self.trained, self.engine, reference, state, on_progress)
-
-    def _over_all_ranks(self, local: Tally) -> Tally:
-        """Ranks that share their rows have measured the same."""
-        tallies: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(tallies, local)
-        whole = Tally()
-        for tally in tallies[:: self.config.learner.sequence_parallel]:
-            whole.merge(tally)
-        return whole

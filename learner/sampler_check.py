@@ -66,10 +66,8 @@ def check_sampler(
         whole, capped = torch.stack([distance.nansum(), distance.clamp(max=_CAP * limit).nansum()]).tolist()
         local.add("gap", whole, len(gap))
         local.add("capped", capped, len(gap))
-    local.add("tokens", sum(map(len, gaps)), 0)
-    totals = over_all_ranks(local)
-    totals.add("tokens", 0)  # with a count of 1, its mean is its sum
-    found = totals.values()
+    local.accumulate("tokens", sum(map(len, gaps)))
+    found = over_all_ranks(local).values()
     if (tokens := found["tokens"]) and (found["capped"] or 0.0) > limit * (1 + _OUTLIERS * _CAP / tokens):
         raise RunError(
             "the sampler and the learner have the same weights and disagree (sampler_mismatch): over "

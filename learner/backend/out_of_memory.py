@@ -20,11 +20,11 @@ def advice(config: PlannedConfig, longest: int | None) -> str:
             if learner.sequence_parallel < learner.workers:
                 remedies.append(f"raise learner.sequence_parallel (now {learner.sequence_parallel})")
     if config.device == "cuda":
-        if learner.workers != 1 and learner.zero_stage != 3:
+        if learner.workers != 1 and not learner.parallel_dims().shards_weights:
             remedies.append(f"raise learner.zero_stage (now {learner.zero_stage})")
         if not (learner.offload_optimizer or config.lora.rank):
             remedies.append("set learner.offload_optimizer")
-        if learner.zero_stage == 3:
+        if learner.parallel_dims().shards_weights:
             remedies.append("raise learner.workers")
     if not config.lora.rank:
         remedies.append("train a LoRA adapter (lora.rank)")

@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from groupwise.config.parallel_dims import ParallelDims
+
 
 class _Exchange(torch.autograd.Function):
     """Part i of the first axis goes to rank i. It is its own inverse."""
@@ -43,13 +45,12 @@ class RowSplit:
     group: Any = None
 
     @classmethod
-    def among_ranks(cls, size: int) -> Self | None:
-        """Every rank must call this. Neighbours share, since they are most likely on one node."""
-        if size == 1:
+    def among_ranks(cls, dims: ParallelDims) -> Self | None:
+        """Every rank must call this. Neighbouring ranks share, since they are on one node."""
+        if (size := dims.sequence_parallel) == 1:
             return None
-        starts = range(0, dist.get_world_size(), size)
-        groups = [dist.new_group(list(range(start, start + size))) for start in starts]
-        return cls(size, dist.get_rank() % size, groups[dist.get_rank() // size])
+        groups = [dist.new_group(list(range(start, start + size))) for start in range(0, dims.world_size, size)]
+        return cls(size, dims.rank % size, groups[dims.data_rank])
 
     def stretch(self, tokens: int) -> range:
         """This rank's part of a row. All are equally long, so the last may reach into padding."""

@@ -15,6 +15,7 @@ from groupwise.config.planned import PlannedConfig
 from groupwise.errors import RunError
 from groupwise.learner.backend import deepspeed_compat, zero_buffers
 from groupwise.learner.backend.deepspeed_compat import GuardedAdamW, own_shard
+from groupwise.learner.backend.process_group import current_dims
 
 deepspeed_compat.skip_compiling_shared_memory_op()
 
@@ -54,11 +55,6 @@ def _move_buffers(module: nn.Module, device: torch.device) -> None:
         buffer.data = buffer.data.to(device)
 
 
-def loads_weights(config: PlannedConfig) -> bool:
-    """Whether this rank reads the model's weights. Under ZeRO-3 rank 0 alone does, and sends each rank its shard."""
-    return config.learner.zero_stage != 3 or dist.get_rank() == 0
-
-
 def _partition(module: nn.Module, settings: dict[str, Any], device: torch.device) -> None:
     """Shards rank 0's weights tensor by tensor, so that no device and no other rank ever holds the whole model."""
     parameters = dict(module.named_parameters())
@@ -87,7 +83,7 @@ def frozen(module: nn.Module, config: PlannedConfig, device: torch.device) -> nn
     """A model for forward passes only, sharded when the trained one is."""
     module.requires_grad_(False)
     offload = config.learner.offload_reference
-    if config.learner.zero_stage != 3:
+    if not config.learner.parallel_dims().shards_weights:
         _move_buffers(module, device)
         return module if offload else module.to(device)
     settings = _settings(config)
@@ -125,7 +121,8 @@ class ZeroEngine:
         self, module: nn.Module, config: PlannedConfig, device: torch.device, critic: nn.Module | None = None
     ) -> None:
         """`critic` is a part of the module that has a learning rate of its own."""
-        self._stage = config.learner.zero_stage
+        self._dims = current_dims(config.learner)
+        self._stage = self._dims.zero_stage
         settings = config.optimizer
         own = list(critic.parameters()) if critic else []
         trained = [
@@ -137,7 +134,7 @@ class ZeroEngine:
         vectors = [parameter for parameter in trained if parameter.ndim <= 1]
         groups = [{"params": matrices, "weight_decay": settings.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
         groups.append({"params": own, "weight_decay": 0.0, "lr_ratio": config.objective.value_lr_ratio})
-        if self._stage == 3:
+        if self._dims.shards_weights:
             _partition(module, _settings(config), device)
         else:
             module.to(device)
@@ -148,7 +145,7 @@ class ZeroEngine:
         self._engine = deepspeed.initialize(
             model=module, optimizer=self._adam, config=_settings(config), dist_init_required=False
         )[0]
-        if dist.get_world_size() == 1 and self._stage == 1 and config.model.dtype == "bfloat16":
+        if self._dims.world_size == 1 and self._stage == 1 and config.model.dtype == "bfloat16":
             self._engine.enable_backward_allreduce = False  # it would copy the whole gradient twice, to add nothing
 
     def __call__(self, *inputs: Any) -> Any:
@@ -156,7 +153,7 @@ class ZeroEngine:
 
     def backward(self, loss: Tensor) -> None:
         # DeepSpeed averages over ranks, and each rank's loss is already its share of the whole.
-        self._engine.backward(loss * dist.get_world_size(), scale_wrt_gas=False)
+        self._engine.backward(loss * self._dims.world_size, scale_wrt_gas=False)
 
     def step(self, lr: float) -> float | None:
         """The gradient's norm before clipping, or None if it was not finite and nothing was changed."""
@@ -195,10 +192,10 @@ class ZeroEngine:
 
     def write(self, parameter: nn.Parameter, state: State, value: Tensor) -> None:
         """Sets a master weight or moment from the whole tensor. Moments exist only after a first update."""
-        if self._stage == 3:
+        if self._dims.shards_weights:
             # DeepSpeed slices the value as if the ranks divided it evenly, so hand it this rank's padded shard.
             size = own_shard(parameter).numel()
-            shard = value.flatten()[size * dist.get_rank() :][:size]
+            shard = value.flatten()[size * self._dims.rank :][:size]
             value = nn.functional.pad(shard, (0, size - len(shard)))
             if state == "weights":
                 fragments.safe_set_local_fp32_param(parameter, value)

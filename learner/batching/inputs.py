@@ -1,14 +1,12 @@
 """Placing prompts and completions in a micro-batch's rows."""
 
-import functools
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from groupwise.learner.batching.layout import Segment, indices
-from groupwise.learner.batching.micro_batches import Part
-from groupwise.records import UNKNOWN_EXPERT, Completion, Picture, Rollout, Routes, TokenIds, Visuals
-from groupwise.records.branches import Branches, Numbers, common_length
+from groupwise.records import UNKNOWN_EXPERT, Completion, Picture, Routes, TokenIds, Visuals
+from groupwise.records.branches import Numbers, common_length
+from groupwise.records.datum import Datum
 
 # A common start is shared if it has this many tokens, and this share of them all. Less does not pay for the cut.
 _LEAST_TOKENS, _LEAST_SHARE = 4, 1 / 8
@@ -18,44 +16,11 @@ _NOTHING: Numbers = np.zeros(0, np.int64)
 Placed = list[tuple[TokenIds, Numbers]]
 
 
-@dataclass(frozen=True)
-class GroupSlice:
-    """A prompt and those of its completions that go into one micro-batch."""
-
-    prompt: TokenIds
-    completions: tuple[Completion, ...]
-    advantages: tuple[float, ...]
-    visuals: Visuals = field(default_factory=Visuals)
-    has_mixture: bool = False  # whether it is a pair whose second completion is not the policy's own
-    hinted_prompt: TokenIds | None = None
-    prompt_routes: Routes | None = None
-
-    @classmethod
-    def of(cls, part: Part, rollout: Rollout, *, has_mixture: bool = False) -> "GroupSlice":
-        prompt, completions = rollout.request.prompt, tuple(rollout.completions[index] for index in part.members)
-        hinted, routes = prompt.hinted_ids, rollout.prompt_routes
-        return cls(prompt.token_ids, completions, part.advantages, prompt.visuals, has_mixture, hinted, routes)
-
-    @property
-    def tokens(self) -> int:
-        # A completion's last token predicts nothing, so it is no input.
-        return len(self.prompt) + sum(len(completion.token_ids) - 1 for completion in self.completions)
-
-    @functools.cached_property
-    def branches(self) -> list[Branches]:
-        return [Branches(len(self.prompt), completion) for completion in self.completions]
-
-    @functools.cached_property
-    def rows(self) -> list[int]:
-        """The lengths of its padded rows: one for each completion, or for each of its branches."""
-        return [len(path) for branch in self.branches for path in branch.paths()]
-
-
-def filler() -> GroupSlice:
+def filler() -> Datum:
     """The smallest input there is, for a rank that must keep pace with the others and has nothing to do."""
     token = np.zeros(1, np.int32)
     completion = Completion.written(token)
-    return GroupSlice(np.zeros(2, np.int32), (completion,) * 2, (0.0,) * 2)
+    return Datum(np.zeros(2, np.int32), (completion,) * 2, (0.0,) * 2)
 
 
 def _part_of(routes: Routes | None, which: slice | Numbers) -> Routes | None:
@@ -63,7 +28,7 @@ def _part_of(routes: Routes | None, which: slice | Numbers) -> Routes | None:
 
 
 class Inputs:
-    """A micro-batch's inputs, as they are placed."""
+    """Builds a micro-batch's rows, one datum after another."""
 
     def __init__(self, rows: int, width: int) -> None:
         self.shape = rows, width
@@ -108,14 +73,14 @@ class Inputs:
         alike.append((ids, places := np.concatenate([known, indices(own)])))
         return places
 
-    def add_shared(self, piece: GroupSlice) -> None:
-        visuals, start = piece.visuals, len(piece.prompt)
+    def add_shared(self, datum: Datum) -> None:
+        visuals, start = datum.visuals, len(datum.prompt)
         self.pictures += [(picture, self._end) for picture in visuals.pictures]
         prompt = self._extend(
-            _NOTHING, piece.prompt, visuals, piece.prompt_routes, [] if visuals.pictures else self._prompts
+            _NOTHING, datum.prompt, visuals, datum.prompt_routes, [] if visuals.pictures else self._prompts
         )
         straight: Placed = []
-        for completion, branches in zip(piece.completions, piece.branches, strict=True):
+        for completion, branches in zip(datum.completions, datum.branches, strict=True):
             places = np.pad(prompt, (0, len(completion.token_ids) - 1))
             for own, before in branches.stretches[1:]:
                 stretch = slice(own.start - start, own.stop - start)
@@ -130,15 +95,15 @@ class Inputs:
         self.ids, self.positions = self.ids[: self._end], self.positions[:, : self._end]
         self.routes = _part_of(self.routes, slice(self._end))
 
-    def add_padded(self, piece: GroupSlice) -> None:
+    def add_padded(self, datum: Datum) -> None:
         """A token that is on several paths counts on the last of them."""
-        for completion, branches in zip(piece.completions, piece.branches, strict=True):
-            ids, routes = np.concatenate([piece.prompt, completion.token_ids[:-1]]), None
-            if piece.prompt_routes is not None and completion.routes is not None:
-                routes = np.concatenate([piece.prompt_routes, completion.routes])
+        for completion, branches in zip(datum.completions, datum.branches, strict=True):
+            ids, routes = np.concatenate([datum.prompt, completion.token_ids[:-1]]), None
+            if datum.prompt_routes is not None and completion.routes is not None:
+                routes = np.concatenate([datum.prompt_routes, completion.routes])
             places = np.zeros(len(ids), np.int64)
             for path in branches.paths():
-                self.pictures += [(picture, self._end) for picture in piece.visuals.pictures]
-                places[path] = indices(row := self._place(ids[path], 0, piece.visuals, _part_of(routes, path)))
+                self.pictures += [(picture, self._end) for picture in datum.visuals.pictures]
+                places[path] = indices(row := self._place(ids[path], 0, datum.visuals, _part_of(routes, path)))
                 self._end = row.start + self.shape[1]
             self.sequences.append(places)

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from groupwise.errors import RunError
 from groupwise.learner.backend.sequence_parallel import RowSplit
-from groupwise.learner.batching.inputs import GroupSlice, Inputs
+from groupwise.learner.batching.inputs import Inputs
 from groupwise.learner.batching.layout import Layout, send
 from groupwise.records import UNKNOWN_EXPERT, KeptSets, Picture, Routes, TokenIds
+from groupwise.records.datum import Datum
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class MicroBatch:
     sampler_logprobs: Tensor  # [T]
     owners: Tensor  # [T] which completion the token is in
     advantages: Tensor  # [S]
-    pieces: tuple[GroupSlice, ...]
+    data: tuple[Datum, ...]
     kept: KeptSets | None  # with top-p or top-k
     own_tokens: Tensor | None  # if some tokens are a mixture's, the indices of the others
     routes: Routes | None  # of each input. They are large, so they stay on the host until its pass
@@ -45,32 +46,30 @@ class MicroBatch:
         return self.layout.split if self.layout else None
 
 
-def lay_out(
-    pieces: Sequence[GroupSlice], device: torch.device, *, shared: bool, split: RowSplit | None = None
-) -> MicroBatch:
-    rows = [sum(piece.tokens for piece in pieces)] if shared else [row for piece in pieces for row in piece.rows]
+def lay_out(data: Sequence[Datum], device: torch.device, *, shared: bool, split: RowSplit | None = None) -> MicroBatch:
+    rows = [sum(datum.tokens for datum in data)] if shared else [row for datum in data for row in datum.rows]
     inputs = Inputs(len(rows), max(rows))
-    for piece in pieces:
-        (inputs.add_shared if shared else inputs.add_padded)(piece)
+    for datum in data:
+        (inputs.add_shared if shared else inputs.add_padded)(datum)
     if shared:
         inputs.trim()
-    trees = (branches for piece in pieces for branches in piece.branches)
+    trees = (branches for datum in data for branches in datum.branches)
     predictors = [places[branches.predictors] for places, branches in zip(inputs.sequences, trees, strict=True)]
 
     def joined(arrays: Sequence[NDArray[np.generic]], dtype: torch.dtype) -> Tensor:
         return torch.from_numpy(np.concatenate(arrays)).to(device, dtype)
 
-    completions = [completion for piece in pieces for completion in piece.completions]
+    completions = [completion for datum in data for completion in datum.completions]
     axes = joined([inputs.positions], torch.long).view(3, *inputs.shape)
     owners = np.concatenate([np.full(len(rows), index) for index, rows in enumerate(predictors)])
     kept = KeptSets.joined(completion.kept for completion in completions)
     if kept and len(kept.sizes) != len(owners):
         raise RunError(f"the sampler recorded {len(kept.sizes)} kept sets for {len(owners)} tokens")
-    has_mixture = any(piece.has_mixture for piece in pieces)
+    is_mixed = np.array([index in datum.mixed for datum in data for index in range(len(datum.completions))])
     targets = np.concatenate([completion.token_ids[completion.loss_mask] for completion in completions])
     batch = MicroBatch(
         input_ids=joined([inputs.ids], torch.long).view(inputs.shape),
-        position_ids=axes if any(piece.visuals.rotary is not None for piece in pieces) else axes[0],
+        position_ids=axes if any(datum.visuals.rotary is not None for datum in data) else axes[0],
         pictures=tuple(inputs.pictures),
         layout=Layout(inputs.segments, device, split=split) if shared else None,
         sequences=tuple(inputs.sequences),
@@ -80,10 +79,10 @@ def lay_out(
             [completion.logprobs[completion.loss_mask] for completion in completions], torch.float32
         ),
         owners=joined([owners], torch.long),
-        advantages=joined([np.array(piece.advantages) for piece in pieces], torch.float32),
-        pieces=tuple(pieces),
+        advantages=joined([np.array(datum.advantages) for datum in data], torch.float32),
+        data=tuple(data),
         kept=kept,
-        own_tokens=joined([np.flatnonzero(owners % 2 == 0)], torch.long) if has_mixture else None,
+        own_tokens=joined([np.flatnonzero(~is_mixed[owners])], torch.long) if is_mixed.any() else None,
         routes=inputs.routes,
     )
     return _own_stretch(batch, split, np.concatenate(predictors), targets, kept) if split else batch

@@ -3,17 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from groupwise.algorithms.base import Algorithm
+from groupwise.config.objective import Objective
+from groupwise.config.parallel_dims import ParallelDims
 from groupwise.config.planned import PlannedConfig
-from groupwise.learner.batching.micro_batches import Part, plan
-from groupwise.learner.batching.selection import parts_of
+from groupwise.learner.batching.micro_batches import GroupSlice, plan
+from groupwise.records import Group
+from groupwise.records.datum import Datum
 from groupwise.records.summary import GroupSummary
 
 
 @dataclass(frozen=True)
 class MiniBatchWork:
-    micro_batches: list[list[Part]]
+    """One rank's part of one optimizer update."""
+
+    micro_batches: list[list[GroupSlice]]
     fillers: int  # passes on nothing, to keep pace with the other ranks
-    completions: int  # these two over all ranks
+    completions: int  # these two count the whole update, on all ranks
     tokens: int
 
 
@@ -23,45 +29,73 @@ class RankWork:
 
     minibatches: list[MiniBatchWork]
     frac_groups_skipped: float
+    advantage_factor: float = 1.0
     checks_sampler: bool = False  # whether a sampler made the groups, with the weights that the learner was given
 
     @property
     def groups(self) -> set[int]:
         """The places in the step of those that it needs."""
-        return {part.group for minibatch in self.minibatches for parts in minibatch.micro_batches for part in parts}
+        return {part.group for work in self.minibatches for parts in work.micro_batches for part in parts}
+
+
+def datum_of(group: Group, algorithm: Algorithm, advantage_factor: float = 1.0) -> Datum:
+    prompt, completions = group.rollout.request.prompt, group.rollout.completions
+    return Datum(
+        prompt.token_ids,
+        completions,
+        tuple(advantage_factor * advantage for advantage in group.scores.advantages),
+        prompt.visuals,
+        prompt.hinted_ids,
+        group.rollout.prompt_routes,
+        frozenset(filter(algorithm.is_mixed, range(len(completions)))),
+    )
+
+
+def deal(
+    counted: Sequence[GroupSlice], computed: Sequence[GroupSlice], budget: int, dims: ParallelDims, *, shared: bool
+) -> list[MiniBatchWork]:
+    """An update's work for each data-parallel rank. `counted` makes its denominators, and includes `computed`."""
+    lengths = [part.sizes.loss_tokens[index] for part in counted for index in part.members]
+    plans = plan(computed, budget, dims.data_parallel, shared=shared)
+    least = max(map(len, plans)) if dims.shards_gradients else 1  # every rank needs a gradient
+    return [MiniBatchWork(batches, max(least - len(batches), 0), len(lengths), sum(lengths)) for batches in plans]
 
 
 def divide(
     summaries: Sequence[GroupSummary], config: PlannedConfig, ranks: int, *, shared: bool, checks_sampler: bool = False
 ) -> list[RankWork]:
-    """Each rank's share. Ranks that split their rows have the same one."""
-    objective, sharing = config.objective, config.learner.sequence_parallel
-    by_group = parts_of(summaries, objective)
+    """Each rank's work. Ranks that split their rows have the same."""
+    objective, dims = config.objective, config.learner.parallel_dims(ranks)
+    by_group = [_selected(place, summary, objective) for place, summary in enumerate(summaries)]
     parts = [part for own in by_group for part in own]
     count = min(objective.minibatches, len(parts))
-    skipped = by_group.count([]) if objective.compares_pairs else 0
-    minibatches: list[list[MiniBatchWork]] = [[] for _ in range(ranks // sharing)]
+    skipped = by_group.count([]) if objective.algorithm.unit_size else 0
+    skips_ties = config.learner.skip_equal_groups and objective.needs_advantages and not config.teacher.is_set
+    updates = []
     for index in range(count):
-        members = parts[len(parts) * index // count : len(parts) * (index + 1) // count]
-        lengths = [part.summary.scores.lengths[member] for part in members for member in part.members]
-        needed = _needed(members, config)
-        skipped += len(members) - len(needed)
-        plans = plan(needed, config.learner.micro_batch_tokens, len(minibatches), shared=shared)
-        # ZeRO-2 and 3 communicate in every pass, so all ranks make the same number; every stage needs one.
-        least = max(map(len, plans)) if config.learner.zero_stage in (2, 3) else 1
-        for own, batches in zip(minibatches, plans, strict=True):
-            own.append(MiniBatchWork(batches, max(least - len(batches), 0), len(lengths), sum(lengths)))
-    return [RankWork(minibatches[rank // sharing], skipped / len(summaries), checks_sampler) for rank in range(ranks)]
+        counted = computed = parts[len(parts) * index // count : len(parts) * (index + 1) // count]
+        if skips_ties:
+            computed = [part for part in counted if _has_advantage(part, summaries[part.group])] or counted[:1]
+        skipped += len(counted) - len(computed)
+        updates.append(deal(counted, computed, config.learner.micro_batch_tokens, dims, shared=shared))
+    factor = objective.algorithm.batch_factor(summary.scores for summary in summaries)
+    return [
+        RankWork([update[data_rank] for update in updates], skipped / len(summaries), factor, checks_sampler)
+        for data_rank in range(dims.data_parallel)
+        for _ in range(dims.sequence_parallel)
+    ]
 
 
-def _needed(parts: list[Part], config: PlannedConfig) -> list[Part]:
-    """A built-in term is 0 where the advantage is; the user's need not be."""
-    objective = config.objective
-    if (
-        config.learner.skip_equal_groups
-        and objective.spec.term
-        and not (config.teacher.is_set or objective.samples_a_mixture)
-        and objective.loss_parts == ["policy_loss"]
-    ):
-        return [part for part in parts if any(part.advantages)] or parts[:1]
-    return parts
+def _selected(place: int, summary: GroupSummary, objective: Objective) -> list[GroupSlice]:
+    scores, algorithm = summary.scores, objective.algorithm
+    usable = [
+        index
+        for index, total in enumerate(scores.totals)
+        if total is not None and scores.lengths[index] and not (objective.mask_truncated and scores.truncated[index])
+    ]
+    units = algorithm.select(usable, scores.advantages)
+    return [GroupSlice(place, summary.sizes, tuple(members), whole=bool(algorithm.unit_size)) for members in units]
+
+
+def _has_advantage(part: GroupSlice, summary: GroupSummary) -> bool:
+    return any(summary.scores.advantages[index] for index in part.members)

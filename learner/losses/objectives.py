@@ -8,55 +8,51 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from groupwise.algorithms.base import Algorithm
+from groupwise.algorithms.tokens import TokenLoss, Tokens
 from groupwise.config.objective import Objective
-from groupwise.errors import RunError
+from groupwise.errors import InputError, RunError
 from groupwise.learner.backend.out_of_memory import is_out_of_memory
-from groupwise.learner.losses import terms
-from groupwise.learner.losses.critic import Targets
-from groupwise.learner.losses.terms import Term, Tokens
 from groupwise.records.tally import Tally
 from groupwise.runtime.usercode import keywords_of, load_function, user_traceback
 
 KL_LINEAR_FROM = 10.0
 
 
-def load_term(objective: Objective) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The objective's function, and its arguments."""
-    if name := objective.spec.term:
-        function, offered = getattr(terms, name), dict(objective)
-    else:
-        function, offered = load_function(objective.type, objective.term, "objective.type"), objective.args
-    return function, keywords_of(function, offered)
+def load_loss(objective: Objective) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The algorithm's loss or the user's function, and its arguments."""
+    if not objective.is_loss_function:
+        return objective.algorithm.loss, {}
+    function = load_function(objective.type, objective.term, "objective.type")
+    if isinstance(function, type) and issubclass(function, Algorithm):
+        raise InputError(
+            f"objective.type: {function.__name__} is an Algorithm, whose defaults are needed to read the config; "
+            "pass the class itself from Python, in groupwise.Config(objective={'type': ...})"
+        )
+    return function, keywords_of(function, objective.args)
 
 
-def term_of(tokens: Tokens, objective: Objective) -> Term:
-    function, arguments = load_term(objective)
+def token_loss(tokens: Tokens, objective: Objective) -> TokenLoss:
+    function, arguments = load_loss(objective)
     where = f"objective.type: {objective.type.rpartition(':')[2]}"
     try:
         result = function(tokens, **arguments)
     except Exception as error:
-        if objective.spec.term or is_out_of_memory(error):
+        if objective.is_builtin or is_out_of_memory(error):
             raise
         hint = (
             "" if tokens.reference_logprobs is not None else "\n(reference_logprobs is None unless kl_coef is above 0)"
         )
         raise RunError(f"{where} failed:\n{user_traceback()}{hint if 'NoneType' in str(error) else ''}") from None
-    term = result if isinstance(result, Term) else Term(result)
-    if not isinstance(term.loss, Tensor) or term.loss.shape != tokens.logprobs.shape:
-        got = f"the shape {tuple(term.loss.shape)}" if isinstance(term.loss, Tensor) else type(term.loss).__name__
-        raise RunError(
-            f"{where} returned {got} for {len(tokens.logprobs)} tokens; it should return a tensor with one value for "
-            "each, and leave sums and means to objective.normalizer"
-        )
+    term = result if isinstance(result, TokenLoss) else TokenLoss(result)
+    for loss in (term.loss, *term.extra_losses.values()):
+        if not isinstance(loss, Tensor) or loss.shape != tokens.logprobs.shape:
+            got = f"the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise RunError(
+                f"{where} returned {got} for {len(tokens.logprobs)} tokens; it should return a tensor with one value "
+                "for each, and leave sums and means to objective.normalizer"
+            )
     return term
-
-
-def value_term(values: Tensor, targets: Targets, objective: Objective) -> tuple[Tensor, Tensor]:
-    """Half the squared error, or that of the clipped value if it is larger; and where it is."""
-    reach = objective.value_clip or math.inf
-    bounded = values.clamp(targets.old_values - reach, targets.old_values + reach)
-    plain, clipped = ((each - targets.returns) ** 2 for each in (values, bounded))
-    return torch.maximum(plain, clipped) / 2, clipped > plain
 
 
 def sampler_weight(tokens: Tokens, objective: Objective) -> tuple[Tensor, Tensor]:
@@ -84,7 +80,7 @@ class Totals:
     max_new_tokens: int
 
 
-def shares(tokens: Tokens, totals: Totals, objective: Objective) -> Tensor | float:
+def token_weights(tokens: Tokens, totals: Totals, objective: Objective) -> Tensor | float:
     """Each token's weight in the loss."""
     if objective.normalizer == "completion":
         return 1 / (tokens.lengths * totals.completions)
@@ -95,16 +91,20 @@ def shares(tokens: Tokens, totals: Totals, objective: Objective) -> Tensor | flo
 class Sums:
     """A micro-batch's part of the metrics, still on the device: reading it would make the host wait for the GPU."""
 
-    counts: dict[str, int]  # 0 for a part of the loss, which is already a share of the whole
+    losses: list[str]  # the parts of the loss, each already a share of the whole
+    counts: dict[str, int]  # of the metrics that are means
     values: Tensor  # a sum for each of those, and then the widest gap to the sampler
 
 
 def tally_of(sums: Sequence[Sums]) -> Tally:
     """In one transfer from the device."""
     tally = Tally()
-    rows = torch.stack([each.values for each in sums]).tolist() if sums else []
-    for each, (*values, widest_gap) in zip(sums, rows, strict=True):
-        for (name, count), value in zip(each.counts.items(), values, strict=True):
+    rows = torch.stack([own.values for own in sums]).tolist() if sums else []
+    for own, (*values, widest_gap) in zip(sums, rows, strict=True):
+        for name, value in zip(own.losses, values, strict=False):
+            tally.accumulate(name, value)
+            tally.accumulate("loss", value)
+        for (name, count), value in zip(own.counts.items(), values[len(own.losses) :], strict=True):
             tally.add(name, value, count)
         tally.peak("sampling/sampling_logp_difference/max", widest_gap)
     return tally
@@ -119,31 +119,25 @@ def micro_batch_loss(
     own_tokens: Tensor | None = None,
 ) -> tuple[Tensor, Sums]:
     """This micro-batch's part of the update's loss, and of its metrics. Entropy and KL are of any `own_tokens`."""
-    share = shares(tokens, totals, objective)
+    share = token_weights(tokens, totals, objective)
     weight, capped = sampler_weight(tokens, objective)
-    term = term_of(replace(tokens, correction=weight), objective)
+    term = token_loss(replace(tokens, correction=weight), objective)
     gap = (tokens.old_logprobs - tokens.sampler_logprobs).abs()
     parts = {"policy_loss": (share * (term.loss if term.corrected else weight * term.loss)).sum()}
-    averaged = {"entropy": tokens.entropy, "sampling/sampling_logp_difference/mean": gap} | term.observed
+    averaged = {"entropy": tokens.entropy, "sampling/sampling_logp_difference/mean": gap} | term.metrics
 
     if tokens.reference_logprobs is not None:
         kl = k3(tokens.reference_logprobs - tokens.logprobs)
         averaged["kl"] = kl * tokens.log_ratio.exp() if objective.kl_ratio else kl
-        if objective.kl_in_loss:
+        if objective.algorithm.kl_in_loss:
             parts["kl_loss"] = kl_coef * (share * averaged["kl"]).sum()
     if tokens.teacher_gap is not None:
         averaged["teacher/kl"] = -tokens.teacher_gap
-    if tokens.values is not None and tokens.targets:
-        errors, averaged["value/clip_ratio"] = value_term(tokens.values, tokens.targets, objective)
-        parts["value_loss"] = objective.value_coef * (share * errors).sum()
+    parts |= {name: (share * loss).sum() for name, loss in term.extra_losses.items()}
     if objective.entropy_coef:
         parts["entropy_loss"] = -objective.entropy_coef * tokens.entropy.sum() / totals.tokens
     if balance is not None:
         parts["aux_loss"] = objective.aux_coef * balance.sum() / totals.completions
-    if term.clipped_low is not None and term.clipped_high is not None:
-        averaged["clip_ratio/low_mean"] = term.clipped_low
-        averaged["clip_ratio/high_mean"] = term.clipped_high
-        averaged["clip_ratio/region_mean"] = term.clipped_low | term.clipped_high
     if objective.correction != "none":
         averaged["sampling/frac_capped"] = capped
         averaged["sampling/importance_sampling_ratio/mean"] = weight
@@ -151,5 +145,5 @@ def micro_batch_loss(
         averaged |= {name: averaged[name][own_tokens] for name in ("entropy", "kl")}
 
     sums = torch.stack([value.detach().double().sum() for value in (*parts.values(), *averaged.values(), gap.max())])
-    counts = dict.fromkeys(parts, 0) | {name: len(values) for name, values in averaged.items()}
-    return torch.stack(list(parts.values())).sum(), Sums(counts, sums)
+    counts = {name: len(values) for name, values in averaged.items()}
+    return torch.stack(list(parts.values())).sum(), Sums(list(parts), counts, sums)

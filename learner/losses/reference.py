@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from groupwise.config.planned import PlannedConfig
 from groupwise.learner.backend import zero
+from groupwise.learner.backend.process_group import current_dims
 from groupwise.learner.backend.sequence_parallel import RowSplit
 from groupwise.learner.batching.packing import MicroBatch, lay_out
 from groupwise.learner.checkpoint import snapshots
@@ -38,7 +39,7 @@ class FrozenCopy:
 
     def __init__(self, model: Any, config: PlannedConfig, paths: FastPaths, device: torch.device) -> None:
         self.model, self.paths, self._device = model, paths, device
-        self._in_host_memory = config.learner.offload_reference and config.learner.zero_stage != 3
+        self._in_host_memory = config.learner.offload_reference and not current_dims(config.learner).shards_weights
         images = bool(config.data.image_column)
         fuse(model, config, device)  # so that it rounds as the policy does
         policy = Policy(model, config.sampling.temperature, chunked=paths.chunked, images=images)
@@ -47,10 +48,11 @@ class FrozenCopy:
     @classmethod
     def of_the_start(cls, config: PlannedConfig, paths: FastPaths, device: torch.device, saved: Path | None) -> Self:
         """The base model, or the reference that a checkpoint has saved."""
-        model = load_model(config.model, weights=zero.loads_weights(config), images=bool(config.data.image_column))
+        dims = current_dims(config.learner)
+        model = load_model(config.model, weights=dims.loads_weights, images=bool(config.data.image_column))
         if paths.shared:
             share_prompts(model, fused=paths.fused)
-        if saved and zero.loads_weights(config):
+        if saved and dims.loads_weights:
             snapshots.load_weights(model, snapshots.trained(model), saved, "reference")
         return cls(model, config, paths, device)
 
@@ -58,8 +60,9 @@ class FrozenCopy:
     def of_another(cls, config: PlannedConfig, setting: str, device: torch.device, split: RowSplit | None) -> Self:
         """One of `Config.frozen_models`. Its architecture may differ, so it has a self-check of its own."""
         config = config.for_frozen(config.frozen_models[setting])
-        model = load_frozen(config, weights=zero.loads_weights(config)).requires_grad_()
-        if config.learner.zero_stage != 3 and not config.learner.offload_reference:
+        dims = current_dims(config.learner)
+        model = load_frozen(config, weights=dims.loads_weights).requires_grad_()
+        if not (dims.shards_weights or config.learner.offload_reference):
             model.to(device)
         paths = agree_on_paths(model, config, device)
         notices = tuple(f"{setting}: {notice}" for notice in paths.notices)
@@ -73,7 +76,7 @@ class FrozenCopy:
             for batch in batches:
                 is_laid_out = (batch.layout is not None) == self.paths.shared
                 yield self._policy(
-                    batch if is_laid_out else lay_out(batch.pieces, self._device, shared=self.paths.shared)
+                    batch if is_laid_out else lay_out(batch.data, self._device, shared=self.paths.shared)
                 )[0]
 
     @contextlib.contextmanager

@@ -10,17 +10,17 @@ from torch import Tensor
 from groupwise.config.planned import PlannedConfig
 from groupwise.learner.backend.sequence_parallel import RowSplit
 from groupwise.learner.backend.zero import ZeroEngine
-from groupwise.learner.batching.inputs import GroupSlice
 from groupwise.learner.batching.layout import send
 from groupwise.learner.batching.packing import MicroBatch, lay_out
 from groupwise.learner.losses.reference import FrozenCopy
 from groupwise.learner.model.selfcheck import FastPaths
+from groupwise.records.datum import Datum
 
 
-def _as_the_teacher_sees(piece: GroupSlice) -> GroupSlice:
-    prompt = piece.prompt if piece.hinted_prompt is None else piece.hinted_prompt
-    completions = tuple(replace(completion, kept=None, routes=None) for completion in piece.completions)
-    return replace(piece, prompt=prompt, completions=completions, prompt_routes=None)
+def _as_the_teacher_sees(datum: Datum) -> Datum:
+    prompt = datum.prompt if datum.hinted_prompt is None else datum.hinted_prompt
+    completions = tuple(replace(completion, kept=None, routes=None) for completion in datum.completions)
+    return replace(datum, prompt=prompt, completions=completions, prompt_routes=None)
 
 
 class LocalTeacher:
@@ -37,7 +37,7 @@ class LocalTeacher:
     def logprobs(self, batches: Sequence[MicroBatch]) -> Iterator[Tensor]:
         seen = (
             lay_out(
-                [_as_the_teacher_sees(piece) for piece in batch.pieces],
+                [_as_the_teacher_sees(datum) for datum in batch.data],
                 self._device,
                 shared=self._shared,
                 split=batch.split,
@@ -54,7 +54,7 @@ class ServedTeacher:
 
     def logprobs(self, batches: Sequence[MicroBatch]) -> Iterator[Tensor]:
         for batch in batches:
-            completions = (completion for piece in batch.pieces for completion in piece.completions)
+            completions = (completion for datum in batch.data for completion in datum.completions)
             known = [
                 completion.teacher_logprobs for completion in completions if completion.teacher_logprobs is not None
             ]

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from groupwise.config.schema import Config
 from groupwise.learner.backend.sequence_parallel import RowSplit
-from groupwise.learner.batching.inputs import GroupSlice
 from groupwise.learner.batching.packing import lay_out
+from groupwise.learner.batching.rank_work import datum_of
 from groupwise.learner.memory.meta_device import LiveBytes, as_on_a_gpu
 from groupwise.learner.memory.worst_case import BatchShape, made_up_groups
 from groupwise.learner.model import attention
@@ -110,14 +110,10 @@ class ActivationMeter:
     ) -> Activations:
         """Of so many ranks that `split` a row, the last, whose stretch has the most loss tokens."""
         config = self._config
-        pieces = [
-            GroupSlice(group.rollout.request.prompt.token_ids, group.rollout.completions, group.scores.advantages)
-            for group in made_up_groups(shape, kept=config.renormalises)
-        ]
-        batch = lay_out(
-            pieces, _META, shared=self.paths.shared, split=RowSplit(split, split - 1) if split > 1 else None
-        )
-        balance, critic = config.objective.aux_coef > 0, config.objective.has_critic
+        algorithm = config.objective.algorithm
+        data = [datum_of(group, algorithm) for group in made_up_groups(shape, kept=config.renormalises)]
+        batch = lay_out(data, _META, shared=self.paths.shared, split=RowSplit(split, split - 1) if split > 1 else None)
+        balance, critic = config.objective.aux_coef > 0, algorithm.has_value_head
         with _META:
             policy = Policy(self.model, 0.5, chunked=self.paths.chunked, balance=balance, critic=critic)
         for layer in self.layers:
@@ -131,7 +127,7 @@ class ActivationMeter:
             used = [
                 logprobs,
                 *others,
-                entropy if config.objective.entropy_coef or not config.objective.spec.term else None,
+                entropy if config.objective.entropy_coef or not config.objective.is_builtin else None,
             ]
             if backward:
                 torch.stack([each.sum() for each in used if each is not None]).sum().backward()

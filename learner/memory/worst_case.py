@@ -27,11 +27,10 @@ def fullest_batches(config: PlannedConfig, prompt: int, vocabulary: int, *, shar
     Short completions matter too: each has its own copy of its prompt's keys, or its own padded row.
     """
     budget, longest = config.learner.micro_batch_tokens, config.sampling.max_new_tokens
-    least = 2 if config.objective.compares_pairs else 1  # completions that are never split
-    size = 2 if config.objective.compares_pairs else config.sampling.group_size
-    groups = config.train.prompts_per_step
-    if config.objective.samples_a_mixture:  # each pair has the prompt again
-        groups *= config.sampling.group_size // 2
+    algorithm, size = config.objective.algorithm, config.sampling.group_size
+    least = algorithm.unit_size or 1  # completions that are never split
+    units = algorithm.select(list(range(size)), algorithm.advantages(range(size)))  # each has the prompt again
+    size, groups = max(map(len, units), default=size), config.train.prompts_per_step * max(len(units), 1)
     if shared:
         alone = prompt + least * (longest - 1)
         batches = [_packed(max(budget, alone), prompt, longest, size, groups, long_tokens=budget + alone)]

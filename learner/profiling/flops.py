@@ -56,7 +56,7 @@ def input_tokens(batch: MicroBatch) -> int:
 def _segments(batch: MicroBatch) -> list[tuple[int, int]]:
     """For each run of inputs, how many tokens lead to it and how many it has."""
     if batch.layout is None:
-        return [(0, row) for piece in batch.pieces for row in piece.rows]
+        return [(0, row) for datum in batch.data for row in datum.rows]
     return [(len(segment.prefix), len(segment.own)) for segment in batch.layout.segments]
 
 

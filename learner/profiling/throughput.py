@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch.profiler import record_function
 
+from groupwise.config.parallel_dims import ParallelDims
 from groupwise.learner.batching.packing import MicroBatch
 from groupwise.learner.profiling.flops import ModelFlops, input_tokens
 from groupwise.learner.profiling.peak_rates import peak_rate
@@ -64,9 +65,9 @@ class StepMeter:
         return RankThroughput(self._tokens, self._flops if self._model else None, seconds, self._peak_rate)
 
 
-def throughput(ranks: Sequence[RankThroughput], sequence_parallel: int) -> Metrics:
+def throughput(ranks: Sequence[RankThroughput], dims: ParallelDims) -> Metrics:
     """Over the slowest rank's time. Ranks that split their rows have each counted the whole of them."""
-    distinct, seconds = ranks[::sequence_parallel], max(rank.seconds for rank in ranks)
+    distinct, seconds = dims.per_data_rank(ranks), max(rank.seconds for rank in ranks)
     metrics: Metrics = {TOKENS_PER_SECOND: None, MFU: None}
     if tokens := sum(rank.tokens for rank in distinct):
         metrics[TOKENS_PER_SECOND] = tokens / seconds
