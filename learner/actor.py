@@ -124,10 +124,10 @@ class LearnerActor(Actor):
     async def receive(self, work: RankWork, references: Mapping[int, Awaitable[Group]]) -> list[int]:
         """Fetches its groups of the next step. Returns the places of those that were lost with their node."""
         fetched = dict(zip(references, await asyncio.gather(*references.values(), return_exceptions=True), strict=True))
-        self._work, self._groups = work, {place: each for place, each in fetched.items() if isinstance(each, Group)}
-        for each in fetched.values():
-            if isinstance(each, BaseException) and not isinstance(each, ray.exceptions.RayError):
-                raise each
+        self._work, self._groups = work, {place: group for place, group in fetched.items() if isinstance(group, Group)}
+        for result in fetched.values():
+            if isinstance(result, BaseException) and not isinstance(result, ray.exceptions.RayError):
+                raise result
         return [place for place in fetched if place not in self._groups]
 
     async def step(self, steps_saved: float) -> Metrics:

@@ -282,8 +282,8 @@ class Learner:
 
     def manifest(self) -> tuple[TensorSpec, ...]:
         return tuple(
-            TensorSpec(name, full_shape(each), str(each.dtype).removeprefix("torch."))
-            for name, each in sent_tensors(self.model).items()
+            TensorSpec(name, full_shape(tensor), str(tensor.dtype).removeprefix("torch."))
+            for name, tensor in sent_tensors(self.model).items()
         )
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -310,6 +310,6 @@ class Learner:
         reference: Iterable[tuple[str, Tensor]] = (
             zero.gathered(copy.model) if isinstance(copy, FrozenCopy) and self.state.reference_step else ()
         )
-        reference = (each for each in reference if each[0] in self.trained)
+        reference = ((name, tensor) for name, tensor in reference if name in self.trained)
         state = {"learner": asdict(self.state), "updates": self.engine.updates}
         return snapshots.begin_save(folder, self.trained, self.engine, reference, state, on_progress)

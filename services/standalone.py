@@ -83,7 +83,7 @@ def _join_ranks(device: str) -> int:
             raise InputError("WORLD_SIZE is above 1; call torch.distributed.init_process_group before create_learner")
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo")
-        join_ranks(device, dist.HashStore(), 0, 1)
+        join_ranks(device, dist.HashStore(), 0, 1)  # type: ignore[attr-defined]
     return dist.get_world_size()
 
 

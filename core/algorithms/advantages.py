@@ -1,4 +1,4 @@
-"""The arithmetic on rewards that advantages are made from. Values are float64, and `None` stands for a completion without one."""
+"""The arithmetic that advantages are made with. Values are float64; `None` stands for an unusable completion."""
 
 import math
 import statistics

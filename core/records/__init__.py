@@ -34,6 +34,8 @@ class Picture:
 
 @dataclass(frozen=True)
 class Visuals:
+    """A prompt's images, processed for the model."""
+
     pictures: tuple[Picture, ...] = ()
     rotary: NDArray[np.int64] | None = None  # [3, prompt tokens], for a model whose positions have three axes
 
@@ -46,6 +48,8 @@ class Visuals:
 
 @dataclass(frozen=True)
 class Prompt:
+    """A row of the data, templated and tokenised."""
+
     source: str
     row: int
     content: str | Messages  # as reward functions see it
@@ -131,6 +135,8 @@ class KeptSets:
 
 @dataclass(frozen=True)
 class Completion:
+    """The tokens that follow a prompt: one turn, or a whole episode."""
+
     token_ids: TokenIds  # with the stop token, if one ended it
     logprobs: NDArray[np.float32]  # the sampler's, at the sampling temperature
     loss_mask: NDArray[np.bool_]  # false for what was not sampled: observations, and the template round them
@@ -156,6 +162,8 @@ class Completion:
 
 @dataclass(frozen=True)
 class EpisodeCounts:
+    """What the metrics need of a transcript."""
+
     turns: int
     tool_calls: int
     tool_failures: int
@@ -170,6 +178,8 @@ class EpisodeCounts:
 
 @dataclass(frozen=True)
 class Rollout:
+    """A request's completions, before they are scored."""
+
     request: Request
     completions: tuple[Completion, ...]
     version: int  # the oldest weights that sampled any of its tokens
@@ -191,6 +201,8 @@ def as_reward(value: Any) -> float | None:
 
 @dataclass(frozen=True)
 class RewardFailure:
+    """A reward that failed on some completions of a group."""
+
     label: str
     completions: int
     message: str
@@ -249,6 +261,8 @@ class Scores:
 
 @dataclass(frozen=True)
 class Group:
+    """A rollout with its scores: the unit of the replay queue."""
+
     rollout: Rollout
     scores: Scores
     extras: dict[str, list[Any]] = field(default_factory=dict)

@@ -20,6 +20,8 @@ def common_length(first: TokenIds, second: TokenIds) -> int:
 
 
 class Branches:
+    """The tree of one completion: which token follows which."""
+
     def __init__(self, prompt: int, completion: Completion) -> None:
         size = prompt + len(completion.token_ids)
         follows = {prompt: prompt} | {prompt + start: count for start, count in completion.forks}
@@ -32,7 +34,7 @@ class Branches:
             self.stretches.append((range(start, min(stop, size - 1)), self._path_to(follows[start])))
 
     def _path_to(self, count: int) -> Numbers:
-        own, before = next(each for each in reversed(self.stretches) if each[0].start < count or not each[0].start)
+        own, before = next((own, path) for own, path in reversed(self.stretches) if own.start < max(count, 1))
         return np.concatenate([before, np.arange(own.start, count)])
 
     def paths(self) -> list[Numbers]:

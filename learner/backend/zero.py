@@ -59,7 +59,7 @@ def _partition(module: nn.Module, settings: dict[str, Any], device: torch.device
     """Shards rank 0's weights tensor by tensor, so that no device and no other rank ever holds the whole model."""
     parameters = dict(module.named_parameters())
     described: list[Any] = [{name: (parameter.shape, parameter.dtype) for name, parameter in parameters.items()}]
-    described.append({name: each.cpu() for name, each in module.named_buffers()})
+    described.append({name: buffer.cpu() for name, buffer in module.named_buffers()})
     dist.broadcast_object_list(described)
     kinds, buffers = described
     if different := kinds.keys() ^ parameters.keys():

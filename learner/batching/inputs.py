@@ -1,6 +1,5 @@
 """Placing prompts and completions in a micro-batch's rows."""
 
-
 import numpy as np
 
 from groupwise.learner.batching.layout import Segment, indices

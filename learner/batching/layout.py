@@ -35,6 +35,8 @@ def indices(tokens: range | NDArray[np.int64]) -> NDArray[np.int64]:
 
 @dataclass(frozen=True)
 class Layout:
+    """The segments of a packed row, from which attention builds its indices."""
+
     segments: Sequence[Segment]
     device: torch.device
     two_way: Sequence[range] = ()  # pictures whose tokens all see each other
@@ -44,7 +46,7 @@ class Layout:
     @functools.cached_property
     def in_order(self) -> list[Segment]:
         """Those that have tokens, which together are the row."""
-        return sorted((segment for segment in self.segments if segment.own), key=lambda each: each.own.start)
+        return sorted((segment for segment in self.segments if segment.own), key=lambda segment: segment.own.start)
 
     @property
     def tokens(self) -> int:

@@ -44,6 +44,8 @@ class Phase:
 
 @dataclass(frozen=True)
 class Activations:
+    """The measured memory of one pass, in the layers and in the head."""
+
     layers: Phase = field(default_factory=Phase)
     head: Phase = field(default_factory=Phase)  # from the last layer's output until that has its gradient
 
@@ -57,7 +59,7 @@ def layer_configs(model: Any) -> list[Any]:
 def expected_paths(model: Any, config: Config) -> FastPaths:
     """What the self-check will choose, as far as that shows without weights. In doubt, what takes more memory."""
     shared = config.learner.packing == "auto" and not unshareable_layers(model)
-    odd_heads = any((getattr(each, "head_dim", None) or 0) > 256 for each in layer_configs(model))
+    odd_heads = any((getattr(layer, "head_dim", None) or 0) > 256 for layer in layer_configs(model))
     fused = shared and attention.can_fuse(model, torch.device(config.device)) and not odd_heads
     return FastPaths(shared, fused, config.learner.head == "auto", ())
 
@@ -67,11 +69,13 @@ def _kinds(model: Any, layers: list[nn.Module]) -> list[list[int]]:
     types = getattr(model.config.get_text_config(), "layer_types", None) or [None] * len(layers)
     alike = defaultdict(list)
     for index, (layer, kind) in enumerate(zip(layers, types, strict=False)):
-        alike[kind, *((name, each.shape) for name, each in layer.named_parameters())].append(index)
+        alike[kind, *((name, parameter.shape) for name, parameter in layer.named_parameters())].append(index)
     return list(alike.values())
 
 
 class ActivationMeter:
+    """Measures a model's activations without its weights."""
+
     def __init__(self, config: Config) -> None:
         """`config` has its device and dtype resolved."""
         self._config = config
@@ -130,7 +134,7 @@ class ActivationMeter:
                 entropy if config.objective.entropy_coef or not config.objective.is_builtin else None,
             ]
             if backward:
-                torch.stack([each.sum() for each in used if each is not None]).sum().backward()
+                torch.stack([output.sum() for output in used if output is not None]).sum().backward()
         return watch.result
 
 
@@ -146,7 +150,7 @@ class _Watch:
         self._at_start: dict[int, int] = {}
         self._skipped = 0  # what the skipped layers would hold now
         self._returns_tuple = False
-        self._hooks = [each.register_post_accumulate_grad_hook(self._take_gradient) for each in trained]
+        self._hooks = [parameter.register_post_accumulate_grad_hook(self._take_gradient) for parameter in trained]
         for index, layer in enumerate(layers):
             self._hooks.append(layer.register_forward_pre_hook(functools.partial(self._start_layer, index)))
         self._hooks += [layer.register_forward_hook(self._end_first_layer) for layer in layers[:1]]
@@ -181,7 +185,7 @@ class _Watch:
 
     def _end_last_layer(self, _layer: Any, _inputs: Any, output: Any) -> None:
         if not self.result.head.peak:
-            self._skipped = sum(self._at_start[each + 1] - self._at_start[each] for each in self._counts_as.values())
+            self._skipped = sum(self._at_start[index + 1] - self._at_start[index] for index in self._counts_as.values())
             self._enter(self.result.head)
             _on_gradient(output, lambda: self._enter(self.result.layers))
 

@@ -33,7 +33,7 @@ class LiveBytes(TorchDispatchMode):
         self.now -= size
 
     def _count(self, result: Any, workspace: int = 0) -> None:
-        for storage in (each.untyped_storage() for each in tree_leaves(result) if getattr(each, "is_meta", False)):
+        for storage in (tensor.untyped_storage() for tensor in tree_leaves(result) if getattr(tensor, "is_meta", False)):
             size = -(-storage.nbytes() // _BLOCK) * _BLOCK
             self.now += size
             weakref.finalize(storage, self._release, size)
@@ -44,7 +44,7 @@ class LiveBytes(TorchDispatchMode):
         rows = [row if row is None else row.contiguous() for row in rows]
         self._in_kernel = True
         try:
-            result = tree_map_only(Tensor, lambda each: each.new_empty(each.shape), function(*rows, *others))
+            result = tree_map_only(Tensor, lambda tensor: tensor.new_empty(tensor.shape), function(*rows, *others))
         finally:
             self._in_kernel = False
         self._count(result, _REDUCTION_BYTES)
@@ -62,12 +62,12 @@ class LiveBytes(TorchDispatchMode):
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Most meta kernels are slow Python, and a recurrent layer repeats the same few thousands of times."""
         inputs = tree_leaves((args, kwargs))
-        if not any(getattr(each, "is_meta", False) for each in inputs):
+        if not any(getattr(tensor, "is_meta", False) for tensor in inputs):
             return func(*args, **kwargs)
         key = (func, *((t.shape, t.stride(), t.dtype) if isinstance(t, Tensor) else t for t in inputs))
         if key not in self._results:
             self._results[key] = func(*args, **kwargs)
-        return tree_map_only(Tensor, lambda each: each.new_empty_strided(each.shape, each.stride()), self._results[key])
+        return tree_map_only(Tensor, lambda tensor: tensor.new_empty_strided(tensor.shape, tensor.stride()), self._results[key])
 
 
 def _attention(

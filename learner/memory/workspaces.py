@@ -41,7 +41,7 @@ def _ragged_flash_backward(grad: Tensor, query: Tensor, key: Tensor, _value: Ten
 
 def _dense_attention_backward(grad: Tensor, query: Tensor, key: Tensor, *_: Any) -> int:
     batch, heads, queries, size = query.shape
-    rows, key_rows = (batch * heads * _rounded(each, SEQUENCE_PADDING) for each in (queries, key.shape[2]))
+    rows, key_rows = (batch * heads * _rounded(length, SEQUENCE_PADDING) for length in (queries, key.shape[2]))
     spilled = 2 * _query_gradient(key, key_rows) if size > 128 else 0  # the sums for large heads leave the registers
     return _query_gradient(query, rows) + _key_gradients(query, key) + spilled + _copies(grad.transpose(1, 2))
 

@@ -79,7 +79,9 @@ def test_plain_records_give_the_gradient_of_the_cross_entropy_and_calls_add_up(m
     loss, norm, gradient = supervised_update(models(), calls, **learner)
     expected_loss, expected = expected_update(models())
     assert loss == pytest.approx(expected_loss, abs=1e-5)
-    assert norm == pytest.approx(calls * torch.cat([each.flatten() for each in expected.values()]).norm(), rel=1e-4)
+    assert norm == pytest.approx(
+        calls * torch.cat([each.flatten() for each in expected.values()]).norm().item(), rel=1e-4
+    )
     reference.assert_same_tensors(gradient, {name: calls * each for name, each in expected.items()})
 
 
