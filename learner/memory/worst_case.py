@@ -14,6 +14,8 @@ _SHORTEST = 2  # tokens of a completion that is an input at all
 
 @dataclass(frozen=True)
 class GroupShape:
+    """The lengths of a prompt and its completions, in tokens."""
+
     prompt: int
     completions: tuple[int, ...]
 
@@ -27,16 +29,15 @@ def fullest_batches(config: PlannedConfig, prompt: int, vocabulary: int, *, shar
     Short completions matter too: each has its own copy of its prompt's keys, or its own padded row.
     """
     budget, longest = config.learner.micro_batch_tokens, config.sampling.max_new_tokens
-    least = 2 if config.objective.compares_pairs else 1  # completions that are never split
-    size = 2 if config.objective.compares_pairs else config.sampling.group_size
-    groups = config.train.prompts_per_step
-    if config.objective.samples_a_mixture:  # each pair has the prompt again
-        groups *= config.sampling.group_size // 2
+    algorithm, size = config.objective.algorithm, config.sampling.group_size
+    least = algorithm.unit_size or 1  # completions that are never split
+    units = algorithm.select(list(range(size)), algorithm.advantages(range(size)))  # each has the prompt again
+    size, groups = max(map(len, units), default=size), config.train.prompts_per_step * max(len(units), 1)
     if shared:
         alone = prompt + least * (longest - 1)
         batches = [_packed(max(budget, alone), prompt, longest, size, groups, long_tokens=budget + alone)]
         # The head's memory grows with the completions' tokens until they fill a chunk.
-        batches += [_packed(budget, prompt, longest, size, groups, each) for each in (tokens_in_a_chunk(vocabulary), 0)]
+        batches += [_packed(budget, prompt, longest, size, groups, tokens) for tokens in (tokens_in_a_chunk(vocabulary), 0)]
     else:
         widest, narrow = prompt + longest - 1, prompt + _SHORTEST - 1
         rows = (max(budget // widest, least), -(-budget // widest), budget // narrow)
