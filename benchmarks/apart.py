@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from benchmarks.work import Work, peak_memory, seconds
 from groupwise import Config
-from groupwise.learner.backend.process_group import join_ranks
+from groupwise.learner.backend.process_group import all_gather, join_ranks
 from groupwise.learner.profiling.profiler import Profiler
 from groupwise.runtime.actor import send_output_to
 from groupwise.services.cluster.actor_env import LOOPBACK_ENV, actor_environment
@@ -127,7 +127,7 @@ class LearnerSide(Side):
         from groupwise.learner.sender import Sender
 
         gc.freeze()
-        self._learner = Learner(config, horizon=100)
+        self._learner = Learner(config)
         sender = Sender(self._learner, 0, "127.0.0.1")
         self.invite, self.connect, self.send = sender.invite, sender.connect, sender.send
         self.invite_bare = Sender(self._learner, 0, "127.0.0.1").invite  # a sender keeps only its last group's store
@@ -140,16 +140,20 @@ class LearnerSide(Side):
         return (*paths.notices, *[f"Fused attention: {paths.fused}; compiled graphs: {compiled} of 2."] * unfused)
 
     def step(self, work: Work) -> dict[str, float]:
+        from groupwise.learner.step import train_on_groups
+
         batch, metrics = work.batch(self._config), {}
-        whole = seconds(lambda: metrics.update(self._learner.step(batch)))
+        whole = seconds(lambda: metrics.update(train_on_groups(self._learner, batch)))
         return metrics | {"seconds": whole}
 
     def throughput(self, peak_rate: float | None = None) -> dict[str, float | None]:
         """The last step's, as a run logs it. `peak_rate` replaces the card's own."""
         from groupwise.learner.profiling.throughput import throughput
 
-        ranks = [replace(rank, peak_rate=peak_rate or rank.peak_rate) for rank in self._learner.work_by_rank()]
-        return throughput(ranks, self._config.learner.sequence_parallel)
+        ranks = [
+            replace(rank, peak_rate=peak_rate or rank.peak_rate) for rank in all_gather(self._learner.meter.work())
+        ]
+        return throughput(ranks, self._learner.dims)
 
     def trace(self, work: Work, path: Path) -> str | None:
         """Writes a step's profile as a run does, and returns what went wrong."""

@@ -1,4 +1,4 @@
-# docker build --file deploy/Dockerfile --tag REGISTRY/groupwise:0.1.0 .
+# docker build --file deploy/Dockerfile --tag REGISTRY/groupwise:0.2.0 .
 # Every Python version comes from pyproject.toml, except Ray's, which the chart names.
 # vLLM and DeepSpeed compile kernels at run time, hence `devel`.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04

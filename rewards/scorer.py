@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from dataclasses import replace
 
-from groupwise.algorithms.advantages import group_advantages, learning_signal, weighted_sum
+from groupwise.algorithms.advantages import learning_signal, weighted_sum
 from groupwise.config.episode import EPISODE_REWARD
 from groupwise.config.schema import Config
 from groupwise.config.task import Reward
@@ -116,7 +116,10 @@ def combine(config: Config, rollout: Rollout, verdicts: list[RewardResult]) -> G
     usable = {
         label: [None if i in unusable else value for i, value in enumerate(values)] for label, values in rewards.items()
     }
-    totals, signal = weighted_sum(usable, weights), learning_signal(usable, weights, config.objective)
+    totals, signal = (
+        weighted_sum(usable, weights),
+        learning_signal(usable, weights, normalize=config.objective.normalize_rewards),
+    )
     if not rewards:  # there is only a teacher, and every completion is usable
         totals = signal = [0.0] * len(rollout.completions)
     if config.objective.advantage:
@@ -124,7 +127,7 @@ def combine(config: Config, rollout: Rollout, verdicts: list[RewardResult]) -> G
             config.objective, signal, [len(completion.sampled_ids) for completion in rollout.completions]
         )
     else:
-        advantages = group_advantages(signal, config.objective)
+        advantages = config.objective.algorithm.advantages(signal)
     scores = Scores.of(
         rollout.completions,
         source=rollout.request.prompt.source,

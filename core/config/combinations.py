@@ -16,7 +16,7 @@ def check_combinations(config: "Config") -> None:
     _check_episodes(config)
     _check_across_sections(config)
     _check_frozen_models(config)
-    _check_mixture(config)
+    config.objective.algorithm.check(config)
     _check_curriculum(config)
 
 
@@ -56,7 +56,7 @@ def _check_across_sections(config: "Config") -> None:
         raise ValueError(f"doctor.main_reward: no reward has that label; they are {', '.join(labels) or 'none'}")
     if not (config.rewards or config.teacher.is_set):
         raise ValueError("rewards: is required, with at least one, unless there is a teacher")
-    if config.sampling.group_size == 1 and not (config.objective.has_critic or config.teacher.is_set):
+    if config.sampling.group_size == 1 and not (config.objective.algorithm.learns_from_ties or config.teacher.is_set):
         raise ValueError(
             "sampling.group_size: must be at least 2, except for objective.type ppo or with a teacher: a "
             "completion is compared with its group"
@@ -80,12 +80,10 @@ def _check_across_sections(config: "Config") -> None:
 
 def _check_frozen_models(config: "Config") -> None:
     teacher, objective = config.teacher, config.objective
-    if config.data.image_column and (teacher.is_set or objective.reference_model or objective.samples_a_mixture):
-        raise ValueError("data.image_column: a teacher, objective.reference_model, xpo and nash_md take text only")
+    if config.data.image_column and (teacher.is_set or objective.reference_model):
+        raise ValueError("data.image_column: a teacher and objective.reference_model take text only")
     if not teacher.is_set:
         return
-    if objective.compares_pairs:
-        raise ValueError(f"teacher: objective.type {objective.type} has no advantage to add the teacher's to")
     if objective.dynamic_sampling or config.curriculum.skip_equal:
         raise ValueError(
             "teacher: a group with equal rewards still learns from it; remove objective.dynamic_sampling and "
@@ -101,20 +99,10 @@ def _check_frozen_models(config: "Config") -> None:
         raise ValueError("teacher.hint_column: an agent or an environment writes the prompt, so a hint has no place")
 
 
-def _check_mixture(config: "Config") -> None:
-    if not config.objective.samples_a_mixture:
-        return
-    if config.rollout.engine == "vllm" or config.rollout.tensor_parallel not in ("auto", 1):
-        raise ValueError(
-            f"rollout.engine: {config.objective.type} samples from a mixture of two models' logits, which vLLM "
-            "cannot do; set it to transformers"
-        )
-    if config.sampling.group_size % 2:
-        raise ValueError(f"sampling.group_size: {config.objective.type} samples pairs, so it must be even")
-
-
 def _check_curriculum(config: "Config") -> None:
     if config.curriculum.retire_above is not None and not any(reward.weight for reward in config.rewards):
         raise ValueError("curriculum.retire_above: there is no reward with a weight, to tell what is solved")
-    if config.curriculum.skip_equal and config.objective.has_critic:
-        raise ValueError("curriculum.skip_equal: ppo learns from groups with equal rewards too; remove it")
+    if config.curriculum.skip_equal and config.objective.algorithm.learns_from_ties:
+        raise ValueError(
+            f"curriculum.skip_equal: {config.objective.type} learns from groups with equal rewards too; remove it"
+        )

@@ -15,6 +15,7 @@ class Mark(Flag):
 
     FREE = auto()  # may change on a resume
     RANKS = auto()  # after a change, evaluations cannot be compared with earlier ones
+    RUN_ONLY = auto()  # read by a run's loop or samplers, so that `create_learner` refuses it
     UNCOMPARED = auto()  # a resume does not even list its change
     LAYOUT = auto()  # says how the run uses the hardware, so the self-test takes it over
     TEXT = auto()  # an override is taken as typed: YAML would read `Answer: yes` as a mapping

@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import PositiveInt
 
+from groupwise.config.parallel_dims import ParallelDims
 from groupwise.config.schema import Config, LearnerConfig, ModelConfig, RolloutConfig
 
 
@@ -30,6 +31,9 @@ class PlannedLearnerConfig(LearnerConfig):
     micro_batch_tokens: PositiveInt
     gradient_checkpointing: bool
     sequence_parallel: PositiveInt
+
+    def parallel_dims(self, world_size: int | None = None, rank: int = 0) -> ParallelDims:
+        return ParallelDims(world_size or self.workers, self.zero_stage, self.sequence_parallel, rank)
 
 
 class PlannedConfig(Config):

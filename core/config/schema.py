@@ -67,14 +67,14 @@ class LoraConfig(Section):
 class SamplingConfig(Section):
     """The `sampling` section: how training's completions are drawn."""
 
-    group_size: Count = 8
+    group_size: Annotated[Count, Mark.RUN_ONLY] = 8
     max_new_tokens: Annotated[Length, Mark.RANKS] = 256
     temperature: float = Field(default=1.0, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    top_k: NonNegativeInt = Field(default=0, le=MAX_CAP)
-    repetition_penalty: PositiveFloat = 1.0
-    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    stop_token_ids: tuple[NonNegativeInt, ...] = ()
+    top_p: Annotated[float, Mark.RUN_ONLY] = Field(default=1.0, gt=0, le=1)
+    top_k: Annotated[NonNegativeInt, Mark.RUN_ONLY] = Field(default=0, le=MAX_CAP)
+    repetition_penalty: Annotated[PositiveFloat, Mark.RUN_ONLY] = 1.0
+    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Mark.RUN_ONLY] = ()
+    stop_token_ids: Annotated[tuple[NonNegativeInt, ...], Mark.RUN_ONLY] = ()
 
     @property
     def reshaped(self) -> bool:
@@ -85,15 +85,15 @@ class SamplingConfig(Section):
 class OptimizerConfig(Section):
     """The `optimizer` section: AdamW and its schedule."""
 
-    lr: NonNegativeFloat = 1e-6
+    lr: Annotated[NonNegativeFloat, Mark.RUN_ONLY] = 1e-6
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: NonNegativeFloat = 1.0
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_ratio: float = Field(default=0.0, ge=0, le=1)
-    warmup_updates: NonNegativeInt = 0
-    min_lr_ratio: float = Field(default=0.0, ge=0, le=1)
+    schedule: Annotated[Literal["constant", "linear", "cosine"], Mark.RUN_ONLY] = "constant"
+    warmup_ratio: Annotated[float, Mark.RUN_ONLY] = Field(default=0.0, ge=0, le=1)
+    warmup_updates: Annotated[NonNegativeInt, Mark.RUN_ONLY] = 0
+    min_lr_ratio: Annotated[float, Mark.RUN_ONLY] = Field(default=0.0, ge=0, le=1)
     max_skipped_updates: Annotated[PositiveInt, Mark.FREE] = 5
 
     @model_validator(mode="after")
@@ -140,19 +140,19 @@ class RolloutConfig(Section):
 class LearnerConfig(Section):
     """The `learner` section: ranks, sharding and memory."""
 
-    workers: Annotated[Count | Auto, Mark.LAYOUT] = "auto"
+    workers: Annotated[Count | Auto, Mark.LAYOUT | Mark.RUN_ONLY] = "auto"
     zero_stage: Annotated[Literal[0, 1, 2, 3, "auto"], Mark.LAYOUT] = "auto"
     micro_batch_tokens: Cap | Auto = "auto"
     sequence_parallel: Count | Auto = "auto"
-    router_replay: bool | Auto = "auto"
+    router_replay: Annotated[bool | Auto, Mark.RUN_ONLY] = "auto"
     kernels: Annotated[Literal["auto", "plain"], Mark.LAYOUT] = "auto"
     packing: Annotated[Literal["auto", "plain"], Mark.LAYOUT] = "auto"
     head: Annotated[Literal["auto", "plain"], Mark.LAYOUT] = "auto"
     gradient_checkpointing: Annotated[bool | Auto, Mark.LAYOUT] = "auto"
     offload_optimizer: Annotated[bool, Mark.LAYOUT] = False
     offload_reference: bool = False
-    skip_equal_groups: bool = True
-    bucket_mb: Annotated[PositiveFloat, Mark.LAYOUT] = 64.0
+    skip_equal_groups: Annotated[bool, Mark.RUN_ONLY] = True
+    bucket_mb: Annotated[PositiveFloat, Mark.LAYOUT | Mark.RUN_ONLY] = 64.0
 
     @property
     def least_ranks(self) -> int:

@@ -120,7 +120,7 @@ class Curriculum:
             draw = self._schedule.open.pop(number) if self._schedule else self._task.order[number]
             record = self._records.get((draw.source, draw.index), Record())
             self._before_last_step.append((number, draw, record))
-            own = scores.every_other(0) if self._task.config.objective.samples_a_mixture else scores
+            own = self._task.config.objective.algorithm.policy_scores(scores)
             rewards = [total for total in own.totals if total is not None]
             if self._settings.selects and rewards and not self._is_retired(record):
                 is_equal = sum(total is not None for total in scores.totals) > 1 and not any(standardise(scores.totals))

@@ -33,7 +33,9 @@ class LiveBytes(TorchDispatchMode):
         self.now -= size
 
     def _count(self, result: Any, workspace: int = 0) -> None:
-        for storage in (tensor.untyped_storage() for tensor in tree_leaves(result) if getattr(tensor, "is_meta", False)):
+        for storage in (
+            tensor.untyped_storage() for tensor in tree_leaves(result) if getattr(tensor, "is_meta", False)
+        ):
             size = -(-storage.nbytes() // _BLOCK) * _BLOCK
             self.now += size
             weakref.finalize(storage, self._release, size)
@@ -67,7 +69,9 @@ class LiveBytes(TorchDispatchMode):
         key = (func, *((t.shape, t.stride(), t.dtype) if isinstance(t, Tensor) else t for t in inputs))
         if key not in self._results:
             self._results[key] = func(*args, **kwargs)
-        return tree_map_only(Tensor, lambda tensor: tensor.new_empty_strided(tensor.shape, tensor.stride()), self._results[key])
+        return tree_map_only(
+            Tensor, lambda tensor: tensor.new_empty_strided(tensor.shape, tensor.stride()), self._results[key]
+        )
 
 
 def _attention(

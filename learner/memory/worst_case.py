@@ -37,7 +37,9 @@ def fullest_batches(config: PlannedConfig, prompt: int, vocabulary: int, *, shar
         alone = prompt + least * (longest - 1)
         batches = [_packed(max(budget, alone), prompt, longest, size, groups, long_tokens=budget + alone)]
         # The head's memory grows with the completions' tokens until they fill a chunk.
-        batches += [_packed(budget, prompt, longest, size, groups, tokens) for tokens in (tokens_in_a_chunk(vocabulary), 0)]
+        batches += [
+            _packed(budget, prompt, longest, size, groups, tokens) for tokens in (tokens_in_a_chunk(vocabulary), 0)
+        ]
     else:
         widest, narrow = prompt + longest - 1, prompt + _SHORTEST - 1
         rows = (max(budget // widest, least), -(-budget // widest), budget // narrow)

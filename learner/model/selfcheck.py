@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
+from groupwise.learner.backend.process_group import all_gather
 from groupwise.learner.backend.sequence_parallel import RowSplit
-from groupwise.learner.batching.inputs import GroupSlice
 from groupwise.learner.batching.packing import MicroBatch, lay_out
 from groupwise.learner.model import attention, recurrent
 from groupwise.learner.model.policy import Policy, experts_per_token, set_attention, share_prompts
@@ -24,6 +23,7 @@ from groupwise.models.routing import RouteRecorder
 from groupwise.models.transformers_compat import attention_of
 from groupwise.models.vision import tower
 from groupwise.records import Completion
+from groupwise.records.datum import Datum
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +41,12 @@ class FastPaths:
     notices: tuple[str, ...]
 
 
-def _probe(vocabulary: int) -> GroupSlice:
+def _probe(vocabulary: int) -> Datum:
     """Its prompt is long enough to have a flash call of its own."""
     generator = np.random.default_rng(0)
     prompt, *completions = (generator.integers(vocabulary, size=size, dtype=np.int32) for size in (8, 9, 5, 3))
     records = [Completion.written(ids) for ids in completions]
-    return GroupSlice(prompt, tuple(records), (0.0,) * len(records))
+    return Datum(prompt, tuple(records), (0.0,) * len(records))
 
 
 def unshareable_layers(model: Any) -> str:
@@ -155,8 +155,7 @@ def agree_on_paths(model: Any, config: Config, device: torch.device) -> FastPath
     Every rank must call this. It leaves the model set up for them.
     """
     own_attention = attention_of(model)
-    results: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(results, None if model.device.type == "meta" else choose_paths(model, config, device))
+    results = all_gather(None if model.device.type == "meta" else choose_paths(model, config, device))
     found: list[FastPaths] = [result for result in results if result is not None]
     paths = FastPaths(
         shared=all(result.shared for result in found),

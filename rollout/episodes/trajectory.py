@@ -30,7 +30,7 @@ class Trajectory:
         self._has_episodes = config.has_episodes
         self._wants_kept = config.renormalises and not request.is_evaluation
         self._wants_routes = config.replays_routes and not request.is_evaluation
-        is_mixed = config.objective.samples_a_mixture and not request.is_evaluation and seed in request.seeds[1::2]
+        is_mixed = not request.is_evaluation and config.objective.algorithm.is_mixed(request.seeds.index(seed))
         self._mixture = config.objective.mixture_coef if is_mixed else 0.0
         self.max_new_tokens = request.max_new_tokens or config.sampling.max_new_tokens
         # Of the whole tree, whose branches together may be longer than the model's context.

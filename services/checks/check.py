@@ -215,7 +215,7 @@ def _rewards(groups: list[Group], say: Say) -> list[str]:
 def _samples(config: Config, groups: list[Group], say: Say) -> list[str]:
     scores = [group.scores for group in groups]
     refuse_if_all_failed(groups)
-    metrics = training_metrics(scores)
+    metrics = training_metrics(scores, config.objective.algorithm)
     truncated, identical = metrics["completions/clipped_ratio"] or 0, metrics["completions/frac_identical_groups"] or 0
     say(f"\nSamples: {len(groups)} groups of {config.sampling.group_size}")
     say(f"  mean length {metrics['completions/mean_length']:.1f} tokens, {truncated:.0%} truncated")

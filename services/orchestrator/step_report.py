@@ -1,8 +1,8 @@
 """What a finished step leaves in the run's files: its metrics, samples of its completions, and any profile."""
 
+import functools
 import time
 
-from groupwise.algorithms.advantages import batch_factor
 from groupwise.config.schema import Config
 from groupwise.data.task import Task, source_names
 from groupwise.records import PEAK_MEMORY, Metrics
@@ -13,7 +13,7 @@ from groupwise.services.orchestrator.batch_source import StepBatch
 from groupwise.services.orchestrator.profiles import StepProfiles
 from groupwise.services.planning.hardware import GIB
 from groupwise.services.planning.learner_memory import LearnerMemory
-from groupwise.services.reporting.metrics import by_source, mixture_metrics, training_metrics
+from groupwise.services.reporting.metrics import by_source, training_metrics
 from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.workers.producers import fetch
 
@@ -45,7 +45,7 @@ class StepReporter:
     async def prepare(self, batch: StepBatch, learned: Metrics) -> Metrics:
         """Saves the samples, and returns the step's row of metrics."""
         sampled, step_time = batch.scores, sum(self.timer.seconds.values())
-        measure = mixture_metrics if self._config.objective.samples_a_mixture else training_metrics
+        measure = functools.partial(training_metrics, algorithm=self._config.objective.algorithm)
         metrics = measure(sampled) | learned | {f"time/{phase}": lap for phase, lap in self.timer.seconds.items()}
         metrics |= {"step_time": step_time, "time/unix": time.time()}
         metrics["tokens_per_second"] = sum(sum(scores.lengths) for scores in sampled) / step_time
@@ -59,9 +59,9 @@ class StepReporter:
         count = self._config.logging.samples
         chosen = batch.trained if count == "all" else batch.trained[:count]
         if chosen:
-            objective = self._config.objective
+            algorithm = self._config.objective.algorithm
             factor = (
-                None if objective.has_critic else batch_factor((group.scores for group in batch.trained), objective)
+                None if algorithm.has_value_head else algorithm.batch_factor(group.scores for group in batch.trained)
             )
             groups = await fetch([group.reference for group in chosen], self._config.timeouts.rollout)
             rows = (row for group in groups for row in sample_rows(group, batch.step, factor))

@@ -25,7 +25,7 @@ def _triton_users(setup: GpuSetup, config: Config | None, roles: Collection[str]
     """The parts of the run that build kernels with Triton. Without a config, the defaults count."""
     users = []
     engine: str = config.rollout.engine if config else "auto"
-    if engine == "auto" and not (config and config.objective.samples_a_mixture):
+    if engine == "auto" and not (config and config.objective.algorithm.engine):
         engine = engine_for("cuda")
     if "rollout" in roles and engine == "vllm":
         users.append("vLLM")

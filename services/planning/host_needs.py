@@ -239,7 +239,9 @@ class HostNeeds:
     def _transformers(self) -> Iterator[Usage]:
         config, policy, sampler = self._config, self._policy, self._memory.sampler
         reference = (
-            self._frozen.get("objective.reference_model", policy) if config.objective.samples_a_mixture else None
+            self._frozen.get("objective.reference_model", policy)
+            if config.objective.algorithm.reference_in_sampler
+            else None
         )
         yield _process(_WITH_TORCH, cuda=self._cuda)
         if self._cuda:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from groupwise.algorithms.tokens import CriticTargets, Tokens
 from groupwise.config.objective import Objective
 from groupwise.errors import InputError, RunError
 from groupwise.rewards.estimator import estimate, load_estimator
@@ -17,16 +18,16 @@ _LENGTHS, _ADVANTAGES = (3, 5, 2, 4), (1.0, -0.5, 0.0, 2.0)
 
 def try_objective(objective: Objective) -> None:
     """Raises `InputError`, naming the function."""
-    taken: set[str] = set()
+    taken = set(objective.algorithm.args)
     try:
         if objective.advantage:
             taken |= keywords_of(load_estimator(objective), objective.args).keys()
             for rewards in _GROUPS:
                 estimate(objective, rewards, _LENGTHS)
-        if not objective.spec.term:
-            from groupwise.learner.losses.objectives import load_term  # slow to import
+        if not objective.is_builtin:
+            from groupwise.learner.losses.objectives import load_loss  # slow to import
 
-            taken |= load_term(objective)[1].keys()
+            taken |= load_loss(objective)[1].keys()
             _try_loss(objective)
     except RunError as error:
         raise InputError(str(error)) from None
@@ -37,13 +38,13 @@ def try_objective(objective: Objective) -> None:
 def _try_loss(objective: Objective) -> None:
     import torch
 
-    from groupwise.learner.losses.objectives import term_of
-    from groupwise.learner.losses.terms import Tokens
+    from groupwise.learner.losses.objectives import token_loss
 
     generator, owners = (
         torch.Generator().manual_seed(0),
         torch.arange(len(_LENGTHS)).repeat_interleave(torch.tensor(_LENGTHS)),
     )
+    algorithm, unit = objective.algorithm, objective.algorithm.unit_size or 1
     values = torch.rand(5, len(owners), generator=generator).requires_grad_()
 
     def loss(completions: slice) -> "Tensor":
@@ -57,15 +58,17 @@ def _try_loss(objective: Objective) -> None:
             values[4, chosen],
             owners[chosen] - completions.start,
             torch.tensor(_ADVANTAGES[completions]),
+            values[4, chosen] if algorithm.has_value_head else None,
+            CriticTargets(*values[:3, chosen].detach()) if algorithm.has_value_head else None,
             correction=torch.ones_like(logprobs),
         )
-        return term_of(tokens, objective).loss
+        return token_loss(tokens, objective).loss
 
     where, together = f"objective.type: {objective.type.rpartition(':')[2]}", loss(slice(0, len(_LENGTHS)))
     if not together.requires_grad or not together.isfinite().all():
         problem = "is not finite" if together.requires_grad else "has no gradient; it should depend on tokens.logprobs"
         raise InputError(f"{where} returned a loss that {problem}")
-    apart = torch.cat([loss(slice(index, index + 1)) for index in range(len(_LENGTHS))])
+    apart = torch.cat([loss(slice(index, index + unit)) for index in range(0, len(_LENGTHS), unit)])
     if not torch.allclose(together, apart, atol=1e-6):
         raise InputError(
             f"{where} gives a completion another loss beside other completions than alone, so training would depend on "

@@ -52,7 +52,7 @@ def make_plan(config: Config, hardware: Hardware, *, planning: bool = False) -> 
     if (asked, config.rollout.engine, config.device) == ("auto", "transformers", "cuda"):
         why = (
             "vLLM cannot sample from a mixture"
-            if config.objective.samples_a_mixture
+            if config.objective.algorithm.engine
             else "install groupwise's vllm extra for vLLM"
         )
         notices.append(f"Sampling with transformers, which is slow on GPUs; {why}.")

@@ -12,7 +12,7 @@ def check_teacher(task: Task) -> list[str]:
     config, notices = task.config, []
     if config.teacher.hint_column:
         notices += _check_hints(task, config.teacher.hint_column)
-    if config.sampling.group_size == 1 and not config.objective.has_critic and config.rewards:
+    if config.sampling.group_size == 1 and not config.objective.algorithm.learns_from_ties and config.rewards:
         notices.append("In groups of one, rewards are only measured: the model learns from the teacher alone.")
     if task.evaluation and not config.rewards:
         notices.append("Without a reward, evaluations only measure lengths. One with the weight 0 would score them.")

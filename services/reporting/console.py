@@ -27,7 +27,7 @@ def explain_loss(config: Config) -> str:
         return "With a teacher, the loss follows teacher/kl, which falls as the model learns."
     objective = config.objective
     kl = ", and the KL part rises from 0 as the model learns" if objective.kl_coef else ""
-    return objective.spec.explanation.format(kl=kl)
+    return objective.algorithm.explanation.replace("{kl}", kl)
 
 
 class Display:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import get_args
 
 from groupwise.algorithms.advantages import Values, standardise
+from groupwise.algorithms.base import Algorithm
 from groupwise.config.objective import Objective
 from groupwise.records import Ending, Metrics, Scores
 from groupwise.records.tally import Tally
@@ -65,14 +66,10 @@ def by_source(groups: Sequence[Scores], measure: Callable[[Sequence[Scores]], Me
     return metrics
 
 
-def training_metrics(groups: Sequence[Scores]) -> Metrics:
-    return reward_metrics(groups) | group_metrics(groups)
-
-
-def mixture_metrics(groups: Sequence[Scores]) -> Metrics:
-    """Rewards and lengths are of the policy's own completions."""
-    own, mixed = (reward_metrics([scores.every_other(first) for scores in groups]) for first in (0, 1))
-    return own | {"mixture/reward": mixed["reward"]} | group_metrics(groups)
+def training_metrics(groups: Sequence[Scores], algorithm: Algorithm) -> Metrics:
+    return (
+        reward_metrics(list(map(algorithm.policy_scores, groups))) | algorithm.metrics(groups) | group_metrics(groups)
+    )
 
 
 def group_metrics(groups: Sequence[Scores]) -> Metrics:
@@ -89,7 +86,9 @@ def has_signal(metrics: Metrics, objective: Objective) -> bool:
     """Whether the teacher differs from the policy, or rewards do: within some group or, for a critic, anywhere."""
     if "teacher/kl" in metrics:
         return bool(metrics["teacher/kl"])
-    return bool(metrics["reward_std"]) if objective.has_critic else metrics["frac_reward_zero_std"] not in (None, 1)
+    if objective.algorithm.learns_from_ties:
+        return bool(metrics["reward_std"])
+    return metrics["frac_reward_zero_std"] not in (None, 1)
 
 
 def pass_at(k: int, correct: int, samples: int) -> float:

@@ -61,5 +61,5 @@ def downloads_by_role(config: Config) -> dict[str, Downloads]:
     reference = config.objective.reference_model
     return {
         "learner": policy_and(config.frozen_models.values()),
-        "rollout": policy_and([reference] if reference and config.objective.samples_a_mixture else []),
+        "rollout": policy_and([reference] if reference and config.objective.algorithm.reference_in_sampler else []),
     }

@@ -84,7 +84,7 @@ class LearnerGroup:
 
     async def start(self, horizon: int, checkpoint: Path | None) -> Sequence[str]:
         """Returns notices for the user."""
-        readers = self._ranks[:1] if self._config.learner.zero_stage == 3 else self._ranks  # as `zero.loads_weights`
+        readers = [self._ranks[rank] for rank in self._config.learner.parallel_dims().loading_ranks]
         try:
             await together(map(self._downloads.before_start, readers))
         except WorkerLostError as loss:

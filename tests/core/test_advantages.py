@@ -3,13 +3,17 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from groupwise.algorithms.advantages import batch_factor, group_advantages, learning_signal, weighted_sum
+from groupwise.algorithms.advantages import learning_signal, weighted_sum
 from groupwise.config.objective import Objective
 from tests.support.tiny import make_completion, make_config, make_group
 
 GRPO, CENTRED = Objective(), Objective(advantage_scale="none")
 numbers = st.integers(-(10**4), 10**4).map(lambda value: value / 100)
 groups = st.lists(st.none() | numbers, min_size=1, max_size=12)
+
+
+def group_advantages(rewards, objective):
+    return objective.algorithm.advantages(rewards)
 
 
 def test_each_group_has_its_own_baseline():
@@ -62,11 +66,9 @@ def test_batch_scaling_divides_by_the_deviation_of_the_whole_step():
     config = make_config(objective={"advantage_scale": "batch"})
     scores = [make_group(config, [1], [make_completion([5])] * 2, pair).scores for pair in ((0, 2), (4, 10))]
     assert [each.advantages for each in scores] == [(-1, 1), (-3, 3)]
-    assert batch_factor(scores, config.objective) == pytest.approx(1 / (np.std([0, 2, 4, 10], ddof=1) + 1e-4))
+    assert config.objective.algorithm.batch_factor(scores) == pytest.approx(1 / (np.std([0, 2, 4, 10], ddof=1) + 1e-4))
 
 
 def test_normalised_rewards_count_by_their_weight_and_not_their_scale():
-    signal = learning_signal(
-        {"big": [0, 1000], "small": [1, 0]}, {"big": 1, "small": 2}, Objective(normalize_rewards=True)
-    )
+    signal = learning_signal({"big": [0, 1000], "small": [1, 0]}, {"big": 1, "small": 2}, normalize=True)
     assert signal == pytest.approx([0.7071, -0.7071], abs=1e-3)

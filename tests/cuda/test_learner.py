@@ -11,6 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from groupwise.learner.learner import Learner
 from groupwise.learner.model.head import ChunkedHead, LogitTransform, tokens_in_a_chunk
+from groupwise.learner.step import train_on_groups
 from tests.support import stand_in
 from tests.support.ranks import probe_config
 from tests.support.tiny import make_batch
@@ -25,10 +26,10 @@ BFLOAT16 = {"model": {"dtype": "bfloat16"}}
 def test_host_never_waits_for_the_gpu_within_a_micro_batch(model, monkeypatch, kind):
     settings = BFLOAT16 | {"objective": {"type": kind}, "learner": {"zero_stage": 1, "micro_batch_tokens": 30}}
     config = probe_config(model, **settings)
-    learner, waits = Learner(config, horizon=9), []
+    learner, waits = Learner(config), []
     assert (learner.paths.fused, learner.paths.chunked, learner.notices) == (True, True, ())
     for _ in range(3):  # DeepSpeed's throughput timer would start now
-        learner.step(make_batch(config)[:1])
+        train_on_groups(learner, make_batch(config)[:1])
     accumulate = learner._accumulate
 
     def counting(*args):
@@ -38,7 +39,7 @@ def test_host_never_waits_for_the_gpu_within_a_micro_batch(model, monkeypatch, k
 
     monkeypatch.setattr(learner, "_accumulate", counting)
     before = stand_in.host_waits()
-    learner.step(make_batch(config))
+    train_on_groups(learner, make_batch(config))
     assert (len(waits) > 1, set(waits), stand_in.host_waits() > before) == (True, {0}, True)
 
 
@@ -46,11 +47,11 @@ def test_host_never_waits_for_the_gpu_within_a_micro_batch(model, monkeypatch, k
 def test_peak_memory_does_not_grow_with_the_number_of_micro_batches(models, settings):
     """Gemma 2's soft cap needs masks, whose size is the square of a sequence's."""
     config = probe_config(models("gemma2"), learner=settings | {"micro_batch_tokens": 1, "kernels": "plain"})
-    learner, peaks = Learner(config, horizon=9), []
+    learner, peaks = Learner(config), []
     for groups in (1, 1, 4):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        learner.step(make_batch(config, [(100, (200, 200), (0.0, 1.0))] * groups))
+        train_on_groups(learner, make_batch(config, [(100, (200, 200), (0.0, 1.0))] * groups))
         peaks.append(torch.cuda.max_memory_allocated() - before)
     assert peaks[2] < 1.03 * peaks[1]
 
@@ -65,11 +66,11 @@ def test_peak_memory_does_not_grow_with_the_number_of_micro_batches(models, sett
 )
 def test_nothing_is_compiled_after_the_first_of_30_steps(model, settings):
     config, generator = probe_config(model, **BFLOAT16, **settings), np.random.default_rng(0)
-    learner, graphs = Learner(config, horizon=30), []
+    learner, graphs = Learner(config), []
     # One token, and as many as a tensor is wide, are what torch would specialise on.
     awkward = [(9, 5), (1, 1), (1, 2), (2, 32), (56, 101), (2, 128), (2, 256)]
     for prompt, completion in awkward + generator.integers(1, 500, (23, 2)).tolist():
-        learner.step(make_batch(config, [(prompt, (completion, completion), (0.0, 1.0))]))
+        train_on_groups(learner, make_batch(config, [(prompt, (completion, completion), (0.0, 1.0))]))
         graphs.append(counters["stats"]["unique_graphs"])
     assert (len(graphs), learner.notices, graphs[0] >= 10) == (30, (), True)
     assert graphs[-1] == graphs[0]
@@ -98,8 +99,8 @@ def test_attention_does_not_take_cudnn_which_plans_for_each_shape(model, monkeyp
     monkeypatch.setattr("groupwise.learner.model.attention.can_fuse", lambda *_: False)
     torch.backends.cuda.enable_cudnn_sdp(True)  # as in a new process
     config = probe_config(model, **BFLOAT16, learner={"zero_stage": 1, "packing": packing})
-    learner = Learner(config, horizon=1)
+    learner = Learner(config)
     with profile(activities=[ProfilerActivity.CPU]) as run:
-        learner.step(make_batch(config, [(300, (200, 9), (0.0, 1.0))]))
+        train_on_groups(learner, make_batch(config, [(300, (200, 9), (0.0, 1.0))]))
     kernels = {each.name for each in run.events() if re.search("_(cudnn|flash|efficient)_attention", each.name)}
     assert (bool(kernels), [each for each in kernels if "cudnn" in each], learner.notices) == (True, [], ())

@@ -66,11 +66,11 @@ def trl_trainer(folder, tmp_path, **settings):
 @pytest.mark.parametrize("kl_ratio", [False, True])
 @pytest.mark.parametrize("case", CASES)
 def test_loss_and_gradient_match_trl(models, tmp_path, monkeypatch, case, kl_ratio):
-    from groupwise.learner.batching.inputs import GroupSlice
+    from groupwise.algorithms.tokens import Tokens
     from groupwise.learner.batching.packing import lay_out
     from groupwise.learner.losses.objectives import Totals, micro_batch_loss, tally_of
-    from groupwise.learner.losses.terms import Tokens
     from groupwise.learner.model.policy import Policy, share_prompts
+    from groupwise.records.datum import Datum
 
     for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
         monkeypatch.delenv(variable)
@@ -81,9 +81,7 @@ def test_loss_and_gradient_match_trl(models, tmp_path, monkeypatch, case, kl_rat
     share_prompts(model)
 
     groups = make_batch(config, [BATCH[0], BATCH[1], BATCH[1], BATCH[3]])
-    pieces = [
-        GroupSlice(g.rollout.request.prompt.token_ids, g.rollout.completions, g.scores.advantages) for g in groups
-    ]
+    pieces = [Datum(g.rollout.request.prompt.token_ids, g.rollout.completions, g.scores.advantages) for g in groups]
     batch = lay_out(pieces, torch.device("cpu"), shared=True)
     logprobs, entropy, *_ = Policy(model, 0.7, chunked=True)(batch)
     torch.manual_seed(0)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from groupwise.learner.batching.inputs import GroupSlice
 from groupwise.learner.batching.packing import lay_out
 from groupwise.learner.checkpoint.export import export
+from groupwise.records.datum import Datum
 from tests.support import reference
 from tests.support.ranks import probe_config, train
 from tests.support.tiny import BATCH, make_batch, make_completion, planned
@@ -49,9 +49,7 @@ def test_teachers_advantage_is_added_to_the_tasks_also_where_rewards_are_equal(m
 @pytest.mark.parametrize("shared", [True, False])
 def test_teachers_pass_with_long_hints_stays_within_the_budget(shared):
     completions, hinted = (make_completion([5, 6, 7]),) * 3, np.arange(90, dtype=np.int32)
-    [batches] = planned(
-        [GroupSlice(hinted[:4], completions, (0.0,) * 3, hinted_prompt=hinted)] * 9, 200, 1, shared=shared
-    )
+    [batches] = planned([Datum(hinted[:4], completions, (0.0,) * 3, hinted_prompt=hinted)] * 9, 200, 1, shared=shared)
     hints = ([replace(each, prompt=hinted + at) for at, each in enumerate(batch)] for batch in batches)
     seen = [lay_out(pieces, "cpu", shared=shared) for pieces in hints]
     assert max(each.input_ids.numel() for each in seen) == (192 if shared else 184)

@@ -14,6 +14,7 @@ from groupwise.learner.learner import Learner
 from groupwise.learner.memory.activations import ActivationMeter
 from groupwise.learner.memory.worst_case import GroupShape
 from groupwise.learner.model import attention, recurrent
+from groupwise.learner.step import train_on_groups
 from groupwise.models.loading import sees_images
 from groupwise.services.planning.examination import resolve_model
 from tests.support import reference
@@ -76,8 +77,8 @@ def test_sinks_latent_attention_and_hybrids_take_the_flash_kernel_in_bfloat16(fa
         settings = (folder / "config.json").read_text().replace('"num_experts_per_tok": 2', '"num_experts_per_tok": 4')
         (folder / "config.json").write_text(settings)
         config = probe_config(str(folder), model={"dtype": "bfloat16"}, learner={"zero_stage": 1})
-        learner, batch = Learner(config, horizon=1), make_batch(config)
-        learner.step(batch)
+        learner, batch = Learner(config), make_batch(config)
+        train_on_groups(learner, batch)
         assert (learner.paths.fused, learner.paths.notices) == (True, ()), name
         own = reference.load(folder).requires_grad_(False)
         for path in learner.trained:
@@ -105,7 +106,7 @@ def test_activations_grow_with_the_length_and_not_with_its_square(families, name
 
 
 def notices_of(folder, dtype="bfloat16"):
-    paths = Learner(make_config(folder, model={"dtype": dtype}, learner={"zero_stage": 1}), horizon=1).paths
+    paths = Learner(make_config(folder, model={"dtype": dtype}, learner={"zero_stage": 1})).paths
     assert not paths.shared
     return " ".join(paths.notices)
 
@@ -162,7 +163,7 @@ def test_adapters_that_the_first_release_put_on_gemmas_tower_are_left_out(famili
     path = tmp_path / "adapter" / "adapter_model.safetensors"
     own = {name: each.clone() for name, each in load_file(path).items()}
     save_file(own | {f"base_model.model.{name}".replace(".default", ""): each for name, each in idle.items()}, path)
-    continued = Learner(resolve_model(probe_config(str(tmp_path / "adapter"))), horizon=1)
+    continued = Learner(resolve_model(probe_config(str(tmp_path / "adapter"))))
     reference.assert_same_tensors(dict(continued.weights()), own, 0)
 
 

@@ -8,13 +8,15 @@ import torch
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from groupwise.learner.batching.inputs import GroupSlice, filler
+from groupwise.learner.batching.inputs import filler
 from groupwise.learner.batching.packing import lay_out
 from groupwise.learner.learner import Learner
 from groupwise.learner.memory.worst_case import GroupShape, made_up_groups
 from groupwise.learner.model import attention, compiling, fusion
 from groupwise.learner.model.flash_calls import SEQUENCE_PADDING, FlashCalls
+from groupwise.learner.step import train_on_groups
 from groupwise.models.loading import load_model
+from groupwise.records.datum import Datum
 from tests.support import reference
 from tests.support.emulation import kernels as emulated
 from tests.support.families import FAMILIES
@@ -42,8 +44,8 @@ def flash_calls(monkeypatch):
 
 def check_gradient(folder, batch=make_batch, **sections):
     config = probe_config(folder, **sections)
-    learner = Learner(config, horizon=1)
-    learner.step(batch(config))
+    learner = Learner(config)
+    train_on_groups(learner, batch(config))
     expected = reference.loss_and_gradient(reference.load(folder), batch(config), config)[1]
     reference.assert_same_tensors(read_all(learner, "exp_avg"), expected)
     return learner
@@ -65,7 +67,7 @@ def test_ragged_layout_gives_the_plain_gradient(models, families, flash_calls, n
 @pytest.mark.parametrize(("prompt", "completion", "keys"), [(600, 5, 600 + 32 * 4 + 600), (3, 600, 3 + 32 * 602)])
 def test_prompts_keys_are_copied_only_while_that_is_the_lesser_work(prompt, completion, keys):
     [group] = made_up_groups((GroupShape(prompt, (completion,) * 32),))
-    piece = GroupSlice(group.rollout.request.prompt.token_ids, group.rollout.completions, group.scores.advantages)
+    piece = Datum(group.rollout.request.prompt.token_ids, group.rollout.completions, group.scores.advantages)
     layout = lay_out([piece], torch.device("cpu"), shared=True).layout
     calls = FlashCalls(layout, None)
     starts = [call.extents[1] for call in (*calls.causal, *calls.to_prompts)]

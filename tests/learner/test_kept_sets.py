@@ -2,11 +2,11 @@
 
 import pytest
 
-from groupwise.learner.batching.inputs import GroupSlice
 from groupwise.learner.batching.packing import lay_out
 from groupwise.learner.model import head
 from groupwise.learner.model.policy import Policy
 from groupwise.models.loading import load_model
+from groupwise.records.datum import Datum
 from tests.support import devices, reference
 from tests.support.ranks import probe_config, train
 from tests.support.tiny import make_batch, make_branching_group
@@ -33,7 +33,7 @@ def test_float32_head_does_not_round_the_logits_of_a_bfloat16_model(models, chun
     def error(float32_head):
         config = probe_config(models("llama_tied"), model={"dtype": "bfloat16", "float32_head": float32_head})
         model, group = load_model(config.model).to(devices.device()), make_batch(config)[0]
-        piece = GroupSlice(group.rollout.request.prompt.token_ids, group.rollout.completions, group.scores.advantages)
+        piece = Datum(group.rollout.request.prompt.token_ids, group.rollout.completions, group.scores.advantages)
         batch = lay_out([piece], devices.device(), shared=False)
         logprobs = Policy(model, 1.0, chunked=chunked)(batch).logprobs
         logprobs.sum().backward()

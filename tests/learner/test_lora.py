@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from groupwise import InputError
 from groupwise.learner.checkpoint.export import export
 from groupwise.learner.learner import Learner
+from groupwise.learner.step import train_on_groups
 from groupwise.services.planning.examination import resolve_model
 from tests.support import reference
 from tests.support.ranks import on_host, probe_config, read_all, train
@@ -23,8 +24,8 @@ LORA = {"lora": {"rank": 4}, "objective": {"kl_coef": 0.5}}
 @pytest.mark.parametrize("name", ["llama_tied", "gpt2", "qwen2_moe"])
 def test_gradient_kl_exports_and_sent_weights_agree_with_pefts_own_model(models, tmp_path, name):
     config = probe_config(models(name), **LORA)
-    batch, learner, base = make_batch(config), Learner(config, horizon=2), reference.load(models(name))
-    assert learner.step(batch)["kl"] == 0
+    batch, learner, base = make_batch(config), Learner(config), reference.load(models(name))
+    assert train_on_groups(learner, batch)["kl"] == 0
     learner.save(tmp_path)
     sent = on_host(learner.weights())
     for kind in ("adapter", "merged"):
@@ -33,7 +34,7 @@ def test_gradient_kl_exports_and_sent_weights_agree_with_pefts_own_model(models,
 
     own = PeftModel.from_pretrained(reference.load(models(name)), tmp_path / "adapter", is_trainable=True).eval()
     loss, gradient = reference.loss_and_gradient(own.base_model.model, batch, config, reference_model=base)
-    metrics = learner.step(batch)
+    metrics = train_on_groups(learner, batch)
     assert (metrics["loss"], metrics["kl"] > 1e-3) == (pytest.approx(loss, abs=1e-5), True)
     reference.assert_same_tensors(read_all(learner, "exp_avg"), gradient)
     assert all("lora_" in name for name in gradient)
@@ -42,9 +43,9 @@ def test_gradient_kl_exports_and_sent_weights_agree_with_pefts_own_model(models,
 
 
 def steps_and_sent_weights(config, batches, checkpoint=None):
-    learner = Learner(config, horizon=10, checkpoint=checkpoint)
+    learner = Learner(config, checkpoint=checkpoint)
     for batch in batches:
-        learner.step(batch)
+        train_on_groups(learner, batch)
     return on_host(learner.weights())
 
 
@@ -101,8 +102,8 @@ def test_training_goes_on_from_an_adapter_which_is_also_the_reference(models, tm
     train(first, [batch] * 2, save=tmp_path)
     export(first, tmp_path, tmp_path / "adapter", merged=False)
     config = resolve_model(probe_config(str(tmp_path / "adapter"), objective=LORA["objective"]))
-    learner = Learner(config, horizon=2)
-    assert learner.step(batch)["kl"] == 0
+    learner = Learner(config)
+    assert train_on_groups(learner, batch)["kl"] == 0
     learner.save(tmp_path)
     export(config, tmp_path, tmp_path / "later", merged=False)
 
@@ -110,10 +111,10 @@ def test_training_goes_on_from_an_adapter_which_is_also_the_reference(models, tm
         return PeftModel.from_pretrained(reference.load(models()), tmp_path / name, is_trainable=True).eval()
 
     _, gradient = reference.loss_and_gradient(own("later").base_model.model, batch, config, None, own("adapter"))
-    assert learner.step(batch)["kl"] > 1e-3
+    assert train_on_groups(learner, batch)["kl"] > 1e-3
     reference.assert_same_tensors(read_all(learner, "exp_avg"), gradient)
 
 
 def test_head_is_no_target_and_the_message_lists_what_is(models):
     with pytest.raises(InputError, match="'lm_head' cannot be adapted; choose from down_proj, gate_proj"):
-        Learner(probe_config(models(), lora={"rank": 2, "targets": ["lm_head"]}), horizon=1)
+        Learner(probe_config(models(), lora={"rank": 2, "targets": ["lm_head"]}))

@@ -5,12 +5,12 @@ import math
 import pytest
 import torch
 
+from groupwise.algorithms.table import ALGORITHMS
+from groupwise.algorithms.tokens import Tokens
 from groupwise.config.objective import Objective
-from groupwise.config.objective_specs import SPECS
 from groupwise.config.schema import OptimizerConfig
 from groupwise.learner.losses.objectives import Totals, k3, micro_batch_loss
 from groupwise.learner.losses.schedules import learning_rate, next_kl_coef
-from groupwise.learner.losses.terms import Tokens
 from groupwise.learner.model.head import ChunkedHead, LogitTransform
 
 
@@ -82,7 +82,7 @@ def test_k3_and_its_derivative():
     assert (value.item(), logprob.grad.item()) == pytest.approx((0.306853, -1), abs=1e-6)
 
 
-@pytest.mark.parametrize("kind", [kind for kind, spec in SPECS.items() if spec.advantage == "group"])
+@pytest.mark.parametrize("kind", [kind for kind, algorithm in ALGORITHMS.items() if algorithm.kl_in_loss])
 @pytest.mark.parametrize("level", ["token", "sequence"])
 @pytest.mark.parametrize("gap", [200.0, -200.0])
 def test_huge_log_ratios_keep_the_gradient_finite(kind, level, gap):

@@ -10,6 +10,7 @@ from groupwise.learner.backend import zero
 from groupwise.learner.checkpoint import snapshots
 from groupwise.learner.learner import Learner
 from groupwise.learner.model import selfcheck
+from groupwise.learner.step import train_on_groups
 from tests.support import reference
 from tests.support.ranks import probe_config, read_all, train
 from tests.support.tiny import make_batch
@@ -23,9 +24,9 @@ BFLOAT16 = {"model": {"dtype": "bfloat16"}, "objective": {"correction": "none"}}
 @pytest.mark.parametrize(("name", "stage"), [("llama", 1), ("qwen2", 3), ("qwen3_moe", 2)])
 def test_bfloat16_takes_the_flash_kernel_and_gives_the_plain_gradient(models, name, stage):
     config = probe_config(models(name), **BFLOAT16, learner={"zero_stage": stage, "micro_batch_tokens": 40})
-    learner, batch = Learner(config, horizon=1), make_batch(config)
+    learner, batch = Learner(config), make_batch(config)
     assert (learner.paths.fused, learner.paths.notices) == (True, ())
-    learner.step(batch)
+    train_on_groups(learner, batch)
     expected = reference.loss_and_gradient(reference.load(models(name)).bfloat16().float(), batch, config)[1]
     reference.assert_same_tensors(read_all(learner, "exp_avg"), expected, 0.1 if "moe" in name else 0.03)
 
@@ -81,8 +82,8 @@ def step_while_rank_1_fails_its_check(config):
         return dataclasses.replace(paths, shared=False, notices=("on rank 1",)) if dist.get_rank() else paths
 
     with mock.patch.object(selfcheck, "choose_paths", failing):
-        learner = Learner(config, horizon=1)
-    learner.step(make_batch(config))
+        learner = Learner(config)
+    train_on_groups(learner, make_batch(config))
     return learner.paths, read_all(learner, "exp_avg")
 
 

@@ -3,10 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from groupwise.learner.batching.inputs import GroupSlice
 from groupwise.learner.batching.layout import Layout, Segment
 from groupwise.learner.batching.packing import lay_out
 from groupwise.learner.model.attention_blocks import Blocks
+from groupwise.records.datum import Datum
 from tests.support.tiny import make_completion, planned
 
 CPU = torch.device("cpu")
@@ -22,7 +22,7 @@ def numbered(sizes):
     for prompt, lengths in sizes:
         completions = tuple(make_completion([next(ids) for _ in range(length)]) for length in lengths)
         advantages = tuple(float(each.token_ids[0]) for each in completions)
-        groups.append(GroupSlice(np.array([next(ids) for _ in range(prompt)], np.int32), completions, advantages))
+        groups.append(Datum(np.array([next(ids) for _ in range(prompt)], np.int32), completions, advantages))
     return groups
 
 
@@ -88,15 +88,14 @@ def test_attention_cost_follows_the_sequences_not_the_row():
 
 
 def test_mask_comes_from_lengths_and_never_from_token_values():
-    piece = GroupSlice(np.array([1, 0], np.int32), (make_completion([5, 0, 6, 2]), make_completion([2])), (1.0, -1.0))
+    piece = Datum(np.array([1, 0], np.int32), (make_completion([5, 0, 6, 2]), make_completion([2])), (1.0, -1.0))
     assert lay_out([piece], CPU, shared=True).targets.tolist() == [5, 0, 6, 2, 2]
 
 
 @given(st.lists(st.tuples(*[st.lists(st.integers(0, 1), min_size=1, max_size=30)] * 4), min_size=1, max_size=4))
 def test_each_input_sees_exactly_its_own_context_when_starts_are_shared(groups):
     pieces = [
-        GroupSlice(np.array(prompt, np.int32), tuple(map(make_completion, rest)), (0.0,) * 3)
-        for prompt, *rest in groups
+        Datum(np.array(prompt, np.int32), tuple(map(make_completion, rest)), (0.0,) * 3) for prompt, *rest in groups
     ]
     batch = lay_out(pieces, CPU, shared=True)
     ids = batch.input_ids[0].numpy()
@@ -112,5 +111,5 @@ def test_each_input_sees_exactly_its_own_context_when_starts_are_shared(groups):
 
 def test_system_prompt_and_a_common_start_of_completions_are_computed_once():
     completions = tuple(make_completion([1, 2, 3, 4, own, 9]) for own in (5, 6))
-    pieces = [GroupSlice(np.array([*range(20), own], np.int32), completions, (0.0,) * 2) for own in (30, 31, 32)]
+    pieces = [Datum(np.array([*range(20), own], np.int32), completions, (0.0,) * 2) for own in (30, 31, 32)]
     assert lay_out(pieces, CPU, shared=True).input_ids.shape == (1, 20 + 3 * (1 + 4 + 2))

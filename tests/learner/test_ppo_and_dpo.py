@@ -8,9 +8,9 @@ import pytest
 import torch
 from pydantic import ValidationError
 
+from groupwise.algorithms.ppo import generalised_advantages
 from groupwise.config.objective import Objective
 from groupwise.learner.checkpoint.export import export
-from groupwise.learner.losses.critic import generalised_advantages
 from tests.support import reference
 from tests.support.ranks import probe_config, train
 from tests.support.tiny import BATCH, make_batch

@@ -51,15 +51,15 @@ def test_loss_and_gradient_equal_the_plain_reference(models, objective):
     "name", ["llama_tied", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "gemma2", "granite", "gpt2"]
 )
 def test_architecture_gives_its_own_logprobs_and_gradient_on_the_fast_path(models, name):
-    from groupwise.learner.batching.inputs import GroupSlice
     from groupwise.learner.batching.packing import lay_out
     from groupwise.learner.learner import Learner
+    from groupwise.records.datum import Datum
 
     config = probe_config(models(name))
-    batch, model, learner = make_batch(config), reference.load(models(name)), Learner(config, horizon=1)
+    batch, model, learner = make_batch(config), reference.load(models(name)), Learner(config)
     assert (learner.paths.shared, learner.paths.chunked, learner.paths.notices) == (True, True, ())
 
-    pieces = [GroupSlice(g.rollout.request.prompt.token_ids, g.rollout.completions, g.scores.advantages) for g in batch]
+    pieces = [Datum(g.rollout.request.prompt.token_ids, g.rollout.completions, g.scores.advantages) for g in batch]
     with torch.no_grad():
         ours = learner.engine(lay_out(pieces, learner.device, shared=True))[0].cpu()
         own = [
@@ -81,7 +81,7 @@ def test_long_sequences_take_their_own_attention_blocks_and_stay_exact(models):
 def test_recurrent_model_takes_the_plain_path_with_a_notice(models):
     from groupwise.learner.learner import Learner
 
-    paths = Learner(probe_config(models("lfm2")), horizon=1).paths
+    paths = Learner(probe_config(models("lfm2"))).paths
     assert not paths.shared
     assert "conv layers" in paths.notices[0]
     check_against_reference(models("lfm2"))
@@ -121,22 +121,22 @@ def test_auxiliary_loss_is_refused_for_a_dense_model(models):
 
 
 def flip_sign(monkeypatch):
-    from groupwise.learner.losses import terms
+    from groupwise.algorithms.grpo import GRPO
 
-    clipped = terms._clipped
-    monkeypatch.setattr(terms, "_clipped", lambda *args: dataclasses.replace(clipped(*args), loss=-clipped(*args).loss))
+    loss = GRPO.loss
+    monkeypatch.setattr(GRPO, "loss", lambda *args: dataclasses.replace(loss(*args), loss=-loss(*args).loss))
 
 
 def drop_mask(monkeypatch):
-    from groupwise.learner.batching.inputs import GroupSlice
+    from groupwise.records.datum import Datum
 
-    of = GroupSlice.of
+    select = Datum.select
 
-    def unmasked(part, rollout, **options):
-        completions = tuple(dataclasses.replace(each, loss_mask=each.loss_mask | True) for each in rollout.completions)
-        return of(part, dataclasses.replace(rollout, completions=completions), **options)
+    def unmasked(datum, members):
+        completions = tuple(dataclasses.replace(each, loss_mask=each.loss_mask | True) for each in datum.completions)
+        return select(dataclasses.replace(datum, completions=completions), members)
 
-    monkeypatch.setattr(GroupSlice, "of", unmasked)
+    monkeypatch.setattr(Datum, "select", unmasked)
 
 
 def mean_per_micro_batch(monkeypatch):

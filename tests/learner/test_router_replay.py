@@ -109,10 +109,10 @@ def test_nothing_is_recorded_for_an_evaluation_or_when_replay_is_off(models):
 
 def test_routers_that_ignore_the_routes_are_found_out_and_a_dense_model_is_refused(models, monkeypatch):
     with pytest.raises(InputError, match=r"learner.router_replay: .*\(llama\) is no mixture of experts"):
-        Learner(probe_config(models(), learner={"router_replay": True}), 1)
+        Learner(probe_config(models(), learner={"router_replay": True}))
     monkeypatch.setattr(
         router_replay._ForcedTopK, "__torch_function__", lambda _, f, __, a=(), k=None: f(*a, **k or {})
     )
     with pytest.raises(InputError, match=r"the routers of .*\(qwen3_moe\) cannot be given routes"):
-        Learner(probe_config(models("qwen3_moe"), learner={"router_replay": True}), 1)
-    assert "chooses its own experts" in Learner(probe_config(models("qwen3_moe")), 1).notices[0]
+        Learner(probe_config(models("qwen3_moe"), learner={"router_replay": True}))
+    assert "chooses its own experts" in Learner(probe_config(models("qwen3_moe"))).notices[0]

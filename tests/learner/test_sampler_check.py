@@ -10,6 +10,7 @@ from groupwise import RunError
 from groupwise.learner.batching.rank_work import divide
 from groupwise.learner.learner import Learner
 from groupwise.learner.sampler_check import check_sampler
+from groupwise.learner.step import train_step
 from groupwise.records import Request
 from groupwise.records.summary import GroupSummary
 from groupwise.rollout.sampler import Sampler
@@ -34,13 +35,13 @@ def sampled(config, model, rewards=(1.0, 0.0, 0.5, 0.0)):
 
 def outcomes(config, *batches):
     """For each step, any error and whether a weight changed."""
-    learner, found = Learner(config, horizon=10), []
+    learner, found = Learner(config), []
     for groups in batches:
         before, error = read_all(learner, "weights"), None
         summaries = list(map(GroupSummary.of, groups))
         shares = divide(summaries, config, dist.get_world_size(), shared=learner.paths.shared, checks_sampler=True)
         try:
-            learner.train(shares[dist.get_rank()], dict(enumerate(groups)))
+            train_step(learner, shares[dist.get_rank()], dict(enumerate(groups)), horizon=10)
         except RunError as raised:
             error = str(raised)
         after = read_all(learner, "weights")

@@ -8,6 +8,7 @@ import torch
 
 from groupwise import InputError, RunError
 from groupwise.learner.learner import Learner
+from groupwise.learner.step import train_on_groups
 from tests.support import devices, reference
 from tests.support.ranks import probe_config, read_all, train
 from tests.support.tiny import make_batch, make_config
@@ -70,26 +71,29 @@ def test_sampler_gap_is_not_reported_for_a_reshaped_distribution(models):
 @pytest.mark.parametrize(("stage", "dtype"), EVERY_OPTIMIZER)
 def test_non_finite_update_is_skipped_counted_and_fatal_if_it_goes_on(models, stage, dtype):
     from groupwise.learner.learner import Learner
+    from groupwise.learner.step import train_on_groups
 
     optimizer = {"lr": 0.01, "max_skipped_updates": 2}
     config = make_config(models(), model={"dtype": dtype}, learner={"zero_stage": stage}, optimizer=optimizer)
-    learner, batch = Learner(config, horizon=9), make_batch(config)
+    learner, batch = Learner(config), make_batch(config)
     poisoned = [
         dataclasses.replace(batch[0], scores=dataclasses.replace(batch[0].scores, advantages=(math.inf, 0, 0, 0)))
     ]
-    learner.step(batch)
+    train_on_groups(learner, batch)
     before = [read_all(learner, state) for state in ("weights", "exp_avg", "exp_avg_sq")]
 
-    step = learner.step(poisoned)
+    step = train_on_groups(learner, poisoned)
     assert (step["updates_skipped"], step["loss"], step["grad_norm"], learner.engine.updates) == (1, None, None, 1)
     torch.testing.assert_close(
         [read_all(learner, state) for state in ("weights", "exp_avg", "exp_avg_sq")], before, atol=0, rtol=0
     )
 
-    assert learner.step(batch)["grad_norm"] == pytest.approx(train(config, [batch] * 2).metrics[1]["grad_norm"])
-    assert learner.step(poisoned)["updates_skipped"] == 2
+    assert train_on_groups(learner, batch)["grad_norm"] == pytest.approx(
+        train(config, [batch] * 2).metrics[1]["grad_norm"]
+    )
+    assert train_on_groups(learner, poisoned)["updates_skipped"] == 2
     with pytest.raises(RunError, match="2 updates in a row had a non-finite gradient"):
-        learner.step(poisoned)
+        train_on_groups(learner, poisoned)
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
@@ -137,7 +141,7 @@ def test_reference_is_reset_to_the_policy(models, stage):
 def test_no_reference_model_is_loaded_without_kl(models):
     from groupwise.learner.learner import Learner
 
-    assert Learner(make_config(models()), horizon=1).reference is None
+    assert Learner(make_config(models())).reference is None
 
 
 def resumable(folder, stage, dtype="float32", reset=None):
@@ -195,11 +199,11 @@ def test_warming_up_changes_nothing_that_is_learned(models, stage, dtype):
     config = make_config(
         models(), model={"dtype": dtype}, learner={"zero_stage": stage}, optimizer={"lr": 1e-2, "weight_decay": 0.1}
     )
-    cold, warm = Learner(config, horizon=2), Learner(config, horizon=2)
+    cold, warm = Learner(config), Learner(config)
     warm.warm_up()
     assert warm.engine.updates == 0
     assert not any(torch.as_tensor(each).any() for each in read_all(warm, "exp_avg_sq").values())
     for learner in (cold, warm, cold, warm):
-        learner.step(make_batch(config))
+        train_on_groups(learner, make_batch(config))
     for state in ("weights", "exp_avg", "exp_avg_sq"):
         torch.testing.assert_close(read_all(warm, state), read_all(cold, state), rtol=0, atol=0)

@@ -8,14 +8,17 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
-from groupwise.learner.batching.inputs import GroupSlice
+from groupwise.config.parallel_dims import ParallelDims
+from groupwise.learner.backend.process_group import all_gather
 from groupwise.learner.batching.packing import lay_out
 from groupwise.learner.learner import Learner
 from groupwise.learner.profiling.flops import ModelFlops, input_tokens
 from groupwise.learner.profiling.peak_rates import peak_rate
 from groupwise.learner.profiling.profiler import Profiler
 from groupwise.learner.profiling.throughput import RankThroughput, StepMeter, throughput
+from groupwise.learner.step import train_on_groups
 from groupwise.models import lora
+from groupwise.records.datum import Datum
 from tests.support import reference
 from tests.support.published import PUBLISHED
 from tests.support.tiny import make_batch, make_completion, make_config
@@ -26,7 +29,7 @@ CPU = torch.device("cpu")
 def laid_out(prompt, lengths, shared=True):
     """No two completions begin alike."""
     completions = tuple(make_completion(np.full(length, 10 + index)) for index, length in enumerate(lengths))
-    return lay_out([GroupSlice(np.ones(prompt, np.int32), completions, (1.0,) * len(lengths))], CPU, shared=shared)
+    return lay_out([Datum(np.ones(prompt, np.int32), completions, (1.0,) * len(lengths))], CPU, shared=shared)
 
 
 def without_weights(kind, **settings):
@@ -81,7 +84,7 @@ def test_prime_rls_published_speed_comes_to_its_published_mfu():
     kind, sizes = PUBLISHED["Qwen3-0.6B"]
     flops = ModelFlops.of(without_weights(kind, **sizes)).count(laid_out(1, [16384]))
     work = RankThroughput(16384, flops, 16384 / 11896, peak_rate("NVIDIA H100 80GB HBM3", "bfloat16"))
-    assert throughput([work], 1)["learner/mfu"] == pytest.approx(0.1108, abs=1e-4)
+    assert throughput([work], ParallelDims(2, 0))["learner/mfu"] == pytest.approx(0.1108, abs=1e-4)
 
 
 def test_hybrid_has_attention_in_some_layers_and_an_unknown_kind_of_layer_has_no_count(families):
@@ -96,10 +99,10 @@ TOKENS = (9 + 2 + 6) + (4 + 1 + 10 + 4)  # the last group is skipped
 
 
 def work_of(config, shapes=SHAPES):
-    learner = Learner(config, horizon=9)
+    learner = Learner(config)
     for _ in range(2):
-        learner.step(make_batch(config, shapes))
-    return learner.work_by_rank()
+        train_on_groups(learner, make_batch(config, shapes))
+    return all_gather(learner.meter.work())
 
 
 @pytest.mark.usefixtures("one_rank")
@@ -121,15 +124,18 @@ def test_two_ranks_are_credited_with_the_work_of_one(models, two_ranks, split):
     [alone] = work_of(make_config(models(), learner=learner))
     config = make_config(models(), learner=learner | {"workers": 2, "sequence_parallel": split})
     ranks = [replace(rank, seconds=1.0, peak_rate=alone.flops) for rank in two_ranks.run(work_of, config)[0]]
-    assert throughput(ranks, split) == {"learner/tokens_per_second": alone.tokens, "learner/mfu": 0.5}
+    assert throughput(ranks, ParallelDims(2, 0, split)) == {
+        "learner/tokens_per_second": alone.tokens,
+        "learner/mfu": 0.5,
+    }
 
 
 def test_speed_is_over_the_slowest_rank_and_null_where_a_term_is_unknown():
     fast, slow = RankThroughput(30, 600, 1.0, 100.0), RankThroughput(10, 200, 4.0, 300.0)
-    assert throughput([fast, slow], 1) == {"learner/tokens_per_second": 10, "learner/mfu": 0.5}
+    assert throughput([fast, slow], ParallelDims(2, 0)) == {"learner/tokens_per_second": 10, "learner/mfu": 0.5}
     for unknown in (replace(slow, peak_rate=None), replace(slow, flops=None)):
-        assert throughput([fast, unknown], 1) == {"learner/tokens_per_second": 10, "learner/mfu": None}
-    assert set(throughput([RankThroughput(0, 0, 0.1, 100.0)], 1).values()) == {None}
+        assert throughput([fast, unknown], ParallelDims(2, 0)) == {"learner/tokens_per_second": 10, "learner/mfu": None}
+    assert set(throughput([RankThroughput(0, 0, 0.1, 100.0)], ParallelDims(2, 0)).values()) == {None}
 
 
 def test_time_of_the_updates_includes_the_wait_for_the_gpu_and_not_the_reference_pass(monkeypatch):

@@ -8,6 +8,7 @@ import torch
 
 from groupwise.learner.checkpoint.export import export
 from groupwise.learner.learner import Learner
+from groupwise.learner.step import train_on_groups
 from groupwise.models import lora
 from groupwise.rollout.engines.factory import create_engine
 from groupwise.weight_sync.contents import persistent_buffers
@@ -24,8 +25,8 @@ PARITY = {"float32": 1e-4, "bfloat16": 0.05}
 def check_learner(folder, scratch):
     """The gradient is the plain reference's, and an export has all that its source has. Returns the learner's paths."""
     config = probe_config(folder)
-    learner, batch = Learner(config, horizon=1), [*make_batch(config), make_branching_group(config)]
-    learner.step(batch)
+    learner, batch = Learner(config), [*make_batch(config), make_branching_group(config)]
+    train_on_groups(learner, batch)
     own = reference.load(folder)
     own.requires_grad_(False)
     for name in learner.trained:

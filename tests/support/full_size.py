@@ -107,7 +107,7 @@ def _start(config):
         mock.patch.object(selfcheck, "choose_paths", _expected_paths).start()
     for module in (learner, reference):
         mock.patch.object(module, "load_model", without_weights).start()
-    _learner = learner.Learner(config, horizon=10)
+    _learner = learner.Learner(config)
     _learner.warm_up()
     return _learner.notices
 
@@ -136,6 +136,8 @@ def _step_of(batches, config):
 def _peaks(config, batches, limit):
     import torch
 
+    from groupwise.learner.step import train_step
+
     def peak_of(work, *args):
         torch.cuda.reset_peak_memory_stats()
         work(*args)
@@ -145,7 +147,7 @@ def _peaks(config, batches, limit):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(min(limit / torch.cuda.mem_get_info()[1], 1.0))
     state = torch.cuda.memory_allocated()
-    step = peak_of(_learner.train, *_step_of(batches, config))
+    step = peak_of(train_step, _learner, *_step_of(batches, config), 10)
     with tempfile.TemporaryDirectory() as folder:
         saving = peak_of(_learner.save, Path(folder))
     return Peaks(state, step, max(saving, peak_of(lambda: deque(_learner.weights(), maxlen=0))))

@@ -51,9 +51,10 @@ class Outcome:
 
 def train(config, batches, checkpoint=None, save=None):
     from groupwise.learner.learner import Learner
+    from groupwise.learner.step import train_on_groups
 
-    learner = Learner(config, horizon=10, checkpoint=checkpoint)
-    metrics = [learner.step(batch) for batch in batches]
+    learner = Learner(config, checkpoint=checkpoint)
+    metrics = [train_on_groups(learner, batch, horizon=10) for batch in batches]
     if save:
         save.mkdir(exist_ok=True)
         learner.save(save)

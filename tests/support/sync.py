@@ -5,11 +5,12 @@ import dataclasses
 
 import torch
 
-from groupwise.learner.batching.inputs import GroupSlice
 from groupwise.learner.batching.packing import lay_out
 from groupwise.learner.learner import Learner
 from groupwise.learner.sender import Sender
+from groupwise.learner.step import train_on_groups
 from groupwise.records import Request
+from groupwise.records.datum import Datum
 from groupwise.rewards.inputs import RewardResult
 from groupwise.rewards.scorer import combine
 from groupwise.rollout.sampler import Sampler
@@ -24,7 +25,7 @@ class Pair:
     def __init__(self, config, engine):
         self.config, self.engine = config, engine
         self.sampler = Sampler(config, engine)
-        self.learner = Learner(config, horizon=10)
+        self.learner = Learner(config)
         self.sender = Sender(self.learner, 0, "127.0.0.1")
         self.version = 0
 
@@ -59,14 +60,12 @@ class Pair:
 
     def train(self, rollouts):
         groups = [combine(self.config, each, [RewardResult(list(range(len(each.completions))))]) for each in rollouts]
-        return self.learner.step(groups)
+        return train_on_groups(self.learner, groups)
 
     def gaps(self, rollouts):
         """For each sampled token, how far the sampler's log-prob is from the learner's present one."""
         pieces = [
-            GroupSlice(
-                p.token_ids, r.completions, (0.0,) * len(r.completions), p.visuals, prompt_routes=r.prompt_routes
-            )
+            Datum(p.token_ids, r.completions, (0.0,) * len(r.completions), p.visuals, prompt_routes=r.prompt_routes)
             for r in rollouts
             for p in [r.request.prompt]
         ]

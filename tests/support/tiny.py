@@ -7,8 +7,8 @@ import numpy as np
 
 from groupwise import Config
 from groupwise.config.planned import PlannedConfig
-from groupwise.records import Completion, Group, KeptSets, Prompt, Request, Rollout, Scores
-from groupwise.records.summary import GroupSummary
+from groupwise.records import Completion, KeptSets, Prompt, Request, Rollout
+from groupwise.records.summary import GroupSizes
 from groupwise.rewards.inputs import RewardResult
 from groupwise.rewards.scorer import combine
 from tests.support import devices
@@ -150,17 +150,12 @@ def make_group(config, prompt_ids, completions, rewards, version=0):
 
 def planned(pieces, budget, ranks, shared):
     """Each rank's micro-batches, for pieces that are each a whole group."""
-    from groupwise.learner.batching.inputs import GroupSlice
-    from groupwise.learner.batching.micro_batches import Part, plan
+    from groupwise.learner.batching.micro_batches import GroupSlice, plan
 
-    groups = []
-    for piece in pieces:
-        request = Request(make_prompt(piece.prompt, hinted_ids=piece.hinted_prompt), (), 1.0)
-        scores = replace(Scores.unscored(piece.completions), advantages=piece.advantages)
-        groups.append(Group(Rollout(request, piece.completions, 0), scores))
-    parts = [Part(at, GroupSummary.of(each), tuple(range(len(each.scores.totals)))) for at, each in enumerate(groups)]
+    sizes = [GroupSizes.of(piece.prompt, piece.hinted_prompt, piece.completions) for piece in pieces]
+    parts = [GroupSlice(place, own, tuple(range(len(own.inputs)))) for place, own in enumerate(sizes)]
     return [
-        [[GroupSlice.of(part, groups[part.group].rollout) for part in batch] for batch in share]
+        [[pieces[part.group].select(part.members) for part in batch] for batch in share]
         for share in plan(parts, budget, ranks, shared=shared)
     ]
 

@@ -50,7 +50,9 @@ class TransformersEngine:
             lora.add(self._model, config)
         self._model.to(self._device)
         self._model.generation_config = transformers.GenerationConfig()  # the checkpoint's must have no say
-        self._reference = load_reference(config).to(self._device) if config.objective.samples_a_mixture else None
+        self._reference = (
+            load_reference(config).to(self._device) if config.objective.algorithm.reference_in_sampler else None
+        )
         self._shapes = {name: tensor.shape for name, tensor in sent_tensors(self._model).items()}
         self._prefiller = Prefiller(self._model, self._device, config.rollout.max_sequences)
         self._recorder = RouteRecorder(self._model) if config.replays_routes else None
