@@ -1,11 +1,13 @@
 import functools
+import gc
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from tests.support import devices, emulation, published, ranks, stand_in, tiny
+from tests.support import devices, emulation, import_cache, published, ranks, stand_in, tiny
 from tests.support.needs import SHARED, require
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
@@ -15,10 +17,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the cores are taken, and OpenMP's thr
 for variable in ("RAY_ADDRESS", "GROUPWISE_RUNS_DIR"):
     os.environ.pop(variable, None)
 
+# The files that take minutes. They go first, so that the workers finish together.
 LONGEST = [
     *("test_runs", "test_memory_plan"),  # of `make test-cuda`
-    *("test_training", "test_rendered", "test_recovery", "test_ray_jobs", "test_engines"),
-    *("test_helm_test", "test_emulated_gpus", "test_selftest", "test_commands", "test_invariance", "test_vision"),
+    *("test_recovery", "test_training", "test_rendered", "test_ray_jobs", "test_engines", "test_helm_test"),
+    *("test_commands", "test_invariance", "test_selftest", "test_vision", "test_emulated_gpus", "test_supervisor"),
 ]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -33,6 +36,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if import_cache.FOLDER not in os.environ:  # xdist's workers inherit it
+        cache = tempfile.TemporaryDirectory(prefix="import-cache-")
+        config.add_cleanup(cache.cleanup)
+        os.environ.update(import_cache.environment(cache.name))
     os.environ[devices.VARIABLE] = config.option.device
     os.environ["DS_ACCELERATOR"] = devices.kind()
     if config.option.device == "emulated":
@@ -42,6 +49,17 @@ def pytest_configure(config):
         raise pytest.UsageError("--device=stand-in: start pytest through `python -m tests.support.stand_in`")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports torch and transformers. Their objects all stay, so searching them for garbage is wasted."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(config, items):
     """`only_on` names the devices on which a test means something. Elsewhere it is left out."""
 
@@ -49,14 +67,13 @@ def pytest_collection_modifyitems(config, items):
         limits = [marker.args for marker in item.iter_markers("only_on")]
         # Stand-in cards have no values, so a test has to name them.
         by_default = device == "cpu" or (device != "stand-in" and item.get_closest_marker("device"))
-        return all(device in each for each in limits) if limits else by_default
+        return all(device in named for named in limits) if limits else by_default
 
     kept = [item for item in items if runs_on(config.option.device, item)]
     if config.option.one_case_each:
         last_cases = {(item.path, item.originalname): item for item in kept}
         kept = [item for item in kept if last_cases[item.path, item.originalname] is item or not runs_on("cpu", item)]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
-    # The files that take minutes go first, so that the workers finish together.
     items[:] = sorted(kept, key=lambda item: LONGEST.index(item.path.stem) if item.path.stem in LONGEST else 99)
 
 
@@ -67,6 +84,13 @@ def _compiler_setting_is_restored():
     yield
     if not was_set:
         os.environ.pop("TORCH_COMPILE_DISABLE", None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _earlier_objects_are_not_searched():
+    """DeepSpeed collects garbage many times in each start, and would search all that earlier files have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -9,10 +9,9 @@ It cannot be undone, so it is for whole processes: give them `environment()`.
 
 import os
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
-from tests.support.after_import import after_import, path_with
+from tests.support.after_import import after_import, startup_path
 from tests.support.emulation import plants
 
 GPUS, PLANT = "EMULATED_GPUS", "EMULATION_PLANT"
@@ -27,7 +26,7 @@ def environment(gpus=1, plant=""):
     return {
         GPUS: str(gpus),
         PLANT: plant,
-        "PYTHONPATH": path_with(Path(__file__).parent / "startup"),
+        "PYTHONPATH": startup_path(),
         "TORCHDYNAMO_DISABLE": "1",
     }
 

@@ -10,7 +10,7 @@ They are for whole processes: give them `environment()`, or run `python -m tests
 import ctypes
 from pathlib import Path
 
-from tests.support.after_import import path_with
+from tests.support.after_import import startup_path
 from tests.support.stand_in import libraries
 
 H100_BYTES = 85_028_372_480
@@ -30,7 +30,7 @@ def environment(folder, cards=1, gib=None):
         "LD_LIBRARY_PATH": str(built),
         "LD_PRELOAD": " ".join(str(built / name) for name in libraries.PRELOADED),
         "TRITON_LIBCUDA_PATH": str(built),
-        "PYTHONPATH": path_with(Path(__file__).parent / "startup"),
+        "PYTHONPATH": startup_path(),
         "FLASHINFER_NO_DOWNLOAD": "1",
         # The caches go by the card's name, and a real H100 must not find what was compiled and tuned here.
         **{name: str(built / "compiled" / name) for name in CACHES},
