@@ -35,8 +35,8 @@ def config(tmp_path, models):
         ("data.train=nowhere.jsonl", "there is no file"),
         ("data.prompt_column=question", "has no column 'question'"),
         ("sampling.group_size=1", "must be at least 2"),
-        ("model.name=./nowhere", "there is no folder"),
-        ("model.name=./docs", "has no weights"),
+        pytest.param("model.name=./nowhere", "there is no folder", marks=pytest.mark.slow),
+        pytest.param("model.name=./docs", "has no weights", marks=pytest.mark.slow),
         ("eval.best_metric=rewards/letter/mean", "rewards/letters/mean"),
         ("eval={best_metric: greedy/reward, also_greedy: true, temperature: 0}", "has no 'greedy/reward'; choose from"),
         ("objective={type: sapo, clip_high: 0.5}", "clip_high has no meaning for type sapo"),
@@ -228,6 +228,7 @@ def test_score_prints_a_line_per_row_and_groups_neighbours(config):
     assert [row["reward"] for row in rows] == pytest.approx([1 + 2 * (0.5 - 1 / 7), 0, 0, None])
 
 
+@pytest.mark.slow
 def test_score_ends_quietly_when_its_reader_has_gone(config):
     config.with_name("done.csv").write_text("prompt,completion\nq,a\nq,b\n")
     command = [GROUPWISE, "score", config, config.with_name("done.csv"), "rewards=[tag_count]"]
@@ -258,7 +259,7 @@ def test_accuracy_agrees_with_the_published_gsm8k_labels(config, gsm8k):
 def test_reward_model_example_raises_the_sentiment_of_distilgpt2(tmp_path):
     from groupwise.rundir.directory import RunDirectory
 
-    overrides = [f"output_dir={tmp_path}", "train.steps=5", "train.max_staleness=0", "eval.max_prompts=32"]
+    overrides = [f"output_dir={tmp_path}", "train.steps=3", "train.max_staleness=0", "eval.max_prompts=32"]
     subprocess.run([GROUPWISE, "train", EXAMPLES / "sentiment.yaml", *overrides], check=True)
     before, after = (row["rewards/sentiment/mean"] for row in RunDirectory(tmp_path).evals())
     assert after > before + 0.15

@@ -7,7 +7,6 @@ import pty
 import re
 import shutil
 import signal
-import subprocess
 import threading
 import time
 from pathlib import Path
@@ -16,23 +15,28 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from typer.testing import CliRunner
 
 from benchmarks import chaos
-from benchmarks.harness import GROUPWISE, Trainer, audit, set_gate, write_task
-from groupwise import InputError
+from benchmarks.harness import Trainer, audit, set_gate, write_task
+from groupwise import InputError, load_config, train
 from groupwise.rundir.directory import Command, RunDirectory
+from groupwise.services.cli.app import app
 from groupwise.services.cli.export import export_checkpoint
 from tests.support import devices
 from tests.support.hosts import WEED
 from tests.support.needs import require
-
-pytestmark = pytest.mark.slow
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 
 
 def weights(folder):
     return load_file(folder / "model.safetensors")
+
+
+def export(*arguments):
+    """The command, in this process, which has imported torch already."""
+    assert CliRunner().invoke(app, ["export", *map(str, arguments)], catch_exceptions=False).exit_code == 0
 
 
 @contextlib.contextmanager
@@ -96,11 +100,12 @@ def test_run_that_is_killed_and_resumed_ends_with_the_weights_of_an_unbroken_one
     assert untimed(resumed.run.evals()) == untimed(unbroken.run.evals())
     assert sum(row["groups_filtered"] for row in resumed.run.metrics()) > 0
 
-    subprocess.run([GROUPWISE, "export", resumed.run.path, tmp_path / "step-8", "--step", "8"], check=True)
+    export(resumed.run.path, tmp_path / "step-8", "--step", "8")
     saved = load_file(unbroken.run.checkpoint(8).path / "weights-00000.safetensors")
     torch.testing.assert_close(weights(tmp_path / "step-8"), saved, atol=1e-6, rtol=0)
 
 
+@pytest.mark.slow
 def test_run_on_two_hosts_outlives_dead_workers_outages_a_cut_damage_and_a_wiped_disk(tmp_path):
     require(WEED, "run make storage")
     require(Path(shutil.which("ip") or "ip") if os.geteuid() == 0 else Path("root's rights"), "run as root")
@@ -108,6 +113,7 @@ def test_run_on_two_hosts_outlives_dead_workers_outages_a_cut_damage_and_a_wiped
     assert list(chaos.run(tmp_path, "transformers", faults, second="learner")) == faults
 
 
+@pytest.mark.slow
 def test_samplers_come_and_go_and_none_samples_without_the_current_weights(tmp_path, models):
     config = write_task(
         tmp_path,
@@ -183,6 +189,7 @@ def test_vllm_engine_is_forked_from_its_actor_ends_with_it_and_is_replaced(tmp_p
     assert max(row["sampling/sampling_logp_difference/max"] for row in trainer.run.metrics()) < 1e-4
 
 
+@pytest.mark.slow
 def test_run_directory_of_format_1_opens_and_resumes_on_two_ranks(tmp_path, monkeypatch):
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
@@ -237,6 +244,7 @@ def test_export_needs_the_model_that_the_run_began_with_wherever_it_is_and_a_who
         export_checkpoint(Path("run"), tmp_path / "fourth", 99)
 
 
+@pytest.mark.slow
 def test_lora_run_on_one_device_shows_a_live_line_stops_on_ctrl_c_resumes_and_exports(tmp_path, models, monkeypatch):
     sections = {"lora": {"rank": 4}, "rollout": {"colocate": True}, "objective": {"kl_coef": 0.01}}
     config = write_task(tmp_path, models(), **sections)
@@ -244,24 +252,23 @@ def test_lora_run_on_one_device_shows_a_live_line_stops_on_ctrl_c_resumes_and_ex
     with terminal(monkeypatch) as (device, screen), Trainer(config, output=device) as stopped:
         stopped.reach(3)
         stopped.until(lambda: b"tok/s" in screen, "the live line")
-        second = subprocess.run([GROUPWISE, "train", config], capture_output=True, text=True)
+        with pytest.raises(InputError, match=rf"in use by a running trainer \(process {stopped.process.pid}"):
+            train(config)
         stopped.signal_group(signal.SIGINT)
         assert (stopped.wait(), stopped.survivors()) == (0, [])
-    assert second.returncode == 2
-    assert f"in use by a running trainer (process {stopped.process.pid}" in second.stderr
     assert (stopped.run.status().state, stopped.run.checkpoint().step, len(stopped.run.metrics())) == ("stopped", 3, 3)
     assert all(word in screen for word in (b"\x1b[2K", b"3/12", b"reward", b"kl", b"left", b"Stopped at step"))
     set_gate(tmp_path, None)
-    with Trainer(config, "--allow-changes", "lora.rank=8") as refused:
-        assert (refused.wait(), "rank=4" in refused.output) == (2, True)
-    with Trainer(config) as resumed:
+    with pytest.raises(InputError, match="rank=4"):
+        train(load_config(config, ["lora.rank=8"]), allow_changes=True)
+    with Trainer(config, "--allow-changes") as resumed:
         assert (resumed.wait(), "Resuming from step" in resumed.output) == (0, True), resumed.output
     run = resumed.run
     audit(run, 12, max_staleness=0)
     assert all(row["sampling/sampling_logp_difference/max"] < 1e-4 for row in run.metrics())
     assert (run.metrics()[0]["kl"], run.metrics()[-1]["kl"] > 0.05) == (0, True)
 
-    subprocess.run([GROUPWISE, "export", run.path, tmp_path / "adapter", "--adapter"], check=True)
+    export(run.path, tmp_path / "adapter", "--adapter")
     adapter, name = load_file(run.adapter_dir / "adapter_model.safetensors"), "model.layers.1.mlp.up_proj"
     torch.testing.assert_close(load_file(tmp_path / "adapter" / "adapter_model.safetensors"), adapter, atol=0, rtol=0)
     change = adapter[f"base_model.model.{name}.lora_B.weight"] @ adapter[f"base_model.model.{name}.lora_A.weight"]

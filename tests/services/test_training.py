@@ -14,24 +14,21 @@ import pytest
 import torch
 
 from benchmarks.harness import GROUPWISE, Trainer, audit, write_task
-from groupwise import load_config
+from groupwise import load_config, train
 from groupwise.services.doctor.diagnosis import diagnose
 from groupwise.services.doctor.sources import read_history
 from tests.support import devices, reference
 from tests.support.tiny import make_model, make_tokenizer
-
-pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 STEPS = 36
 
 
 def addresses(trainer):
-    found = set()
-    for process in trainer.survivors():
-        with contextlib.suppress(psutil.Error):
-            found |= {end.ip for each in process.net_connections() for end in (each.laddr, each.raddr) if end}
-    return found
+    """Asks once for the whole machine, since the question for one process also reads the kernel's whole tables."""
+    pids = {process.pid for process in trainer.survivors()}
+    sockets = [socket for socket in psutil.net_connections() if socket.pid in pids]
+    return {end.ip for socket in sockets for end in (socket.laddr, socket.raddr) if end}
 
 
 def run_watching_sockets(trainer):
@@ -213,13 +210,12 @@ def test_samples_have_each_tokens_text(finished):
     assert all("".join(row["tokens"]).startswith(row["completion"]) for row in rows)
 
 
-def test_finished_run_is_not_trained_again(finished):
-    again = subprocess.run(
-        [GROUPWISE, "train", finished.run.path.with_name("config.yaml")], capture_output=True, text=True
-    )
-    assert (again.returncode, again.stdout.splitlines()[0][:21]) == (0, "This run has finished")
+def test_finished_run_is_not_trained_again(finished, capsys):
+    result = train(finished.run.path.with_name("config.yaml"))
+    assert (result.state, capsys.readouterr().out.splitlines()[0][:21]) == ("finished", "This run has finished")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(devices.lacks_vllm(), reason="this GPU machine has no vLLM for its CPU")
 def test_gsm8k_example_trains_with_two_vllm_workers_and_two_ranks(tmp_path, gsm8k):
     config = tmp_path / "config.yaml"
@@ -256,6 +252,7 @@ def test_gsm8k_example_trains_with_two_vllm_workers_and_two_ranks(tmp_path, gsm8
         assert {"forward", "backward", "optimizer", "broadcast"} <= named_ranges(trainer.run, 2, rank).keys()
 
 
+@pytest.mark.slow
 def test_script_trains_twice_with_its_own_code_and_rows_in_memory_and_keeps_its_output(tmp_path, models):
     script = tmp_path / "script.py"
     script.write_text(f"""

@@ -36,9 +36,9 @@ def lacks_vllm():
     return bool(shutil.which("nvidia-smi")) and engine_for(kind()) != "vllm"
 
 
-def vllm_marks():
-    """The emulation cannot run vLLM."""
+def vllm_marks(slow=True):
+    """The emulation cannot run vLLM. An engine takes 20 seconds to start, so few belong to the quick suite."""
     import pytest
 
     skip = pytest.mark.skipif(lacks_vllm(), reason=f"this GPU machine has no vLLM for {kind()}")
-    return [pytest.mark.slow, pytest.mark.only_on("cpu", "cuda"), skip]
+    return [pytest.mark.only_on("cpu", "cuda"), skip, *([pytest.mark.slow] if slow else [])]
