@@ -80,6 +80,7 @@ def test_run_on_four_cards_has_two_zero_3_ranks_and_a_tensor_parallel_sampler_an
     quick = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}, "kv_cache_memory_bytes": 2**28}
     layout = {"rollout": {"engine": "auto", "tensor_parallel": 2, "vllm_args": quick}, "learner": {"zero_stage": 3}}
     config = gsm8k_task(train={"steps": 12}, objective={"kl_coef": 0.04}, sampling={"top_p": 0.9}, **layout)
-    first = train_until_stopped(config, 4, cards(4))
+    env = cards(4) | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}  # or each rank starts a pool, which imports torch again
+    first = train_until_stopped(config, 4, env)
     assert "1 × rollout (vllm, 2 GPUs each), 1 × reward, 2 × learner (ZeRO-3)" in first.output
-    resume(config, 12, cards(4))
+    resume(config, 12, env)
