@@ -121,8 +121,8 @@ class ZeroEngine:
         self, module: nn.Module, config: PlannedConfig, device: torch.device, critic: nn.Module | None = None
     ) -> None:
         """`critic` is a part of the module that has a learning rate of its own."""
-        self._dims = current_dims(config.learner)
-        self._stage = self._dims.zero_stage
+        self.dims = current_dims(config.learner)
+        self._stage = self.dims.zero_stage
         settings = config.optimizer
         own = list(critic.parameters()) if critic else []
         trained = [
@@ -134,7 +134,7 @@ class ZeroEngine:
         vectors = [parameter for parameter in trained if parameter.ndim <= 1]
         groups = [{"params": matrices, "weight_decay": settings.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
         groups.append({"params": own, "weight_decay": 0.0, "lr_ratio": config.objective.value_lr_ratio})
-        if self._dims.shards_weights:
+        if self.dims.shards_weights:
             _partition(module, _settings(config), device)
         else:
             module.to(device)
@@ -145,7 +145,7 @@ class ZeroEngine:
         self._engine = deepspeed.initialize(
             model=module, optimizer=self._adam, config=_settings(config), dist_init_required=False
         )[0]
-        if self._dims.world_size == 1 and self._stage == 1 and config.model.dtype == "bfloat16":
+        if self.dims.world_size == 1 and self._stage == 1 and config.model.dtype == "bfloat16":
             self._engine.enable_backward_allreduce = False  # it would copy the whole gradient twice, to add nothing
 
     def __call__(self, *inputs: Any) -> Any:
@@ -153,7 +153,7 @@ class ZeroEngine:
 
     def backward(self, loss: Tensor) -> None:
         # DeepSpeed averages over ranks, and each rank's loss is already its share of the whole.
-        self._engine.backward(loss * self._dims.world_size, scale_wrt_gas=False)
+        self._engine.backward(loss * self.dims.world_size, scale_wrt_gas=False)
 
     def step(self, lr: float) -> float | None:
         """The gradient's norm before clipping, or None if it was not finite and nothing was changed."""
@@ -192,10 +192,10 @@ class ZeroEngine:
 
     def write(self, parameter: nn.Parameter, state: State, value: Tensor) -> None:
         """Sets a master weight or moment from the whole tensor. Moments exist only after a first update."""
-        if self._dims.shards_weights:
+        if self.dims.shards_weights:
             # DeepSpeed slices the value as if the ranks divided it evenly, so hand it this rank's padded shard.
             size = own_shard(parameter).numel()
-            shard = value.flatten()[size * self._dims.rank :][:size]
+            shard = value.flatten()[size * self.dims.rank :][:size]
             value = nn.functional.pad(shard, (0, size - len(shard)))
             if state == "weights":
                 fragments.safe_set_local_fp32_param(parameter, value)

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from groupwise.config.parallel_dims import ParallelDims
 from groupwise.errors import InputError
 from groupwise.learner.checkpoint.tensor_files import BackgroundWriter, spare_host_memory
 from groupwise.learner.model.policy import CRITIC
@@ -33,11 +33,13 @@ def trained(model: nn.Module) -> Parameters:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def _copy(writer: BackgroundWriter, kind: str, tensors: Iterable[tuple[str, Tensor]], file_bytes: int) -> None:
+def _copy(
+    writer: BackgroundWriter, kind: str, tensors: Iterable[tuple[str, Tensor]], file_bytes: int, dims: ParallelDims
+) -> None:
     held: dict[str, Tensor] = {}
     number = size = 0
     for name, tensor in tensors:
-        if number % dist.get_world_size() == dist.get_rank():
+        if number % dims.world_size == dims.rank:
             held[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         size += tensor.nbytes
         if size >= file_bytes:
@@ -63,13 +65,13 @@ def begin_save(
             on_progress()
             yield name, engine.read(parameter, kind)
 
-    ranks = dist.get_world_size()
+    dims, ranks = engine.dims, engine.dims.world_size
     writer = BackgroundWriter(folder, spare_host_memory(min(ranks, _RANKS_PER_NODE)), on_progress)
     file_bytes = min(_FILE_BYTES, math.ceil(4 * engine.count_weights(parameters.values()) / ranks))
     for kind in _OPTIMIZER_STATES if state["updates"] else ("weights",):
-        _copy(writer, kind, read(kind), file_bytes)
-    _copy(writer, "reference", reference, file_bytes)
-    if dist.get_rank() == 0:
+        _copy(writer, kind, read(kind), file_bytes, dims)
+    _copy(writer, "reference", reference, file_bytes, dims)
+    if dims.rank == 0:
         (folder / _STATE).write_text(json.dumps(state))
     return writer
 

@@ -93,7 +93,7 @@ class HostNeeds:
         self._config, self._memory, self._model = config, memory, memory.model
         self._cuda, self._ranks = config.device == "cuda", config.learner.workers
         self._sleeps = self._cuda and choose_transport(config.rollout).shares_device
-        self._sharded = config.learner.zero_stage == 3
+        self._sharded = config.learner.parallel_dims().shards_weights
         self._policy = _loaded(config, self._model)
         self._frozen = {
             key: _loaded(config.for_frozen(model), self._model.frozen[key])

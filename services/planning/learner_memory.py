@@ -37,19 +37,20 @@ class LearnerMemory:
 class _RankMemory:
     def __init__(self, config: PlannedConfig, model: ModelProfile) -> None:
         self._config, self._model = config, model
-        self._ranks, self._stage = config.learner.workers, config.learner.zero_stage
+        dims = config.learner.parallel_dims()
+        self._ranks, self._stage, self._sharded = dims.world_size, dims.zero_stage, dims.shards_weights
         self._offloaded = config.learner.offload_optimizer
         self._shard = 4 * model.trained / (self._ranks if self._stage else 1)  # of the trained weights, in float32
         self._two_largest = 4 * (model.largest_trained + min(model.largest_trained, model.largest_layer))
         self._copies = model.copies(config)
-        self._keeps_gradients = self._stage == 3 or (self._stage == 1 and model.width == 2)
+        self._keeps_gradients = self._sharded or (self._stage == 1 and model.width == 2)
 
     def _weights(self, model: ModelProfile) -> float:
-        return model.width * model.parameters / (self._ranks if self._stage == 3 else 1)
+        return model.width * model.parameters / (self._ranks if self._sharded else 1)
 
     def _gradients(self) -> float:
         model = self._model
-        if self._stage == 3:
+        if self._sharded:
             return 0 if self._offloaded else self._shard
         if self._stage == 2 and model.width == 2:
             return self._shard  # even with offloading, until the update
@@ -63,7 +64,7 @@ class _RankMemory:
             optimizer = self._model.width * self._model.largest_trained if self._stage == 2 else 0.0
         else:
             optimizer = self._shard * (3 if self._stage else 2)  # two moments, and above stage 0 a master copy
-        bucket = 4 * REDUCE_BUCKET if self._stage == 3 else 0
+        bucket = 4 * REDUCE_BUCKET if self._sharded else 0
         return (
             self._weights(self._model)
             + copies
@@ -76,12 +77,12 @@ class _RankMemory:
     def waiting(self) -> float:
         model, bucket = self._model, self._config.learner.bucket_mb * 2**20
         message = max(model.width * model.largest, bucket)
-        sending = ((2 if self._stage == 3 else 1) + choose_transport(self._config.rollout).device_buffers) * message
+        sending = ((2 if self._sharded else 1) + choose_transport(self._config.rollout).device_buffers) * message
         return self.state() + max(sending, self._two_largest)
 
     def _gathered(self, *, in_head: bool = False) -> float:
         """ZeRO-3 gathers ahead, into a buffer that it then copies. Without recomputation, experts stay gathered."""
-        if self._stage != 3:
+        if not self._sharded:
             return 0
         model = self._model
         kept = model.outside_linear_layers
