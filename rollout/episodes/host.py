@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import os
 import signal
+import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -46,7 +47,8 @@ class Host:
         self._last_count = time.monotonic()
         self.episodes: dict[int, Serve] = {}
         env = agent_environment(os.environ, reached_as(config.episode.host))
-        with open(shared := os.memfd_create("loop-state"), "r+b") as file:
+        with tempfile.TemporaryFile() as file:  # conda's Python has no os.memfd_create
+            shared = file.fileno()
             file.truncate(ctypes.sizeof(LoopState))
             self._state = LoopState.in_file(shared)
             self.process = ServerProcess(HostServer, config, shared, handler=self._answer, pass_fds=(shared,), env=env)

@@ -9,8 +9,6 @@ from tests.support import reference
 from tests.support.ranks import train
 from tests.support.tiny import BATCH, make_batch, make_completion, make_config, make_group, make_tokenizer
 
-pytestmark = pytest.mark.slow
-
 CASES = {
     "grpo": ({}, {"loss_type": "grpo"}),
     "grpo, dual clip": ({"dual_clip": 1.5}, {"loss_type": "grpo", "delta": 1.5}),

@@ -102,7 +102,6 @@ def kernels_run(monkeypatch):
     return calls
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),
     [("llama", {"sampling": {"top_p": 0.9}}), ("gemma2", {"objective": {"entropy_coef": 0.1}})],
@@ -112,7 +111,6 @@ def test_head_is_traced_whole_and_gives_the_plain_gradient(models, kernels_run, 
     assert kernels_run.keys() == {"_statistics", "_gradient"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "norms", "settings"),
     [

@@ -97,7 +97,6 @@ def test_layout_on_one_rank_changes_nothing(models, kind):
         assert_same(train(configured(models(), kind, learner), batches), expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", OBJECTIVES)
 def test_two_ranks_with_uneven_work_change_nothing(models, two_ranks, kind):
     batches, expected = baseline(models("llama_tied"), kind)
@@ -106,7 +105,6 @@ def test_two_ranks_with_uneven_work_change_nothing(models, two_ranks, kind):
             assert_same(outcome, expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize(
     "shapes", [[(5, (20, 3, 3, 3), (1.0, 0.0, 0.5, 0.0))], [(5, (7, 3), (1.0, None))]], ids=["3 and 1", "1 and 0"]
@@ -121,7 +119,6 @@ def test_ranks_with_unequal_numbers_of_passes_give_the_single_process_gradient(m
         assert_same(outcome, train(config(), batches))
 
 
-@pytest.mark.slow
 def test_expert_model_with_auxiliary_loss_is_independent_of_the_split(models, two_ranks):
     def config(**learner):
         return probe_config(models("qwen3_moe"), objective={"aux_coef": 0.3}, learner=learner)
@@ -131,7 +128,6 @@ def test_expert_model_with_auxiliary_loss_is_independent_of_the_split(models, tw
     assert_same(two_ranks.run(train, config(zero_stage=3, micro_batch_tokens=30), batches)[0], expected)
 
 
-@pytest.mark.slow
 def test_replayed_routes_are_independent_of_the_layout(models, two_ranks):
     def config(learner):
         return probe_config(models("qwen3_moe"), objective={"kl_coef": 0.1, "updates_per_batch": 2}, learner=learner)
@@ -146,7 +142,6 @@ def test_replayed_routes_are_independent_of_the_layout(models, two_ranks):
         assert_same(train(config({"router_replay": False}), batches), expected, 0.01)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Mistral", "Qwen3-Next", "gpt-oss"])
 def test_starts_that_prompts_or_completions_share_change_nothing(families, two_ranks, name):
     config = probe_config(families(name), learner=PLAIN)
@@ -161,7 +156,6 @@ def test_starts_that_prompts_or_completions_share_change_nothing(families, two_r
         assert_same(two_ranks.run(train, probe_config(families(name), learner=split({})), batches)[0], expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "stage", "sections"),
     [
@@ -181,13 +175,11 @@ def test_split_rows_change_nothing_with_experts_lora_windows_or_sinks(
         assert_same(outcome, train(config, batches))
 
 
-@pytest.mark.slow
 def test_family_whose_rows_cannot_be_split_is_refused_by_name(models, two_ranks):
     with pytest.raises(InputError, match=r"learner.sequence_parallel: .*\(lfm2\) has conv layers"):
         two_ranks.run(train, probe_config(models("lfm2"), learner=split({})), [])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stage", [2, 3])
 def test_offloaded_optimizer_changes_nothing(models, two_ranks, stage):
     batches, expected = baseline(models(), "grpo")
@@ -195,7 +187,6 @@ def test_offloaded_optimizer_changes_nothing(models, two_ranks, stage):
     assert_same(two_ranks.run(train, configured(models(), "grpo", learner), batches)[0], expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stage", [1, 3])
 def test_offloaded_reference_changes_nothing_and_can_be_reset(models, two_ranks, stage):
     def config(**learner):
@@ -206,7 +197,6 @@ def test_offloaded_reference_changes_nothing_and_can_be_reset(models, two_ranks,
     assert_same(outcome, train(config(), batches))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", OBJECTIVES)
 def test_bfloat16_agrees_with_float32_at_its_own_tolerance(models, two_ranks, kind):
     def config(dtype, **learner):
@@ -284,7 +274,6 @@ def test_every_backward_pass_counts_once_and_adds_up_in_float32(stage, dtype, of
     assert accumulate(config, [[(1, 2, 3, 4), (5,), (256, 1, 1, 1)]]) == [[10] * 5, [5] * 5, [259] * 5]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("stage", "dtype", "offload"), STAGES)
 def test_last_micro_batch_of_each_rank_is_reduced(two_ranks, stage, dtype, offload):
     config = probe_config("none", model={"dtype": dtype}, learner={"zero_stage": stage})

@@ -16,7 +16,7 @@ from tests.support import reference
 from tests.support.ranks import on_host, probe_config, read_all, train
 from tests.support.tiny import make_batch, make_config
 
-pytestmark = [pytest.mark.device, pytest.mark.slow, pytest.mark.usefixtures("one_rank")]
+pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 
 LORA = {"lora": {"rank": 4}, "objective": {"kl_coef": 0.5}}
 

@@ -116,7 +116,12 @@ BOTH = [
         "    held[-1].write(bytes(2**20))\ntime.sleep(99)",
         "memory",
     ),
-    ("held = [os.memfd_create('x') for _ in range(120)]\nfor fd in held: os.write(fd, bytes(2**20))", "memory"),
+    (
+        "import ctypes\nlibc = ctypes.CDLL(None, use_errno=True)\n"  # conda's Python has no os.memfd_create
+        "for _ in range(120):\n    if (fd := libc.memfd_create(b'x', 0)) < 0: raise OSError(ctypes.get_errno(), 'x')\n"
+        "    os.write(fd, bytes(2**20))",
+        "memory",
+    ),
 ]
 ONE = [
     ("os.fork(); os.fork(); held = b'x' * (30 * 2**20); time.sleep(99)", "memory"),

@@ -16,6 +16,8 @@ from groupwise.rollout.agents.history import History, RequestKey
 from groupwise.services.reporting.metrics import reward_metrics
 from tests.support.chats import ScriptedEngine, call
 
+pytestmark = pytest.mark.slow
+
 ADD = {
     "name": "add",
     "description": "Adds.",

@@ -52,7 +52,7 @@ def engine_config(folder, engine, **sampling):
 
 
 def on_vllm(architecture):
-    return pytest.param(("vllm", architecture), marks=devices.vllm_marks())
+    return pytest.param(("vllm", architecture), marks=devices.vllm_marks(slow=architecture != "llama"))
 
 
 @pytest.fixture(
@@ -316,7 +316,8 @@ def test_expert_weights_arrive_in_mid_completion_and_top_k_acts(tmp_path, engine
         model.lm_head.weight[EOS] = 0  # a logit of 0 is never among the two highest
 
     folder = make_model(tmp_path, "qwen3_moe", edit=never_end)
-    config = engine_config(folder, engine, max_new_tokens=600, stop=[], stop_token_ids=[])
+    length = 60 if devices.chosen() == "emulated" else 600  # it must outlast an update, and the emulation is slow
+    config = engine_config(folder, engine, max_new_tokens=length, stop=[], stop_token_ids=[])
     config = config.with_values({"sampling.top_k": 2})
     pair = Pair(config, create_engine(config))
 
@@ -347,7 +348,7 @@ def test_expert_weights_arrive_in_mid_completion_and_top_k_acts(tmp_path, engine
     finally:
         pair.engine.close()
     assert (spanning.version, fresh.version) == (1, 2)
-    assert len(spanning.completions[0].token_ids) == 600
+    assert len(spanning.completions[0].token_ids) == length
     assert top_2_gaps(fresh).max() < 1e-4
     assert top_2_gaps(spanning)[:4].max() > 0.01, "its first tokens keep the old weights' log-probs"
 

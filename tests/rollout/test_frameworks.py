@@ -7,9 +7,12 @@ import threading
 from pathlib import Path
 from types import ModuleType
 
+import pytest
 from websockets.sync.server import serve
 
 from tests.support.chats import call, results
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

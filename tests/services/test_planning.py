@@ -17,6 +17,8 @@ from groupwise.services.planning.planner import make_plan
 from groupwise.services.planning.resources import check_fits, gpus_each
 from tests.support.tiny import make_config, merged
 
+pytestmark = pytest.mark.slow  # each plan measures a model of full size
+
 SMALL, MEDIUM, LARGE = "Qwen2.5-1.5B", "Qwen2.5-7B", "Qwen2.5-72B"
 LORA, REASONING = {"lora": {"rank": 16}}, {"sampling": {"max_new_tokens": 32768 - 512}}
 LARGE_STEPS = {"train": {"prompts_per_step": 128}, "sampling": {"max_new_tokens": 2048}}
