@@ -139,7 +139,7 @@ class FakeLearnerActor(LearnerActor):
     def _step(self, groups, steps_saved):
         self._steps += 1
         trace(self._config, "learn")
-        if self._share.checks_sampler and strikes(self._config, "mismatch"):
+        if self._work.checks_sampler and strikes(self._config, "mismatch"):
             raise RunError("sampler_mismatch")
         if strikes(self._config, f"raise-{self._steps}"):
             raise ValueError("the first real error")
