@@ -11,6 +11,7 @@ from groupwise.services.convert.trl import TrlConversion
 from groupwise.services.convert.verl import VerlConversion
 
 MAX_SCRIPT_LENGTH = 200_000
+_VERL_SECTIONS = {"actor_rollout_ref", "algorithm", "trainer", "data", "defaults", "hydra"}  # no TRL recipe has any
 
 
 def convert(arguments: Sequence[str], gpus: int | None = None) -> str:
@@ -24,7 +25,7 @@ def convert(arguments: Sequence[str], gpus: int | None = None) -> str:
         if arguments[1:]:
             raise InputError(f"{path} is no script, so it takes no arguments such as {arguments[1]!r:.60}")
         recipe = read_yaml(path)
-        if verl_input.is_config(recipe):
+        if any(str(key).partition(".")[0] in _VERL_SECTIONS for key in recipe):
             return VerlConversion(verl_input.from_config(path)).render(path)
     except RecursionError:
         raise InputError(f"{path!s:.200} is nested too deeply, or refers to itself") from None

@@ -3,7 +3,8 @@
 import math
 import textwrap
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -31,6 +32,7 @@ class KeyTable:
     defaults: Mapping[str, Any]  # of the other keys; one that is always read, and off by default, is left out
     refused: Mapping[str, Refusal]
     not_needed: Mapping[str, str]  # from a reason to its keys
+    full_name: Callable[[str], str] = str  # a key as a recipe spells it
 
     def refusal_for(self, key: str) -> Refusal | None:
         return next((refusal for name, refusal in self.refused.items() if fnmatchcase(key, name)), None)
@@ -63,10 +65,6 @@ class Conversion(ABC):
     def run(self) -> None:
         """Fills `config`, `notes` and `refusals`."""
 
-    def full_name(self, key: str) -> str:
-        """The key as the recipe spells it."""
-        return key
-
     def __getitem__(self, key: str) -> Any:
         """The recipe's value, or the trainer's default."""
         self._used.add(key)
@@ -74,17 +72,15 @@ class Conversion(ABC):
         return self._keys.default(key) if value is None else value
 
     def number(self, key: str) -> float:
-        try:
+        with suppress(TypeError, ValueError, OverflowError):
             number = float(self[key] or 0)  # YAML reads 1e-6 as text
-        except (TypeError, ValueError, OverflowError):
-            number = math.nan
-        if not math.isfinite(number):
-            raise InputError(f"{self.full_name(key)}: {self[key]!r:.60} is not a number")
-        return number
+            if math.isfinite(number):
+                return number
+        raise InputError(f"{self._keys.full_name(key)}: {self[key]!r:.60} is not a number")
 
     def count(self, key: str) -> int:
         if self.number(key) < 1 or not self.number(key).is_integer():
-            raise InputError(f"{self.full_name(key)}: {self[key]!r} is not a positive whole number")
+            raise InputError(f"{self._keys.full_name(key)}: {self[key]!r} is not a positive whole number")
         return int(self.number(key))
 
     def choice(self, key: str, options: dict[Any, Any]) -> Any:
@@ -94,10 +90,10 @@ class Conversion(ABC):
         return options[self[key]]
 
     def refuse(self, key: str, objection: str) -> None:
-        self.refusals.append(f"{self.full_name(key)}: {objection}")
+        self.refusals.append(f"{self._keys.full_name(key)}: {objection}")
 
     def require(self, *keys: str) -> None:
-        self.refusals += [f"{self.full_name(key)}: is missing" for key in keys if not self[key]]
+        self.refusals += [f"{self._keys.full_name(key)}: is missing" for key in keys if not self[key]]
 
     def put(self, path: str, value: Any) -> None:
         section, _, key = path.rpartition(".")
@@ -153,10 +149,10 @@ class Conversion(ABC):
             if refusal and value not in (None, *refusal[0]):
                 self.refuse(key, refusal[1])
             elif reason := self._keys.reason_for(key):
-                unneeded.setdefault(reason, []).append(self.full_name(key))
+                unneeded.setdefault(reason, []).append(self._keys.full_name(key))
             else:
                 # Finding the nearest name is slow, and a file of some other kind has thousands of unknown keys.
                 names = [name for name in known if "*" not in name] if len(self.refusals) < 50 else []
-                near = map(self.full_name, get_close_matches(key.lower(), names, n=1, cutoff=0.75))
+                near = map(self._keys.full_name, get_close_matches(key.lower(), names, n=1, cutoff=0.75))
                 self.refuse(key, f"is no key of {self._keys.trainer}" + "".join(f"; did you mean '{n}'?" for n in near))
         return unneeded

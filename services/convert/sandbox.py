@@ -6,13 +6,12 @@ The commands are read from bash's trace, since no stand-in sees one that is give
 import contextlib
 import re
 import shutil
-import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from subprocess import DEVNULL, PIPE
+from subprocess import DEVNULL, PIPE, CompletedProcess, TimeoutExpired
 
 import psutil
 
@@ -110,19 +109,18 @@ class Machine:
         return trace, output
 
 
-def _run_within_limits(command: list[str], env: dict[str, str], path: Path) -> subprocess.CompletedProcess[bytes]:
+def _run_within_limits(command: list[str], env: dict[str, str], path: Path) -> CompletedProcess[bytes]:
     """The processes are counted from outside, since `ulimit -u` does not bind root."""
     deadline = time.monotonic() + MAX_SECONDS
     with psutil.Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, env=env) as process:
         while time.monotonic() < deadline and len(process.children(recursive=True)) <= MAX_PROCESSES:
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            with contextlib.suppress(TimeoutExpired):
                 outputs = process.communicate(timeout=0.05)
-                return subprocess.CompletedProcess(command, process.returncode, *outputs)
+                return CompletedProcess(command, process.returncode, *outputs)
         process.kill()
-    excess = (
-        f"started over {MAX_PROCESSES} processes" if time.monotonic() < deadline else f"ran for over {MAX_SECONDS} s"
-    )
-    raise InputError(f"{path} {excess}; remove any endless loop, {_INSTEAD}")
+    if time.monotonic() < deadline:
+        raise InputError(f"{path} started over {MAX_PROCESSES} processes; remove any endless loop, {_INSTEAD}")
+    raise InputError(f"{path} ran for over {MAX_SECONDS} s; remove any endless loop, {_INSTEAD}")
 
 
 def _commands(trace: str) -> list[list[str]]:

@@ -36,7 +36,6 @@ COPIED: dict[str, tuple[str, Any]] = {
     "vllm_tensor_parallel_size": ("rollout.tensor_parallel", 1),
     "save_total_limit": ("checkpoint.keep", None),
 }
-# The defaults of the keys that `TrlConversion` translates.
 DEFAULTS: dict[str, Any] = {
     "bf16": True,
     "dtype": "float32",
@@ -120,7 +119,6 @@ REFUSED: dict[str, Refusal] = {
     "load_best_model_at_end": (_OFF, "set eval.best_metric instead"),
 }
 
-# By reason; `*` stands for any text.
 NOT_NEEDED = {
     "groupwise places its own workers and engines": """
         vllm_* deepspeed fsdp* ddp_* accelerator_config parallelism_config local_rank use_cpu cache_implementation

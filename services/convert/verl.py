@@ -27,9 +27,6 @@ class VerlConversion(Conversion):
         self._unknown = {key: value for key, value in recipe.items() if isinstance(value, UnknownValueError)}
         super().__init__(recipe | {key: KEYS.default(key) for key in self._unknown}, KEYS)
 
-    def full_name(self, key: str) -> str:
-        return full_name(key)
-
     def _flag(self, key: str) -> bool:
         if self[key] not in (None, True, False):  # verl would take any text, such as 'no', for true
             raise InputError(f"{full_name(key)}: {self[key]!r:.60} is neither true nor false")

@@ -26,12 +26,6 @@ _STOCK_OPTIONS = re.compile(
 )
 
 
-def is_config(recipe: dict[str, Any]) -> bool:
-    """Whether a YAML file has any of verl's sections, which no TRL recipe has."""
-    sections = {"actor_rollout_ref", "algorithm", "trainer", "data", "defaults", "hydra"}
-    return any(str(key).partition(".")[0] in sections for key in recipe)
-
-
 def from_config(path: Path) -> dict[str, Any]:
     return hydra.resolve(_compose(path, "", []), _DEFAULTS)
 

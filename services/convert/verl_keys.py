@@ -1,14 +1,11 @@
-"""What is known about the keys of verl 0.9.1, and about those of 0.4.1 and 0.6.1 that it has dropped.
-
-Keys are written without `actor_rollout_ref.`.
-"""
+"""What is known about the keys of verl 0.9.1, and about those of 0.4.1 and 0.6.1 that it has dropped."""
 
 from typing import Any
 
 from groupwise.services.convert.conversion import KeyTable, Refusal
 
 VERSION = "0.9.1"
-PREFIX = "actor_rollout_ref."
+PREFIX = "actor_rollout_ref."  # which the tables below leave out
 
 
 def full_name(key: str) -> str:
@@ -30,7 +27,6 @@ COPIED: dict[str, tuple[str, Any]] = {
     "actor.optim.betas": ("optimizer.betas", [0.9, 0.999]),
     "actor.optim.weight_decay": ("optimizer.weight_decay", 0.01),
 }
-# The defaults of the keys that `VerlConversion` translates.
 DEFAULTS: dict[str, Any] = {
     "data.shuffle": True,
     "model.lora_rank": 0,
@@ -91,6 +87,7 @@ _FROM_THE_MODEL = (_OFF, "the config and the tokenizer are read from the model's
 _TOOLS = (_OFF, "verl's tools and agent loops are not converted; see tools and episode.function")
 _OWN_DATA = (_OFF, "verl's dataset and sampler classes cannot be used; write the rows to a file")
 _BACKEND = (("dp", "fsdp", "fsdp2", "megatron"), "only the settings of FSDP and Megatron are known")
+_OWN_MANAGER = "a reward manager of your own cannot be used; write a reward function"
 _SCHEDULE = "the learning rate warms up from 0, and decays once over the whole run"
 _CORRECTION = "the correction is a weight with an upper cap; see objective.correction"
 # Keys that would change what is learned, and have no counterpart. The first pattern that fits counts.
@@ -145,10 +142,7 @@ REFUSED: dict[str, Refusal] = {
     "algorithm.rollout_correction.bypass_mode": (_OFF, "the clipped ratio is against the learner, not the sampler"),
     "*reward_model.enable": (_OFF, "verl's reward models are not converted; see the reward_model and judge rewards"),
     "*sandbox_fusion.url": (_OFF, "code is run here by the unit_tests reward"),
-    "reward*.reward_*source": (
-        ("register", *_OFF),
-        "a reward manager of your own cannot be used; write a reward function",
-    ),
+    "reward*.reward_*source": (("register", *_OFF), _OWN_MANAGER),
     "critic.enable": (_OFF, "verl's critic is a second model; see objective.type ppo"),
     "distillation.enabled": (_OFF, "it is not carried over; set teacher in the converted config"),
     "trainer.critic_warmup": (_OFF, "the policy trains from the first step"),
@@ -207,4 +201,4 @@ NOT_NEEDED = {
         *.reward_kwargs.overlong_buffer_cfg.len *.reward_kwargs.overlong_buffer_cfg.penalty_factor""",
 }
 
-KEYS = KeyTable(f"verl {VERSION}", COPIED, DEFAULTS, REFUSED, NOT_NEEDED)
+KEYS = KeyTable(f"verl {VERSION}", COPIED, DEFAULTS, REFUSED, NOT_NEEDED, full_name)
