@@ -10,8 +10,7 @@ from groupwise.config.frozen import FrozenModel
 from groupwise.config.schema import Config, ModelConfig
 from groupwise.errors import InputError
 from groupwise.rewards.teacher import TeacherServer
-from groupwise.services.planning.examination import examine, resolve_model
-from groupwise.services.planning.rotary import check_rotary
+from groupwise.services.planning.examination import check_rotary, examine, resolve_model
 
 
 @contextlib.contextmanager
