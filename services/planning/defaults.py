@@ -48,9 +48,8 @@ def fill(config: Config, defaults: dict[str, Any]) -> Config:
 
 def settle(config: Config, defaults: dict[str, Any] | None = None) -> PlannedConfig:
     """`fill`, and the smallest layout for what is still `auto`. The device must have been resolved."""
-    return PlannedConfig.of(
-        fill(config, _SMALLEST | {"learner.workers": config.learner.least_ranks} | (defaults or {}))
-    )
+    smallest = _SMALLEST | {"learner.workers": config.learner.least_ranks}
+    return PlannedConfig.of(fill(config, smallest | (defaults or {})))
 
 
 def resolve_device(config: Config, hardware: Hardware, *, planning: bool = False) -> Config:

@@ -53,8 +53,8 @@ def check_gpu_nodes(config: Config, hardware: Hardware, *, training: bool = True
         roles = {role for role in wanted if hardware.allows(node, role)}
         if node.setup and (found := why_unfit(node.setup, config, roles)):
             names.setdefault(found, []).append(node.name)
-    if names:
-        lines = [
-            f"{alike[0]}{f', like {len(alike) - 1} more,' if alike[1:] else ''} {text}" for text, alike in names.items()
-        ]
+    lines = []
+    for problem, (first, *others) in names.items():
+        lines.append(f"{first}, like {len(others)} more, {problem}" if others else f"{first} {problem}")
+    if lines:
         raise InputError("; ".join(lines) + ("" if config.device == "cpu" else ". To use no GPU, set device to cpu"))

@@ -64,10 +64,6 @@ class Hardware:
         return min((node.gpu.memory for node in self.nodes if node.gpu), default=_ASSUMED_GPU_MEMORY)
 
     @property
-    def knows_its_gpus(self) -> bool:
-        return any(node.gpu for node in self.nodes)
-
-    @property
     def gpus_per_node(self) -> int:
         """On the largest."""
         return max((node.gpus for node in self.nodes if node.count), default=0)

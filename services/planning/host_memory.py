@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -38,7 +38,6 @@ class _Host:
     """One node, and what has been placed on it."""
 
     node: Node
-    has_driver: bool = False
     parts: list[Usage] = field(default_factory=lambda: [RAY])
     gpus_taken: float = 0
     workers: int = 0
@@ -61,17 +60,6 @@ class _Kind:
     hosts: list[_Host]
 
 
-def _hosts(hardware: Hardware, workers: int) -> list[_Host]:
-    """If no node is known to have the driver, the first one does."""
-    hosts = [
-        _Host(node, node.has_driver)
-        for node in hardware.nodes
-        for _ in range(min(node.count, workers) or node.has_driver)
-    ]
-    hosts[0].has_driver |= not any(host.has_driver for host in hosts)
-    return hosts
-
-
 def _worker_kinds(config: PlannedConfig, needs: HostNeeds, hardware: Hardware) -> list[_Kind]:
     """In the order in which they are placed."""
     others = [needs.learner(1)] * (config.learner.workers - 1)
@@ -81,12 +69,14 @@ def _worker_kinds(config: PlannedConfig, needs: HostNeeds, hardware: Hardware) -
         *(("reward", args.gpus, [reward_model_needs(args)]) for args in reward_models(config).values()),
         ("reward", 0, [needs.scorer()] * config.scoring.workers),
     ]
-    hosts = _hosts(hardware, sum(len(members) for _, _, members in kinds))
+    workers = sum(len(members) for _, _, members in kinds)
+    hosts = [_Host(node) for node in hardware.nodes for _ in range(min(node.count, workers) or node.has_driver)]
+    driver_hosts = [host for host in hosts if host.node.has_driver] or hosts[:1]  # the first, if none is known
     found = []
     for role, gpus, members in kinds:
         allowed = (host for host in hosts if hardware.allows(host.node, role))
         found.append(_Kind(role, gpus, members, [host for host in allowed if host.node.count and host.room(gpus)]))
-    return [*found, _Kind("driver", 0, [needs.driver()], [host for host in hosts if host.has_driver])]
+    return [*found, _Kind("driver", 0, [needs.driver()], driver_hosts)]
 
 
 def _explain(parts: Sequence[Usage], bound: Literal["least", "most"]) -> str:
@@ -153,13 +143,12 @@ def _place(kind: _Kind) -> None:
         host.workers += 1
 
 
-def _cautions(hosts: Sequence[_Host]) -> Iterator[str]:
+def _cautions(hosts: Sequence[_Host]) -> list[str]:
     host = max(hosts, key=lambda host: peak(host.parts, "most") / host.memory)
-    if (needed := peak(host.parts, "most")) > _USABLE * host.memory:
-        yield (
-            f"Host memory may run out: the run may need {needed / GIB:.1f} GiB on {host.node.name}, which has "
-            f"{host.memory / GIB:.1f}. {_explain(host.parts, 'most')}."
-        )
+    if (needed := peak(host.parts, "most")) <= _USABLE * host.memory:
+        return []
+    sizes = f"{needed / GIB:.1f} GiB on {host.node.name}, which has {host.memory / GIB:.1f}"
+    return [f"Host memory may run out: the run may need {sizes}. {_explain(host.parts, 'most')}."]
 
 
 def plan_host_memory(config: PlannedConfig, memory: MemoryPlan, hardware: Hardware) -> HostPlan:
@@ -173,4 +162,4 @@ def plan_host_memory(config: PlannedConfig, memory: MemoryPlan, hardware: Hardwa
     hosts = list(dict.fromkeys(host for kind in kinds for host in kind.hosts))
     fullest = max(hosts, key=lambda host: peak(host.parts, "most"))
     needed, least = int(peak(fullest.parts, "most")), int(peak(fullest.parts, "least"))
-    return HostPlan(needed, least, fullest.node.memory, list(_cautions(hosts)))
+    return HostPlan(needed, least, fullest.node.memory, _cautions(hosts))

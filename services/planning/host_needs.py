@@ -1,7 +1,7 @@
 """The host memory that each process of a run needs, in bytes, part by part."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -29,6 +29,7 @@ _KEPT_BYTES = 1024
 _PROCESSES = "processes"
 _SMALLER = "use a smaller model"
 _APART = "give the sampler a GPU of its own, without rollout.colocate"
+_ON_GPU = "switch off learner.offload_optimizer (with lora.rank or more learner.workers, if the GPUs need it)"
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,8 @@ class Usage:
 RAY = Usage(_PROCESSES, *_RAY)
 
 
-def at_the_peak(parts: Iterable[Usage], bound: Literal["least", "most"]) -> list[Usage]:
+def at_the_peak(parts: Sequence[Usage], bound: Literal["least", "most"]) -> list[Usage]:
     """Those that are held together when most is held."""
-    parts = list(parts)
     moments = [[part for part in parts if part.when in ("always", when)] for when in ("training", "export")]
     starting = [part for part in parts if part.when == "start"]
     if bound == "most":
@@ -57,7 +57,7 @@ def at_the_peak(parts: Iterable[Usage], bound: Literal["least", "most"]) -> list
     return max(moments, key=lambda moment: sum(getattr(part, bound) for part in moment))
 
 
-def peak(parts: Iterable[Usage], bound: Literal["least", "most"]) -> float:
+def peak(parts: Sequence[Usage], bound: Literal["least", "most"]) -> float:
     return float(sum(getattr(part, bound) for part in at_the_peak(parts, bound)))
 
 
@@ -94,6 +94,7 @@ class HostNeeds:
         self._cuda, self._ranks = config.device == "cuda", config.learner.workers
         self._sleeps = self._cuda and choose_transport(config.rollout).shares_device
         self._sharded = config.learner.parallel_dims().shards_weights
+        self._sampler_remedy = "lower rollout.workers" if config.rollout.workers > 1 else _SMALLER
         self._policy = _loaded(config, self._model)
         self._frozen = {
             key: _loaded(config.for_frozen(model), self._model.frozen[key])
@@ -162,10 +163,7 @@ class HostNeeds:
                 least, most = 12 * shard, 16 * shard + _pinned(4 * shard)
             else:  # the same, a buffer for new weights and, with several micro-batches, one for a running sum
                 least, most = (8 + width) * shard, 2 * _pinned(4 * shard) + 2 * _pinned(width * shard)
-            remedy = (
-                "switch off learner.offload_optimizer (with lora.rank or more learner.workers, if the GPUs need it)"
-            )
-            yield Usage("the offloaded optimizer", least + 8 * shard, most + 8 * shard, remedy)  # and Adam's moments
+            yield Usage("the offloaded optimizer", least + 8 * shard, most + 8 * shard, _ON_GPU)  # and Adam's moments
         for copy in self._copies() if learner.offload_reference else ():
             shard = copy.whole / self._ranks
             least, most = (shard, 2 * shard) if self._sharded else (copy.surely_copied, copy.maybe_copied)
@@ -191,12 +189,9 @@ class HostNeeds:
         remedy = _SMALLER if config.lora.rank else "train a LoRA adapter (lora.rank)"
         least = weights + optimizer
         yield Usage("the learner's weights and optimizer", least, max(state, least), remedy)
-        yield Usage(
-            "the learner's gradients and activations",
-            0,
-            self._memory.learner.tensors - self._memory.learner.state,
-            "lower learner.micro_batch_tokens, or set learner.gradient_checkpointing",
-        )
+        stepping = self._memory.learner.tensors - self._memory.learner.state
+        remedy = "lower learner.micro_batch_tokens, or set learner.gradient_checkpointing"
+        yield Usage("the learner's gradients and activations", 0, stepping, remedy)
 
     def _export(self) -> Usage:
         """Rank 0 loads the model once more, and writes the trained weights over it or merges the adapter into it."""
@@ -227,27 +222,24 @@ class HostNeeds:
             cache = arguments.get("kv_cache_memory_bytes") or _CPU_KV_CACHE
             yield _process(_WITH_VLLM, 2)
             most = sampler.weights + sampler.working + sampler.reload + cache
-            yield Usage("the sampler's weights and cache", sampler.weights, most, self._fewer_samplers())
+            yield Usage("the sampler's weights and cache", sampler.weights, most, self._sampler_remedy)
         if config.lora.rank and config.model.dtype == "float32":
             remedy = "set model.dtype to bfloat16, in which vLLM keeps the adapter apart"
-            yield Usage(
-                "the samplers' base for merging", gpus * policy.surely_copied, gpus * policy.maybe_copied, remedy
-            )
+            least, most = gpus * policy.surely_copied, gpus * policy.maybe_copied
+            yield Usage("the samplers' base for merging", least, most, remedy)
         elif config.lora.rank and self._sleeps:  # pinned, which torch never gives back
             yield Usage("the sleeping sampler's weights", policy.whole, 2 * policy.whole, _APART)
 
     def _transformers(self) -> Iterator[Usage]:
         config, policy, sampler = self._config, self._policy, self._memory.sampler
-        reference = (
-            self._frozen.get("objective.reference_model", policy)
-            if config.objective.algorithm.reference_in_sampler
-            else None
-        )
+        reference = None
+        if config.objective.algorithm.reference_in_sampler:
+            reference = self._frozen.get("objective.reference_model", policy)
         yield _process(_WITH_TORCH, cuda=self._cuda)
         if self._cuda:
             models = [policy, *filter(None, [reference])]
             least, most = max(model.surely_copied for model in models), max(model.maybe_copied for model in models)
-            yield Usage("loading the model", least, most, self._fewer_samplers(), "start")
+            yield Usage("loading the model", least, most, self._sampler_remedy, "start")
             if self._sleeps:
                 asleep = (policy.whole if config.lora.rank else 0) + (reference.whole if reference else 0)
                 yield Usage("the sleeping sampler's weights", asleep, asleep, _APART, "training")
@@ -257,7 +249,4 @@ class HostNeeds:
         most = sampler.weights + sampler.working + cache
         # An update writes over the mapped weights, unless it has only an adapter.
         written = policy.surely_copied if config.lora.rank else policy.whole
-        yield Usage("the sampler's weights and cache", written, most, self._fewer_samplers())
-
-    def _fewer_samplers(self) -> str:
-        return "lower rollout.workers" if self._config.rollout.workers > 1 else _SMALLER
+        yield Usage("the sampler's weights and cache", written, most, self._sampler_remedy)

@@ -65,14 +65,9 @@ class _RankMemory:
         else:
             optimizer = self._shard * (3 if self._stage else 2)  # two moments, and above stage 0 a master copy
         bucket = 4 * REDUCE_BUCKET if self._sharded else 0
-        return (
-            self._weights(self._model)
-            + copies
-            + optimizer
-            + bucket
-            + (_BLAS_WORKSPACES if self._config.device == "cuda" else 0)
-            + (self._gradients() if self._keeps_gradients else 0)
-        )
+        workspaces = _BLAS_WORKSPACES if self._config.device == "cuda" else 0
+        gradients = self._gradients() if self._keeps_gradients else 0
+        return self._weights(self._model) + copies + optimizer + bucket + workspaces + gradients
 
     def waiting(self) -> float:
         model, bucket = self._model, self._config.learner.bucket_mb * 2**20
@@ -116,9 +111,8 @@ class _RankMemory:
             for copy in (copy for copy in self._copies if visits or copy is not model):
                 forward = copy.activations(batch, backward=False, split=split)
                 gathered = 2 * copy.width * (copy.largest + PREFETCH) if stage == 3 else 0
-                yield (
-                    beside + (self._weights(copy) if visits else gathered) + max(forward.layers.peak, forward.head.peak)
-                )
+                weights = self._weights(copy) if visits else gathered
+                yield beside + weights + max(forward.layers.peak, forward.head.peak)
 
 
 def runtime_bytes(device: str) -> int:

@@ -38,9 +38,8 @@ def fastest(config: Config, model: ModelProfile, hardware: Hardware, room: float
     ladders = []
     for stage, recompute in itertools.product(_stages(config), (False, True)):
         options = [settle(config, {_STAGE: stage, _RECOMPUTE: recompute, _BUDGET: budget}) for budget in _BUDGETS]
-        enough = next(
-            i for i, option in enumerate(options) if seconds(option) <= _WORTH_MORE_MEMORY * seconds(options[-1])
-        )
+        fast_enough = _WORTH_MORE_MEMORY * seconds(options[-1])
+        enough = next(index for index, option in enumerate(options) if seconds(option) <= fast_enough)
         ladders.append(options[max(enough, _BUDGETS.index(DEFAULT_BUDGET)) :: -1])
     best = None
     for ladder in sorted(ladders, key=lambda ladder: seconds(ladder[0])):
@@ -72,9 +71,8 @@ def _changes(config: PlannedConfig) -> Iterator[tuple[str, dict[str, Any]]]:
 def remedies(config: PlannedConfig, model: ModelProfile, room: float) -> list[str]:
     """The changes, in words, of which any one makes the learner fit. Each has been planned to see that it does."""
     found = [text for text, values in _changes(config) if learner_fits(config.with_values(values), model, room)]
-    if not config.lora.rank and learner_fits(
-        adapted := config.with_values({"lora.rank": 16}), ModelProfile(adapted), room
-    ):
+    adapted = config.with_values({"lora.rank": 16})
+    if not config.lora.rank and learner_fits(adapted, ModelProfile(adapted), room):
         found.append("train a LoRA adapter (lora.rank)")
 
     def shortened(tokens: int) -> PlannedConfig:

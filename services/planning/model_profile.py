@@ -80,9 +80,8 @@ class ModelProfile:
     def fullest_batches(self, config: PlannedConfig) -> list["BatchShape"]:
         from groupwise.learner.memory.worst_case import fullest_batches
 
-        return fullest_batches(
-            config, self.longest_prompt(config), self.text.vocab_size, shared=self._meter.paths.shared
-        )
+        prompt = self.longest_prompt(config)
+        return fullest_batches(config, prompt, self.text.vocab_size, shared=self._meter.paths.shared)
 
     @functools.cached_property
     def unmeasurable(self) -> str | None:

@@ -40,10 +40,8 @@ def _try_loss(objective: Objective) -> None:
 
     from groupwise.learner.losses.objectives import token_loss
 
-    generator, owners = (
-        torch.Generator().manual_seed(0),
-        torch.arange(len(_LENGTHS)).repeat_interleave(torch.tensor(_LENGTHS)),
-    )
+    generator = torch.Generator().manual_seed(0)
+    owners = torch.arange(len(_LENGTHS)).repeat_interleave(torch.tensor(_LENGTHS))
     algorithm, unit = objective.algorithm, objective.algorithm.unit_size or 1
     values = torch.rand(5, len(owners), generator=generator).requires_grad_()
 

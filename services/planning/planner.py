@@ -50,11 +50,8 @@ def make_plan(config: Config, hardware: Hardware, *, planning: bool = False) -> 
     asked, config = config.rollout.engine, resolve_device(config, hardware, planning=planning)
     notices = []
     if (asked, config.rollout.engine, config.device) == ("auto", "transformers", "cuda"):
-        why = (
-            "vLLM cannot sample from a mixture"
-            if config.objective.algorithm.engine
-            else "install groupwise's vllm extra for vLLM"
-        )
+        is_mixture = config.objective.algorithm.engine
+        why = "vLLM cannot sample from a mixture" if is_mixture else "install groupwise's vllm extra for vLLM"
         notices.append(f"Sampling with transformers, which is slow on GPUs; {why}.")
     if config.rollout.engine == "vllm" and config.renormalises and not config.sampling.top_k:
         notices.append(
@@ -88,9 +85,8 @@ def _why_not_split_rows(config: Config, ranks: int) -> str | None:
     from groupwise.models.loading import load_architecture
 
     models = (config, *map(config.for_frozen, config.frozen_models.values()))
-    return next(
-        filter(None, (why_not_split_rows(model, load_architecture(model.model), ranks) for model in models)), None
-    )
+    reasons = (why_not_split_rows(model, load_architecture(model.model), ranks) for model in models)
+    return next(filter(None, reasons), None)
 
 
 def _its(gpus: int) -> str:
@@ -178,14 +174,11 @@ class _GpuPlanner:
         """Over how many ranks to try splitting a row, in order."""
         learner = self._config.learner
         yield learner.least_ranks
-        for ranks in range(2, self._learning.gpus_per_node + 1) if learner.sequence_parallel == "auto" else ():
+        if learner.sequence_parallel != "auto":
+            return
+        for ranks in range(2, min(self._learning.gpus_per_node + 1, self._free)):
             divides = learner.workers == "auto" or learner.workers % ranks == 0
-            if (
-                ranks.bit_count() == 1
-                and ranks < self._free
-                and divides
-                and not _why_not_split_rows(self._config, ranks)
-            ):
+            if ranks.bit_count() == 1 and divides and not _why_not_split_rows(self._config, ranks):
                 yield ranks
 
     def _rank_counts(self, tp: int) -> range:
@@ -217,7 +210,7 @@ class _GpuPlanner:
 
     def _refuse(self, message: str, hardware: Hardware) -> None:
         """Unless the size of the GPUs is only a guess."""
-        if hardware.knows_its_gpus:
+        if any(node.gpu for node in hardware.nodes):
             raise InputError(message)
         self._notices.append(
             f"No GPU node is up yet, so each GPU is taken to have {hardware.gpu_memory // GIB} GiB. Then {message}."

@@ -76,12 +76,10 @@ def sampler_memory(config: PlannedConfig, model: ModelProfile, card: int, taken:
     gpus, hidden = config.rollout.tensor_parallel, model.size("hidden_size")
     arguments = checked_vllm_args(config)
     weights = model.width * model.parameters // gpus
-    reference = (
-        model.frozen.get("objective.reference_model", model)
-        if config.objective.algorithm.reference_in_sampler
-        else None
-    )
-    weights += reference.width * reference.parameters if reference else 0
+    reference = None
+    if config.objective.algorithm.reference_in_sampler:
+        reference = model.frozen.get("objective.reference_model", model)
+        weights += reference.width * reference.parameters
     runtime = runtime_bytes(config.device)
     prefill = arguments.get("max_num_batched_tokens") or (16384 if card >= 70 * GIB else 8192)  # as vLLM chooses
     mlp = model.active / model.size("num_hidden_layers") / hidden  # about the sum of its three widths
