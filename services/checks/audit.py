@@ -102,14 +102,12 @@ async def audit(rewards: Sequence[Reward], requests: Sequence[Request], score: S
 
     async def tried(request: Request, right: str) -> _AuditedRow:
         trials = _trials(request.prompt, right, [other for _, other in answered])
-        return _AuditedRow(
-            trials, await score(request, [*dict.fromkeys(text for forms in trials.values() for text in forms)])
-        )
+        texts = list(dict.fromkeys(text for forms in trials.values() for text in forms))
+        return _AuditedRow(trials, await score(request, texts))
 
     rows = await together(tried(*pair) for pair in answered[:_ROWS])
-    kinds = [
-        kind for kind in dict.fromkeys(kind for row in rows for kind in row.trials) if kind not in (_RIGHT, _WRONG)
-    ]
+    tried_kinds = dict.fromkeys(kind for row in rows for kind in row.trials)
+    kinds = [kind for kind in tried_kinds if kind not in (_RIGHT, _WRONG)]
     rewards = [reward for reward in rewards if reward.name not in _FORMAT_REWARDS]
     margins = {
         reward.label: statistics.fmean(row.pay(reward, _RIGHT) - row.pay(reward, _WRONG) for row in rows)

@@ -178,10 +178,9 @@ def _images(task: Task, requests: list[Request], say: Say) -> list[str]:
         except InputError as error:
             problems.append(f"{task.where(request.group_id)}: {error}")
     say(f"\nThose lengths leave out images. With them, {len(requests)} prompts have up to {max(lengths)} tokens.")
-    return [
-        f"{len(problems)} of {len(requests)} prompts would be set aside. The first, {problem}."
-        for problem in problems[:1]
-    ]
+    if not problems:
+        return []
+    return [f"{len(problems)} of {len(requests)} prompts would be set aside. The first, {problems[0]}."]
 
 
 def _trial_texts(rewards: Sequence[Reward], request: Request) -> list[str]:
@@ -223,10 +222,8 @@ def _samples(config: Config, groups: list[Group], say: Say) -> list[str]:
         say(f"  {sum(any(standardise(scored.totals)) for scored in scores)} groups have unequal rewards")
     warnings = reward_problems(scores) + (describe_episodes(groups, metrics, say) if config.has_episodes else [])
     for label in scores[0].rewards:
-        say(
-            f"  {label}: mean {number(metrics[f'rewards/{label}/mean'])}, "
-            f"deviation {number(metrics[f'rewards/{label}/std'])}"
-        )
+        mean, deviation = metrics[f"rewards/{label}/mean"], metrics[f"rewards/{label}/std"]
+        say(f"  {label}: mean {number(mean)}, deviation {number(deviation)}")
         if not any(value for scored in scores for value in scored.rewards[label]):
             warnings.append(f"Reward {label} never fired: no sampled completion got anything but 0 from it.")
     first = groups[0].rollout.completions[0]

@@ -10,13 +10,12 @@ from groupwise.records import Group, Metrics, Transcript
 Say = Callable[[str], None]
 _SHOWN_REASONS = 5
 _COSTLY_FORKS = 0.25  # of all tokens
-_WIDEST_GAP = {"float32": ("largest", 1e-3), "bfloat16": ("mean", 0.1)}
+_LARGEST_FLOAT32_GAP, _MEAN_BFLOAT16_GAP = 1e-3, 0.1  # the limits on differences in log-probs
 
 
 def _transcripts(groups: list[Group]) -> list[Transcript]:
-    return [
-        completion.transcript for group in groups for completion in group.rollout.completions if completion.transcript
-    ]
+    completions = (completion for group in groups for completion in group.rollout.completions)
+    return [completion.transcript for completion in completions if completion.transcript]
 
 
 def refuse_if_all_failed(groups: list[Group], kind: type[GroupwiseError] = InputError) -> None:
@@ -54,19 +53,16 @@ def _forks(groups: list[Group], metrics: Metrics, say: Say) -> list[str]:
     if not forks:
         say("  No history forked: each episode is one sequence.")
         return []
-    tokens = sum(
-        len(group.rollout.request.prompt.token_ids)
-        + sum(len(completion.token_ids) for completion in group.rollout.completions)
-        for group in groups
-    )
+    tokens = sum(len(group.rollout.request.prompt.token_ids) for group in groups)
+    tokens += sum(len(completion.token_ids) for group in groups for completion in group.rollout.completions)
     share = sum(fork["tokens"] for fork in forks) / tokens
     say(f"  {metrics['episodes/mean_branches']:.1f} branches an episode; their contexts are {share:.0%} of the tokens")
     for (turn, reason), count in Counter((fork["turn"], fork["reason"]) for fork in forks).most_common(_SHOWN_REASONS):
         say(f"    {count} × the history forks at turn {turn}: {reason}")
+    if share <= _COSTLY_FORKS:
+        return []
     advice = "Where the agent need not rewrite its history, have it only append to it."
-    return (
-        [f"Forks cost {share:.0%} of the tokens that the learner computes. {advice}"] if share > _COSTLY_FORKS else []
-    )
+    return [f"Forks cost {share:.0%} of the tokens that the learner computes. {advice}"]
 
 
 def describe_parity(config: PlannedConfig, groups: list[Group], say: Say) -> list[str]:
@@ -76,11 +72,9 @@ def describe_parity(config: PlannedConfig, groups: list[Group], say: Say) -> lis
     from groupwise.learner.parity import sampler_gaps
 
     gaps = sampler_gaps(config, [group.rollout for group in groups]).abs()
-    measured = {"mean": float(gaps.mean()), "largest": float(gaps.max())}
-    kind, limit = _WIDEST_GAP[config.model.dtype]
-    verdict = "reproduces" if measured[kind] <= limit else "does not reproduce"
-    found = (
-        f"on {len(gaps):,} tokens the gap is {measured['mean']:.1e} on average, and {measured['largest']:.1e} at most"
-    )
-    say(f"  The learner {verdict} the sampler's log-probs: {found}")
-    return [] if measured[kind] <= limit else [f"The learner {verdict} the sampler's log-probs: {found}."]
+    mean, largest = float(gaps.mean()), float(gaps.max())
+    reproduces = largest <= _LARGEST_FLOAT32_GAP if config.model.dtype == "float32" else mean <= _MEAN_BFLOAT16_GAP
+    verdict = f"The learner {'reproduces' if reproduces else 'does not reproduce'} the sampler's log-probs"
+    found = f"on {len(gaps):,} tokens the gap is {mean:.1e} on average, and {largest:.1e} at most"
+    say(f"  {verdict}: {found}")
+    return [] if reproduces else [f"{verdict}: {found}."]

@@ -47,11 +47,8 @@ def table(answer: Any) -> str:
 
 def report(answer: Any) -> str:
     run = Run.model_validate(answer)
-    lines = [
-        f"{run.id}: {run.state}, {_progress(run)}",
-        run.error,
-        run.waiting_for and f"Waiting for {run.waiting_for}",
-    ]
+    waiting = run.waiting_for and f"Waiting for {run.waiting_for}"
+    lines = [f"{run.id}: {run.state}, {_progress(run)}", run.error, waiting]
     lines.append(f"{run.verdict.health}: {run.verdict.summary}")
     if run.metrics:
         names = ("reward", "kl", "entropy", "loss", "grad_norm")

@@ -49,9 +49,8 @@ def _intact_checkpoint(directory: RunDirectory, step: int | None) -> tuple[Check
         if not (damage := checkpoint_damage(checkpoint.path)):
             return checkpoint, [f"A later checkpoint is damaged: {problem}." for problem in problems]
         problems.append(damage)
-    raise InputError(
-        f"{'; '.join(problems)}. Put the file back" + ("" if step is None else ", or choose another --step")
-    )
+    alternative = "" if step is None else ", or choose another --step"
+    raise InputError(f"{'; '.join(problems)}. Put the file back{alternative}")
 
 
 def export_checkpoint(

@@ -32,28 +32,21 @@ def selftest(config: Config | None, display: Display) -> tuple[list[Check], Path
     """The results and, if workers were started and a check failed, the folder that has been kept for their logs."""
     report = Report([*_ALWAYS, "memory"] if config else _ALWAYS, lambda check: display.say(str(check)))
     scratch = None
-    try:
+    with contextlib.ExitStack() as cleanup:
         with report.catching():
             report.begin("storage")
             scratch = _make_scratch(config)
+            cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
             report.begin("versions")
             with connect.connect() as cluster:
                 _Selftest(report, display, scratch, cluster, config).run()
         checks = report.finish()
-    except BaseException:
-        _remove(scratch)
-        raise
-    if all(check.passed for check in checks) or not (scratch and any(scratch.glob("*/logs/*"))):
-        _remove(scratch)
-        return checks, None
+        if all(check.passed for check in checks) or not (scratch and any(scratch.glob("*/logs/*"))):
+            return checks, None
+        cleanup.pop_all()  # keeps the folder
     for path in scratch.rglob("*.safetensors"):
         path.unlink()
     return checks, scratch
-
-
-def _remove(scratch: Path | None) -> None:
-    if scratch:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _make_scratch(config: Config | None) -> Path:
@@ -91,17 +84,14 @@ class _Selftest:
         report.begin("workers")
         model = self._scratch / "model"
         probe.write_model(model, plan.config.rollout.tensor_parallel if plan else 1)
-        small = make_plan(
-            probe.probe_config(model, self._scratch / "probe", plan.config if plan else None), hardware
-        ).config
+        unplanned = probe.probe_config(model, self._scratch / "probe", plan.config if plan else None)
+        small = make_plan(unplanned, hardware).config
         self._with_workers(small, hardware, lambda harness: scenarios.with_probe(harness, report, self._survey_nodes))
 
         if plan:
             report.begin("memory")
-            one_update = {"objective.minibatches": 1, "objective.updates_per_batch": 1}
-            own = plan.config.with_values(
-                {"output_dir": self._scratch / "config", "recovery.max_restarts": 0} | one_update
-            )
+            own = plan.config.with_values({"output_dir": self._scratch / "config", "recovery.max_restarts": 0})
+            own = own.with_values({"objective.minibatches": 1, "objective.updates_per_batch": 1})
             memory = plan.sized()
             self._with_workers(own, hardware, lambda harness: scenarios.with_users_model(harness, report, memory))
 

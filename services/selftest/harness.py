@@ -58,9 +58,8 @@ class Harness:
     async def start_learners(self, checkpoint: Path | None) -> Sequence[str]:
         workers = self._workers
         self.learners = workers.new_learners(self._reservation)
-        self._weight_sync = WeightSync(
-            self.config, self.learners, workers.pools.samplers, self._run_logger, workers.changes
-        )
+        samplers = workers.pools.samplers
+        self._weight_sync = WeightSync(self.config, self.learners, samplers, self._run_logger, workers.changes)
         return await self.learners.start(_HORIZON, checkpoint)
 
     async def step(self, groups: Sequence[Group]) -> Metrics:

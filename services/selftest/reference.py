@@ -24,9 +24,8 @@ _CLEARLY_CLOSER = 0.8
 
 
 def read(checkpoint: Path, kind: str) -> dict[str, Tensor]:
-    return {
-        name: tensor for path in checkpoint.glob(f"{kind}-*.safetensors") for name, tensor in load_file(path).items()
-    }
+    files = checkpoint.glob(f"{kind}-*.safetensors")
+    return {name: tensor for path in files for name, tensor in load_file(path).items()}
 
 
 class Reference:
@@ -54,13 +53,11 @@ class Reference:
             (-(means * torch.tensor(group.scores.advantages)).sum() / completions).backward()
         if not (moments := read(checkpoint, "exp_avg")):
             return Check("gradient", False, "the learner's gradient was not finite, so it made no update")
-        errors = {
-            name: float(
-                ((moments[name] / (1 - FIRST_BETA) - weight.grad).norm() / weight.grad.norm()).nan_to_num(torch.inf)
-            )
-            for name, weight in self._first.items()
-            if weight.grad is not None
-        }
+        errors = {}
+        for name, weight in self._first.items():
+            if weight.grad is not None:
+                error = (moments[name] / (1 - FIRST_BETA) - weight.grad).norm() / weight.grad.norm()
+                errors[name] = float(error.nan_to_num(torch.inf))
         worst, limit = max(errors, key=errors.__getitem__), _GRADIENT_TOLERANCE[self._dtype]
         if errors[worst] > limit:
             wrong = sum(error > limit for error in errors.values())
