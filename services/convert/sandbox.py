@@ -74,15 +74,14 @@ class Machine:
             script = re.sub(r"(\[|!|&&|\|\||\btest) +-[defrswx] ", r"\1 -n ", script)
         prelude = f"_ANSWER={self.answer} _EQUIPPED={self.equipped:d} _NAMES='{' '.join(names)}'\n"
         prelude += "".join(f": ${{{name}={self.answer}}}\n" for name in preset) + _STAND_INS
-        trace, output = self._bash(prelude, script.replace("$(<", "$(cat "), path.resolve(), arguments)
-        return _commands(trace), output
+        return self._bash(prelude, script.replace("$(<", "$(cat "), path.resolve(), arguments)
 
     def portable(self, word: str) -> str:
         """The word with this machine's home and working directory as `~` and `.`, where they start a path."""
         home = re.sub(rf"(?<![\w/.-])/home-{self.answer}\b", "~", word)
         return re.sub(rf"(?<![\w/.-])/machine-{self.answer}/work-{self.answer}\b", ".", home)
 
-    def _bash(self, prelude: str, script: str, path: Path, arguments: Sequence[str]) -> tuple[str, str]:
+    def _bash(self, prelude: str, script: str, path: Path, arguments: Sequence[str]) -> tuple[list[list[str]], str]:
         if not (bwrap := shutil.which("bwrap")):
             raise InputError(f"a script runs only in bubblewrap; install it (apt install bubblewrap), {_INSTEAD}")
         home, work = f"/home-{self.answer}", f"/machine-{self.answer}/work-{self.answer}"
@@ -106,7 +105,7 @@ class Machine:
             raise InputError(f"{path} runs or prints too much; remove any loop that waits for a program, {_INSTEAD}")
         if "cannot create temp file" in output:  # from 5.1 on, bash needs one only beyond the size of a pipe
             raise InputError(f"{path} has a here-document that bash cannot read in the sandbox; remove it, {_INSTEAD}")
-        return trace, output
+        return _commands(trace), output
 
 
 def _run_within_limits(command: list[str], env: dict[str, str], path: Path) -> CompletedProcess[bytes]:
