@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveFloat, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from groupwise.config.functions import Function
 from groupwise.config.limits import Cap, Count
@@ -22,9 +22,7 @@ class McpServer(Section):
     """An MCP server, reached at a URL or started by a command."""
 
     url: Annotated[str | None, Mark.SECRETS | Mark.FREE] = Field(default=None, pattern=r"^https?://")
-    command: Annotated[tuple[str, ...], Mark.COMMAND | Mark.SECRETS] = ()
-
-    _is_list = field_validator("command", mode="before")(_as_list)
+    command: Annotated[tuple[str, ...], BeforeValidator(_as_list), Mark.COMMAND | Mark.SECRETS] = ()
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
@@ -37,7 +35,7 @@ class EpisodeConfig(Section):
     """The `episode` section."""
 
     function: Annotated[Function | None, Mark.RANKS | Mark.SAMPLERS] = None
-    command: Annotated[tuple[str, ...], Mark.COMMAND | Mark.SECRETS | Mark.RANKS] = ()
+    command: Annotated[tuple[str, ...], BeforeValidator(_as_list), Mark.COMMAND | Mark.SECRETS | Mark.RANKS] = ()
     # Rewards may be given its instances.
     environment: Annotated[Function | dict[str, Function] | None, Mark.RANKS | Mark.SAMPLERS | Mark.SCORERS] = None
     mcp: Annotated[tuple[McpServer, ...], Mark.RANKS] = ()
@@ -52,8 +50,6 @@ class EpisodeConfig(Section):
     commands: Annotated[Count, Mark.FREE] = 64
     pass_env: Annotated[tuple[str, ...], Mark.FREE] = ()
     host: Annotated[str, Mark.FREE] = "127.0.0.1"
-
-    _is_list = field_validator("command", mode="before")(_as_list)
 
     @model_validator(mode="after")
     def _one_agent(self) -> Self:

@@ -168,10 +168,6 @@ def _apply(tree: dict[str, Any], override: str, base: Path | None) -> None:
         node = node[slot]
 
 
-def _is_glob(written: str, absolute: str) -> bool:
-    return glob.has_magic(written) and not os.path.exists(absolute)
-
-
 def _anchor(tree: Any, key: Key, base: Path) -> Any:
     """Makes the file paths in part of a config absolute; hub ids and everything else stay as they are."""
 
@@ -185,7 +181,7 @@ def _anchor(tree: Any, key: Key, base: Path) -> Any:
             return [anchored(item, marks, key) for item in value]
         if not isinstance(value, str) or not value or is_url(value):
             return value
-        if Mark.DATA in marks and _is_glob(value, absolute(value)):
+        if Mark.DATA in marks and glob.has_magic(value) and not os.path.exists(absolute(value)):
             return os.path.normpath(Path(glob.escape(str(base))) / os.path.expanduser(value))
         if marks & (Mark.MODEL | Mark.DATA) or (key[0], *key[2:]) == ("rewards", "args", "model"):
             is_path = value.startswith((".", "~")) or value.lower().endswith(DATA_SUFFIXES)

@@ -5,7 +5,6 @@ from typing import Any
 from groupwise.errors import InputError
 
 MAX_DEPTH = 64
-_NESTING = (dict, list)
 TOO_DEEP = f"is over the limit of {MAX_DEPTH} levels of nesting"
 
 
@@ -13,6 +12,6 @@ def check_nesting(value: Any, where: str) -> None:
     level = [value]
     for _ in range(MAX_DEPTH):
         members = (member for node in level for member in (node.values() if isinstance(node, dict) else node))
-        if not (level := [member for member in members if isinstance(member, _NESTING)]):
+        if not (level := [member for member in members if isinstance(member, dict | list)]):
             return
     raise InputError(f"{where} {TOO_DEEP}")

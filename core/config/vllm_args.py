@@ -10,11 +10,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from groupwise.config.limits import MAX_CAP
+from groupwise.config.limits import MAX_CAP, Cap
 from groupwise.config.schema import Config
 from groupwise.errors import InputError
 
-_Count = Annotated[int, Field(gt=0, le=MAX_CAP)]
 _Whole = Annotated[int, Field(ge=0, le=MAX_CAP)]
 _Level = Annotated[int, Field(ge=0, le=3)]
 # These choose memory, batching, compilation or logging. A dotted name is a key of a nested mapping.
@@ -23,7 +22,7 @@ _TYPES: tuple[tuple[Any, str, str], ...] = (
     (Annotated[float, Field(gt=0, le=1)], "a number above 0 and at most 1", "gpu_memory_utilization"),
     (Annotated[int, Field(gt=0, lt=2**63)], "a whole number of bytes above 0", "kv_cache_memory_bytes"),
     (
-        _Count,
+        Cap,
         f"a whole number from 1 to {MAX_CAP:,}",
         "num_gpu_blocks_override block_size max_model_len max_num_seqs max_num_batched_tokens "
         "distributed_timeout_seconds",
@@ -49,8 +48,8 @@ _TYPES: tuple[tuple[Any, str, str], ...] = (
     (Literal["fcfs", "priority"], "fcfs or priority", "scheduling_policy"),
     (Literal["balanced", "interactivity", "throughput"], "balanced, interactivity or throughput", "performance_mode"),
     (Literal["warn", "error"], "warn or error", "jit_monitor_mode"),
-    (list[_Count], "a list of sizes", "cudagraph_capture_sizes compilation_config.cudagraph_capture_sizes"),
-    (list[_Count | Literal["cudagraph_capture_sizes"]], "a list of sizes", "compilation_config.compile_sizes"),
+    (list[Cap], "a list of sizes", "cudagraph_capture_sizes compilation_config.cudagraph_capture_sizes"),
+    (list[Cap | Literal["cudagraph_capture_sizes"]], "a list of sizes", "compilation_config.compile_sizes"),
     (dict[str, _Whole | dict[str, _Whole]], "a mapping such as {image: 4}", "limit_mm_per_prompt"),
     (bool | str, "text, true or false", "hf_token"),
 )
