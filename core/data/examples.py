@@ -50,8 +50,8 @@ class Examples:
     ) -> None:
         """`numeric` says that answers are compared as numbers."""
         self.table = table
-        self.source, self.label = source, source.label
-        self.weight = source.weight
+        self.source = source
+        self._label = source.label
         self._prompt = source.prompt_column or data.prompt_column
         self._answer = source.answer_column or data.answer_column
         self._answer_name = data.answer_column
@@ -128,7 +128,7 @@ class Examples:
 
     def _source_name(self, row: Row) -> str:
         value = row.get(self._source) if self._source else None
-        return " ".join(str(value).split())[:100] if value not in (None, "") else self.label
+        return " ".join(str(value).split())[:100] if value not in (None, "") else self._label
 
     def source_of(self, index: int) -> str:
         """The name under which a row's scores are reported."""
@@ -169,15 +169,10 @@ class Examples:
 
     def _check_columns(self, index: int, names: list[str]) -> None:
         present = nested_names(self._renamed(self.table.row(index), index))
+        prompt_key = "prompt_template" if self._template else "prompt_column"
+        key = "answer_column" if names == [self._answer] else prompt_key
         for name in names:
             if name not in present:
-                key = (
-                    "answer_column"
-                    if names == [self._answer]
-                    else "prompt_template"
-                    if self._template
-                    else "prompt_column"
-                )
                 raise InputError(
                     f"{self.table.where(index)} has no column '{name}' (data.{key}); {suggest(name, present[:30])}"
                 )

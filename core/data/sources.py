@@ -44,7 +44,7 @@ def _through_datasets(source: Source, path: str, default_split: str) -> Table:
         else:
             dataset = datasets.load_dataset(path, source.config, split=split)
     except Exception as error:  # `datasets` has no common base for its errors
-        raise InputError(scrubbed(f"cannot load the dataset {name}: {error.__cause__ or error!s:.400}", {})) from None
+        raise InputError(scrubbed(f"cannot load the dataset {name}: {error.__cause__ or error!s:.400}")) from None
     return DatasetTable(name, dataset)
 
 
@@ -69,7 +69,7 @@ def _text_table(path: str) -> Table:
     except InputError:
         raise
     except Exception as error:  # each kind of storage has errors of its own
-        raise InputError(scrubbed(f"cannot read {name}: {getattr(error, 'strerror', None) or error}", {})) from None
+        raise InputError(scrubbed(f"cannot read {name}: {getattr(error, 'strerror', None) or error}")) from None
 
 
 def _matches(pattern: str) -> list[str]:

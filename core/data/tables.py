@@ -23,7 +23,7 @@ class Table(Protocol):
     """Rows that can be read by index or in order."""
 
     name: str
-    may_have_decimal_commas: bool
+    may_have_decimal_commas: bool = False
 
     def __len__(self) -> int: ...
 
@@ -37,6 +37,7 @@ class Table(Protocol):
 
     def folder(self, index: int) -> Path:
         """What the paths in a row are relative to."""
+        return Path(self.name).parent
 
 
 def column_key(name: str) -> str:
@@ -53,7 +54,7 @@ def over_a_limit(where: str, error: ValueError | RecursionError) -> InputError:
     )
 
 
-class TextTable:
+class TextTable(Table):
     """Rows as JSON text in Arrow arrays, parsed when they are used."""
 
     def __init__(self, name: str, unit: str, rows: Iterable[tuple[int, str]], *, semicolons: bool = False) -> None:
@@ -72,9 +73,6 @@ class TextTable:
 
     def where(self, index: int) -> str:
         return f"{self.name} {self._unit} {self._places[index]}"
-
-    def folder(self, index: int) -> Path:
-        return Path(self.name).parent
 
     def _parse(self, index: int, text: str) -> Row:
         if len(text) > MAX_ROW_CHARACTERS:
@@ -104,11 +102,11 @@ class TextTable:
             yield self._parse(index, text)
 
 
-class DatasetTable:
+class DatasetTable(Table):
     """The rows of a `datasets.Dataset`."""
 
     def __init__(self, name: str, dataset: Any) -> None:
-        self.name, self.may_have_decimal_commas = name, False
+        self.name = name
         self._dataset = dataset.with_format("arrow")  # which decodes nothing: images stay files
 
     def __len__(self) -> int:
@@ -116,9 +114,6 @@ class DatasetTable:
 
     def where(self, index: int) -> str:
         return f"{self.name} row {index}"
-
-    def folder(self, index: int) -> Path:
-        return Path(self.name).parent
 
     def row(self, index: int) -> Row:
         row = dict(self._dataset[index].to_pylist()[0])
@@ -132,7 +127,7 @@ class DatasetTable:
                 yield from batch.slice(start, 256).to_pylist()
 
 
-class JoinedTable:
+class JoinedTable(Table):
     """The rows of several files, one after another."""
 
     def __init__(self, name: str, tables: list[Table]) -> None:

@@ -89,7 +89,7 @@ class Task:
                     raise InputError(f"data.eval_fraction leaves no row of {part.examples.table.name} to train on")
                 self.evaluation.append(Part(part.examples, part.rows[taken]))
                 self.train[source] = Part(part.examples, np.delete(part.rows, taken))
-        weights = [examples.source.weight_at(0) for examples in train if examples.weight]
+        weights = [examples.source.weight_at(0) for examples in train if examples.source.weight]
         self.order = Order(
             config.seed, [len(part.rows) for part in self.train] or [1], weights, shuffle=config.data.shuffle
         )
@@ -231,6 +231,6 @@ class Task:
         return {
             f"source {index + 1}": f"{len(part.examples):,} rows with prompts and answers {part.examples.fingerprint}, "
             f"{len(part.rows):,} of them in use ({hashlib.blake2b(part.rows.tobytes(), digest_size=4).hexdigest()})"
-            + _weight_in_words(part.examples.weight)
+            + _weight_in_words(part.examples.source.weight)
             for index, part in enumerate(self.train)
         }
