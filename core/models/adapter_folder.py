@@ -29,7 +29,7 @@ _PLAIN: dict[str, list[object]] = {
     "bias": ["none"],
     "init_lora_weights": [True, "gaussian", "orthogonal", "eva"],
 }
-_HUB_FILES = (SETTINGS, WEIGHTS, OVERRIDES, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_OTHER_FILES = (WEIGHTS, OVERRIDES, "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 def folder_of(name: str) -> Path:
@@ -39,16 +39,15 @@ def folder_of(name: str) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     repository, _, revision = name.partition("@")
-    found: list[str] = []
     try:
-        for file in _HUB_FILES:
-            if found and is_known_absent(repository, file, revision):
-                continue
-            with contextlib.suppress(errors.EntryNotFoundError) if found else contextlib.nullcontext():
-                found.append(hf_hub_download(repository, file, revision=revision or None))
+        settings = hf_hub_download(repository, SETTINGS, revision=revision or None)
+        for file in _OTHER_FILES:
+            if not is_known_absent(repository, file, revision):
+                with contextlib.suppress(errors.EntryNotFoundError):
+                    hf_hub_download(repository, file, revision=revision or None)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot fetch the adapter {name}: {str(error).strip()[:300]}") from None
-    return Path(found[0]).parent
+    return Path(settings).parent
 
 
 def weights_file(name: str) -> Path:

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from groupwise.config.schema import Config, ModelConfig
 from groupwise.config.section import is_template_file
 from groupwise.errors import InputError
-from groupwise.models import adapter_folder, float32_head, yarn
+from groupwise.models import adapter_folder, float32_head, lora, yarn
 from groupwise.models.hub import cannot_load, commit_of, download_weights, is_on_hub
 from groupwise.models.hub_cache import cached_path, fetch_file, load_from_cache
 from groupwise.models.model_files import PROCESSOR_FILES, local_file, stored_tensors, weight_files
@@ -34,13 +34,11 @@ _TOKENIZER_FILES = (
 _VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")  # without a tokenizer.json
 
 
-def _origin(model: ModelConfig) -> dict[str, Any]:
-    return {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
-
-
 def _from_pretrained(loader: Any, model: ModelConfig, files: Sequence[str], **kwargs: Any) -> Any:
     def load(source: str) -> Any:
-        return loader.from_pretrained(source, **_origin(model), **kwargs)
+        return loader.from_pretrained(
+            source, revision=model.revision, trust_remote_code=model.trust_remote_code, **kwargs
+        )
 
     return load_from_cache(load, model.name, model.revision, files)
 
@@ -214,8 +212,6 @@ def load_model(model: ModelConfig, *, weights: bool = True, images: bool = True)
 
 def load_frozen(config: Config, *, weights: bool = True) -> Any:
     """The model of `Config.for_frozen`, with any adapter on it."""
-    from groupwise.models import lora
-
     model = load_model(config.model, weights=weights, images=False)
     if config.model.adapter:
         lora.add(model, adapter_folder.with_its_shape(config))

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 import torch
+from huggingface_hub import errors, get_safetensors_metadata, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -22,8 +23,6 @@ _DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 
 def local_file(model: ModelConfig, name: str, *, fetch: bool = False) -> Path | None:
     """In the model's folder, or in this machine's cache of the hub. With `fetch`, a hub's file is downloaded."""
-    from huggingface_hub import try_to_load_from_cache
-
     if fetch:
         with contextlib.suppress(OSError):
             fetch_file(model.name, name, model.revision)
@@ -77,8 +76,6 @@ def stored_tensors(model: ModelConfig) -> dict[str, Tensor] | None:
         raise cannot_load(model, error) from error
     if not is_on_hub(model):
         return None
-    from huggingface_hub import errors, get_safetensors_metadata
-
     try:
         shards = get_safetensors_metadata(model.name, revision=model.revision).files_metadata.values()
     except (OSError, errors.NotASafetensorsRepoError, errors.SafetensorsParsingError):
