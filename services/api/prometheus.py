@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
 from groupwise.rundir.directory import LIVE_STATES, Role
@@ -43,16 +44,16 @@ def _samples(run: Run) -> Iterator[tuple[str, Iterable[str], float | None]]:
         yield "findings", labels, count
 
 
+@dataclass(frozen=True)
 class _Collector:
-    def __init__(self, runs: list[Run]) -> None:
-        self._runs = runs
+    runs: list[Run]
 
     def collect(self) -> Iterable[GaugeMetricFamily]:
         gauges = {
             name: GaugeMetricFamily(f"groupwise_run_{name}", text, labels=["run", *labels])
             for name, (text, labels) in _GAUGES.items()
         }
-        for run in self._runs:
+        for run in self.runs:
             for name, labels, value in _samples(run):
                 if value is not None:
                     gauges[name].add_metric([run.id, *labels], value)
@@ -60,6 +61,4 @@ class _Collector:
 
 
 def exposition(runs: list[Run]) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Collector(runs))
-    return generate_latest(registry)
+    return generate_latest(_Collector(runs))

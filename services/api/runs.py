@@ -25,6 +25,7 @@ from groupwise.services.doctor.sources import RunHistory, setting
 
 _HISTORIES_HELD = 64
 _SUBMITTING = 40.0  # seconds in which Ray may not yet know a job that another replica is submitting
+_UNREACHABLE = {"state": "failed", "error": "the job has written no status, and the cluster cannot be reached"}
 
 
 class UnknownRunError(GroupwiseError):
@@ -200,24 +201,17 @@ class RunsFolder:
         )
 
     def _ask_cluster(self, submitted: Submitted) -> dict[str, Any]:
+        is_new = self._submissions.unchanged_for(submitted.path) < _SUBMITTING  # another replica's clock may differ
+        without_cluster = {} if is_new else _UNREACHABLE
         if self.jobs is None or time.monotonic() < self._cluster_silent_until:
-            return self._status_without_cluster(submitted)
+            return without_cluster
         try:
-            ending = self.jobs.ending(submitted, may_be_unknown=self._is_new(submitted))
+            ending = self.jobs.ending(submitted, may_be_unknown=is_new)
         except ClusterError:
             self._cluster_silent_until = time.monotonic() + 10
-            return self._status_without_cluster(submitted)
+            return without_cluster
         if ending is None:
             return {}
         state, error = ending
         submitted.record_ending(state, error and scrubbed(error, RunDirectory(submitted.path).settings()))
         return submitted.ending() or {}
-
-    def _is_new(self, submitted: Submitted) -> bool:
-        """Whether the submission is recent by this replica's own clock, since another replica's may differ."""
-        return self._submissions.unchanged_for(submitted.path) < _SUBMITTING
-
-    def _status_without_cluster(self, submitted: Submitted) -> dict[str, Any]:
-        if self._is_new(submitted):
-            return {}
-        return {"state": "failed", "error": "the job has written no status, and the cluster cannot be reached"}
