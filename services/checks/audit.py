@@ -99,6 +99,10 @@ async def audit(rewards: Sequence[Reward], requests: Sequence[Request], score: S
     if not answered:
         say("  No row has a right answer to compare with, so answers that game a reward were not tried.")
         return []
+    rewards = [reward for reward in rewards if reward.name not in _FORMAT_REWARDS]
+    if not rewards:
+        say("  No reward can be audited, so answers that game a reward were not tried.")
+        return []
 
     async def tried(request: Request, right: str) -> _AuditedRow:
         trials = _trials(request.prompt, right, [other for _, other in answered])
@@ -108,7 +112,6 @@ async def audit(rewards: Sequence[Reward], requests: Sequence[Request], score: S
     rows = await together(tried(*pair) for pair in answered[:_ROWS])
     tried_kinds = dict.fromkeys(kind for row in rows for kind in row.trials)
     kinds = [kind for kind in tried_kinds if kind not in (_RIGHT, _WRONG)]
-    rewards = [reward for reward in rewards if reward.name not in _FORMAT_REWARDS]
     margins = {
         reward.label: statistics.fmean(row.pay(reward, _RIGHT) - row.pay(reward, _WRONG) for row in rows)
         for reward in rewards

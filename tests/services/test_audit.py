@@ -70,6 +70,11 @@ def test_built_in_graders_are_not_gamed_on_other_kinds_of_answer(audited, answer
     assert audited(SOUND[:-1], answers)[0] == {}
 
 
+def test_audit_does_not_claim_a_trial_when_no_reward_can_be_audited(audited):
+    _, said = audited(["format"])
+    assert ("No reward can be audited" in said, "Tried on" in said) == (True, False)
+
+
 def test_brevity_is_no_grader_an_unknown_form_is_not_audited_and_two_answers_can_be_hedged(audited):
     rewards = ["accuracy", {"name": "rewards.py:brevity", "weight": 0.2}, "rewards.py:own_form"]
     named, said = audited(rewards, range(2, 10))
