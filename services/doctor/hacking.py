@@ -1,6 +1,5 @@
 """The rule about reward hacking: the total reward climbs, and what it stands for does not."""
 
-import dataclasses
 import math
 import re
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ import numpy as np
 
 from groupwise.rundir.series import Column, Series
 from groupwise.services.doctor.evidence import Span, mean, noise
-from groupwise.services.doctor.findings import finding_over
 from groupwise.services.doctor.history import Finding, History
 from groupwise.services.doctor.phrases import rising_phrases
 from groupwise.services.doctor.signal import reward_labels
@@ -145,8 +143,7 @@ def _onset(values: Column) -> int:
 def reward_hacking(history: History) -> Iterator[Finding]:
     if history.has_curriculum:
         return
-    if not (rewarded := ~np.isnan(history.metrics["reward"])).all():
-        history = dataclasses.replace(history, metrics=history.metrics.rows(rewarded))
+    history = history.with_rewarded_steps()
     found = _against_main_reward(history, layout=False) or _against_main_reward(history, layout=True)
     if (found := found or _against_held_out(history)) is None:
         return
@@ -169,8 +166,7 @@ def reward_hacking(history: History) -> Iterator[Finding]:
     rows, severe = Span(onset, len(metrics) - 1, True), not found.only_layout
     before, latest = metrics["step"][: max(onset, 1)][-8:], metrics["step"][onset:][-4:]
     phrases, example = rising_phrases(*(map(history.samples, map(int, steps[::-1])) for steps in (before, latest)))
-    finding = finding_over(
-        history,
+    finding = history.finding(
         rows,
         "reward_hacking",
         "warning" if severe else "info",

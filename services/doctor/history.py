@@ -1,41 +1,18 @@
 """What the doctor is given, and what it gives back."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from groupwise.config.schema import FindingCode
 from groupwise.rundir.series import Series
+from groupwise.services.doctor.evidence import Span
 
 Severity = Literal["info", "warning", "error"]
 Trainer = Literal["groupwise", "trl_grpo", "trl_ppo", "verl", "openrlhf"]
-
-
-@dataclass(frozen=True)
-class History:
-    """A run's metrics under groupwise's names, whichever trainer logged them, and the settings that rules need."""
-
-    metrics: Series
-    evals: Series = field(default_factory=Series)
-    trainer: Trainer = "groupwise"
-    checkpoints: tuple[int, ...] = ()
-    float32: bool = False
-    reshaped_sampling: bool = False  # top-p and the like, which set the sampler's log-probs apart from the learner's
-    max_staleness: int = 0
-    colocated: bool = False
-    ignored: tuple[str, ...] = ()
-    reward_weights: Mapping[str, float] = field(default_factory=dict)  # by label, if the config is known
-    damage: str | None = None  # to a run's files, in words
-    main_reward: str | None = None
-    eval_completions: int = 1  # for each prompt
-    samples: Callable[[int], list[dict[str, Any]]] = lambda _: []  # a few of a step's completions
-
-    @property
-    def has_curriculum(self) -> bool:
-        """Whether some steps have harder prompts by design, so that their rewards cannot be compared."""
-        return "curriculum/skipped" in self.metrics
 
 
 class Finding(BaseModel):
@@ -75,3 +52,70 @@ class Diagnosis(BaseModel):
 
     def __str__(self) -> str:
         return "\n\n".join([f"{self.verdict.health}: {self.verdict.summary}", *map(str, self.findings)])
+
+
+@dataclass(frozen=True)
+class History:
+    """A run's metrics under groupwise's names, whichever trainer logged them, and the settings that rules need."""
+
+    metrics: Series
+    evals: Series = field(default_factory=Series)
+    trainer: Trainer = "groupwise"
+    checkpoints: tuple[int, ...] = ()
+    float32: bool = False
+    reshaped_sampling: bool = False  # top-p and the like, which set the sampler's log-probs apart from the learner's
+    max_staleness: int = 0
+    colocated: bool = False
+    ignored: tuple[str, ...] = ()
+    reward_weights: Mapping[str, float] = field(default_factory=dict)  # by label, if the config is known
+    damage: str | None = None  # to a run's files, in words
+    main_reward: str | None = None
+    eval_completions: int = 1  # for each prompt
+    samples: Callable[[int], list[dict[str, Any]]] = lambda _: []  # a few of a step's completions
+
+    @property
+    def has_curriculum(self) -> bool:
+        """Whether some steps have harder prompts by design, so that their rewards cannot be compared."""
+        return "curriculum/skipped" in self.metrics
+
+    def with_rewarded_steps(self) -> "History":
+        """Without the steps that logged no reward."""
+        rewarded = ~np.isnan(self.metrics["reward"])
+        return self if rewarded.all() else replace(self, metrics=self.metrics.rows(rewarded))
+
+    def last_good_checkpoint(self, good_step: int) -> tuple[int | None, str]:
+        """The last checkpoint that is no later than a step, and a sentence about it."""
+        if good_step < 1:
+            return None, ""
+        if self.trainer != "groupwise":
+            return None, f" Go back to a checkpoint from step {good_step} or earlier."
+        if checkpoint := max((step for step in self.checkpoints if step <= good_step), default=None):
+            return checkpoint, f" The last good checkpoint is step {checkpoint}: use --from-step {checkpoint}."
+        return None, f" The weights were last good at step {good_step}, and no checkpoint is that early: use --fresh."
+
+    def finding(
+        self,
+        rows: Span,
+        code: FindingCode,
+        severity: Severity,
+        evidence: str,
+        advice: str,
+        *,
+        subject: str | None = None,
+        harm: bool = False,
+    ) -> Finding:
+        """A finding for some rows, lowered to `info` if it has ended. With `harm`, it names a checkpoint to resume."""
+        step = self.metrics.step(rows.first)
+        # A step's metrics come from the version before it, or an older one still.
+        good_step = step - 2 - self.max_staleness if harm and rows.ongoing else 0
+        checkpoint, sentence = self.last_good_checkpoint(good_step)
+        return Finding(
+            code=code,
+            severity=severity if rows.ongoing else "info",
+            subject=subject,
+            step=step,
+            until=None if rows.ongoing else self.metrics.step(rows.last),
+            evidence=evidence,
+            advice=advice + sentence,
+            last_good_checkpoint=checkpoint,
+        )

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from groupwise.config.episode import EPISODE_REWARD
 from groupwise.rundir.series import Series
 from groupwise.services.doctor.evidence import Span, mean, recurring, unlikely_streak
-from groupwise.services.doctor.findings import finding_over
 from groupwise.services.doctor.history import Finding, History, Severity
 
 WEIGHT = "sampling/importance_sampling_ratio/mean"
@@ -96,8 +95,7 @@ def loss_near_zero(history: History) -> Iterator[Finding]:
 def no_learning_signal(history: History) -> Iterator[Finding]:
     metrics = history.metrics
     if stopped := unlikely_streak(metrics["learning_rate"] == 0):
-        yield finding_over(
-            history,
+        yield history.finding(
             stopped,
             "no_learning_signal",
             "error",
@@ -142,8 +140,8 @@ def no_learning_signal(history: History) -> Iterator[Finding]:
             "The task is too hard or too easy, or the rewards cannot tell completions apart. Read a few samples, then "
             "change the prompts, give partial credit, or raise sampling.group_size."
         )
-    yield finding_over(
-        history, dead, "no_learning_signal", "warning" if finished else "error", evidence, advice, harm=not finished
+    yield history.finding(
+        dead, "no_learning_signal", "warning" if finished else "error", evidence, advice, harm=not finished
     )
 
 
@@ -166,7 +164,7 @@ def identical_completions(history: History) -> Iterator[Finding]:
     else:
         advice = "The policy has collapsed. Lower optimizer.lr, or raise objective.kl_coef or sampling.temperature."
     severity: Severity = "info" if finished else "error" if _without_signal(metrics) else "warning"
-    yield finding_over(history, found, "identical_completions", severity, evidence, advice, harm=not finished)
+    yield history.finding(found, "identical_completions", severity, evidence, advice, harm=not finished)
 
 
 def reward_labels(metrics: Series, statistic: str) -> Iterator[str]:
@@ -199,8 +197,8 @@ def reward_never_fires(history: History) -> Iterator[Finding]:
             )
         outcome = "applied to no completion" if absent[silent.first :].all() else "was 0 for every completion"
         evidence = f"{name} {outcome} in {len(silent)} logged steps in a row."
-        yield finding_over(
-            history, silent, "reward_never_fires", "info" if penalty else "warning", evidence, advice, subject=name
+        yield history.finding(
+            silent, "reward_never_fires", "info" if penalty else "warning", evidence, advice, subject=name
         )
 
 
@@ -210,8 +208,7 @@ def reward_errors(history: History) -> Iterator[Finding]:
         errors = metrics[f"rewards/{name}/errors"]
         if found := recurring(errors > 0, 3, 10):
             lost = mean(found.of(metrics["completions/frac_unusable"])[-3:])
-            yield finding_over(
-                history,
+            yield history.finding(
                 found,
                 "reward_errors",
                 "error" if lost >= 0.5 else "warning",
@@ -226,8 +223,7 @@ def reward_errors(history: History) -> Iterator[Finding]:
 def tools_failing(history: History) -> Iterator[Finding]:
     share = history.metrics["tools/failure_frequency"]
     if found := recurring(share > 0.5, 4, 5):
-        yield finding_over(
-            history,
+        yield history.finding(
             found,
             "tools_failing",
             "warning",
@@ -250,8 +246,7 @@ def mostly_truncated(history: History) -> Iterator[Finding]:
         f"{mean(found.of(share)):.0%} of the completions" if "completions/clipped_ratio" in metrics else "It seems all"
     )
     cap = "sampling.max_new_tokens" + " and any episode.max_turn_tokens" * ("episodes/mean_turns" in metrics)
-    yield finding_over(
-        history,
+    yield history.finding(
         found,
         "mostly_truncated",
         "warning",

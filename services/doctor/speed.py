@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from groupwise.services.doctor.evidence import mean, recurring
-from groupwise.services.doctor.findings import finding_over
 from groupwise.services.doctor.history import Finding, History
 
 
@@ -27,8 +26,7 @@ def learner_starved(history: History) -> Iterator[Finding]:
         advice = (
             "Sampling is the slow part. Raise rollout.workers or, if a few long completions are, train.max_staleness."
         )
-    yield finding_over(
-        history,
+    yield history.finding(
         found,
         "learner_starved",
         "warning" if history.max_staleness or scoring > sampling else "info",
@@ -46,8 +44,7 @@ def rollout_idle(history: History) -> Iterator[Finding]:
     idle = metrics["time/frac_rollout_idle"]
     if found := recurring((idle > 0.7) & (metrics["time/wait"] < 0.3 * metrics["step_time"]), 7, 9):
         spare = metrics["rollout/workers"][found.last] > 1
-        yield finding_over(
-            history,
+        yield history.finding(
             found,
             "rollout_idle",
             "warning" if spare else "info",

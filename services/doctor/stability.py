@@ -1,6 +1,5 @@
 """Rules about a policy that is going wrong: KL, reward, entropy, evaluation and the numerics."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -8,7 +7,6 @@ import numpy as np
 
 from groupwise.rundir.series import Column, Series
 from groupwise.services.doctor.evidence import Span, fall, mean, recurring, rise, trailing_sum
-from groupwise.services.doctor.findings import finding_over, last_good_checkpoint
 from groupwise.services.doctor.history import Finding, History
 from groupwise.services.doctor.signal import WEIGHT, solved, weights_erase_gradient
 
@@ -35,8 +33,7 @@ def kl_spike(history: History) -> Iterator[Finding]:
     high = kl[found.first :] > max(4 * usual, floor)
     if lasting := bool(len(high) >= 3 and high[-3:].all() and high.mean() > 0.8):
         found = Span(found.first, len(kl) - 1, True)
-    yield finding_over(
-        history,
+    yield history.finding(
         found,
         "kl_spike",
         "warning",
@@ -50,9 +47,7 @@ def kl_spike(history: History) -> Iterator[Finding]:
 def reward_falling(history: History) -> Iterator[Finding]:
     if history.has_curriculum:
         return
-    rewarded = ~np.isnan(history.metrics["reward"])
-    if not rewarded.all():
-        history = dataclasses.replace(history, metrics=history.metrics.rows(rewarded))
+    history = history.with_rewarded_steps()
     metrics = history.metrics
     if (found := fall(metrics["reward"])) is None:
         return
@@ -63,8 +58,7 @@ def reward_falling(history: History) -> Iterator[Finding]:
     since = metrics.rows(slice(max(found.onset - found.window, 0), None))
     frozen = bool((since["learning_rate"] == 0).all())
     if kl_now > 1.2 * kl_then and not frozen:
-        yield finding_over(
-            history,
+        yield history.finding(
             rows,
             "kl_up_reward_down",
             "error",
@@ -73,8 +67,7 @@ def reward_falling(history: History) -> Iterator[Finding]:
             harm=True,
         )
     else:
-        yield finding_over(
-            history,
+        yield history.finding(
             rows,
             "reward_falling",
             "error" if found.peak - found.now > 0.5 * abs(found.peak) else "warning",
@@ -95,8 +88,7 @@ def entropy_collapse(history: History) -> Iterator[Finding]:
     ceiling = 0.04 if len(reward) and rise(reward)[2] else math.inf
     if found := recurring((entropy < min(0.1 * start, ceiling)) & (start > 0), 2 if len(entropy) < 10 else 3, 3):
         finished = solved(history.metrics)
-        yield finding_over(
-            history,
+        yield history.finding(
             found,
             "entropy_collapse",
             "info" if finished else "warning",
@@ -113,8 +105,7 @@ def critic_not_learning(history: History) -> Iterator[Finding]:
     explained = history.metrics["value/explained_variance"]
     settled = np.arange(len(explained)) >= _RECENT  # a new critic explains nothing
     if (found := recurring((explained < 0.05) & settled, 9, _RECENT)) and not solved(history.metrics):
-        yield finding_over(
-            history,
+        yield history.finding(
             found,
             "critic_not_learning",
             "warning",
@@ -144,8 +135,7 @@ def sampler_mismatch(history: History) -> Iterator[Finding]:
     if (found := recurring(gap > usual, 3, 4)) is None:
         return
     lagging = stale[found.first : found.last + 1].any()
-    yield finding_over(
-        history,
+    yield history.finding(
         found,
         "sampler_mismatch",
         "warning" if lagging else "error",
@@ -164,8 +154,7 @@ def updates_skipped(history: History) -> Iterator[Finding]:
     if (found := recurring(skipped > 0, 1, _RECENT)) is None:
         return
     ours = history.trainer == "groupwise"
-    yield finding_over(
-        history,
+    yield history.finding(
         found,
         "updates_skipped",
         "error" if np.count_nonzero(skipped[-5:]) >= 3 else "warning",
@@ -179,8 +168,7 @@ def non_finite_metric(history: History) -> Iterator[Finding]:
     for name in _MUST_BE_FINITE:
         marks = history.metrics[f"non_finite/{name}"]
         if found := recurring(marks > 0, 1, _RECENT):
-            yield finding_over(
-                history,
+            yield history.finding(
                 found,
                 "non_finite_metric",
                 "warning",
@@ -198,8 +186,7 @@ def correction_erases_gradient(history: History) -> Iterator[Finding]:
         return
     weight = mean(found.of(history.metrics[WEIGHT]))
     gap = mean(found.of(history.metrics["sampling/sampling_logp_difference/mean"]))
-    yield finding_over(
-        history,
+    yield history.finding(
         found,
         "correction_erases_gradient",
         "error" if weight < 0.1 else "warning",
@@ -224,7 +211,7 @@ def eval_falling(history: History) -> Iterator[Finding]:
     if not (clearly[-1] and (clearly[-2] or below[-1] > 3.5 * chance[-1])):
         return
     best_step = evals.step(best)
-    checkpoint, sentence = last_good_checkpoint(history, best_step)
+    checkpoint, sentence = history.last_good_checkpoint(best_step)
     since = history.metrics["reward"][history.metrics["step"] > best_step]
     held = not history.has_curriculum and mean(since[len(since) // 2 :]) >= mean(since[: len(since) // 2])
     cause = "Training reward has held up, so the model is overfitting or gaming a reward; read some samples"
