@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from groupwise.services.doctor import hacking, signal, speed, stability
-from groupwise.services.doctor.evidence import FEWEST_ROWS, rise
-from groupwise.services.doctor.history import Diagnosis, Finding, History, Verdict
+from groupwise.services.doctor.evidence import FEWEST_ROWS, observed, rise
+from groupwise.services.doctor.history import Diagnosis, Finding, History, Trainer, Verdict
 
 # Causes come before their effects, and the first of the gravest findings heads the verdict.
 RULES: tuple[Callable[[History], Iterable[Finding]], ...] = (
@@ -87,18 +87,16 @@ _SETTING_NAMES = {
 def diagnose(history: History) -> Diagnosis:
     if not len(history.metrics):
         return Diagnosis(verdict=Verdict(health="unknown", summary="No step has finished yet."), findings=[])
-    names = _SETTING_NAMES[history.trainer]
     with np.errstate(all="ignore"):  # a missing observation is NaN, and fails every comparison
-        findings = [
-            finding.model_copy(
-                update={"advice": re.sub(r"\w+\.\w+", lambda key: names.get(key[0], key[0]), finding.advice)}
-            )
-            for rule in RULES
-            for finding in rule(history)
-            if finding.code not in history.ignored
-        ]
+        found = [finding for rule in RULES for finding in rule(history)]
+        findings = [_in_words_of(history.trainer, finding) for finding in found if finding.code not in history.ignored]
         findings.sort(key=lambda finding: ("error", "warning", "info").index(finding.severity))
         return Diagnosis(verdict=_verdict(history, findings), findings=findings)
+
+
+def _in_words_of(trainer: Trainer, finding: Finding) -> Finding:
+    advice = re.sub(r"\w+\.\w+", lambda key: _SETTING_NAMES[trainer].get(key[0], key[0]), finding.advice)
+    return finding.model_copy(update={"advice": advice})
 
 
 def _verdict(history: History, findings: list[Finding]) -> Verdict:
@@ -112,19 +110,15 @@ def _verdict(history: History, findings: list[Finding]) -> Verdict:
 
 def _trend(history: History) -> str | None:
     """Describes the run's progress, by its reward, its evaluations or its KL from the teacher."""
-    reward, held_out, kl = (
-        column[~np.isnan(column)]
-        for column in (history.metrics["reward"], history.evals["reward"], history.metrics["teacher/kl"])
-    )
+    reward, kl = observed(history.metrics["reward"]), observed(history.metrics["teacher/kl"])
+    held_out = observed(history.evals["reward"])
     if max(len(reward), len(kl)) < FEWEST_ROWS:
         return None
     if len(kl):
         start, now, fell = rise(-kl)
-        return (
-            f"The KL from the teacher fell from {-start:.3g} to {-now:.3g}"
-            if fell
-            else f"The KL from the teacher is {-now:.3g}, with no clear fall yet"
-        )
+        if fell:
+            return f"The KL from the teacher fell from {-start:.3g} to {-now:.3g}"
+        return f"The KL from the teacher is {-now:.3g}, with no clear fall yet"
     change = f"went from {held_out[0]:.3g} to {held_out[-1]:.3g}" if len(held_out) > 1 else None
     if history.has_curriculum:
         known = change or "is not known yet"

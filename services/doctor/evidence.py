@@ -11,10 +11,14 @@ from groupwise.rundir.series import Column
 FEWEST_ROWS = 3
 
 
+def observed(values: Column) -> Column:
+    return values[~np.isnan(values)]
+
+
 def mean(values: Column) -> float:
     """The mean of the values that are not NaN, or NaN if there are none."""
-    observed = values[~np.isnan(values)]
-    return float(observed.mean()) if len(observed) else math.nan
+    values = observed(values)
+    return float(values.mean()) if len(values) else math.nan
 
 
 def trailing_sum(values: Column | NDArray[np.bool_], window: int) -> Column:

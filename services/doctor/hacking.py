@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from groupwise.rundir.series import Column, Series
-from groupwise.services.doctor.evidence import Span, mean, noise
+from groupwise.services.doctor.evidence import Span, mean, noise, observed
 from groupwise.services.doctor.history import Finding, History
 from groupwise.services.doctor.phrases import rising_phrases
 from groupwise.services.doctor.signal import reward_labels
@@ -30,7 +30,7 @@ class Change:
     @classmethod
     def over(cls, values: Column) -> "Change":
         """From the first third to the last."""
-        values = values[~np.isnan(values)]
+        values = observed(values)
         if (third := len(values) // 3) < 2:
             return cls(math.nan, math.nan, math.nan)
         return cls(mean(values[:third]), mean(values[-third:]), noise(values) * math.sqrt(2 / third))
@@ -89,12 +89,8 @@ def _against_main_reward(history: History, *, layout: bool) -> HackingEvidence |
         own = Change.over(weight * metrics[f"rewards/{main}/mean"][start:])
         # Rewards have any scale, so the main one must also lag when each is measured by its own noise.
         stalls = own.lags(rest.gain) and own.gain * rest.error <= 0.2 * rest.gain * own.error
-        if (
-            total.gain > 2 * total.error
-            and _climbs(metrics, start, rest)
-            and stalls
-            and not _is_solved(metrics, main, own.now / weight)
-        ):
+        climbs = total.gain > 2 * total.error and _climbs(metrics, start, rest)
+        if climbs and stalls and not _is_solved(metrics, main, own.now / weight):
             gains = {label: np.nan_to_num(Change.over(part[start:]).gain) for label, part in parts.items()}
             paying = max(gains, key=gains.__getitem__)
             evidence = (

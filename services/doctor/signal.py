@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from groupwise.config.episode import EPISODE_REWARD
 from groupwise.rundir.series import Series
-from groupwise.services.doctor.evidence import Span, mean, recurring, unlikely_streak
+from groupwise.services.doctor.evidence import Span, mean, observed, recurring, unlikely_streak
 from groupwise.services.doctor.history import Finding, History, Severity
 
 WEIGHT = "sampling/importance_sampling_ratio/mean"
@@ -34,7 +34,7 @@ def weights_erase_gradient(metrics: Series) -> Span | None:
 
 def solved(metrics: Series) -> bool:
     """Whether the reward has risen, and stays at the highest that any step has had, with no part of it unearned."""
-    reward = metrics["reward"][~np.isnan(metrics["reward"])]
+    reward = observed(metrics["reward"])
     parts = (label for label in reward_labels(metrics, "mean") if not _PENALTY.search(label))
     columns = [metrics[f"rewards/{label}/mean"] for label in parts]
     if len(reward) < 6 or any((column[-3:] == 0).all() and not (column < 0).any() for column in columns):
@@ -48,14 +48,9 @@ def loss_near_zero(history: History) -> Iterator[Finding]:
     seen = ~np.isnan(metrics["loss"])
     loss, kl = metrics["loss"][seen], np.nan_to_num(metrics["kl"][seen])
     gradient, spread = mean(metrics["grad_norm"][-5:]), mean(metrics["reward_std"][-5:])
-    if (
-        not len(loss)
-        or _without_signal(metrics)
-        or weights_erase_gradient(metrics)
-        or gradient == 0
-        or "logps/chosen" in metrics
-        or "teacher/kl" in metrics
-    ):
+    if not len(loss) or "logps/chosen" in metrics or "teacher/kl" in metrics:
+        return
+    if gradient == 0 or _without_signal(metrics) or weights_erase_gradient(metrics):
         return
     if gradient > 0:
         present = f"the gradient is not 0 (norm {gradient:.3g})"
@@ -106,16 +101,13 @@ def no_learning_signal(history: History) -> Iterator[Finding]:
     if (dead := _without_signal(metrics)) is None:
         return
     equal = _equal_rewards(metrics)[dead.first :].all()
-    evidence = (
-        f"For {len(dead)} steps every group's rewards were equal (mean {mean(dead.of(metrics['reward'])):.3g}), so "
-        + (
-            "the advantages are only noise."
-            if "value_loss" in metrics
-            else "all advantages are 0. This loss of 0 is a dead one."
-        )
-        if equal
-        else f"For {len(dead)} steps the gradient was 0."
-    )
+    alike = f"For {len(dead)} steps every group's rewards were equal (mean {mean(dead.of(metrics['reward'])):.3g})"
+    if not equal:
+        evidence = f"For {len(dead)} steps the gradient was 0."
+    elif "value_loss" in metrics:
+        evidence = f"{alike}, so the advantages are only noise."
+    else:
+        evidence = f"{alike}, so all advantages are 0. This loss of 0 is a dead one."
     truncated = mean(dead.of(metrics["completions/clipped_ratio"]))
     differing = not equal and "teacher/kl" not in metrics and mean(dead.of(metrics["reward_std"])) > 0
     if finished := solved(metrics) and "teacher/kl" not in metrics and not differing:
@@ -236,15 +228,14 @@ def tools_failing(history: History) -> Iterator[Finding]:
 def mostly_truncated(history: History) -> Iterator[Finding]:
     metrics = history.metrics
     share, length = metrics["completions/clipped_ratio"], metrics["completions/mean_length"]
-    if "completions/clipped_ratio" in metrics:
+    is_counted = "completions/clipped_ratio" in metrics
+    if is_counted:
         found = recurring(share > 0.6, 4, 5)
     else:  # older logs have only the mean length, which then stands at the cap
         found = recurring((length == np.nan_to_num(length).max()) & (length >= 16), 4, 5)
     if found is None:
         return
-    cut = (
-        f"{mean(found.of(share)):.0%} of the completions" if "completions/clipped_ratio" in metrics else "It seems all"
-    )
+    cut = f"{mean(found.of(share)):.0%} of the completions" if is_counted else "It seems all"
     cap = "sampling.max_new_tokens" + " and any episode.max_turn_tokens" * ("episodes/mean_turns" in metrics)
     yield history.finding(
         found,

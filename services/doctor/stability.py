@@ -6,21 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from groupwise.rundir.series import Column, Series
-from groupwise.services.doctor.evidence import Span, fall, mean, recurring, rise, trailing_sum
+from groupwise.services.doctor.evidence import Span, fall, mean, observed, recurring, rise, trailing_sum
 from groupwise.services.doctor.history import Finding, History
 from groupwise.services.doctor.signal import WEIGHT, solved, weights_erase_gradient
 
 _RECENT = 10  # rows
+_GAP = "sampling/sampling_logp_difference/mean"
 # A loss or a gradient has a rule of its own, and some trainers log NaN for a reward that applied to no completion.
-_MUST_BE_FINITE = (
-    "reward",
-    "kl",
-    "entropy",
-    "value_loss",
-    "teacher/kl",
-    "sampling/sampling_logp_difference/mean",
-    WEIGHT,
-)
+_MUST_BE_FINITE = ("reward", "kl", "entropy", "value_loss", "teacher/kl", _GAP, WEIGHT)
 
 
 def kl_spike(history: History) -> Iterator[Finding]:
@@ -53,10 +46,10 @@ def reward_falling(history: History) -> Iterator[Finding]:
         return
     rows = Span(found.onset, len(metrics) - 1, True)
     evidence = f"The reward fell from {found.peak:.3g} to {found.now:.3g}"
-    kl_then = mean(np.abs(metrics["kl"][max(found.onset - found.window, 0) : found.onset]))
+    earlier = max(found.onset - found.window, 0)
+    kl_then = mean(np.abs(metrics["kl"][earlier : found.onset]))
     kl_now = mean(np.abs(metrics["kl"][-found.window :]))
-    since = metrics.rows(slice(max(found.onset - found.window, 0), None))
-    frozen = bool((since["learning_rate"] == 0).all())
+    frozen = bool((metrics["learning_rate"][earlier:] == 0).all())
     if kl_now > 1.2 * kl_then and not frozen:
         yield history.finding(
             rows,
@@ -84,7 +77,7 @@ def entropy_collapse(history: History) -> Iterator[Finding]:
     entropy = history.metrics["entropy"]
     start = np.nan_to_num(entropy[:5]).max()
     # A model that is learning a narrow task sheds most of its entropy too, so there only next to none counts.
-    reward = history.metrics["reward"][~np.isnan(history.metrics["reward"])]
+    reward = observed(history.metrics["reward"])
     ceiling = 0.04 if len(reward) and rise(reward)[2] else math.inf
     if found := recurring((entropy < min(0.1 * start, ceiling)) & (start > 0), 2 if len(entropy) < 10 else 3, 3):
         finished = solved(history.metrics)
@@ -117,9 +110,7 @@ def critic_not_learning(history: History) -> Iterator[Finding]:
 
 def _stale_gap(metrics: Series) -> Column:
     """The largest gap that staleness explains, going by Adam's first two updates, which are its largest."""
-    gap, lag, rate = (
-        metrics[name] for name in ("sampling/sampling_logp_difference/mean", "staleness/mean", "learning_rate")
-    )
+    gap, lag, rate = metrics[_GAP], metrics["staleness/mean"], metrics["learning_rate"]
     early = np.flatnonzero((lag[1:] > 0) & (metrics["grad_norm"][:-1] > 0))[:2] + 1
     scaled = 3 * mean(gap[early] / lag[early]) * lag * np.fmax(rate / mean(rate[early - 1]), 1)
     bounded: Column = np.nan_to_num(scaled, nan=0.4).clip(0.05, 0.4)
@@ -128,7 +119,7 @@ def _stale_gap(metrics: Series) -> Column:
 
 def sampler_mismatch(history: History) -> Iterator[Finding]:
     metrics = history.metrics
-    gap, stale = metrics["sampling/sampling_logp_difference/mean"], metrics["staleness/max"] > 0
+    gap, stale = metrics[_GAP], metrics["staleness/max"] > 0
     # Rounding sets the gap of the same weights. Older ones add what the policy has learned since.
     rounding = 1e-3 if history.float32 else 0.1
     usual = np.where(stale, np.maximum(_stale_gap(metrics), rounding), rounding) + history.reshaped_sampling
@@ -185,7 +176,7 @@ def correction_erases_gradient(history: History) -> Iterator[Finding]:
     if (found := weights_erase_gradient(history.metrics)) is None:
         return
     weight = mean(found.of(history.metrics[WEIGHT]))
-    gap = mean(found.of(history.metrics["sampling/sampling_logp_difference/mean"]))
+    gap = mean(found.of(history.metrics[_GAP]))
     yield history.finding(
         found,
         "correction_erases_gradient",
