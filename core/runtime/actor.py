@@ -8,6 +8,7 @@ import inspect
 import os
 import pickle
 import socket
+import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,6 @@ import psutil
 from groupwise.config.schema import ModelConfig
 from groupwise.models.hub import as_outage, download_weights
 from groupwise.runtime.log_files import keep_short
-from groupwise.runtime.network import use_interface_of_ray_node
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -42,6 +42,19 @@ def send_output_to(log: Path) -> None:
         os.dup2(file.fileno(), 2)
     faulthandler.enable()
     keep_short(log)
+
+
+def _use_interface_of_ray_node() -> None:
+    """Sets the interface unless the user has. gloo would take the host name's address, which may be 127.0.1.1."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
+        return
+    address = ray.util.get_node_ip_address()
+    os.environ.setdefault("VLLM_HOST_IP", address)
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == address for entry in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")  # without the sign it is a prefix
 
 
 def _with_portable_errors(method: Callable[P, Awaitable[T]]) -> Callable[P, Awaitable[T]]:
@@ -73,7 +86,7 @@ class Actor:
 
     def __init__(self, log: Path) -> None:
         send_output_to(log)
-        use_interface_of_ray_node()
+        _use_interface_of_ray_node()
 
     def _progress(self) -> int | None:
         """A count of work done, or None while starting. Raises if the actor can do no more."""
