@@ -92,9 +92,8 @@ def _read_gold(text: str) -> _Gold:
 
 
 def _is_same(gold: Value, given: Value) -> bool:
-    if (attached := re.fullmatch(r"(?:.*= ?)?([-\d.,]+)([mgL])(?:\^\{\d\})?", given.formula)) and read_number(
-        gold.formula
-    ):
+    attached = re.fullmatch(r"(?:.*= ?)?([-\d.,]+)([mgL])(?:\^\{\d\})?", given.formula)
+    if attached and read_number(gold.formula):
         given = Value(attached[1], after=attached[2])  # beside a number, the m of 5m is no variable
     if gold.unit and given.unit and gold.unit != given.unit:
         return False

@@ -65,11 +65,8 @@ class TrlReward(UserReward):
                 raise RuntimeError("the episode has left no environment: it failed, or was not played")
             keywords["environments"] = [pickle.loads(snapshot) for snapshot in snapshots if snapshot]
         for name, parameter in inspect.signature(self._function, follow_wrapped=False).parameters.items():
-            is_needed = parameter.default is parameter.empty and parameter.kind in (
-                parameter.POSITIONAL_OR_KEYWORD,
-                parameter.KEYWORD_ONLY,
-            )
-            if is_needed and name not in keywords:
+            is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if is_named and parameter.default is parameter.empty and name not in keywords:
                 raise TypeError(f"the row has no column for the argument '{name}'; {suggest(name, list(keywords))}")
 
         def finish(returned: list[Any]) -> RewardResult:
@@ -96,15 +93,14 @@ class VerlReward(UserReward):
         self._batched = "solution_strs" in inspect.signature(function).parameters
 
     def _arguments(self, sample: Sample, completion: Completion) -> dict[str, Any]:
-        columns = sample.prompt.columns
+        columns, answer = sample.prompt.columns, sample.prompt.answer
         rule, turns = columns.get("reward_model"), completion.transcript and len(completion.transcript.messages) + 1
-        has_own = sample.prompt.answer is None and isinstance(rule, dict)
+        if answer is None and isinstance(rule, dict):
+            answer = rule.get("ground_truth")
         return {
             "data_source": columns.get("data_source") or sample.prompt.source,
             "solution_str": completion.text,
-            "ground_truth": copy.deepcopy(
-                columns["reward_model"].get("ground_truth") if has_own else sample.prompt.answer
-            ),
+            "ground_truth": copy.deepcopy(answer),
             "extra_info": {"num_turns": turns} | copy.deepcopy(columns.get("extra_info") or {}),
         }
 

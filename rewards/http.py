@@ -9,7 +9,6 @@ class HttpGrader(RemoteService):
 
     def __init__(self, args: RemoteArgs, patience: float = 0.0) -> None:
         super().__init__(args, "http", patience)
-        self._url = str(args.url)
 
     async def score(self, sample: Sample, timeout: float) -> RewardResult:
         prompt, count = sample.prompt, len(sample.completions)
@@ -21,7 +20,7 @@ class HttpGrader(RemoteService):
         }
         self.has_worked |= sample.state.global_step > 0
         try:
-            answer = await self.post(self._url, body, timeout)
+            answer = await self.post(str(self._args.url), body, timeout)
         except RemoteError as error:
             return RewardResult.failed(count, str(error))
         if not isinstance(answer, dict) or "rewards" not in answer:

@@ -67,13 +67,11 @@ class RewardModel:
         self._budget = args.batch_tokens  # with padding; lowered when a batch runs out of memory
         self._column = _column(self._model.config, args)
         # A decoder finds a row's last token by the pad id, so one that has none is run a text at a time.
-        can_pad = (
-            self._tokenizer.pad_token_id is not None and self._tokenizer.pad_token_id == self._model.config.pad_token_id
-        )
+        pad_id = self._tokenizer.pad_token_id
+        can_pad = pad_id is not None and pad_id == self._model.config.pad_token_id
         self._batch_size = args.batch_size if can_pad else 1
-        self._limit = min(
-            self._tokenizer.model_max_length, getattr(self._model.config, "max_position_embeddings", 2**20)
-        )
+        positions = getattr(self._model.config, "max_position_embeddings", 2**20)
+        self._limit = min(self._tokenizer.model_max_length, positions)
         self._waiting: list[tuple[list[list[int]], asyncio.Future[RewardResult]]] = []
         self._running = asyncio.Lock()
         self.batches = 0
@@ -83,19 +81,16 @@ class RewardModel:
         messages = [message | {"content": message_text(message)} for message in messages]
         templated = self._args.with_prompt and bool(self._tokenizer.chat_template)
         if templated:
-            text = self._tokenizer.apply_chat_template(
-                [*messages, {"role": "assistant", "content": completion}], tokenize=False
-            )
-        elif self._args.with_prompt:
-            text = (
-                prompt.content if isinstance(prompt.content, str) else "".join(f"{m['content']}\n" for m in messages)
-            ) + completion
-        else:
+            messages.append({"role": "assistant", "content": completion})
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False)
+        elif not self._args.with_prompt:
             text = completion
-        ids: list[int] = self._tokenizer(
-            text, add_special_tokens=not templated, truncation=True, max_length=self._limit
-        )["input_ids"]
-        return ids or [self._tokenizer.eos_token_id or 0]
+        elif isinstance(prompt.content, str):
+            text = prompt.content + completion
+        else:
+            text = "".join(f"{message['content']}\n" for message in messages) + completion
+        encoded = self._tokenizer(text, add_special_tokens=not templated, truncation=True, max_length=self._limit)
+        return encoded["input_ids"] or [self._tokenizer.eos_token_id or 0]
 
     async def score(self, prompt: Prompt, completions: list[str]) -> RewardResult:
         result: asyncio.Future[RewardResult] = asyncio.get_running_loop().create_future()
@@ -156,8 +151,7 @@ def _column(config: Any, args: RewardModelArgs) -> int:
     labels = {str(name).lower(): int(index) for index, name in config.id2label.items()}
     if len(labels) == 1:
         return 0
-    if (args.label or "").lower() not in labels:
-        raise InputError(
-            f"reward_model: args.label must name the class to reward; {suggest(args.label or '', list(labels))}"
-        )
-    return labels[str(args.label).lower()]
+    label = args.label or ""
+    if label.lower() not in labels:
+        raise InputError(f"reward_model: args.label must name the class to reward; {suggest(label, list(labels))}")
+    return labels[label.lower()]

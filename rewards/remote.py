@@ -37,12 +37,12 @@ class RemoteService:
     """Base of the clients of remote services. They wait out an outage for `patience` seconds, then fail the run."""
 
     def __init__(self, args: RemoteArgs, reward: str, patience: float, *, role: str = "grader") -> None:
-        if args.token_env and not os.environ.get(args.token_env, "").strip():
-            owner = f"{reward} reward" if role == "grader" else role
-            raise InputError(f"the {owner}'s token_env names {args.token_env}, which is not set")
         self._headers = {"Content-Type": "application/json"}
         if args.token_env:
-            token = os.environ[args.token_env].strip()
+            token = os.environ.get(args.token_env, "").strip()
+            if not token:
+                owner = f"{reward} reward" if role == "grader" else role
+                raise InputError(f"the {owner}'s token_env names {args.token_env}, which is not set")
             self._headers["Authorization"] = f"Bearer {token}"
             remember([token] if len(token) >= SHORTEST_SECRET else [])  # only this node may have it
         self._args, self._name, self._patience = args, f"the {role} at {args.url.host}", patience
@@ -53,9 +53,8 @@ class RemoteService:
         self.attempts = 0
 
     def _failure(self, problem: str, outage: Outage | None) -> Attempt[Any]:
-        return Attempt(
-            RemoteError(f"{self._name} {problem}"), outage and replace(outage, problem=problem), is_inconclusive=True
-        )
+        error = RemoteError(f"{self._name} {problem}")
+        return Attempt(error, outage and replace(outage, problem=problem), is_inconclusive=True)
 
     async def _send(self, url: str, content: bytes, timeout: float) -> Attempt[Any]:
         if self._session is None:  # httpx's pool takes time by the square of its open requests

@@ -27,12 +27,8 @@ class Scorer:
     def __init__(self, config: Config) -> None:
         self._config = config
         patience = 60 * config.recovery.outage_minutes
-        self._pool = RewardPool(
-            [reward for reward in config.rewards if reward.name not in SERVICES],
-            config.scoring,
-            config.episode,
-            patience,
-        )
+        pooled = [reward for reward in config.rewards if reward.name not in SERVICES]
+        self._pool = RewardPool(pooled, config.scoring, config.episode, patience)
         self._graders: dict[str, HttpGrader | Judge | UnitTester] = {}
         for reward in config.rewards:
             if reward.name == "http":
@@ -43,6 +39,7 @@ class Scorer:
                 self._graders[reward.label] = UnitTester(UnitTestArgs(**arguments(reward)), config.scoring.processes)
         self._teacher = TeacherServer(config, patience) if config.teacher.url else None
         self._services = [*self._graders.values(), *filter(None, [self._teacher])]
+        self._remote = [service for service in self._services if isinstance(service, RemoteService)]
 
     async def start(self) -> None:
         """Raises `InputError` if a reward cannot be loaded."""
@@ -53,17 +50,16 @@ class Scorer:
 
     def waiting_for(self) -> str | None:
         """A reward, grader or teacher that is down, in words."""
-        remote = (service.retrier for service in self._services if isinstance(service, RemoteService))
-        return next(filter(None, (retrier.waiting_for for retrier in (*remote, *self._pool.retriers.values()))), None)
+        retriers = [*(service.retrier for service in self._remote), *self._pool.retriers.values()]
+        return next((retrier.waiting_for for retrier in retriers if retrier.waiting_for), None)
 
     async def score(self, rollout: Rollout, state: TrainerState, modelled: Mapping[str, RewardResult]) -> Group:
         """`modelled` holds the verdicts of the reward models, which run elsewhere."""
         # Pixels and routes would be copied for every call.
         prompt = replace(rollout.request.prompt, visuals=Visuals())
+        completions = tuple(replace(completion, routes=None) for completion in rollout.completions)
         cap = rollout.request.max_new_tokens or self._config.sampling.max_new_tokens
-        sample = Sample(
-            prompt, tuple(replace(completion, routes=None) for completion in rollout.completions), cap, state
-        )
+        sample = Sample(prompt, completions, cap, state)
 
         async def verdict(reward: Reward) -> RewardResult:
             timeout = reward.timeout or self._config.scoring.timeout
@@ -81,7 +77,7 @@ class Scorer:
         return combine(self._config, rollout, verdicts)
 
     async def close(self) -> None:
-        for service in self._services:
+        for service in self._remote:
             await service.close()
         self._pool.close()
 
@@ -116,16 +112,13 @@ def combine(config: Config, rollout: Rollout, verdicts: list[RewardResult]) -> G
     usable = {
         label: [None if i in unusable else value for i, value in enumerate(values)] for label, values in rewards.items()
     }
-    totals, signal = (
-        weighted_sum(usable, weights),
-        learning_signal(usable, weights, normalize=config.objective.normalize_rewards),
-    )
+    totals = weighted_sum(usable, weights)
+    signal = learning_signal(usable, weights, normalize=config.objective.normalize_rewards)
     if not rewards:  # there is only a teacher, and every completion is usable
         totals = signal = [0.0] * len(rollout.completions)
     if config.objective.advantage:
-        advantages = estimate(
-            config.objective, signal, [len(completion.sampled_ids) for completion in rollout.completions]
-        )
+        lengths = [len(completion.sampled_ids) for completion in rollout.completions]
+        advantages = estimate(config.objective, signal, lengths)
     else:
         advantages = config.objective.algorithm.advantages(signal)
     scores = Scores.of(

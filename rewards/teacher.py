@@ -54,20 +54,17 @@ class TeacherServer(RemoteService):
         prompt = rollout.request.prompt
         seen = prompt.token_ids if prompt.hinted_ids is None else prompt.hinted_ids
         self.has_worked = True  # it passed `check` before the run
-        found = await asyncio.gather(*(self._of_completion(seen, completion) for completion in rollout.completions))
-        pairs = zip(rollout.completions, found, strict=True)
-        return replace(
-            rollout, completions=tuple(replace(completion, teacher_logprobs=own) for completion, own in pairs)
-        )
+        annotated = await asyncio.gather(*(self._annotated(seen, completion) for completion in rollout.completions))
+        return replace(rollout, completions=tuple(annotated))
 
-    async def _of_completion(self, prompt: TokenIds, completion: Completion) -> NDArray[np.float32]:
+    async def _annotated(self, prompt: TokenIds, completion: Completion) -> Completion:
         ids = np.concatenate([prompt, completion.token_ids])
         logprobs = np.zeros(len(ids), np.float32)
         # The paths leave out a completion's last token, so it gets one more.
         longer = replace(Completion.written(np.append(completion.token_ids, 0)), forks=completion.forks)
         for path in Branches(len(prompt), longer).paths() if completion.loss_mask.any() else ():
             logprobs[path[1:]] = await self._of_sequence(ids[path].tolist())
-        return logprobs[len(prompt) :][completion.loss_mask]
+        return replace(completion, teacher_logprobs=logprobs[len(prompt) :][completion.loss_mask])
 
     async def _of_sequence(self, ids: list[int]) -> NDArray[np.float32]:
         """Of all but the first token."""

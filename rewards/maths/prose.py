@@ -156,9 +156,8 @@ def _values(text: str) -> list[Value]:
             continue
         gap = " ".join([*filter(None, words), *([","] if piece.lstrip().startswith(",") else [])])
         words = [","] if piece.rstrip(" (").endswith(",") else []
-        continues = re.match(rf"{_OPERATOR} |[=+]", formula) or (
-            found and re.search(rf"{_OPERATOR}$", found[-1].formula)
-        )
+        is_open = found and re.search(rf"{_OPERATOR}$", found[-1].formula)
+        continues = is_open or re.match(rf"{_OPERATOR} |[=+]", formula)
         if found and continues and re.fullmatch(r"\w+(?: \w+)?", gap):  # "3 apples + 4 apples" is one sum
             found[-1] = replace(found[-1], formula=f"{found[-1].formula} {formula}")
             continue

@@ -13,7 +13,6 @@ from groupwise.rewards.sandbox.syntax import (
     Function,
     defined_names,
     free_names,
-    is_main_block,
     last_name,
     parse,
     used_names,
@@ -153,8 +152,10 @@ def _top_level(tree: ast.Module) -> list[ast.stmt]:
         match statement:
             case ast.ImportFrom("solution", [ast.alias("*")]):
                 pass
+            case ast.If(test=ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")])):
+                body += statement.body
             case _:
-                body += statement.body if is_main_block(statement) else [statement]
+                body.append(statement)
     match body[-1:]:
         case [ast.Expr(ast.Call(function, args)) | ast.Raise(ast.Call(function, args))] if (
             ast.unparse(function) in _EXITS

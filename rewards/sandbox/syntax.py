@@ -81,10 +81,3 @@ def required_imports(node: ast.AST | None) -> Iterator[str]:
 def _goes_on_without_import(handler: ast.ExceptHandler) -> bool:
     kinds = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
     return (not handler.type or bool(used_names(handler.type) & kinds)) and not isinstance(handler.body[-1], ast.Raise)
-
-
-def is_main_block(statement: ast.stmt) -> bool:
-    match statement:
-        case ast.If(test=ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")])):
-            return True
-    return False

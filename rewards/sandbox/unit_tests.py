@@ -169,5 +169,3 @@ class UnitTester:
                 complaint = (await monitor.stderr.read()).decode(errors="replace").strip()
                 await monitor.wait()
         return f"could not run the tests: {complaint[-1000:]}" if complaint else report.decode().split() or ["failed"]
-
-    async def close(self) -> None: ...
