@@ -12,7 +12,7 @@ FEWEST_ROWS = 3
 
 
 def observed(values: Column) -> Column:
-    return values[~np.isnan(values)]
+    return values.compress(~np.isnan(values))
 
 
 def mean(values: Column) -> float:
