@@ -1,28 +1,19 @@
 """Rules about a policy that is going wrong: KL, reward, entropy, evaluation and the numerics."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from groupwise.rundir.series import Column, Series
-from groupwise.services.doctor.evidence import Span, fall, mean, recurring, rise, trailing_sum
-from groupwise.services.doctor.findings import finding_over, last_good_checkpoint
+from groupwise.services.doctor.evidence import Span, fall, mean, observed, recurring, rise, trailing_sum
 from groupwise.services.doctor.history import Finding, History
 from groupwise.services.doctor.signal import WEIGHT, solved, weights_erase_gradient
 
 _RECENT = 10  # rows
+_GAP = "sampling/sampling_logp_difference/mean"
 # A loss or a gradient has a rule of its own, and some trainers log NaN for a reward that applied to no completion.
-_MUST_BE_FINITE = (
-    "reward",
-    "kl",
-    "entropy",
-    "value_loss",
-    "teacher/kl",
-    "sampling/sampling_logp_difference/mean",
-    WEIGHT,
-)
+_MUST_BE_FINITE = ("reward", "kl", "entropy", "value_loss", "teacher/kl", _GAP, WEIGHT)
 
 
 def kl_spike(history: History) -> Iterator[Finding]:
@@ -35,8 +26,7 @@ def kl_spike(history: History) -> Iterator[Finding]:
     high = kl[found.first :] > max(4 * usual, floor)
     if lasting := bool(len(high) >= 3 and high[-3:].all() and high.mean() > 0.8):
         found = Span(found.first, len(kl) - 1, True)
-    yield finding_over(
-        history,
+    yield history.finding(
         found,
         "kl_spike",
         "warning",
@@ -50,21 +40,18 @@ def kl_spike(history: History) -> Iterator[Finding]:
 def reward_falling(history: History) -> Iterator[Finding]:
     if history.has_curriculum:
         return
-    rewarded = ~np.isnan(history.metrics["reward"])
-    if not rewarded.all():
-        history = dataclasses.replace(history, metrics=history.metrics.rows(rewarded))
+    history = history.with_rewarded_steps()
     metrics = history.metrics
     if (found := fall(metrics["reward"])) is None:
         return
     rows = Span(found.onset, len(metrics) - 1, True)
     evidence = f"The reward fell from {found.peak:.3g} to {found.now:.3g}"
-    kl_then = mean(np.abs(metrics["kl"][max(found.onset - found.window, 0) : found.onset]))
+    earlier = max(found.onset - found.window, 0)
+    kl_then = mean(np.abs(metrics["kl"][earlier : found.onset]))
     kl_now = mean(np.abs(metrics["kl"][-found.window :]))
-    since = metrics.rows(slice(max(found.onset - found.window, 0), None))
-    frozen = bool((since["learning_rate"] == 0).all())
+    frozen = bool((metrics["learning_rate"][earlier:] == 0).all())
     if kl_now > 1.2 * kl_then and not frozen:
-        yield finding_over(
-            history,
+        yield history.finding(
             rows,
             "kl_up_reward_down",
             "error",
@@ -73,8 +60,7 @@ def reward_falling(history: History) -> Iterator[Finding]:
             harm=True,
         )
     else:
-        yield finding_over(
-            history,
+        yield history.finding(
             rows,
             "reward_falling",
             "error" if found.peak - found.now > 0.5 * abs(found.peak) else "warning",
@@ -91,12 +77,11 @@ def entropy_collapse(history: History) -> Iterator[Finding]:
     entropy = history.metrics["entropy"]
     start = np.nan_to_num(entropy[:5]).max()
     # A model that is learning a narrow task sheds most of its entropy too, so there only next to none counts.
-    reward = history.metrics["reward"][~np.isnan(history.metrics["reward"])]
+    reward = observed(history.metrics["reward"])
     ceiling = 0.04 if len(reward) and rise(reward)[2] else math.inf
     if found := recurring((entropy < min(0.1 * start, ceiling)) & (start > 0), 2 if len(entropy) < 10 else 3, 3):
         finished = solved(history.metrics)
-        yield finding_over(
-            history,
+        yield history.finding(
             found,
             "entropy_collapse",
             "info" if finished else "warning",
@@ -113,8 +98,7 @@ def critic_not_learning(history: History) -> Iterator[Finding]:
     explained = history.metrics["value/explained_variance"]
     settled = np.arange(len(explained)) >= _RECENT  # a new critic explains nothing
     if (found := recurring((explained < 0.05) & settled, 9, _RECENT)) and not solved(history.metrics):
-        yield finding_over(
-            history,
+        yield history.finding(
             found,
             "critic_not_learning",
             "warning",
@@ -126,9 +110,7 @@ def critic_not_learning(history: History) -> Iterator[Finding]:
 
 def _stale_gap(metrics: Series) -> Column:
     """The largest gap that staleness explains, going by Adam's first two updates, which are its largest."""
-    gap, lag, rate = (
-        metrics[name] for name in ("sampling/sampling_logp_difference/mean", "staleness/mean", "learning_rate")
-    )
+    gap, lag, rate = metrics[_GAP], metrics["staleness/mean"], metrics["learning_rate"]
     early = np.flatnonzero((lag[1:] > 0) & (metrics["grad_norm"][:-1] > 0))[:2] + 1
     scaled = 3 * mean(gap[early] / lag[early]) * lag * np.fmax(rate / mean(rate[early - 1]), 1)
     bounded: Column = np.nan_to_num(scaled, nan=0.4).clip(0.05, 0.4)
@@ -137,15 +119,14 @@ def _stale_gap(metrics: Series) -> Column:
 
 def sampler_mismatch(history: History) -> Iterator[Finding]:
     metrics = history.metrics
-    gap, stale = metrics["sampling/sampling_logp_difference/mean"], metrics["staleness/max"] > 0
+    gap, stale = metrics[_GAP], metrics["staleness/max"] > 0
     # Rounding sets the gap of the same weights. Older ones add what the policy has learned since.
     rounding = 1e-3 if history.float32 else 0.1
     usual = np.where(stale, np.maximum(_stale_gap(metrics), rounding), rounding) + history.reshaped_sampling
     if (found := recurring(gap > usual, 3, 4)) is None:
         return
     lagging = stale[found.first : found.last + 1].any()
-    yield finding_over(
-        history,
+    yield history.finding(
         found,
         "sampler_mismatch",
         "warning" if lagging else "error",
@@ -164,8 +145,7 @@ def updates_skipped(history: History) -> Iterator[Finding]:
     if (found := recurring(skipped > 0, 1, _RECENT)) is None:
         return
     ours = history.trainer == "groupwise"
-    yield finding_over(
-        history,
+    yield history.finding(
         found,
         "updates_skipped",
         "error" if np.count_nonzero(skipped[-5:]) >= 3 else "warning",
@@ -179,8 +159,7 @@ def non_finite_metric(history: History) -> Iterator[Finding]:
     for name in _MUST_BE_FINITE:
         marks = history.metrics[f"non_finite/{name}"]
         if found := recurring(marks > 0, 1, _RECENT):
-            yield finding_over(
-                history,
+            yield history.finding(
                 found,
                 "non_finite_metric",
                 "warning",
@@ -197,9 +176,8 @@ def correction_erases_gradient(history: History) -> Iterator[Finding]:
     if (found := weights_erase_gradient(history.metrics)) is None:
         return
     weight = mean(found.of(history.metrics[WEIGHT]))
-    gap = mean(found.of(history.metrics["sampling/sampling_logp_difference/mean"]))
-    yield finding_over(
-        history,
+    gap = mean(found.of(history.metrics[_GAP]))
+    yield history.finding(
         found,
         "correction_erases_gradient",
         "error" if weight < 0.1 else "warning",
@@ -224,7 +202,7 @@ def eval_falling(history: History) -> Iterator[Finding]:
     if not (clearly[-1] and (clearly[-2] or below[-1] > 3.5 * chance[-1])):
         return
     best_step = evals.step(best)
-    checkpoint, sentence = last_good_checkpoint(history, best_step)
+    checkpoint, sentence = history.last_good_checkpoint(best_step)
     since = history.metrics["reward"][history.metrics["step"] > best_step]
     held = not history.has_curriculum and mean(since[len(since) // 2 :]) >= mean(since[: len(since) // 2])
     cause = "Training reward has held up, so the model is overfitting or gaming a reward; read some samples"
