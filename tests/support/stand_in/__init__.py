@@ -32,6 +32,7 @@ def environment(folder, cards=1, gib=None):
         "TRITON_LIBCUDA_PATH": str(built),
         "PYTHONPATH": startup_path(),
         "FLASHINFER_NO_DOWNLOAD": "1",
+        "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # or each vLLM worker starts two builds for kernels that it never uses
         # The caches go by the card's name, and a real H100 must not find what was compiled and tuned here.
         **{name: str(built / "compiled" / name) for name in CACHES},
     }
