@@ -27,27 +27,13 @@ class Checksum(TypedDict):
 Manifest = dict[str, Checksum]
 
 
-class Digest:
-    """Computes a checksum from chunks of bytes."""
-
-    def __init__(self) -> None:
-        self._hash, self._bytes = xxhash.xxh3_128(), 0
-
-    def add(self, chunk: bytes | memoryview) -> None:
-        self._hash.update(chunk)  # type: ignore[arg-type,unused-ignore]
-        self._bytes += len(chunk)
-
-    def result(self) -> Checksum:
-        return {"bytes": self._bytes, "xxh3_128": self._hash.hexdigest()}
-
-
 @functools.lru_cache(maxsize=4096)
 def _read(path: Path, _version: tuple[int, ...]) -> Checksum:
-    digest = Digest()
+    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
         while chunk := file.read(2**23):
-            digest.add(chunk)
-    return digest.result()
+            digest.update(chunk)
+        return {"bytes": file.tell(), "xxh3_128": digest.hexdigest()}
 
 
 def checksum(path: Path) -> Checksum:
