@@ -67,10 +67,8 @@ class RunWriter(RunDirectory):
             self._lease.renew()
             if self._report is not None:
                 own = {"heartbeat": time.time(), "pid": os.getpid(), "machine": machine()}
-                files.write_whole(
-                    self.status_file,
-                    json.dumps(json.loads(files.encode(masked(self._report().model_dump()) | own)), indent=1).encode(),
-                )
+                status = json.loads(files.encode(masked(self._report().model_dump()) | own))
+                files.write_whole(self.status_file, json.dumps(status, indent=1).encode())
 
     def close(self) -> None:
         with contextlib.suppress(OSError, LeaseLostError):
@@ -144,25 +142,12 @@ class RunWriter(RunDirectory):
             if numbered and int(numbered[1]) > step and ownership.is_samples_file(path):
                 path.unlink()
 
-    def add_metrics(self, row: dict[str, Any]) -> None:
+    def append(self, path: Path, row: dict[str, Any]) -> None:
+        """Adds a row to the file of metrics, evaluations or events."""
         self._lease.check()
-        files.append_row(self.metrics_file, row)
+        files.append_row(path, row)
 
-    def add_evaluation(self, row: dict[str, Any]) -> None:
-        self._lease.check()
-        files.append_row(self.evals_file, row)
-
-    def add_event(self, event: dict[str, Any]) -> None:
-        self._lease.check()
-        files.append_row(self.events_file, {"time": time.time()} | event)
-
-    def add_samples(self, step: int, rows: Iterable[dict[str, Any]]) -> None:
-        self._write_samples(self.samples_file(step), rows)
-
-    def add_evaluation_samples(self, step: int, rows: Iterable[dict[str, Any]]) -> None:
-        self._write_samples(self.evaluation_samples_file(step), map(masked, rows))
-
-    def _write_samples(self, path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    def write_samples(self, path: Path, rows: Iterable[dict[str, Any]]) -> None:
         self._lease.check()
         self.refuse_foreign_samples(path)
         files.write_rows(path, rows)

@@ -1,6 +1,7 @@
 """Everything that a run says: to its directory, to the terminal, to trackers and to the user's callbacks."""
 
 import json
+import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,8 @@ class RunLogger:
 
     def event(self, kind: str, message: str | None = None, *, show: bool = True, **details: Any) -> None:
         message = message and scrubbed(message)
-        self._directory.add_event({"step": self._step(), "kind": kind, "message": message} | masked(details))
+        row = {"time": time.time(), "step": self._step(), "kind": kind, "message": message}
+        self._directory.append(self._directory.events_file, row | masked(details))
         if message and show:
             self._display.say(message)
 
@@ -60,25 +62,25 @@ class RunLogger:
             tracker.rewind(step)
 
     def metrics(self, step: int, metrics: Metrics) -> None:
-        self._directory.add_metrics(_row(step, metrics))
+        self._directory.append(self._directory.metrics_file, _row(step, metrics))
         self._display.step(step, metrics)
         self._track(step, metrics, "train")
         self._callbacks.call("on_step", _row(step, metrics))
 
     def samples(self, step: int, rows: list[dict[str, Any]]) -> None:
         rows = masked(rows)
-        self._directory.add_samples(step, rows)
+        self._directory.write_samples(self._directory.samples_file(step), rows)
         for tracker in self._trackers:
             tracker.log_samples(step, rows)
 
     def evaluation(self, step: int, metrics: Metrics) -> None:
-        self._directory.add_evaluation(_row(step, metrics))
+        self._directory.append(self._directory.evals_file, _row(step, metrics))
         self._display.evaluation(step, metrics)
         self._track(step, metrics, "eval")
         self._callbacks.call("on_evaluation", _row(step, metrics))
 
     def evaluation_samples(self, step: int, rows: Iterable[dict[str, Any]]) -> None:
-        self._directory.add_evaluation_samples(step, rows)
+        self._directory.write_samples(self._directory.evaluation_samples_file(step), map(masked, rows))
 
     def checkpoint(self, folder: Path, **details: Any) -> None:
         self.event("checkpoint", **details)

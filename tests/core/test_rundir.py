@@ -42,7 +42,7 @@ def foreign_lease(path, heartbeat):
 def test_trainer_that_lost_its_lease_commits_nothing(writer):
     foreign_lease(writer.path, time.time())
     with pytest.raises(RunError, match="taken over"):
-        writer.add_metrics({"step": 1})
+        writer.append(writer.metrics_file, {"step": 1})
     with pytest.raises(RunError, match="taken over"):
         writer.commit_checkpoint(writer.new_draft(writer.checkpoint_dir(1)), 1, {}, [], {})
     assert (writer.metrics(), writer.checkpoints()) == ([], [])
@@ -91,11 +91,11 @@ def test_kill_at_any_point_of_a_save_leaves_the_last_checkpoint_and_no_lock(writ
 
 def test_rewind_drops_later_rows_and_a_torn_line(writer):
     for step in (1, 2, 3):
-        writer.add_metrics({"step": step, "loss": float("inf")})
-        writer.add_samples(step, [{"step": step}])
+        writer.append(writer.metrics_file, {"step": step, "loss": float("inf")})
+        writer.write_samples(writer.samples_file(step), [{"step": step}])
     writer.metrics_file.write_bytes(writer.metrics_file.read_bytes() + b'{"step": 4, "lo')
     writer.rewind(2)
-    writer.add_metrics({"step": 3})
+    writer.append(writer.metrics_file, {"step": 3})
     assert writer.metrics() == [{"step": 1, "loss": None}, {"step": 2, "loss": None}, {"step": 3}]
     assert [bool(writer.samples(step)) for step in (1, 2, 3)] == [True, True, False]
 
@@ -122,7 +122,7 @@ def test_clock_that_is_off_neither_frees_a_live_run_nor_keeps_a_dead_one(tmp_pat
 
 def test_copy_of_a_live_run_is_free(writer, tmp_path):
     RunWriter(shutil.copytree(writer.path, tmp_path / "copy")).close()
-    writer.add_metrics({"step": 1})
+    writer.append(writer.metrics_file, {"step": 1})
 
 
 def test_log_keeps_its_start_and_its_end_under_a_limit_while_it_is_written(tmp_path):

@@ -59,8 +59,8 @@ def play(path, url, steps=2, *, fresh=False, from_step=None, meddle=lambda: None
         (run.logs_dir / "driver.log").write_text("started")
         for step in range(first + 1, first + steps + 1):
             meddle()
-            run.add_metrics({"step": step})
-            run.add_samples(step, [{"step": step}])
+            run.append(run.metrics_file, {"step": step})
+            run.write_samples(run.samples_file(step), [{"step": step}])
             draft = run.new_draft(run.checkpoint_dir(step))
             (draft / "weights").write_text(f"{start.run_id} {step}")
             run.commit_checkpoint(draft, step, {"progress": {"best_step": None}}, [], {})
