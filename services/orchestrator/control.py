@@ -5,6 +5,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from groupwise.errors import GroupwiseError, InputError
@@ -40,22 +41,18 @@ class Signals:
                 signal.signal(kind, handler)
 
 
+@dataclass
 class Control:
     """Receives signals and commands, and holds them until the loop can act on them."""
 
-    def __init__(
-        self,
-        directory: RunWriter,
-        run_logger: RunLogger,
-        changes: Changes,
-        signals: Signals,
-        scale: Callable[[int], None],
-    ) -> None:
-        self._directory, self._run_logger = directory, run_logger
-        self._changes, self._signals, self._scale = changes, signals, scale
-        self.stopping = False
-        self.reason: str | None = None  # for a stop that nobody asked for
-        self._checkpoint_wanted = False
+    directory: RunWriter
+    run_logger: RunLogger
+    changes: Changes
+    signals: Signals
+    scale: Callable[[int], None]
+    stopping: bool = field(init=False, default=False)
+    reason: str | None = field(init=False, default=None)  # for a stop that nobody asked for
+    _checkpoint_wanted: bool = field(init=False, default=False)
 
     def take_checkpoint_request(self) -> bool:
         wanted, self._checkpoint_wanted = self._checkpoint_wanted, False
@@ -64,7 +61,7 @@ class Control:
     def stop(self, reason: str | None = None) -> None:
         if reason:
             self.reason = reason
-            self._run_logger.event("stopping", reason)
+            self.run_logger.event("stopping", reason)
         self._obey(Command(action="stop"))
 
     async def interruptible(self, work: Coroutine[Any, Any, T]) -> T:
@@ -72,16 +69,16 @@ class Control:
         return await run_with_background(work, self._until_stopped())
 
     async def _until_stopped(self) -> None:
-        await self._changes.until(lambda: self.stopping)
+        await self.changes.until(lambda: self.stopping)
         raise StopRequestedError
 
     async def listen(self) -> None:
         """Runs until cancelled, or until a second signal."""
-        while self._signals.count < 2:
-            if self._signals.count and not self.stopping:
-                self._run_logger.event("signal", "Stopping after a checkpoint. Interrupt again to stop without one.")
+        while self.signals.count < 2:
+            if self.signals.count and not self.stopping:
+                self.run_logger.event("signal", "Stopping after a checkpoint. Interrupt again to stop without one.")
                 self._obey(Command(action="stop"))
-            for name, command in self._directory.take_commands():
+            for name, command in self.directory.take_commands():
                 try:
                     if command is None:
                         raise InputError(
@@ -89,9 +86,9 @@ class Control:
                         )
                     self._obey(command)
                 except InputError as error:
-                    self._run_logger.event("command", f"Refused the command {name}: {error}", id=name, accepted=False)
+                    self.run_logger.event("command", f"Refused the command {name}: {error}", id=name, accepted=False)
                 else:
-                    self._run_logger.event(
+                    self.run_logger.event(
                         "command", f"Asked to {command.action}.", id=name, accepted=True, **command.model_dump()
                     )
             await asyncio.sleep(0.2)
@@ -101,7 +98,7 @@ class Control:
         if command.action == "scale":
             if command.rollout_workers is None:
                 raise InputError("scale needs rollout_workers")
-            self._scale(command.rollout_workers)
+            self.scale(command.rollout_workers)
         self.stopping |= command.action == "stop"
         self._checkpoint_wanted |= command.action == "checkpoint"
-        self._changes.announce()
+        self.changes.announce()

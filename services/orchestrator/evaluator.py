@@ -3,7 +3,8 @@
 import asyncio
 import functools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from groupwise.data.task import Task
 from groupwise.records import Group, Metrics, Request, Scores
@@ -26,49 +27,43 @@ class _VersionLostError(Exception):
     """No sampler has the weights that are being evaluated any more."""
 
 
+@dataclass
 class Evaluator:
     """Runs one evaluation at a time, all of whose requests are sampled by one version of the weights."""
 
-    def __init__(
-        self,
-        task: Task,
-        producers: Producers,
-        weight_sync: WeightSync,
-        breakers: CircuitBreakers,
-        run_logger: RunLogger,
-        changes: Changes,
-        evaluated: Iterable[int],
-    ) -> None:
-        self._settings, self._task, self._run_logger = task.config.eval, task, run_logger
-        self._patience = task.config.timeouts.rollout
-        self._producers, self._weight_sync, self._breakers, self._changes = producers, weight_sync, breakers, changes
-        self._evaluated = set(evaluated)  # steps
-        self.under_way: int | None = None  # the step that is being evaluated beside training
-        self._running: asyncio.Task[None] | None = None
-        self._owed = False  # in place of one that was given up
+    task: Task
+    producers: Producers
+    weight_sync: WeightSync
+    breakers: CircuitBreakers
+    run_logger: RunLogger
+    changes: Changes
+    evaluated: set[int]  # steps
+    under_way: int | None = field(init=False, default=None)  # the step that is being evaluated beside training
+    _running: asyncio.Task[None] | None = field(init=False, default=None)
+    _owed: bool = field(init=False, default=False)  # in place of one that was given up
 
     def due(self, step: int, *, last: bool) -> bool:
-        every = self._settings.every
+        every = self.task.config.eval.every
         is_scheduled = step == 0 or self._owed or bool(every and step % every == 0)
         wanted = last or (is_scheduled and step != self.under_way)
-        return wanted and bool(self._task.evaluation) and step not in self._evaluated
+        return wanted and bool(self.task.evaluation) and step not in self.evaluated
 
     async def start(self, state: TrainerState, report: Report, *, last: bool) -> None:
         """Returns when training may go on. Call `until_done` first."""
         step, self._owed = state.global_step, False
-        if self._settings.blocking or last:
-            self._run_logger.activity(f"step {step}: evaluating")
-            report(step, await self._run(state, functools.partial(self._producers.serving, step)))
+        if self.task.config.eval.blocking or last:
+            self.run_logger.activity(f"step {step}: evaluating")
+            report(step, await self._run(state, functools.partial(self.producers.serving, step)))
             return
-        await self._weight_sync.hold()
+        await self.weight_sync.hold()
         self.under_way, self._running = step, asyncio.create_task(self._beside_training(state, report))
-        self._changes.announce()
+        self.changes.announce()
 
     async def _beside_training(self, state: TrainerState, report: Report) -> None:
-        held = self._weight_sync.held
+        held = self.weight_sync.held
 
         async def until_lost() -> None:
-            await self._changes.until(lambda: not held())
+            await self.changes.until(lambda: not held())
             raise _VersionLostError
 
         try:
@@ -80,11 +75,11 @@ class Evaluator:
             self.under_way = None
             report(state.global_step, metrics)
         finally:
-            self._weight_sync.release()
+            self.weight_sync.release()
 
     def _give_up(self, reason: str) -> None:
         step, self.under_way = self.under_way, None
-        self._run_logger.event("evaluation_lost", f"The evaluation of step {step} is given up: {reason}.")
+        self.run_logger.event("evaluation_lost", f"The evaluation of step {step} is given up: {reason}.")
 
     async def until_done(self) -> None:
         if self._running:
@@ -94,7 +89,7 @@ class Evaluator:
         """Runs until cancelled. Raises what an evaluation beside training raises."""
         while True:
             await self.until_done()
-            await self._changes.next()
+            await self.changes.next()
 
     async def close(self) -> None:
         await cancel(filter(None, [self._running]))
@@ -104,10 +99,10 @@ class Evaluator:
     async def _run(self, state: TrainerState, samplers: Samplers) -> Metrics:
         started, groups = time.monotonic(), list[Group]()
         score = functools.partial(self._score, state, samplers, groups)
-        metrics = await evaluate(self._task, self._settings, score, self._run_logger.notice)
+        metrics = await evaluate(self.task, self.task.config.eval, score, self.run_logger.notice)
         rows = (row for group in groups for row in evaluation_rows(group, state.global_step))
-        self._run_logger.evaluation_samples(state.global_step, rows)
-        self._evaluated.add(state.global_step)
+        self.run_logger.evaluation_samples(state.global_step, rows)
+        self.evaluated.add(state.global_step)
         return metrics | {"time/evaluation": time.monotonic() - started}
 
     async def _score(
@@ -118,7 +113,7 @@ class Evaluator:
 
         queue = ReplayQueue(Limits(batch_size=len(requests), max_staleness=0, max_draws=len(requests)))
         draws = Draws(requests.__getitem__, where, lambda _: state)
-        dispatcher = Dispatcher(queue, draws, self._producers, self._breakers, self._changes, samplers=samplers)
+        dispatcher = Dispatcher(queue, draws, self.producers, self.breakers, self.changes, samplers=samplers)
         scored = await dispatcher.score_all()
-        kept += await fetch([group.reference for group in scored], self._patience)
+        kept += await fetch([group.reference for group in scored], self.task.config.timeouts.rollout)
         return [group.scores for group in scored]

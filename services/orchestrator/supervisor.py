@@ -262,7 +262,7 @@ class Supervisor:
         dispatcher = Dispatcher(state.queue, draws, producers, self._breakers, changes, state.groups, curriculum)
         doctor = HealthMonitor(config.doctor, config.objective, directory, run_logger, step)
         weight_sync = WeightSync(config, learners, samplers, run_logger, changes, dispatcher.publish)
-        evaluated = (row["step"] for row in directory.evals())
+        evaluated = {row["step"] for row in directory.evals()}
         loop = Loop(
             dispatcher,
             learners,

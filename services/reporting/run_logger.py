@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,38 +18,34 @@ from groupwise.services.reporting.console import Display
 from groupwise.services.reporting.trackers import Tracker
 
 
+@dataclass
 class RunLogger:
     """Sends each of a run's reports to wherever it belongs."""
 
-    def __init__(
-        self,
-        directory: RunWriter,
-        display: Display,
-        trackers: Sequence[Tracker] = (),
-        callbacks: Callbacks | None = None,
-    ) -> None:
-        self._directory, self._display, self._trackers = directory, display, trackers
-        self._callbacks = callbacks or Callbacks()
-        self._step: Callable[[], int] = int
-        self._noticed: set[str] = set()
+    directory: RunWriter
+    display: Display
+    trackers: Sequence[Tracker] = ()
+    callbacks: Callbacks = field(default_factory=Callbacks)
+    _step: Callable[[], int] = field(init=False, default=int)
+    _noticed: set[str] = field(init=False, default_factory=set)
 
     def follow(self, step: Callable[[], int], steps: int) -> None:
         """Events record the step that this function gives; until then, 0. `steps` is the run's length."""
-        self._step, self._display.steps = step, steps
+        self._step, self.display.steps = step, steps
 
     def activity(self, text: str) -> None:
         """For the live line only."""
-        self._display.activity(text)
+        self.display.activity(text)
 
     def health(self, diagnosis: Diagnosis) -> None:
-        self._display.health(diagnosis)
+        self.display.health(diagnosis)
 
     def event(self, kind: str, message: str | None = None, *, show: bool = True, **details: Any) -> None:
         message = message and scrubbed(message)
         row = {"time": time.time(), "step": self._step(), "kind": kind, "message": message}
-        self._directory.append(self._directory.events_file, row | masked(details))
+        self.directory.append(self.directory.events_file, row | masked(details))
         if message and show:
-            self._display.say(message)
+            self.display.say(message)
 
     def notice(self, message: str) -> None:
         """Said once, however often it comes up."""
@@ -57,38 +54,38 @@ class RunLogger:
             self.event("notice", message)
 
     def rewind(self, step: int) -> None:
-        self._directory.rewind(step)
-        for tracker in self._trackers:
+        self.directory.rewind(step)
+        for tracker in self.trackers:
             tracker.rewind(step)
 
     def metrics(self, step: int, metrics: Metrics) -> None:
-        self._directory.append(self._directory.metrics_file, _row(step, metrics))
-        self._display.step(step, metrics)
+        self.directory.append(self.directory.metrics_file, _row(step, metrics))
+        self.display.step(step, metrics)
         self._track(step, metrics, "train")
-        self._callbacks.call("on_step", _row(step, metrics))
+        self.callbacks.call("on_step", _row(step, metrics))
 
     def samples(self, step: int, rows: list[dict[str, Any]]) -> None:
         rows = masked(rows)
-        self._directory.write_samples(self._directory.samples_file(step), rows)
-        for tracker in self._trackers:
+        self.directory.write_samples(self.directory.samples_file(step), rows)
+        for tracker in self.trackers:
             tracker.log_samples(step, rows)
 
     def evaluation(self, step: int, metrics: Metrics) -> None:
-        self._directory.append(self._directory.evals_file, _row(step, metrics))
-        self._display.evaluation(step, metrics)
+        self.directory.append(self.directory.evals_file, _row(step, metrics))
+        self.display.evaluation(step, metrics)
         self._track(step, metrics, "eval")
-        self._callbacks.call("on_evaluation", _row(step, metrics))
+        self.callbacks.call("on_evaluation", _row(step, metrics))
 
     def evaluation_samples(self, step: int, rows: Iterable[dict[str, Any]]) -> None:
-        self._directory.write_samples(self._directory.evaluation_samples_file(step), map(masked, rows))
+        self.directory.write_samples(self.directory.evaluation_samples_file(step), map(masked, rows))
 
     def checkpoint(self, folder: Path, **details: Any) -> None:
         self.event("checkpoint", **details)
-        self._callbacks.call("on_checkpoint", folder)
+        self.callbacks.call("on_checkpoint", folder)
 
     def _track(self, step: int, metrics: Metrics, prefix: str) -> None:
         observed = {f"{prefix}/{name}": value for name, value in metrics.items() if value is not None}
-        for tracker in self._trackers:
+        for tracker in self.trackers:
             tracker.log(step, observed)
 
 

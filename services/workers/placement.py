@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ray.exceptions import RayError
@@ -35,35 +36,32 @@ class UnfitNodeError(CapacityError, InputError):
     """A node does not see the run's files, or its driver or compiler cannot serve the run."""
 
 
+@dataclass
 class Placement:
     """Reserves room for workers and starts their actors.
 
     A reservation is held while its workers are replaced, so that no other job takes their GPUs in between.
     """
 
-    _learners: Reservation
+    config: PlannedConfig
+    cluster: Cluster
+    hardware: Hardware
+    directory: RunWriter
+    run_logger: RunLogger
+    changes: Changes
 
-    def __init__(
-        self,
-        config: PlannedConfig,
-        cluster: Cluster,
-        hardware: Hardware,
-        directory: RunWriter,
-        run_logger: RunLogger,
-        changes: Changes,
-    ) -> None:
+    def __post_init__(self) -> None:
         self.awaiting_capacity: set[str] = set()
-        self._config, self._cluster, self._hardware = config, cluster, hardware
-        self._directory, self._run_logger, self._changes = directory, run_logger, changes
+        self._learners: Reservation  # set by `reserve_for_learners`
         self._workers: dict[str, WorkerHandle[Actor]] = {}
-        self._sharing = {cluster.driver_node()}  # the nodes known to see the run's files
+        self._sharing = {self.cluster.driver_node()}  # the nodes known to see the run's files
         self._fit: set[tuple[str, Role]] = set()  # the nodes whose GPUs are known to serve a role
         self._watchers: set[asyncio.Task[None]] = set()
 
     @contextlib.contextmanager
     def reserve_for_learners(self) -> Iterator[Reservation]:
         """Comes before any other reservation, and outlasts it."""
-        with self._cluster.reserve(learner_pool(self._config, self._hardware)) as self._learners:
+        with self.cluster.reserve(learner_pool(self.config, self.hardware)) as self._learners:
             yield self._learners
 
     def reserve_for(self, role: Role, gpus: float) -> contextlib.AbstractContextManager[Reservation]:
@@ -73,7 +71,7 @@ class Placement:
         """
         if role in self._learners.pool.roles:
             return contextlib.nullcontext(self._learners)
-        return self._cluster.reserve(DevicePool([(role, gpus)], self._hardware))
+        return self.cluster.reserve(DevicePool([(role, gpus)], self.hardware))
 
     async def await_capacity(self, reservation: Reservation, what: str) -> None:
         started, bundles = time.monotonic(), reservation.pool.bundles
@@ -86,11 +84,11 @@ class Placement:
                 waited = time.monotonic() - started
                 if waited > 3 and what not in self.awaiting_capacity:
                     self.awaiting_capacity.add(what)
-                    self._changes.announce()
-                    self._run_logger.event(
+                    self.changes.announce()
+                    self.run_logger.event(
                         "waiting_for_capacity", f"Waiting for the cluster to have room for {what} ({need})."
                     )
-                if waited > self._config.timeouts.capacity:
+                if waited > self.config.timeouts.capacity:
                     raise CapacityError(
                         f"waited {waited:.0f} s for the cluster to have room for {what} ({need}) (timeouts.capacity)"
                     )
@@ -101,7 +99,7 @@ class Placement:
     async def _placed(self, reservation: Reservation) -> bool:
         """Whether every bundle has a node. Raises if one is unfit: it may have joined since the run was planned."""
         pool = reservation.pool
-        if not (nodes := await asyncio.to_thread(self._cluster.nodes_of, reservation)):
+        if not (nodes := await asyncio.to_thread(self.cluster.nodes_of, reservation)):
             return False
         try:
             if new := set(nodes) - self._sharing:
@@ -110,26 +108,26 @@ class Placement:
                 if new := {node for node in nodes if (node, role) not in self._fit}:
                     await self._check_gpus(new, role)
         except RayError as error:  # most likely the node has just gone
-            self._run_logger.notice(f"A node could not be asked about its files or GPUs: {type(error).__name__}.")
+            self.run_logger.notice(f"A node could not be asked about its files or GPUs: {type(error).__name__}.")
             return False
         pool.order_by_node(nodes)
         return True
 
     async def _check_paths(self, nodes: set[str]) -> None:
-        with self._directory.marker() as marker:
-            paths = [str(marker), *actor_paths(self._config)]
-            missing = await self._cluster.ask(nodes, self._config.timeouts.startup, first_missing, paths)
+        with self.directory.marker() as marker:
+            paths = [str(marker), *actor_paths(self.config)]
+            missing = await self.cluster.ask(nodes, self.config.timeouts.startup, first_missing, paths)
         for name, path in missing.items():
             if path:
-                what = f"output_dir, {self._config.output_dir}" if path == str(marker) else path
+                what = f"output_dir, {self.config.output_dir}" if path == str(marker) else path
                 raise UnfitNodeError(
                     f"the node {name} does not share {what}; put it on storage that every node mounts at that path"
                 )
         self._sharing |= nodes
 
     async def _check_gpus(self, nodes: set[str], role: Role) -> None:
-        for name, setup in (await self._cluster.ask(nodes, self._config.timeouts.startup, inspect_gpus)).items():
-            if found := why_unfit(setup, self._config, [role]):
+        for name, setup in (await self.cluster.ask(nodes, self.config.timeouts.startup, inspect_gpus)).items():
+            if found := why_unfit(setup, self.config, [role]):
                 raise UnfitNodeError(f"the node {name} {found}")
         self._fit |= {(node, role) for node in nodes}
 
@@ -137,11 +135,11 @@ class Placement:
         self, role: Role, name: str, kind: type[A], args: tuple[Any, ...], reservation: Reservation, index: int
     ) -> WorkerHandle[A]:
         """`index` is the worker's rank, or its number among its kind."""
-        cpus = min((int(node.cpus) for node in self._hardware.open_to(role).nodes if node.cpus >= 1), default=1)
-        log = self._directory.logs_dir / f"{name}.log"
-        slot, env = reservation.pool.slot(role, index), actor_environment(self._config, role, cpus)
-        actor = self._cluster.start_actor(kind, (log, *args), reservation, slot, env)
-        worker: WorkerHandle[A] = WorkerHandle(role, name, actor, self._config.timeouts, self._changes.announce)
+        cpus = min((int(node.cpus) for node in self.hardware.open_to(role).nodes if node.cpus >= 1), default=1)
+        log = self.directory.logs_dir / f"{name}.log"
+        slot, env = reservation.pool.slot(role, index), actor_environment(self.config, role, cpus)
+        actor = self.cluster.start_actor(kind, (log, *args), reservation, slot, env)
+        worker: WorkerHandle[A] = WorkerHandle(role, name, actor, self.config.timeouts, self.changes.announce)
         self._workers[name] = worker
         watcher = asyncio.create_task(self._remove_if_unplaced(worker, reservation))
         self._watchers.add(watcher)
@@ -151,7 +149,7 @@ class Placement:
     async def _remove_if_unplaced(self, worker: WorkerHandle[Actor], reservation: Reservation) -> None:
         """Ray learns of a node's death later than of its actors', and would leave their replacements pending."""
         while not worker.has_answered and worker.state != "dead":
-            if not await asyncio.to_thread(self._cluster.nodes_of, reservation):
+            if not await asyncio.to_thread(self.cluster.nodes_of, reservation):
                 worker.remove(UnplacedError(f"{worker.name} has no node to start on"))
             await asyncio.sleep(1)
 

@@ -77,7 +77,7 @@ async def train_on(batches, config, task, cluster, directory):
             ListSource([[producers.restore(group) for group in batch] for batch in batches]),
             learners,
             weight_sync,
-            Evaluator(task, producers, weight_sync, breakers, run_logger, changes, evaluated=()),
+            Evaluator(task, producers, weight_sync, breakers, run_logger, changes, evaluated=set()),
             Checkpointer(config, directory, learners, run_logger, saved_step=0),
             BestModel(config.eval, RunProgress(len(batches))),
             HealthMonitor(config.doctor, config.objective, directory, run_logger, 0),
