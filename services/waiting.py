@@ -28,6 +28,10 @@ class Changes:
             await self.next()
         return value
 
+    async def raise_when(self, condition: Callable[[], bool], error: type[Exception]) -> None:
+        await self.until(condition)
+        raise error
+
 
 async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
     tasks = list(tasks)

@@ -66,18 +66,14 @@ class Control:
 
     async def interruptible(self, work: Coroutine[Any, Any, T]) -> T:
         """Raises `StopRequestedError` if a stop is asked for before the work is done."""
-        return await run_with_background(work, self._until_stopped())
-
-    async def _until_stopped(self) -> None:
-        await self.changes.until(lambda: self.stopping)
-        raise StopRequestedError
+        return await run_with_background(work, self.changes.raise_when(lambda: self.stopping, StopRequestedError))
 
     async def listen(self) -> None:
         """Runs until cancelled, or until a second signal."""
         while self.signals.count < 2:
             if self.signals.count and not self.stopping:
                 self.run_logger.event("signal", "Stopping after a checkpoint. Interrupt again to stop without one.")
-                self._obey(Command(action="stop"))
+                self.stop()
             for name, command in self.directory.take_commands():
                 try:
                     if command is None:

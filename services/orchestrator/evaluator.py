@@ -61,13 +61,9 @@ class Evaluator:
 
     async def _beside_training(self, state: TrainerState, report: Report) -> None:
         held = self.weight_sync.held
-
-        async def until_lost() -> None:
-            await self.changes.until(lambda: not held())
-            raise _VersionLostError
-
+        lost = self.changes.raise_when(lambda: not held(), _VersionLostError)
         try:
-            metrics = await run_with_background(self._run(state, held), until_lost())
+            metrics = await run_with_background(self._run(state, held), lost)
         except _VersionLostError:
             self._owed = True
             self._give_up("its samplers are gone, so the next step is evaluated instead")
