@@ -112,19 +112,17 @@ class Launch:
                     if remote:
                         Mirror(remote, directory, display.say).finish(60 * config.recovery.outage_minutes)
                     display.say("This run has finished. Raise train.steps to go on, or use --fresh to start again.")
-                    result = RunResult(
-                        "finished", directory.status().step, directory.path, directory.model_dir, directory.evals()
-                    )
+                    step = directory.status().step
+                    result = RunResult("finished", step, directory.path, directory.model_dir, directory.evals())
                 else:
                     recovery.refuse_foreign_models(directory, config)
-                    result = self._train(config, task, directory, start, identity, callbacks, remote)
+                    result = self._train(task, directory, start, identity, callbacks, remote)
         display.summary(result)
         callbacks.call("on_end", result)
         return result
 
     def _train(
         self,
-        config: Config,
         task: Task,
         directory: RunWriter,
         start: resume.Start,
@@ -140,9 +138,9 @@ class Launch:
         signals = Signals()
         with contextlib.ExitStack() as at_the_end, connect.connect() as cluster:
             hardware = cluster.hardware()
-            check_gpu_nodes(config, hardware)
+            check_gpu_nodes(task.config, hardware)
             display.activity("planning")
-            plan = make_plan(config, hardware)
+            plan = make_plan(task.config, hardware)
             config = plan.config
             host = _plan_hosts(plan, hardware)
             notices = plan.notices + (host.notices if host else [])

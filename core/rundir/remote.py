@@ -160,6 +160,9 @@ class RemoteRun:
         return sorted(int(part[1][5:]) for part in parts if part[2:] == [MANIFEST] and part[1][5:].isdecimal())
 
     def upload(self, source: Path, folder: str, manifest: Manifest) -> None:
+        def send(name: str) -> None:
+            self._store.put_file(str(source / name), self._writable(f"{folder}/{name}"))
+
         own = self.sizes(folder)
         needed = {folder, *(f"{folder}/{name}" for name in (*manifest, MANIFEST, UNFINISHED))}
         if in_the_way := needed & (self._list(folder).keys() - own):
@@ -167,11 +170,7 @@ class RemoteRun:
         self.remove(folder)
         self.write(f"{folder}/{UNFINISHED}", encode_manifest(manifest))
         with self._reporting(), ThreadPoolExecutor(_AT_ONCE) as threads:
-            list(
-                threads.map(
-                    lambda name: self._store.put_file(str(source / name), self._writable(f"{folder}/{name}")), manifest
-                )
-            )
+            list(threads.map(send, manifest))
         sizes = self.sizes(folder)
         if short := [name for name, file in manifest.items() if sizes.get(f"{folder}/{name}") != file["bytes"]]:
             raise StorageError(f"checkpoint.remote: {self.url}/{folder}/{short[0]} did not arrive whole")

@@ -107,7 +107,7 @@ class Loop:
     async def _start(self) -> None:
         self.reporter.profiles.note_start(self.step)
         if self.step == 0 and self.doctor.checks_sampler:  # after a resume, queued groups may be stale
-            self.learners.check_sampler()
+            self.learners.checks_sampler = True
         async with self.learners.lock:
             await self.weight_sync.publish(self.step)
 

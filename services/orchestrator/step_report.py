@@ -58,16 +58,14 @@ class StepReporter:
     async def _save_samples(self, batch: StepBatch) -> None:
         count = self._config.logging.samples
         chosen = batch.trained if count == "all" else batch.trained[:count]
-        if chosen:
-            algorithm = self._config.objective.algorithm
-            factor = (
-                None if algorithm.has_value_head else algorithm.batch_factor(group.scores for group in batch.trained)
-            )
-            groups = await fetch([group.reference for group in chosen], self._config.timeouts.rollout)
-            rows = (row for group in groups for row in sample_rows(group, batch.step, factor))
-            self._run_logger.samples(
-                batch.step, [row | {"tokens": self._token_texts(row["token_ids"].tolist())} for row in rows]
-            )
+        if not chosen:
+            return
+        algorithm = self._config.objective.algorithm
+        factor = None if algorithm.has_value_head else algorithm.batch_factor(group.scores for group in batch.trained)
+        groups = await fetch([group.reference for group in chosen], self._config.timeouts.rollout)
+        rows = (row for group in groups for row in sample_rows(group, batch.step, factor))
+        with_tokens = [row | {"tokens": self._token_texts(row["token_ids"].tolist())} for row in rows]
+        self._run_logger.samples(batch.step, with_tokens)
 
     def _report_peak(self, peak: float) -> None:
         """Beside the plan's estimate: at the first step, when it has grown by a fifth, and when it passes the plan."""

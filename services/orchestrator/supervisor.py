@@ -62,7 +62,7 @@ class Supervisor:
         directory: RunWriter,
         run_logger: RunLogger,
         signals: Signals,
-        mirror: Mirror | None = None,
+        mirror: Mirror | None,
     ) -> None:
         config = self._config = plan.config
         self._task, self._cluster, self._hardware = task, cluster, hardware
@@ -190,17 +190,15 @@ class Supervisor:
             learners.remove()
 
     async def _from_last_checkpoint(self, learners: LearnerGroup, lost_at: float | None) -> bool:
-        checkpoint = await in_thread(
-            self._last_checkpoint, self._mirror.remote if self._mirror and self._loop else None
-        )
+        remote = self._mirror.remote if self._mirror and self._loop else None
+        checkpoint = await in_thread(self._last_checkpoint, remote)
         loop, dispatcher = self._new_loop(learners, checkpoint)
         self._loop = loop
         await self._control.interruptible(self._start(loop, checkpoint, lost_at))
         self.state = "running"
         self._run_logger.activity(f"step {loop.step}/{self._steps}")
-        helpers = map(
-            self._saving_first, (dispatcher.flow(), loop.weight_sync.sync_new_workers(), loop.evaluator.watch())
-        )
+        background = (dispatcher.flow(), loop.weight_sync.sync_new_workers(), loop.evaluator.watch())
+        helpers = map(self._saving_first, background)
         try:
             return await run_with_background(self._train_and_export(loop), loop.checkpoints.watch(), *helpers)
         except LearnerLostError:

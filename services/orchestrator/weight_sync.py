@@ -103,22 +103,18 @@ class WeightSync:
         receivers = len(members) * self._devices
         spec = await self._learners.invite(receivers)
         first_ranks = range(spec.size - receivers, spec.size, self._devices)
-        await self._round(
-            self._learners.connect(spec),
-            [
-                self._await(worker, worker.send(RolloutActor.join, spec, first_rank))
-                for worker, first_rank in zip(members, first_ranks, strict=True)
-            ],
-        )
+        joining = [
+            self._await(worker, worker.send(RolloutActor.join, spec, first_rank))
+            for worker, first_rank in zip(members, first_ranks, strict=True)
+        ]
+        await self._round(self._learners.connect(spec), joining)
         self._members, self.bytes = members, sum(tensor.bytes for tensor in spec.manifest)
 
     async def _broadcast(self, members: list[Sampler], version: int) -> None:
         for worker in members:
             worker.paused = True
-        await self._round(
-            self._learners.send_weights(),
-            [self._await(worker, worker.send(RolloutActor.receive, version)) for worker in members],
-        )
+        receiving = [self._await(worker, worker.send(RolloutActor.receive, version)) for worker in members]
+        await self._round(self._learners.send_weights(), receiving)
         for worker in members:
             if worker.version is None:
                 self._run_logger.event("worker_serving", worker=worker.name, version=version)

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from groupwise.config.marks import Key
 from groupwise.config.secrets import starred, stored
-
-Key = tuple[str, ...]
 
 
 @dataclass(frozen=True)

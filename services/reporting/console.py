@@ -4,7 +4,6 @@ import contextlib
 import re
 import statistics
 from collections import deque
-from collections.abc import Iterator
 from datetime import timedelta
 from typing import TextIO
 
@@ -53,10 +52,8 @@ class Display:
         self._verdict: Verdict | None = None
         self.steps = 0
 
-    @contextlib.contextmanager
-    def live(self) -> Iterator[None]:
-        with self._live if not self._live.disable else contextlib.nullcontext():
-            yield
+    def live(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if self._live.disable else self._live
 
     def say(self, text: str) -> None:
         with contextlib.suppress(OSError):  # a closed pipe or terminal must not end a run

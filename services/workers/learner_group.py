@@ -60,7 +60,8 @@ class LearnerGroup:
         self._in_step = False
         self._shared = True  # whether the model can share a prompt between completions
         self._received: list[Reference[Group]] = []
-        self._checks_sampler = False
+        # If set, until their first update the ranks raise `RunError` if a group's log-probs are not theirs.
+        self.checks_sampler = False
 
     @property
     def are_sound(self) -> bool:
@@ -97,10 +98,6 @@ class LearnerGroup:
             rank.mark_ready()
         return notices[0]
 
-    def check_sampler(self) -> None:
-        """From now until their first update, the ranks raise `RunError` if a group's log-probs are not theirs."""
-        self._checks_sampler = True
-
     async def receive(self, groups: Sequence[Scored]) -> set[int]:
         """Has each rank fetch its share. Returns the places of groups that are lost. With any, no step may follow."""
         references = [group.reference for group in groups]
@@ -109,7 +106,7 @@ class LearnerGroup:
         self._received = []
         summaries = [group.summary for group in groups]
         work = divide(
-            summaries, self._config, len(self._ranks), shared=self._shared, checks_sampler=self._checks_sampler
+            summaries, self._config, len(self._ranks), shared=self._shared, checks_sampler=self.checks_sampler
         )
         by_rank = await together(
             self._call(rank, "a step's groups", LearnerActor.receive, own, {at: references[at] for at in own.groups})

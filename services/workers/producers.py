@@ -60,10 +60,8 @@ class Producers:
         self._accounted_at = time.monotonic()
         # A scorer ends its own slow calls, so one that is silent for longer is itself stuck. It may have to
         # start a process for a call first, and between two calls of a grader it pauses for up to 30 s.
-        slowest = max(
-            (reward.timeout or config.scoring.timeout for reward in config.rewards), default=config.scoring.timeout
-        )
-        self._scoring_patience = slowest + config.timeouts.rollout
+        timeouts = [reward.timeout or config.scoring.timeout for reward in config.rewards]
+        self._scoring_patience = max(timeouts, default=config.scoring.timeout) + config.timeouts.rollout
 
     def restore(self, group: Group) -> Scored:
         """For a group that the driver has itself, as from a checkpoint."""
