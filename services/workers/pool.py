@@ -10,8 +10,7 @@ from typing import Any, Generic, TypeVar
 from groupwise.rundir.directory import Role
 from groupwise.runtime.actor import Actor
 from groupwise.services.cluster.cluster import Reservation
-from groupwise.services.reporting.run_logger import RunLogger
-from groupwise.services.waiting import Changes, cancel
+from groupwise.services.waiting import cancel
 from groupwise.services.workers.handle import WorkerHandle, WorkerLostError
 from groupwise.services.workers.placement import CapacityError, Placement
 from groupwise.services.workers.restarts import Restarts, starting
@@ -34,17 +33,9 @@ class WorkerSpec(Generic[A]):
 class WorkerPool(Generic[A]):
     """Keeps a number of workers of one kind running."""
 
-    def __init__(
-        self,
-        spec: WorkerSpec[A],
-        size: int,
-        placement: Placement,
-        restarts: Restarts,
-        run_logger: RunLogger,
-        changes: Changes,
-    ) -> None:
+    def __init__(self, spec: WorkerSpec[A], size: int, placement: Placement, restarts: Restarts) -> None:
         self._spec, self._placement, self._restarts = spec, placement, restarts
-        self._run_logger, self._changes = run_logger, changes
+        self._run_logger, self._changes = placement.run_logger, placement.changes
         self._wanted = set(range(size))
         self._next_index = size
         self._workers: dict[int, WorkerHandle[A]] = {}

@@ -1,6 +1,5 @@
 """The pools of a run: samplers, scorers, and one for each reward model."""
 
-from collections.abc import Callable
 from typing import Any
 
 from groupwise.config.planned import PlannedConfig
@@ -13,16 +12,16 @@ from groupwise.services.workers.actor_config import for_actors
 from groupwise.services.workers.colocation import Colocation
 from groupwise.services.workers.downloads import Downloads
 from groupwise.services.workers.handle import WorkerHandle
+from groupwise.services.workers.placement import Placement
 from groupwise.services.workers.pool import WorkerPool, WorkerSpec
+from groupwise.services.workers.restarts import Restarts
 from groupwise.weight_sync.transport import choose_transport
 
 
 class Pools:
     """All of a run's workers but the learners."""
 
-    def __init__(
-        self, config: PlannedConfig, new_pool: Callable[[WorkerSpec[Any], int], WorkerPool[Any]], downloads: Downloads
-    ) -> None:
+    def __init__(self, config: PlannedConfig, placement: Placement, restarts: Restarts, downloads: Downloads) -> None:
         async def start_sampler(worker: WorkerHandle[RolloutActor]) -> None:
             await downloads.before_start(worker)
             async with self.colocation.alone():
@@ -42,9 +41,9 @@ class Pools:
             label: WorkerSpec("reward", f"reward-model{index}", RewardModelActor, (args,), start_model, args.gpus)
             for index, (label, args) in enumerate(reward_models(for_actors(config)).items())
         }
-        self.samplers: WorkerPool[RolloutActor] = new_pool(sampler, config.rollout.workers)
-        self.scorers: WorkerPool[RewardActor] = new_pool(scorer, config.scoring.workers)
-        self.reward_models = {label: new_pool(spec, 1) for label, spec in models.items()}
+        self.samplers = WorkerPool(sampler, config.rollout.workers, placement, restarts)
+        self.scorers = WorkerPool(scorer, config.scoring.workers, placement, restarts)
+        self.reward_models = {label: WorkerPool(spec, 1, placement, restarts) for label, spec in models.items()}
         self.colocation = Colocation(self.samplers, choose_transport(config.rollout))
         self._all: list[WorkerPool[Any]] = [self.samplers, self.scorers, *self.reward_models.values()]
 

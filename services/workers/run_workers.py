@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 from groupwise.config.planned import PlannedConfig
 from groupwise.rundir.writer import RunWriter
@@ -13,7 +12,6 @@ from groupwise.services.waiting import Changes
 from groupwise.services.workers.downloads import downloads_by_role
 from groupwise.services.workers.learner_group import LearnerGroup
 from groupwise.services.workers.placement import Placement
-from groupwise.services.workers.pool import WorkerPool, WorkerSpec
 from groupwise.services.workers.pools import Pools
 from groupwise.services.workers.producers import Producers
 from groupwise.services.workers.restarts import Restarts
@@ -31,16 +29,13 @@ class RunWorkers:
         run_logger: RunLogger,
         step: Callable[[], int],
     ) -> None:
-        self._config, self._run_logger = config, run_logger
+        self._config = config
         self.changes = Changes()
         self.placement = Placement(config, cluster, hardware, directory, run_logger, self.changes)
         self.restarts = Restarts(config.recovery, run_logger, step)
         self._downloads = downloads_by_role(config)
-        self.pools = Pools(config, self._new_pool, self._downloads["rollout"])
+        self.pools = Pools(config, self.placement, self.restarts, self._downloads["rollout"])
         self.producers = Producers(config, self.pools, cluster, self.changes)
-
-    def _new_pool(self, spec: WorkerSpec[Any], size: int) -> WorkerPool[Any]:
-        return WorkerPool(spec, size, self.placement, self.restarts, self._run_logger, self.changes)
 
     def outages(self) -> list[str]:
         """What workers are waiting for. Also called from the heartbeat's thread."""
