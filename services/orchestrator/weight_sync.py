@@ -1,7 +1,7 @@
 """Gets the learner's weights to every sampler, through a broadcast group that is rebuilt when its members change."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import RunError
@@ -126,7 +126,7 @@ class WeightSync:
         except WorkerLostError as loss:
             raise BroadcastError(str(loss)) from None
 
-    async def _round(self, senders: list[Awaitable[None]], receivers: list[Awaitable[None]]) -> None:
+    async def _round(self, senders: Sequence[Awaitable[None]], receivers: Sequence[Awaitable[None]]) -> None:
         """At the first failure, releases the other members, and waits until all have left the group."""
         tasks = [asyncio.ensure_future(call) for call in (*senders, *receivers)]
         try:
