@@ -107,7 +107,7 @@ class Loop:
     async def _start(self) -> None:
         self.reporter.profiles.note_start(self.step)
         if self.step == 0 and self.doctor.checks_sampler:  # after a resume, queued groups may be stale
-            self.learners.check_sampler()
+            self.learners.checks_sampler = True
         async with self.learners.lock:
             await self.weight_sync.publish(self.step)
 
@@ -183,5 +183,5 @@ class Loop:
             raise RunError(f"no prompt was left to train on: {self.source.ledger()}")
         if not self.source.done:
             self.run_logger.event("early_stop", f"Stopping early: {self.best.out_of_patience}.")
-        self.run_logger.activity("saving the model")
+        self.run_logger.display.activity("saving the model")
         await self.save()

@@ -62,7 +62,7 @@ class Supervisor:
         directory: RunWriter,
         run_logger: RunLogger,
         signals: Signals,
-        mirror: Mirror | None = None,
+        mirror: Mirror | None,
     ) -> None:
         config = self._config = plan.config
         self._task, self._cluster, self._hardware = task, cluster, hardware
@@ -190,17 +190,15 @@ class Supervisor:
             learners.remove()
 
     async def _from_last_checkpoint(self, learners: LearnerGroup, lost_at: float | None) -> bool:
-        checkpoint = await in_thread(
-            self._last_checkpoint, self._mirror.remote if self._mirror and self._loop else None
-        )
+        remote = self._mirror.remote if self._mirror and self._loop else None
+        checkpoint = await in_thread(self._last_checkpoint, remote)
         loop, dispatcher = self._new_loop(learners, checkpoint)
         self._loop = loop
         await self._control.interruptible(self._start(loop, checkpoint, lost_at))
         self.state = "running"
-        self._run_logger.activity(f"step {loop.step}/{self._steps}")
-        helpers = map(
-            self._saving_first, (dispatcher.flow(), loop.weight_sync.sync_new_workers(), loop.evaluator.watch())
-        )
+        self._run_logger.display.activity(f"step {loop.step}/{self._steps}")
+        background = (dispatcher.flow(), loop.weight_sync.sync_new_workers(), loop.evaluator.watch())
+        helpers = map(self._saving_first, background)
         try:
             return await run_with_background(self._train_and_export(loop), loop.checkpoints.watch(), *helpers)
         except LearnerLostError:
@@ -235,7 +233,7 @@ class Supervisor:
             run_logger.notice(
                 f"The schedule keeps its {horizon} steps; after them the rate stays at optimizer.min_lr_ratio."
             )
-        run_logger.activity("starting the workers")
+        run_logger.display.activity("starting the workers")
         started = time.monotonic()
         with starting("the learners", replacing=self.state == "running"):
             notices = await loop.learners.start(horizon, checkpoint.path if checkpoint else None)
@@ -262,7 +260,7 @@ class Supervisor:
         dispatcher = Dispatcher(state.queue, draws, producers, self._breakers, changes, state.groups, curriculum)
         doctor = HealthMonitor(config.doctor, config.objective, directory, run_logger, step)
         weight_sync = WeightSync(config, learners, samplers, run_logger, changes, dispatcher.publish)
-        evaluated = (row["step"] for row in directory.evals())
+        evaluated = {row["step"] for row in directory.evals()}
         loop = Loop(
             dispatcher,
             learners,

@@ -1,7 +1,7 @@
 """Gets the learner's weights to every sampler, through a broadcast group that is rebuilt when its members change."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import RunError
@@ -103,22 +103,18 @@ class WeightSync:
         receivers = len(members) * self._devices
         spec = await self._learners.invite(receivers)
         first_ranks = range(spec.size - receivers, spec.size, self._devices)
-        await self._round(
-            self._learners.connect(spec),
-            [
-                self._await(worker, worker.send(RolloutActor.join, spec, first_rank))
-                for worker, first_rank in zip(members, first_ranks, strict=True)
-            ],
-        )
+        joining = [
+            self._await(worker, worker.send(RolloutActor.join, spec, first_rank))
+            for worker, first_rank in zip(members, first_ranks, strict=True)
+        ]
+        await self._round(self._learners.connect(spec), joining)
         self._members, self.bytes = members, sum(tensor.bytes for tensor in spec.manifest)
 
     async def _broadcast(self, members: list[Sampler], version: int) -> None:
         for worker in members:
             worker.paused = True
-        await self._round(
-            self._learners.send_weights(),
-            [self._await(worker, worker.send(RolloutActor.receive, version)) for worker in members],
-        )
+        receiving = [self._await(worker, worker.send(RolloutActor.receive, version)) for worker in members]
+        await self._round(self._learners.send_weights(), receiving)
         for worker in members:
             if worker.version is None:
                 self._run_logger.event("worker_serving", worker=worker.name, version=version)
@@ -130,7 +126,7 @@ class WeightSync:
         except WorkerLostError as loss:
             raise BroadcastError(str(loss)) from None
 
-    async def _round(self, senders: list[Awaitable[None]], receivers: list[Awaitable[None]]) -> None:
+    async def _round(self, senders: Sequence[Awaitable[None]], receivers: Sequence[Awaitable[None]]) -> None:
         """At the first failure, releases the other members, and waits until all have left the group."""
         tasks = [asyncio.ensure_future(call) for call in (*senders, *receivers)]
         try:
