@@ -52,7 +52,7 @@ class Evaluator:
         """Returns when training may go on. Call `until_done` first."""
         step, self._owed = state.global_step, False
         if self.task.config.eval.blocking or last:
-            self.run_logger.display.activity(f"step {step}: evaluating")
+            self.run_logger.activity(f"step {step}: evaluating")
             report(step, await self._run(state, functools.partial(self.producers.serving, step)))
             return
         await self.weight_sync.hold()

@@ -35,7 +35,7 @@ class HealthMonitor:
         """Call after each step and evaluation. Returns a finding if the run should stop for it."""
         diagnosis = diagnose(self._history.current(self._settings))
         self._findings = diagnosis.findings
-        self._run_logger.display.health(diagnosis)
+        self._run_logger.health(diagnosis)
         for finding in self._findings:
             if finding.severity == "info":
                 continue

@@ -183,5 +183,5 @@ class Loop:
             raise RunError(f"no prompt was left to train on: {self.source.ledger()}")
         if not self.source.done:
             self.run_logger.event("early_stop", f"Stopping early: {self.best.out_of_patience}.")
-        self.run_logger.display.activity("saving the model")
+        self.run_logger.activity("saving the model")
         await self.save()

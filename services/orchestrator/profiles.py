@@ -43,7 +43,7 @@ class StepProfiles:
         if self._recording is None:
             return
         step, draft = self._recording
-        self._run_logger.display.activity(f"writing the profile of step {step}")
+        self._run_logger.activity(f"writing the profile of step {step}")
         async with learners.lock:
             problems = await learners.save_profile(draft)
         self._recording, target = None, self._directory.profile_dir(step)

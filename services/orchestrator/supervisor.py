@@ -196,7 +196,7 @@ class Supervisor:
         self._loop = loop
         await self._control.interruptible(self._start(loop, checkpoint, lost_at))
         self.state = "running"
-        self._run_logger.display.activity(f"step {loop.step}/{self._steps}")
+        self._run_logger.activity(f"step {loop.step}/{self._steps}")
         background = (dispatcher.flow(), loop.weight_sync.sync_new_workers(), loop.evaluator.watch())
         helpers = map(self._saving_first, background)
         try:
@@ -233,7 +233,7 @@ class Supervisor:
             run_logger.notice(
                 f"The schedule keeps its {horizon} steps; after them the rate stays at optimizer.min_lr_ratio."
             )
-        run_logger.display.activity("starting the workers")
+        run_logger.activity("starting the workers")
         started = time.monotonic()
         with starting("the learners", replacing=self.state == "running"):
             notices = await loop.learners.start(horizon, checkpoint.path if checkpoint else None)

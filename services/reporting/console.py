@@ -63,7 +63,6 @@ class Display:
                 self._console.print(printable(text), soft_wrap=True)
 
     def activity(self, text: str) -> None:
-        """For the live line only."""
         self._live.update(self._task, description=text)
 
     def step(self, step: int, metrics: Metrics) -> None:

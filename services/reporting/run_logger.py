@@ -12,6 +12,7 @@ from groupwise.masking import masked
 from groupwise.records import Metrics
 from groupwise.rundir.files import encode
 from groupwise.rundir.writer import RunWriter
+from groupwise.services.doctor.history import Diagnosis
 from groupwise.services.reporting.callbacks import Callbacks
 from groupwise.services.reporting.console import Display
 from groupwise.services.reporting.trackers import Tracker
@@ -31,6 +32,13 @@ class RunLogger:
     def follow(self, step: Callable[[], int], steps: int) -> None:
         """Events record the step that this function gives; until then, 0. `steps` is the run's length."""
         self._step, self.display.steps = step, steps
+
+    def activity(self, text: str) -> None:
+        """For the live line only."""
+        self.display.activity(text)
+
+    def health(self, diagnosis: Diagnosis) -> None:
+        self.display.health(diagnosis)
 
     def event(self, kind: str, message: str | None = None, *, show: bool = True, **details: Any) -> None:
         message = message and scrubbed(message)
