@@ -81,7 +81,7 @@ class Prompter:
 
     @functools.cached_property
     def _probe(self) -> str:
-        return self.template([{"role": "user", "content": _PROBE}])
+        return self.template([{"role": "user", "content": _PROBE}], self.tools)
 
     @functools.cached_property
     def _turn_marks(self) -> tuple[str, str] | None:
@@ -96,10 +96,9 @@ class Prompter:
             return False
         if not self._turn_marks or self._turn_marks[0] not in question:
             return False
-        if self._turn_marks[1] not in question or self._system or self.tools:
-            lack = (
-                "system prompt and tools cannot be added" if self._system or self.tools else "model's turn is not open"
-            )
+        has_additions = self._system or self.tools
+        if has_additions or self._turn_marks[1] not in question:
+            lack = "system prompt and tools cannot be added" if has_additions else "model's turn is not open"
             raise InputError(
                 f"the prompt has been through the chat template already, and the {lack}; give the bare question or "
                 "its messages, or set data.chat to say whether it is to be templated"
@@ -143,20 +142,20 @@ class Prompter:
         if prefilled and messages[-1].get("tool_calls"):
             raise InputError("the prompt ends with a tool call; add the tool's answer, or take the call away")
         shown = _with_images(messages, images)
-        options: dict[str, Any] = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
-        options["tools"] = tools or None
-        text = self.template(shown, **options)
+        options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+        text = self.template(shown, tools, **options)
         if tools and tools[0]["function"]["name"] not in text:
             raise InputError("tools: the model has no chat template that shows it any tools; see model.chat_template")
         if any("tool_calls" in message for message in shown):
             bare = [{key: value for key, value in message.items() if key != "tool_calls"} for message in shown]
             with contextlib.suppress(TemplateRefusalError):
-                if self.template(bare, **options) == text:
+                if self.template(bare, tools, **options) == text:
                     raise InputError("the chat template leaves out the prompt's tool calls; see model.chat_template")
         return messages, text
 
-    def template(self, messages: Messages, **options: Any) -> str:
-        settings: dict[str, Any] = {"add_generation_prompt": True} | ({"tools": self.tools} if self.tools else {})
+    def template(self, messages: Messages, tools: Sequence[dict[str, Any]] | None = None, **options: Any) -> str:
+        defaults = {"add_generation_prompt": True, "tools": tools or None}
+        options = defaults | options | self._template_kwargs
         if self._image_token is not None:
             messages = list(map(_in_parts, messages))
         elif any(part["type"] == "image" for message in messages for part in _in_parts(message)["content"]):
@@ -164,11 +163,7 @@ class Prompter:
         else:
             messages = [message | {"content": message_text(message)} for message in messages]
         try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    messages, tokenize=False, **settings | options | self._template_kwargs
-                )
-            )
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except (TemplateError, ValueError, TypeError) as error:
             raise TemplateRefusalError(f"the chat template refuses this prompt: {error}") from None
 

@@ -40,7 +40,8 @@ class ChatTemplate:
     """A model's chat template, from which the tokens between two turns are derived."""
 
     def __init__(self, prompter: Prompter, tokenizer: Any, stop_ids: frozenset[int]) -> None:
-        self.tokenizer, self._prompter, self._stop_ids = tokenizer, prompter, stop_ids
+        self.tokenizer, self._stop_ids = tokenizer, stop_ids
+        self.text = prompter.template
         self.source = str(tokenizer.chat_template) if prompter.chat else ""
         self.declares_responses = bool(getattr(tokenizer, "response_template", None))
         stops = {token: tokenizer.decode([token]) for token in stop_ids}
@@ -48,10 +49,6 @@ class ChatTemplate:
         written = self.source + (str(tokenizer.eos_token) if "eos_token" in self.source else "")
         self._closers = {token for token, text in stops.items() if text in written and text not in _OPENERS}
         self._dummy_turn = functools.lru_cache(1024)(self._make_dummy_turn)
-
-    def text(self, messages: Messages, tools: Schemas | None = None, **options: Any) -> str:
-        options["tools"] = tools or None
-        return self._prompter.template(messages, **options)
 
     def ended(self, turn: dict[str, Any], tools: Schemas | None = None) -> str:
         """A conversation that ends with this turn."""
