@@ -66,8 +66,6 @@ class _QueryBatcher:
 
 
 def _episode_resources(config: Config) -> EpisodeResources:
-    from groupwise.models.loading import load_tokenizer
-
     settings, tools = config.episode, ToolExecutor(config)
     uncut = config.with_values({"episode.max_observation_tokens": 2**24, "tools": ()})
     dialogue = load_dialogue(config)
@@ -78,7 +76,6 @@ def _episode_resources(config: Config) -> EpisodeResources:
         HostPool(config, at_once=bool(settings.function or settings.environments or settings.mcp or tools.needs_host)),
         Endpoint(settings.host),
         asyncio.Semaphore(settings.commands),
-        len(load_tokenizer(config.model)),
     )
 
 

@@ -20,8 +20,6 @@ from groupwise.config.schema import Config
 from groupwise.errors import InputError
 from groupwise.records import Completion, Messages
 
-__all__ = ["Dialogue", "ParsedTurn"]
-
 _LONGEST_TOKEN = 64  # characters; what lies beyond so many for each allowed token is cut without being tokenised
 _MARKER_TOKENS = 24  # at the end of a context, enough for the marker that opens reasoning
 _REMEDY = "choose a model that was trained to call tools, set model.chat_template, or use episode.function"
@@ -54,6 +52,7 @@ class Dialogue:
         self._tokenizer, self._model = tokenizer, config.model.name
         self._prompter = Prompter(config, tokenizer, None)
         self._template = ChatTemplate(self._prompter, tokenizer, stop_ids)
+        self.vocabulary = len(tokenizer)
         self._limit = config.episode.max_observation_tokens
         added = tokenizer.added_tokens_decoder.values()
         self._tags = _any_of([token.content for token in added if token.special or "<" in token.content])

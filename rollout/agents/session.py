@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Awaitable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,12 +41,16 @@ class ChatRequest:
     """A chat request, in the same form for every API."""
 
     messages: Messages  # as chat templates take them
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    max_tokens: int | None = None
-    stop: tuple[str, ...] = ()
+    tools: list[dict[str, Any]]
+    max_tokens: int | None
+    stop: tuple[str, ...]
 
     def __post_init__(self) -> None:
         check_tools(self.tools)
+
+    @functools.cached_property
+    def key(self) -> RequestKey:
+        return RequestKey.of(self.messages, self.tools)
 
 
 @dataclass(frozen=True)
@@ -64,8 +69,8 @@ class ChatReply:
 class Session:
     """Answers an agent's requests in one episode, and records them as its turns."""
 
-    def __init__(self, config: Config, trajectory: Trajectory, dialogue: Dialogue, vocabulary: int) -> None:
-        self._trajectory, self._dialogue, self._vocabulary = trajectory, dialogue, vocabulary
+    def __init__(self, config: Config, trajectory: Trajectory, dialogue: Dialogue) -> None:
+        self._trajectory, self._dialogue = trajectory, dialogue
         self._keeps_reasoning, self._has_images = config.episode.keep_reasoning, bool(config.data.image_column)
         self._history = History()
         self._refusals = 0
@@ -123,11 +128,11 @@ class Session:
             shown.append(message)
         return shown
 
-    def _context(self, request: ChatRequest, key: RequestKey, dialogue: Dialogue) -> tuple[TokenIds, bool, str | None]:
+    def _context(self, request: ChatRequest, dialogue: Dialogue) -> tuple[TokenIds, bool, str | None]:
         """Its tokens, whether they hold reasoning, and why it was rendered afresh if that is the setting's doing."""
         if self._has_images:
             raise InputError("the endpoint takes text only, and this run has data.image_column")
-        earlier = self._history.extended(key)
+        earlier = self._history.extended(request.key)
         if earlier and (self._keeps_reasoning or not earlier.has_reasoning):
             new = self._shown(request.messages, len(earlier.key.messages))
             between = np.array(dialogue.between(int(earlier.token_ids[-1]), new), np.int32)
@@ -148,10 +153,9 @@ class Session:
                 raise InputError(f"n: each choice is a turn, and for {count} more {error}") from None
 
     def count(self, request: ChatRequest) -> int:
-        key = RequestKey.of(request.messages, request.tools)
-        if estimate := self._estimate_if_huge(key):
+        if estimate := self._estimate_if_huge(request.key):
             return estimate
-        return len(self._context(request, key, self._dialogue.with_tools(request.tools))[0])
+        return len(self._context(request, self._dialogue.with_tools(request.tools))[0])
 
     async def _sample(
         self, context: TokenIds, most: int | None, stop: tuple[str, ...], why: str, choices: int = 1
@@ -175,24 +179,17 @@ class Session:
     async def chat(self, request: ChatRequest, choices: int = 1) -> list[ChatReply]:
         """A request that fails or is abandoned part-way leaves none of its choices in the episode."""
         self._check_choices(choices)
-        key = RequestKey.of(request.messages, request.tools)
-        if estimate := self._estimate_if_huge(key):
+        if estimate := self._estimate_if_huge(request.key):
             self.ending = "tokens"
             raise ContextLengthError(estimate, self.max_context)
         dialogue = self._dialogue.with_tools(request.tools)
-        context, has_reasoning, why = self._context(request, key, dialogue)
-        why = why or self._history.why_it_forks(key)
+        context, has_reasoning, why = self._context(request, dialogue)
+        why = why or self._history.why_it_forks(request.key)
         turns = await self._sample(context, request.max_tokens, request.stop, why, choices)
-        return [self._reply(request, key, dialogue, context, turn, has_reasoning) for turn in turns]
+        return [self._reply(request, dialogue, context, turn, has_reasoning) for turn in turns]
 
     def _reply(
-        self,
-        request: ChatRequest,
-        key: RequestKey,
-        dialogue: Dialogue,
-        context: TokenIds,
-        turn: Completion,
-        has_reasoning: bool,
+        self, request: ChatRequest, dialogue: Dialogue, context: TokenIds, turn: Completion, has_reasoning: bool
     ) -> ChatReply:
         parsed = dialogue.read(context.tolist(), turn)
         stop = min((text for text in request.stop if text in parsed.content), key=parsed.content.find, default=None)
@@ -204,7 +201,7 @@ class Session:
         reply = {"role": "assistant", "content": content} | ({"tool_calls": entries} if entries else {})
         token_ids = np.concatenate([context, turn.token_ids])
         whole = reply | {"reasoning_content": parsed.reasoning}
-        self._history.record(key, whole, token_ids, has_reasoning=has_reasoning or bool(parsed.reasoning))
+        self._history.record(request.key, whole, token_ids, has_reasoning=has_reasoning or bool(parsed.reasoning))
         first = next((place for place, message in enumerate(request.messages) if message["role"] == "assistant"), None)
         self.messages = [*(request.messages[first:] if first is not None else ()), reply | {"content": turn.text}]
         calls = [{"id": entry["id"]} | entry["function"] for entry in entries]
@@ -213,8 +210,9 @@ class Session:
 
     async def generate(self, token_ids: list[int], most: int | None, stop: tuple[str, ...]) -> Completion:
         """For a client that keeps the tokens itself."""
-        if not token_ids or min(token_ids) < 0 or max(token_ids) >= self._vocabulary or self._has_images:
-            raise InputError(f"token_ids must be text tokens of the model, from 0 to {self._vocabulary - 1}")
+        vocabulary = self._dialogue.vocabulary
+        if not token_ids or min(token_ids) < 0 or max(token_ids) >= vocabulary or self._has_images:
+            raise InputError(f"token_ids must be text tokens of the model, from 0 to {vocabulary - 1}")
         [turn] = await self._sample(np.array(token_ids, np.int32), most, stop, "its tokens extend no earlier turn")
         self.messages.append({"role": "assistant", "content": turn.text})
         return turn

@@ -34,7 +34,6 @@ class EpisodeResources:
     hosts: HostPool
     endpoint: Endpoint
     commands: asyncio.Semaphore
-    vocabulary: int
 
     def close(self) -> None:
         self.tools.close()
@@ -62,7 +61,7 @@ class EpisodeRunner:
             dialogue = dialogue.with_tools(list(self._prompt.tools))
         self._offered = [tool["function"]["name"] for tool in dialogue.tools]
         self._conversation = Conversation(self._prompt, trajectory, dialogue)
-        self._session = Session(config, trajectory, resources.agents_dialogue, resources.vocabulary)
+        self._session = Session(config, trajectory, resources.agents_dialogue)
         self._handle = EpisodeHandle(resources.hosts, self._serve)
         self._calls = self._failures = 0
         self._unparsed: list[str] = []
@@ -136,10 +135,10 @@ class EpisodeRunner:
     async def _play(self) -> EpisodeResult:
         if (environment := self._prompt.environment) is None:
             return await self._act()
-        row = {
-            name: value for name, value in self._prompt.columns.items() if not environment or name != ENVIRONMENT_COLUMN
-        }
-        row |= {"prompt": self._conversation.opening} if "prompt" not in row else {}
+        row = dict(self._prompt.columns)
+        if environment:
+            row.pop(ENVIRONMENT_COLUMN, None)
+        row.setdefault("prompt", self._conversation.opening)
         observation, self._methods = await self._in_host("reset", environment, row)
         if observation:
             self._conversation.observe(observation, "user", glued=True)
