@@ -2,8 +2,8 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import AttentionInterface, DynamicLayer
 
 from groupwise.models.transformers_compat import sdpa_attention
@@ -24,17 +24,11 @@ class _PreallocatedLayer(DynamicLayer):  # type: ignore[misc]
         end = start + key_states.shape[2]
         keys, values = self._buffers
         if end > keys.shape[2]:
-            keys, values = self._buffers = (
-                _lengthened(keys, end + SPARE_TOKENS),
-                _lengthened(values, end + SPARE_TOKENS),
-            )
+            padding = (0, 0, 0, end + SPARE_TOKENS - keys.shape[2])
+            keys, values = self._buffers = functional.pad(keys, padding), functional.pad(values, padding)
         keys[:, :, start:end], values[:, :, start:end] = key_states, value_states
         self.keys, self.values = keys[:, :, :end], values[:, :, :end]
         return self.keys, self.values
-
-
-def _lengthened(states: Tensor, tokens: int) -> Tensor:
-    return torch.nn.functional.pad(states, (0, 0, 0, tokens - states.shape[2]))
 
 
 def preallocate_cache(cache: Any) -> None:
@@ -52,7 +46,7 @@ def _attention(
     by_head = options.get("position_bias") is not None or (attention_mask is not None and attention_mask.shape[1] > 1)
     if tokens > 1 or heads == key.shape[1] or by_head:
         return sdpa_attention(module, query, key, value, attention_mask, **options), None
-    output = torch.nn.functional.scaled_dot_product_attention(
+    output = functional.scaled_dot_product_attention(
         query.reshape(rows, key.shape[1], -1, size), key, value, attention_mask, scale=options.get("scaling")
     )
     return output.reshape(rows, 1, heads, -1), None

@@ -144,11 +144,8 @@ class TransformersEngine:
                     job.result.set_exception(error)
             return True
 
-        mixture = (
-            ReferenceMixture(self._reference, queries, self._device)
-            if any(query.mixture for query in queries)
-            else None
-        )
+        is_mixed = any(query.mixture for query in queries)
+        mixture = ReferenceMixture(self._reference, queries, self._device) if is_mixed else None
         batch = BatchSampler(queries, self._config.sampling, is_over, mixture)
 
         def at_token_boundary(*_: Any, **__: Any) -> Tensor:

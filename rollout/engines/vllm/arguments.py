@@ -13,8 +13,10 @@ from groupwise.errors import InputError
 from groupwise.models.hub import is_on_hub
 from groupwise.models.loading import config_overrides, context_length, load_architecture, load_tokenizer, model_folder
 from groupwise.models.vision import family_of
-from groupwise.rollout.engines.vllm import adapter, kept
+from groupwise.rollout.engines.vllm import adapter
 from groupwise.weight_sync.transport import choose_transport
+
+_TIES = 16  # top-k keeps all that are level with the last, which in bfloat16 is common
 
 
 def _is_hybrid(architecture: Any) -> bool:
@@ -118,7 +120,8 @@ def engine_arguments(config: PlannedConfig) -> dict[str, Any]:
         fixed["mm_device_do_normalize"] = False  # or Qwen's tower normalises our pixels a second time
     elif architecture.get_text_config() is not architecture:
         fixed["language_model_only"] = True
-    fixed |= kept.engine_arguments(config, architecture.get_text_config().vocab_size)
+    if config.renormalises:
+        fixed["max_logprobs"] = min(config.top_k_in_vllm + _TIES, architecture.get_text_config().vocab_size)
     if config.replays_routes:
         fixed |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}
     fixed |= adapter.engine_arguments(config)

@@ -11,15 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from groupwise.config.schema import Config
 from groupwise.records import KeptSets
 from groupwise.records.packed_ids import IdPacker
-
-_TIES = 16  # top-k keeps all that are level with the last, which in bfloat16 is common
-
-
-def engine_arguments(config: Config, vocabulary: int) -> dict[str, Any]:
-    return {"max_logprobs": min(config.top_k_in_vllm + _TIES, vocabulary)} if config.renormalises else {}
 
 
 class LogprobReader:
