@@ -44,10 +44,9 @@ class Endpoint:
         self._url = ""
 
     async def _start(self) -> None:
+        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
         try:
-            listener = socket.create_server(
-                (self._host, 0), family=socket.AF_INET6 if ":" in self._host else socket.AF_INET
-            )
+            listener = socket.create_server((self._host, 0), family=family)
         except OSError as error:
             raise RunError(f"episode.host: cannot listen on {self._host}: {error.strerror}") from None
         name = reached_as(self._host)

@@ -25,13 +25,11 @@ def as_json(value: Any, status: int = 200) -> web.Response:
 
 def as_events(events: Iterable[tuple[str | None, Any]]) -> web.Response:
     """Server-sent events, each with any name. They are sent together, once the turn is whole."""
-    lines = (
-        (f"event: {name}\n".encode() if name else b"")
-        + b"data: "
-        + (data if isinstance(data, bytes) else encode(data))
-        + b"\n"
-        for name, data in events
-    )
+    lines = []
+    for name, data in events:
+        if name:
+            lines.append(f"event: {name}\n".encode())
+        lines.append(b"data: " + (data if isinstance(data, bytes) else encode(data)) + b"\n")
     return web.Response(body=b"".join(lines), content_type="text/event-stream")
 
 

@@ -31,9 +31,9 @@ class EnvironmentInstance:
         function = getattr(self._environment, method)
         call = functools.partial(function, **keywords_of(function, keywords))
         try:
-            return await (
-                call() if inspect.iscoroutinefunction(function) else asyncio.wrap_future(self._thread.submit(call))
-            )
+            if inspect.iscoroutinefunction(function):
+                return await call()
+            return await asyncio.wrap_future(self._thread.submit(call))
         except asyncio.CancelledError:
             self.is_reusable = False
             raise

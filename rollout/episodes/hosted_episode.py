@@ -54,9 +54,8 @@ class HostedEpisode:
 
     async def play(self, seed: int, row: dict[str, Any], messages: Messages, access: EndpointAccess) -> EpisodeResult:
         assert self._code.function is not None
-        return EpisodeResult.of(
-            await self._code.function(Episode(self._call_worker, seed, row, messages, self._state, access))
-        )
+        episode = Episode(self._call_worker, seed, row, messages, self._state, access)
+        return EpisodeResult.of(await self._code.function(episode))
 
     async def call_async_tool(self, name: str, keywords: dict[str, Any]) -> ToolResult:
         tool = self._code.tools[name]

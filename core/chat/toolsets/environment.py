@@ -36,14 +36,10 @@ def class_of(factory: Callable[[], Any]) -> type:
 @functools.cache
 def tools_of(kind: type) -> dict[str, Tool]:
     """An environment's methods as tools, for schemas and argument checks only: they have no real instance."""
-    methods = {
-        name: function
-        if isinstance(inspect.getattr_static(kind, name), staticmethod)
-        else types.MethodType(function, kind)
-        for name, function in inspect.getmembers(kind, inspect.isfunction)
-        if not name.startswith("_") and name not in ("reset", "get_reward")
-    }
-    return {
-        name: Tool(Function.model_construct(name=f"{kind.__name__}:{name}", function=method))
-        for name, method in methods.items()
-    }
+    tools = {}
+    for name, function in inspect.getmembers(kind, inspect.isfunction):
+        if not name.startswith("_") and name not in ("reset", "get_reward"):
+            is_static = isinstance(inspect.getattr_static(kind, name), staticmethod)
+            method = function if is_static else types.MethodType(function, kind)
+            tools[name] = Tool(Function.model_construct(name=f"{kind.__name__}:{name}", function=method))
+    return tools
