@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.profiler import record_function
@@ -16,9 +18,8 @@ from groupwise.learner.backend.deepspeed_compat import full_shape
 from groupwise.learner.backend.process_group import all_gather, current_dims
 from groupwise.learner.backend.sequence_parallel import RowSplit
 from groupwise.learner.batching.inputs import filler
-from groupwise.learner.batching.micro_batches import GroupSlice
 from groupwise.learner.batching.packing import MicroBatch, lay_out
-from groupwise.learner.batching.rank_work import MiniBatchWork, deal
+from groupwise.learner.batching.rank_work import MiniBatchWork, deal, select_slices
 from groupwise.learner.checkpoint import snapshots
 from groupwise.learner.checkpoint.tensor_files import BackgroundWriter
 from groupwise.learner.losses.objectives import Sums, Totals, micro_batch_loss, tally_of
@@ -66,7 +67,8 @@ class Learner:
         )
         self.progress = 0  # grows with any work done, for the heartbeat
         self.bucket_bytes = int(config.learner.bucket_mb * 2**20)
-        self.has_updated = self._has_gradient = False
+        self.has_updated = False
+        self._gradient: Literal["none", "partial", "whole"] = "none"
         saved = snapshots.read_state(checkpoint) if checkpoint else None
         self.state = LearnerState(**saved["learner"]) if saved else LearnerState(0.0)
         if config.objective.kl_target is None or not self.state.kl_coef:
@@ -155,10 +157,12 @@ class Learner:
         if not isinstance(batch, MiniBatch):
             [batch], prepared_metrics = self.prepare([self._plan(batch)], dict(enumerate(batch)))
             return prepared_metrics | self.forward_backward(batch)
+        self._refuse_partial_gradient()
+        self._gradient = "partial"
         with self.meter.phase("forward_backward"):
             sums = [(micro_batch, self._accumulate(micro_batch, batch.totals)) for micro_batch in batch.micro_batches]
             tally = tally_of([own for micro_batch, own in sums if not micro_batch.is_filler])
-        self._has_gradient = True
+        self._gradient = "whole"
         return self.over_all_ranks(tally).values()
 
     def optim_step(self, lr: float) -> float | None:
@@ -166,12 +170,13 @@ class Learner:
 
         A gradient that is not finite is dropped, and the result is None.
         """
-        if not self._has_gradient:
+        self._refuse_partial_gradient()
+        if self._gradient == "none":
             raise InputError("optim_step has no gradient to apply; call forward_backward first")
         if not 0 <= lr < math.inf:
             raise InputError(f"optim_step: the learning rate must be finite and at least 0, not {lr}")
         with self.meter.phase("optimizer"):
-            grad_norm, self._has_gradient = self.engine.step(lr), False
+            grad_norm, self._gradient = self.engine.step(lr), "none"
         if grad_norm is not None:
             self.state.skipped_in_a_row, self.has_updated = 0, True
             return grad_norm
@@ -184,21 +189,27 @@ class Learner:
             )
         return None
 
+    def _refuse_partial_gradient(self) -> None:
+        if self._gradient == "partial":
+            raise RunError("forward_backward failed and left part of a gradient; save the model, and load it anew")
+
     def _plan(self, data: Sequence[Datum]) -> MiniBatchWork:
-        unit_size, parts = self.config.objective.algorithm.unit_size, []
+        algorithm, parts = self.config.objective.algorithm, []
         vocabulary = self.model.config.get_text_config().vocab_size
         for place, datum in enumerate(data):
             sizes = GroupSizes.of(datum.prompt, datum.hinted_prompt, datum.completions)
-            members = tuple(index for index, count in enumerate(sizes.loss_tokens) if count)
+            usable = [index for index, count in enumerate(sizes.loss_tokens) if count]
             sequences = (datum.prompt, *(completion.token_ids for completion in datum.completions))
             if any(ids.min() < 0 or ids.max() >= vocabulary for ids in sequences):
                 raise InputError(f"datum {place} has a token id outside the model's vocabulary of {vocabulary}")
-            if unit_size and len(members) != unit_size:
-                raise InputError(f"datum {place}: {self.config.objective.type} needs {unit_size} completions in each")
+            if (size := algorithm.unit_size) and (len(usable) != size or np.sign(datum.advantages).sum()):
+                raise InputError(
+                    f"datum {place}: {self.config.objective.type} needs {size} completions in each, "
+                    "whose advantages have opposite signs"
+                )
             if datum.has_logprobs != data[0].has_logprobs:
                 raise InputError(f"datum {place}: give a sampler's logprobs for every datum of a batch, or for none")
-            if members:
-                parts.append(GroupSlice(place, sizes, members, whole=bool(unit_size)))
+            parts += select_slices(place, sizes, algorithm, usable, datum.advantages)
         if not parts:
             raise InputError("forward_backward was given no token to compute a loss on")
         budget = self.config.learner.micro_batch_tokens

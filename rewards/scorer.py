@@ -10,7 +10,7 @@ from groupwise.config.schema import Config
 from groupwise.config.task import Reward
 from groupwise.records import Group, RewardFailure, Rollout, Scores, Visuals
 from groupwise.rewards.builtin import score_on_error
-from groupwise.rewards.estimator import estimate
+from groupwise.rewards.estimator import advantages_of
 from groupwise.rewards.functions import SERVICES, arguments
 from groupwise.rewards.http import HttpGrader
 from groupwise.rewards.inputs import RewardResult, Sample, TrainerState
@@ -116,11 +116,8 @@ def combine(config: Config, rollout: Rollout, verdicts: list[RewardResult]) -> G
     signal = learning_signal(usable, weights, normalize=config.objective.normalize_rewards)
     if not rewards:  # there is only a teacher, and every completion is usable
         totals = signal = [0.0] * len(rollout.completions)
-    if config.objective.advantage:
-        lengths = [len(completion.sampled_ids) for completion in rollout.completions]
-        advantages = estimate(config.objective, signal, lengths)
-    else:
-        advantages = config.objective.algorithm.advantages(signal)
+    lengths = [len(completion.sampled_ids) for completion in rollout.completions]
+    advantages = advantages_of(config.objective, signal, lengths)
     scores = Scores.of(
         rollout.completions,
         source=rollout.request.prompt.source,

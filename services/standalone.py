@@ -48,8 +48,11 @@ def create_learner(
         raise InputError(f"device: must be auto, cpu or cuda, not {device!r:.60}")
     try:
         config = Config.model_construct(data=Data(), device=device, **dict(_Sections.model_validate(given)))
+        config.objective.algorithm.check(config)
     except ValidationError as error:
         raise InputError(describe(error)) from None
+    except ValueError as error:
+        raise InputError(str(error)) from None
     walk(Config, given, _refuse_settings_of_a_run)
     try_objective(config.objective)
     config = resolve_device(resolve_model(config), this_machine(), planning=True)

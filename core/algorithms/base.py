@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 class Algorithm:
     """One `objective.type`: its defaults, advantages, choice of completions, loss, metrics and explanation.
 
-    A subclass must define `loss`. By default, the other methods compare each completion with its group. The driver
-    uses these classes too, so their modules import torch only inside the functions that need it.
+    A subclass must define `loss`. By default, the other methods compare each completion with its group. An instance
+    keeps no state between calls. The driver uses these classes too, so they import torch only inside functions.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {}  # of `objective` settings, where they differ from GRPO's

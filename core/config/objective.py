@@ -91,8 +91,8 @@ class Objective(Section):
             return values
         if callable(term := values.get("type")):
             values = values | {"type": name_in_memory(term), "term": term}
-        one_pass = {"updates_per_batch": values["minibatches"]} if "minibatches" in values else {}
-        return {**_algorithm_class(values.get("type"), values.get("term")).defaults, **one_pass, **values}
+        values = {**_algorithm_class(values.get("type"), values.get("term")).defaults, **values}
+        return {"updates_per_batch": values["minibatches"], **values} if "minibatches" in values else values
 
     @field_validator("type")
     @classmethod

@@ -7,10 +7,11 @@ from groupwise.algorithms.base import Algorithm
 from groupwise.config.objective import Objective
 from groupwise.config.parallel_dims import ParallelDims
 from groupwise.config.planned import PlannedConfig
+from groupwise.errors import RunError
 from groupwise.learner.batching.micro_batches import GroupSlice, plan
 from groupwise.records import Group
 from groupwise.records.datum import Datum
-from groupwise.records.summary import GroupSummary
+from groupwise.records.summary import GroupSizes, GroupSummary
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,19 @@ def _selected(place: int, summary: GroupSummary, objective: Objective) -> list[G
         for index, total in enumerate(scores.totals)
         if total is not None and scores.lengths[index] and not (objective.mask_truncated and scores.truncated[index])
     ]
-    units = algorithm.select(usable, scores.advantages)
-    return [GroupSlice(place, summary.sizes, tuple(members), whole=bool(algorithm.unit_size)) for members in units]
+    return select_slices(place, summary.sizes, algorithm, usable, scores.advantages)
+
+
+def select_slices(
+    place: int, sizes: GroupSizes, algorithm: Algorithm, usable: list[int], advantages: Sequence[float]
+) -> list[GroupSlice]:
+    """The algorithm's selection from one group. Raises `RunError` for one that the memory plan does not cover."""
+    units, size = [tuple(unit) for unit in algorithm.select(list(usable), advantages) if unit], algorithm.unit_size
+    has_shape = all(len(unit) == size for unit in units) if size else len(units) <= 1
+    if not (has_shape and all(len(set(unit) & set(usable)) == len(unit) for unit in units)):
+        wanted = f"lists of {size}" if size else "at most one list of"
+        raise RunError(f"{type(algorithm).__name__}.select returned {units}; it should return {wanted} usable indices")
+    return [GroupSlice(place, sizes, unit, whole=bool(size)) for unit in units]
 
 
 def _has_advantage(part: GroupSlice, summary: GroupSummary) -> bool:

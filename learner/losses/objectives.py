@@ -11,12 +11,14 @@ from torch import Tensor
 from groupwise.algorithms.base import Algorithm
 from groupwise.algorithms.tokens import TokenLoss, Tokens
 from groupwise.config.objective import Objective
+from groupwise.config.section import repeated
 from groupwise.errors import InputError, RunError
 from groupwise.learner.backend.out_of_memory import is_out_of_memory
 from groupwise.records.tally import Tally
 from groupwise.runtime.usercode import keywords_of, load_function, user_traceback
 
 KL_LINEAR_FROM = 10.0
+_OWN_METRICS = {"loss", "policy_loss", "kl_loss", "entropy_loss", "aux_loss", "kl", "entropy", "grad_norm"}
 
 
 def load_loss(objective: Objective) -> tuple[Callable[..., Any], dict[str, Any]]:
@@ -52,6 +54,11 @@ def token_loss(tokens: Tokens, objective: Objective) -> TokenLoss:
                 f"{where} returned {got} for {len(tokens.logprobs)} tokens; it should return a tensor with one value "
                 "for each, and leave sums and means to objective.normalizer"
             )
+    if taken := repeated([*_OWN_METRICS, *term.metrics, *term.extra_losses]):
+        raise RunError(f"{where} returned a metric or loss called {taken}, which is taken; give it another name")
+    for name, values in term.metrics.items():
+        if not isinstance(values, Tensor) or values.ndim != 1:
+            raise RunError(f"{where}: the metric {name} should be a flat tensor, of which the learner takes the mean")
     return term
 
 

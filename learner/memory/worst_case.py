@@ -31,8 +31,10 @@ def fullest_batches(config: PlannedConfig, prompt: int, vocabulary: int, *, shar
     budget, longest = config.learner.micro_batch_tokens, config.sampling.max_new_tokens
     algorithm, size = config.objective.algorithm, config.sampling.group_size
     least = algorithm.unit_size or 1  # completions that are never split
-    units = algorithm.select(list(range(size)), algorithm.advantages(range(size)))  # each has the prompt again
-    size, groups = max(map(len, units), default=size), config.train.prompts_per_step * max(len(units), 1)
+    groups = config.train.prompts_per_step
+    if algorithm.unit_size:  # each unit has the prompt again; how many a user's algorithm selects is not known
+        units = algorithm.select(list(range(size)), algorithm.advantages(range(size)))
+        size, groups = least, groups * (len(units) if config.objective.is_builtin else size)
     if shared:
         alone = prompt + least * (longest - 1)
         batches = [_packed(max(budget, alone), prompt, longest, size, groups, long_tokens=budget + alone)]

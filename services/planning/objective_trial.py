@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from groupwise.algorithms.tokens import CriticTargets, Tokens
 from groupwise.config.objective import Objective
 from groupwise.errors import InputError, RunError
-from groupwise.rewards.estimator import estimate, load_estimator
+from groupwise.rewards.estimator import advantages_of, load_estimator
 from groupwise.runtime.usercode import keywords_of
 
 if TYPE_CHECKING:
@@ -22,8 +22,8 @@ def try_objective(objective: Objective) -> None:
     try:
         if objective.advantage:
             taken |= keywords_of(load_estimator(objective), objective.args).keys()
-            for rewards in _GROUPS:
-                estimate(objective, rewards, _LENGTHS)
+        for rewards in _GROUPS:
+            advantages_of(objective, rewards, _LENGTHS)
         if not objective.is_builtin:
             from groupwise.learner.losses.objectives import load_loss  # slow to import
 
@@ -60,7 +60,8 @@ def _try_loss(objective: Objective) -> None:
             CriticTargets(*values[:3, chosen].detach()) if algorithm.has_value_head else None,
             correction=torch.ones_like(logprobs),
         )
-        return token_loss(tokens, objective).loss
+        term = token_loss(tokens, objective)
+        return sum(term.extra_losses.values(), term.loss)
 
     where, together = f"objective.type: {objective.type.rpartition(':')[2]}", loss(slice(0, len(_LENGTHS)))
     if not together.requires_grad or not together.isfinite().all():

@@ -8,12 +8,16 @@ import pytest
 import torch
 
 import groupwise
-from groupwise import Datum, InputError
+from groupwise import Datum, InputError, RunError
 from groupwise.algorithms.table import ALGORITHMS
 from groupwise.config.objective import Objective
+from groupwise.learner.batching.rank_work import divide
+from groupwise.learner.memory.worst_case import fullest_batches
+from groupwise.records.summary import GroupSummary
+from groupwise.services.planning.objective_trial import try_objective
 from tests.support import reference
 from tests.support.ranks import probe_config, read_all, train
-from tests.support.tiny import make_batch
+from tests.support.tiny import make_batch, make_config
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
@@ -161,6 +165,7 @@ def test_bad_calls_are_refused_and_change_nothing(models):
         (lambda: learner.forward_backward([]), "no token"),
         (lambda: learner.forward_backward([Datum.from_tokens([1], [[2], [10**6]], [1, -1])]), "outside the model's"),
         (lambda: learner.forward_backward([Datum.from_tokens([1], [[2]], [1])]), "needs 2 completions"),
+        (lambda: learner.forward_backward([Datum.from_tokens([1], [[2], [3]], [2, 1])]), "opposite signs"),
         (
             lambda: learner.forward_backward([pair, Datum.from_tokens([1], [[2], [3]], [1, -1], logprobs=[[0], [0]])]),
             "every",
@@ -172,3 +177,61 @@ def test_bad_calls_are_refused_and_change_nothing(models):
         with pytest.raises(InputError, match=message):
             call()
     torch.testing.assert_close(read_all(learner, "weights"), before, atol=0, rtol=0)
+
+
+def test_selection_of_an_algorithm_applies_to_plain_records(models):
+    learner = groupwise.create_learner({"name": models(), "dtype": "float32"}, objective={"type": BestOnly})
+    metrics = learner.forward_backward([Datum.from_tokens([5, 6], [[8, 9], [11]], [0, 1])])
+    assert metrics["best/logprob"] == pytest.approx(-cross_entropy(models(), [([5, 6], [11], [True])])[0], abs=1e-5)
+
+
+def test_plan_covers_whatever_an_algorithm_from_outside_selects():
+    def fullest(kind):
+        return fullest_batches(make_config(objective={"type": kind}), 16, 1000, shared=True)
+
+    assert fullest(BestOnly) == fullest("grpo")
+
+
+def test_gradient_that_a_failed_call_left_is_never_applied(models, monkeypatch):
+    learner = groupwise.create_learner(models(), objective={"type": Supervised}, learner={"micro_batch_tokens": 1})
+    data, answers = [Datum.from_tokens([1], [[2, 3], [4]], [0, 0])], [None, lambda tokens: -tokens.logprobs]
+    monkeypatch.setattr(Supervised, "loss", lambda _, tokens: answers.pop()(tokens))
+    with pytest.raises(RunError, match="Supervised failed"):
+        learner.forward_backward(data)
+    for call in (lambda: learner.forward_backward(data), lambda: learner.optim_step(1e-3)):
+        with pytest.raises(RunError, match="left part of a gradient"):
+            call()
+
+
+def with_loss(**parts):
+    def loss(_, tokens):
+        made = {kind: {name: make(tokens.logprobs)} for kind, (name, make) in parts.items()}
+        return groupwise.TokenLoss(-tokens.logprobs, **made)
+
+    return {"loss": loss}
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        (with_loss(extra_losses=("policy_loss", abs)), "policy_loss, which is taken"),
+        (with_loss(metrics=("entropy", abs)), "entropy, which is taken"),
+        (with_loss(metrics=("mine", torch.mean)), "mine should be a flat tensor"),
+        (with_loss(extra_losses=("mine", lambda values: values - values.mean())), "depend on the micro-batches"),
+        ({"advantages": lambda _, rewards: [1.0 for each in rewards if each is not None]}, "a finite number for each"),
+    ],
+)
+def test_faulty_algorithm_is_refused_before_the_start(members, message):
+    with pytest.raises(InputError, match=message):
+        try_objective(Objective(type=type("Faulty", (Supervised,), members)))
+
+
+@pytest.mark.parametrize("units", [[[0], [1]], [[0, 0]], [[7]]], ids=str)
+def test_selection_that_the_learner_cannot_train_on_is_named(units):
+    config = make_config(objective={"type": type("Faulty", (Supervised,), {"select": lambda *_: units})})
+    with pytest.raises(RunError, match=r"Faulty\.select returned"):
+        divide(list(map(GroupSummary.of, make_batch(config))), config, 1, shared=True)
+
+
+def test_default_mini_batches_of_an_algorithm_each_get_an_update():
+    assert Objective(type=type("Halves", (Supervised,), {"defaults": {"minibatches": 2}})).updates_per_batch == 2
