@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.harness import GROUPWISE, write_task
 from groupwise.records import Completion, Rollout
+from groupwise.services.planning.defaults import settle
 from groupwise.services.selftest import probe
 from groupwise.services.selftest.reference import Reference
 from groupwise.services.selftest.survey import NodeFacts, check_gpus, check_storage, check_versions
@@ -51,9 +52,8 @@ def stepped(tmp_path_factory, one_rank):
     """The probe, and a checkpoint after its one update."""
     folder = tmp_path_factory.mktemp("probe")
     probe.write_model(folder / "model")
-    outcome = train(
-        probe.probe_config(folder / "model", folder, make_config()), [probe.batch(1)], save=folder / "saved"
-    )
+    config = settle(probe.probe_config(folder / "model", folder, make_config()))
+    outcome = train(config, [probe.batch(1)], save=folder / "saved")
     return folder / "model", folder / "saved", outcome.weights
 
 
