@@ -12,8 +12,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from benchmarks.figures import draw, spread
 from benchmarks.harness import GROUPWISE
@@ -65,8 +67,12 @@ class Run:
         return math.inf
 
 
-def train(root: Path, task: str, side: str, settings: str) -> Run:
-    """`side` is one of our engines, or the dtype of TRL's weights. It stops at the target."""
+def _on_target(evaluation: dict[str, Any]) -> bool:
+    return evaluation["reward"] >= TARGET
+
+
+def train(root: Path, task: str, side: str, settings: str, until: Callable[[dict[str, Any]], bool] = _on_target) -> Run:
+    """`side` is one of our engines, or the dtype of TRL's weights. It stops at an evaluation that meets `until`."""
     folder = root / "-".join([task, side, *settings.split()])
     config, stamp = str(EXAMPLES / f"{task}.yaml"), folder / "started"
     if not stamp.exists():
@@ -76,12 +82,12 @@ def train(root: Path, task: str, side: str, settings: str) -> Run:
             if ours
             else [sys.executable, "-m", "benchmarks.trl_side", config, side]
         )
-        env = os.environ | CPU_ALLOCATOR_ENV | {"OMP_NUM_THREADS": str(os.cpu_count())}
+        env = os.environ | CPU_ALLOCATOR_ENV | {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
         started = time.time()
         with (root / "output.txt").open("a") as log:
             arguments = [*COMMON.split(), *settings.split(), f"output_dir={folder}"]
             process = subprocess.Popen([*command, *arguments], env=env, stdout=log, stderr=log)
-        while process.poll() is None and all(row["reward"] < TARGET for row in RunDirectory(folder).evals()):
+        while process.poll() is None and not any(map(until, RunDirectory(folder).evals())):
             time.sleep(1)
         if ours:  # TRL's side stops by itself
             process.terminate()

@@ -7,6 +7,14 @@ from pydantic import PositiveInt
 from groupwise.config.parallel_dims import ParallelDims
 from groupwise.config.schema import Config, LearnerConfig, ModelConfig, RolloutConfig
 
+_OFF = {
+    "sequence_parallel": 1,
+    "offload_optimizer": False,
+    "offload_reference": False,
+    "offload_idle": "none",
+    "overlap": False,
+}
+
 
 class PlannedModelConfig(ModelConfig):
     """The `model` section with no `auto` left."""
@@ -31,6 +39,10 @@ class PlannedLearnerConfig(LearnerConfig):
     micro_batch_tokens: PositiveInt
     gradient_checkpointing: bool
     sequence_parallel: PositiveInt
+    offload_optimizer: bool
+    offload_reference: bool
+    offload_idle: Literal["none", "optimizer", "all"]
+    overlap: bool
 
     def parallel_dims(self, world_size: int | None = None, rank: int = 0) -> ParallelDims:
         return ParallelDims(world_size or self.workers, self.zero_stage, self.sequence_parallel, rank)
@@ -46,19 +58,13 @@ class PlannedConfig(Config):
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        """Raises `ValueError` if one of these settings is still `auto`. Sequences are split only if asked."""
+        """Raises `ValueError` if one of these settings is still `auto`, except those that can be off."""
         if config.device == "auto":
             raise ValueError("device has not been planned")
+        learner = {key: _OFF.get(key, value) if value == "auto" else value for key, value in config.learner}
         sections: dict[str, Any] = {
             "model": PlannedModelConfig(**dict(config.model)),
             "rollout": PlannedRolloutConfig(**dict(config.rollout)),
-            "learner": PlannedLearnerConfig.model_validate(
-                dict(config.learner) | {"sequence_parallel": config.learner.least_ranks}
-            ),
+            "learner": PlannedLearnerConfig(**learner),
         }
         return cls.model_construct(**dict(config) | sections)
-
-    @property
-    def staleness_bound(self) -> int:
-        """Roles that take turns cannot overlap, so sampling ahead would only make the groups stale."""
-        return 0 if self.rollout.colocate else self.train.max_staleness

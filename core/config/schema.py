@@ -149,8 +149,10 @@ class LearnerConfig(Section):
     packing: Annotated[Literal["auto", "plain"], Mark.LAYOUT] = "auto"
     head: Annotated[Literal["auto", "plain"], Mark.LAYOUT] = "auto"
     gradient_checkpointing: Annotated[bool | Auto, Mark.LAYOUT] = "auto"
-    offload_optimizer: Annotated[bool, Mark.LAYOUT] = False
-    offload_reference: bool = False
+    offload_optimizer: Annotated[bool | Auto, Mark.LAYOUT] = "auto"
+    offload_reference: bool | Auto = "auto"
+    offload_idle: Annotated[Literal["none", "optimizer", "all", "auto"], Mark.LAYOUT | Mark.RUN_ONLY] = "auto"
+    overlap: Annotated[bool | Auto, Mark.LAYOUT] = "auto"
     skip_equal_groups: Annotated[bool, Mark.RUN_ONLY] = True
     bucket_mb: Annotated[PositiveFloat, Mark.LAYOUT | Mark.RUN_ONLY] = 64.0
 

@@ -31,7 +31,6 @@ class WeightTransport(ABC):
     """How weights get from the learner to the samplers. An instance is sent to every member, and holds no state."""
 
     shares_device = False  # whether samplers must sleep while the learner works
-    device_buffers = 0  # how many buckets a sender keeps on its GPU
 
     @abstractmethod
     def serves(self, rollout: PlannedRolloutConfig) -> bool:
@@ -55,8 +54,6 @@ class WeightTransport(ABC):
 
 class Broadcast(WeightTransport):
     """Rank 0 broadcasts to samplers on other devices: over NCCL, or over gloo on a CPU."""
-
-    device_buffers = 2
 
     def serves(self, rollout: PlannedRolloutConfig) -> bool:
         return not rollout.colocate

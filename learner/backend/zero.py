@@ -31,7 +31,7 @@ def _settings(config: PlannedConfig) -> dict[str, Any]:
         "communication_data_type": "fp32",
         "zero_optimization": {
             "stage": stage,
-            "overlap_comm": False,
+            "overlap_comm": config.learner.overlap,
             "reduce_bucket_size": zero_buffers.REDUCE_BUCKET,
             "use_multi_rank_bucket_allreduce": False,  # reduce each shard to its owner, for half of the traffic
             "sub_group_size": zero_buffers.STEP_GROUP,

@@ -46,7 +46,7 @@ def queue_limits(config: PlannedConfig, task: Task) -> tuple[Limits, int]:
     train = config.train
     draws = max(round(train.epochs * task.order.epoch_size), 1) if train.epochs else None
     replaceable = config.objective.dynamic_sampling
-    limits = Limits(train.prompts_per_step, config.staleness_bound, train.steps, draws, replaceable)
+    limits = Limits(train.prompts_per_step, config.train.max_staleness, train.steps, draws, replaceable)
     return limits, train.steps or math.ceil((draws or 0) / train.prompts_per_step)
 
 

@@ -108,17 +108,17 @@ class HostNeeds:
         kept = min(4 * (config.sampling.top_k or _KEPT_BYTES) + 4, _KEPT_BYTES) if config.renormalises else 0
         completions = config.sampling.group_size * config.sampling.max_new_tokens
         group = (model.longest_prompt(config) + completions) * (_TOKEN_BYTES + routes) + completions * kept
-        remedy = "lower train.prompts_per_step" + (" or train.max_staleness" if config.staleness_bound else "")
+        remedy = "lower train.prompts_per_step" + (" or train.max_staleness" if config.train.max_staleness else "")
         return Usage("groups in flight", 0, steps * config.train.prompts_per_step * group, remedy)
 
     def driver(self) -> list[Usage]:
         """It fetches the groups that wait in the queue, for a checkpoint."""
-        return [_process(_WITH_TORCH), self._groups(self._config.staleness_bound)]
+        return [_process(_WITH_TORCH), self._groups(self._config.train.max_staleness)]
 
     def scorer(self) -> list[Usage]:
         scoring = self._config.scoring
         remedy = "lower scoring.workers or scoring.processes" if scoring.workers * scoring.processes > 8 else ""
-        held = (1 + self._config.staleness_bound) / scoring.workers
+        held = (1 + self._config.train.max_staleness) / scoring.workers
         return [_process(_WITHOUT_TORCH, 1 + scoring.processes, remedy=remedy), self._groups(held)]
 
     def learner(self, rank: int) -> list[Usage]:
@@ -207,7 +207,7 @@ class HostNeeds:
     def sampler(self) -> list[Usage]:
         config = self._config
         # It builds each group, and its node's object store then has a copy until the group is scored.
-        parts = [self._groups(2 * (1 + config.staleness_bound) / config.rollout.workers)]
+        parts = [self._groups(2 * (1 + config.train.max_staleness) / config.rollout.workers)]
         if config.has_episodes:
             parts.append(Usage(_PROCESSES, 0, (1 + config.episode.processes) * _WITHOUT_TORCH[1]))
         return [*parts, *(self._vllm() if config.rollout.engine == "vllm" else self._transformers())]
@@ -244,7 +244,7 @@ class HostNeeds:
                 asleep = (policy.whole if config.lora.rank else 0) + (reference.whole if reference else 0)
                 yield Usage("the sleeping sampler's weights", asleep, asleep, _APART, "training")
             return
-        asked = config.train.prompts_per_step * config.sampling.group_size * (1 + config.staleness_bound)
+        asked = config.train.prompts_per_step * config.sampling.group_size * (1 + config.train.max_staleness)
         cache = sampler.sequence * min(config.rollout.max_sequences, asked)
         most = sampler.weights + sampler.working + cache
         # An update writes over the mapped weights, unless it has only an adapter.

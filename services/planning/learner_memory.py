@@ -7,7 +7,6 @@ from groupwise.config.planned import PlannedConfig
 from groupwise.learner.backend.zero_buffers import PREFETCH, REDUCE_BUCKET, STEP_GROUP
 from groupwise.services.planning.hardware import GIB
 from groupwise.services.planning.model_profile import ModelProfile
-from groupwise.weight_sync.transport import choose_transport
 
 RUNTIME = 3 * GIB // 2  # CUDA's context and NCCL's buffers, which are no tensors; assumed, and not measured
 _BLAS_WORKSPACES = 2 * 33 * 2**20  # torch allocates them for the threads of the forward and the backward pass
@@ -72,7 +71,7 @@ class _RankMemory:
     def waiting(self) -> float:
         model, bucket = self._model, self._config.learner.bucket_mb * 2**20
         message = max(model.width * model.largest, bucket)
-        sending = ((2 if self._sharded else 1) + choose_transport(self._config.rollout).device_buffers) * message
+        sending = (4 if self._sharded else 3) * message  # gathered, and in the two buckets that are under way
         return self.state() + max(sending, self._two_largest)
 
     def _gathered(self, *, in_head: bool = False) -> float:

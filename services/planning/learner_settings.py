@@ -18,7 +18,7 @@ _STAGE, _RECOMPUTE, _BUDGET = "learner.zero_stage", "learner.gradient_checkpoint
 
 
 def lowest_stage(config: Config) -> int:
-    return 2 if config.learner.offload_optimizer else 1 if config.model.dtype == "bfloat16" else 0
+    return 2 if config.learner.offload_optimizer is True else 1 if config.model.dtype == "bfloat16" else 0
 
 
 def _stages(config: Config) -> range:

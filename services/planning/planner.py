@@ -268,7 +268,7 @@ class _GpuPlanner:
                 f"This model's activations cannot be measured without a GPU ({reason}), so the plan may be too low. "
                 "`groupwise selftest CONFIG` gives the real peak."
             )
-        asked = config.train.prompts_per_step * size * (1 + config.staleness_bound) / rollout.workers
+        asked = config.train.prompts_per_step * size * (1 + config.train.max_staleness) / rollout.workers
         if rollout.engine != "vllm" and 0 < sampler.sequences < min(rollout.max_sequences, asked):
             yield f"Only {sampler.sequences} longest sequences fit the sampler; lower rollout.max_sequences to that."
         elif 0 < sampler.sequences < size and not sampler.overcommitted:

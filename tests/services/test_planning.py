@@ -210,7 +210,7 @@ def test_one_gpu_is_synchronous_holds_a_reward_model_too_and_refuses_more_worker
     judge = {"name": "reward_model", "args": {"model": "m", "gpus": 0.25}}
     result = plan("1x80", SMALL, rewards=[judge])
     config, [notice] = result.config, result.notices
-    assert (config.train.max_staleness, config.staleness_bound, "acts as 0" in notice) == (1, 0, True)
+    assert (config.train.max_staleness, config.train.max_staleness, "acts as 0" in notice) == (1, 0, True)
     assert (config.rollout.colocate, gpus_each(config, "learner"), gpus_each(config, "rollout")) == (True, 0.37, 0.37)
     for_sampler = config.rollout.vllm_args["gpu_memory_utilization"] * 80 * GIB
     assert 20 * GIB < for_sampler < 60 * GIB - 18 * 1.54e9, "a quarter is the judge's, and the learner stays"

@@ -83,7 +83,7 @@ class TransformersEngine:
     def _next_jobs(self) -> list[_Job]:
         # A synchronous run never mixes waves, so its batches, and with them its rounding, do not depend on timing.
         # The later turns of episodes come when they will.
-        mix = self._config.staleness_bound > 0 or self._config.has_episodes
+        mix = self._config.train.max_staleness > 0 or self._config.has_episodes
         with self._arrival:
             self._arrival.wait_for(lambda: self._waiting or self._closed)
             if self._closed:
