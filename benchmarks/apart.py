@@ -200,6 +200,7 @@ class EngineSide(Side):
 
     def receive(self) -> None:
         self._run(self._engine.receive(1))
+        self._run(self._engine.wake())
 
     def checksum(self) -> float:
         return sum(weight.double().sum().item() for weight in self._engine._model.parameters())

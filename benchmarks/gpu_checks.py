@@ -61,7 +61,7 @@ def gradients(bench: Bench) -> bool:
 
 
 def weights(bench: Bench) -> bool:
-    """Over NCCL to a second GPU. With only one, a NCCL group of one, and then the handover through the host."""
+    """Over NCCL to a second GPU. With only one, a NCCL group of one, and then the handover by CUDA IPC."""
     (model, work), shared = _small_work(bench), bench.ranks < 2
     config = configure(model, bench.device, optimizer={"lr": 1e-3})
     if shared:

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import functools
 import gc
+import os
 import resource
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from groupwise.config.planned import PlannedConfig
 from groupwise.errors import RunError
 from groupwise.learner.backend import out_of_memory
 from groupwise.learner.batching.rank_work import RankWork
-from groupwise.records import PEAK_MEMORY, Group, Metrics
+from groupwise.records import PEAK_MEMORY, Group, Metrics, Phase
 from groupwise.rundir.checksums import Manifest
 from groupwise.runtime.actor import Actor
 from groupwise.runtime.imports import collector_paused
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from groupwise.learner.learner import Learner
     from groupwise.learner.profiling.profiler import Profiler
     from groupwise.learner.sender import Sender
+    from groupwise.learner.turns import SharedDevice
 
 T = TypeVar("T")
 
@@ -47,6 +49,7 @@ class LearnerActor(Actor):
         self._config = config
         self._rank = rank
         self._store: Any = None
+        self._shared: SharedDevice | None = None
         self._groups: dict[int, Group] = {}  # by their places in the step
         self._longest: int | None = None  # the tokens of the longest sequence in the step under way
         self._counts_nothing = True  # while it loads or exports, when its footprint shows the progress
@@ -60,14 +63,9 @@ class LearnerActor(Actor):
     def _progress(self) -> int | None:
         return None if self._counts_nothing else self._learner.progress
 
-    def _then_free_cache(self, work: Callable[..., T], args: tuple[Any, ...]) -> T:
-        result = work(*args)
-        choose_transport(self._config.rollout).release_memory(self._config.device)
-        return result
-
     async def _run(self, work: Callable[..., T], *args: Any) -> T:
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, self._then_free_cache, work, args)
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):  # a restart would meet the same disk
                 raise RunError(f"the learner cannot write: {error.strerror}") from error
@@ -106,6 +104,7 @@ class LearnerActor(Actor):
         with collector_paused():
             from groupwise.learner.learner import Learner
             from groupwise.learner.sender import Sender
+            from groupwise.learner.turns import SharedDevice
 
             gc.freeze()  # DeepSpeed runs a full collection a dozen times as it starts
         self._learner = Learner(config, checkpoint)
@@ -113,8 +112,19 @@ class LearnerActor(Actor):
         if checkpoint is None:
             self._learner.warm_up()
         self._sender = Sender(self._learner, self._rank, self._host)
+        if choose_transport(config.rollout).shares_device:
+            self._shared = SharedDevice(self._learner)
         if config.device == "cuda":  # DeepSpeed flattens the weights on the GPU only if it finds room there
             torch.cuda.reset_peak_memory_stats()
+
+    async def gpu(self) -> str:
+        """The id of its GPU on its node."""
+        return os.environ["CUDA_VISIBLE_DEVICES"]
+
+    async def enter(self, phase: Phase) -> None:
+        """On a shared device: keeps there only what the phase needs."""
+        if self._shared:
+            await self._run(self._shared.enter, phase)
 
     async def shares_prompts(self) -> bool:
         return self._learner.paths.shared
@@ -132,6 +142,7 @@ class LearnerActor(Actor):
         """Trains on what it has received."""
         groups, self._groups = self._groups, {}
         self._longest = max((group.rollout.longest_sequence for group in groups.values()), default=None)
+        await self.enter("learning")
         metrics = await self._run(self._step, groups, steps_saved)
         self._longest = None
         return metrics
@@ -148,6 +159,7 @@ class LearnerActor(Actor):
         metrics |= throughput(all_gather(self._learner.meter.work()), self._learner.dims)
         if self._config.device == "cpu":
             return metrics | {PEAK_MEMORY: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
+        metrics |= self._shared.metrics() if self._shared else {}
         metrics[PEAK_MEMORY] = torch.cuda.max_memory_allocated() / 2**30
         torch.cuda.reset_peak_memory_stats()
         return metrics
@@ -190,7 +202,13 @@ class LearnerActor(Actor):
         await asyncio.to_thread(self._sender.abort, reason)
 
     async def begin_save(self, folder: Path) -> None:
+        """A rank that offloads its state must have the turn. Any other gives the samplers its gathers' memory back."""
+        offloads = self._config.learner.offload_idle != "none"
+        if offloads:
+            await self.enter("learning")
         self._writer = await self._run(self._learner.begin_save, folder)
+        if not offloads:
+            await self.enter("sampling")
 
     async def finish_save(self) -> Manifest:
         """May be awaited while it trains."""

@@ -291,6 +291,11 @@ class Learner:
         zero.copy_weights(self.model, self.reference.model)
         self.state.reference_step = self.state.step
 
+    def frozen_models(self) -> list[torch.nn.Module]:
+        """The reference and the teacher, where they are models of their own."""
+        copies = (self.reference, self.teacher and self.teacher.frozen)
+        return [copy.model for copy in copies if isinstance(copy, FrozenCopy)]
+
     def manifest(self) -> tuple[TensorSpec, ...]:
         return tuple(
             TensorSpec(name, full_shape(tensor), str(tensor.dtype).removeprefix("torch."))

@@ -30,7 +30,9 @@ class Sender:
         learner, timeout = self._learner, self._learner.config.timeouts.broadcast
         self._store, port = open_store(self._host, timeout)
         size = self._senders + receivers
-        return BroadcastSpec(self._host, port, size, learner.manifest(), learner.bucket_bytes, timeout, self._transport)
+        return BroadcastSpec(
+            self._host, port, size, learner.manifest(), learner.bucket_bytes, timeout, self._transport, self._senders
+        )
 
     def connect(self, spec: BroadcastSpec) -> None:
         self._leave()

@@ -9,11 +9,11 @@ from pathlib import Path
 from groupwise.config.planned import PlannedConfig
 from groupwise.errors import RunError
 from groupwise.records import Request, Rollout
+from groupwise.rollout.engines.factory import engine_class
 from groupwise.rollout.sampler import Sampler
 from groupwise.runtime.actor import Actor
 from groupwise.runtime.imports import stop_searching_loaded
 from groupwise.weight_sync.protocol import BroadcastSpec
-from groupwise.weight_sync.transport import choose_transport
 
 _FATAL = re.compile(
     r"EngineCore (?:encountered a fatal error|failed to start).*?\] ([\w.]+(?:Error|Exception): [^\n]*)", re.S
@@ -58,19 +58,26 @@ class RolloutActor(Actor):
     def _create_sampler(self) -> Sampler:
         return Sampler(self._config)
 
+    async def import_engine(self) -> None:
+        """The part of its start that needs no device."""
+        await asyncio.to_thread(engine_class, self._config.rollout)
+
     async def start(self) -> None:
         with with_root_cause(self._log):
             self._sampler = await asyncio.to_thread(self._create_sampler)
             if (self._config.device, self._config.rollout.engine) == ("cuda", "vllm"):
                 await self._sampler.warm_up()
-            if choose_transport(self._config.rollout).shares_device:
-                await self._sampler.engine.sleep()
         stop_searching_loaded()
         self._started = True
 
     async def sleep(self) -> None:
         async with self._transferring:
             await self._sampler.engine.sleep()
+
+    async def wake(self) -> None:
+        async with self._transferring:
+            with with_root_cause(self._log):
+                await self._sampler.engine.wake()
 
     async def submit(self, requests: dict[int, Request]) -> None:
         self._results.update(zip(requests, self._sampler.generate(list(requests.values())), strict=True))

@@ -65,6 +65,6 @@ class PlannedConfig(Config):
         sections: dict[str, Any] = {
             "model": PlannedModelConfig(**dict(config.model)),
             "rollout": PlannedRolloutConfig(**dict(config.rollout)),
-            "learner": PlannedLearnerConfig(**learner),
+            "learner": PlannedLearnerConfig.model_validate(learner),
         }
         return cls.model_construct(**dict(config) | sections)

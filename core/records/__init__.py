@@ -19,6 +19,8 @@ Ending = Literal["done", "turns", "tokens", "time", "error"]
 
 UNKNOWN_EXPERT = -1
 PEAK_MEMORY = "memory/learner_peak_gib"
+CARD_PEAK = "memory/card_peak_gib"  # of a card that both roles use, in each phase
+Phase = Literal["learning", "handover", "sampling"]
 
 
 @dataclass(frozen=True)

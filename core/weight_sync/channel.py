@@ -89,7 +89,7 @@ def _view(bucket: torch.Tensor, spec: TensorSpec, offset: int) -> torch.Tensor:
     return bucket[offset : offset + spec.bytes].view(getattr(torch, spec.dtype)).view(spec.shape)
 
 
-def _in_background(call: Callable[..., T], *args: Any) -> Future[T]:
+def in_background(call: Callable[..., T], *args: Any) -> Future[T]:
     """For calls of a store or a backend: when a link is cut in silence, they keep no deadline."""
     outcome: Future[T] = Future()
 
@@ -130,7 +130,7 @@ class Channel:
         self._device = self._link.device
 
     def _result(self, what: str, call: Callable[..., T], *args: Any) -> T:
-        outcome = _in_background(call, *args)
+        outcome = in_background(call, *args)
         self._await(outcome.done, what)
         return outcome.result()
 
@@ -206,7 +206,7 @@ class Channel:
                 if reason:
                     raise BroadcastError(reason)
             if now - looked > 0.1 and self._store is not None and not self._aborted:
-                looked, self._aborted = now, _in_background(_abort_reason, self._store)
+                looked, self._aborted = now, in_background(_abort_reason, self._store)
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Iterator[None]:
@@ -226,7 +226,7 @@ class Channel:
     def close(self, reason: str = "the broadcast group was closed") -> None:
         """Leaves the group without blocking, and tells whoever is still waiting in it why."""
         if self._store is not None:
-            wait([_in_background(abort, self._store, reason)], timeout=0.5)
+            wait([in_background(abort, self._store, reason)], timeout=0.5)
         link, work, self._link, self._work = self._link, self._work, None, None
         if link is not None:
             link.abort(work)

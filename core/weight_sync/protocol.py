@@ -33,6 +33,7 @@ class BroadcastSpec:
     bucket_bytes: int
     timeout: float
     transport: WeightTransport = field(default_factory=Broadcast)
+    senders: int = 1
 
 
 class BroadcastError(GroupwiseError):

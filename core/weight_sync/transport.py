@@ -48,9 +48,6 @@ class WeightTransport(ABC):
         """How many of the learner's ranks send. They are the first members, and the samplers' devices follow."""
         return 1
 
-    def release_memory(self, device: str) -> None:  # noqa: B027
-        """Called in the learner after each piece of work."""
-
 
 class Broadcast(WeightTransport):
     """Rank 0 broadcasts to samplers on other devices: over NCCL, or over gloo on a CPU."""
@@ -68,7 +65,7 @@ class Broadcast(WeightTransport):
 
 
 class SameDevice(WeightTransport):
-    """Learner and sampler take turns on a device. Weights cross host memory: NCCL refuses two ranks on one GPU."""
+    """Each rank hands the weights to the sampler that it takes turns with. They never leave the device."""
 
     shares_device = True
 
@@ -76,18 +73,15 @@ class SameDevice(WeightTransport):
         return rollout.colocate
 
     def medium(self, device: str) -> str:
-        return "host memory" if device == "cuda" else "gloo"
+        return "CUDA IPC" if device == "cuda" else "shared memory"
 
     def connect(self, spec: "BroadcastSpec", store: Any, rank: int, device: "device") -> Link:
-        from groupwise.weight_sync.links import GlooLink
+        from groupwise.weight_sync.neighbour import NeighbourLink
 
-        return GlooLink(spec, store, rank)
+        return NeighbourLink(spec, store, rank, device)
 
-    def release_memory(self, device: str) -> None:
-        if device == "cuda":
-            import torch
-
-            torch.cuda.empty_cache()  # the sampler wakes into this memory
+    def senders(self, learner_ranks: int) -> int:
+        return learner_ranks
 
 
 TRANSPORTS: list[WeightTransport] = [Broadcast(), SameDevice()]

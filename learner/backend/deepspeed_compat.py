@@ -43,6 +43,12 @@ def link_moments(optimizer: Any) -> None:
     optimizer._relink_hp_params_optimizer_state()
 
 
+def gradient_buffers(optimizer: Any) -> list[Tensor]:
+    """Those that outlast a step, at stage 3 and at stage 1 in bfloat16. After an update, zeros may replace them."""
+    sharded = getattr(optimizer, "grad_partitions_flat_buffers", {})
+    return [*sharded.values(), *getattr(optimizer, "fp32_groups_gradients_flat", ())]
+
+
 def full_shape(parameter: Tensor) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 

@@ -175,6 +175,14 @@ class ZeroEngine:
         for state in self._adam.state.values():
             state["step"].fill_(count)
 
+    def optimizer_tensors(self) -> list[Tensor]:
+        """This rank's master weights and moments."""
+        states = self._adam.state.items()
+        return [tensor for weights, state in states for tensor in (weights, state["exp_avg"], state["exp_avg_sq"])]
+
+    def gradient_buffers(self) -> list[Tensor]:
+        return deepspeed_compat.gradient_buffers(self._engine.optimizer)
+
     @staticmethod
     def count_weights(parameters: Iterable[nn.Parameter]) -> int:
         return sum(math.prod(deepspeed_compat.full_shape(parameter)) for parameter in parameters)

@@ -29,10 +29,10 @@ class LocalTeacher:
     def __init__(
         self, config: PlannedConfig, policy: ZeroEngine, paths: FastPaths, device: torch.device, split: RowSplit | None
     ) -> None:
-        self._frozen = FrozenCopy.of_another(config, "teacher", device, split) if config.teacher.name else None
+        self.frozen = FrozenCopy.of_another(config, "teacher", device, split) if config.teacher.name else None
         self._policy, self._device = policy, device
-        self._shared = (self._frozen.paths if self._frozen else paths).shared
-        self.notices = self._frozen.paths.notices if self._frozen else ()
+        self._shared = (self.frozen.paths if self.frozen else paths).shared
+        self.notices = self.frozen.paths.notices if self.frozen else ()
 
     def logprobs(self, batches: Sequence[MicroBatch]) -> Iterator[Tensor]:
         seen = (
@@ -44,13 +44,13 @@ class LocalTeacher:
             )
             for batch in batches
         )
-        return self._frozen.logprobs(seen) if self._frozen else (self._policy(batch).logprobs for batch in seen)
+        return self.frozen.logprobs(seen) if self.frozen else (self._policy(batch).logprobs for batch in seen)
 
 
 class ServedTeacher:
     """The reward workers have asked the server already."""
 
-    notices = ()
+    notices, frozen = (), None
 
     def logprobs(self, batches: Sequence[MicroBatch]) -> Iterator[Tensor]:
         for batch in batches:

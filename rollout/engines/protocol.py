@@ -60,10 +60,13 @@ class Engine(Protocol):
         """Enters a broadcast group with one rank for each of the engine's devices, leaving any other."""
 
     async def sleep(self) -> None:
-        """Gives up its weights and cache, so that the learner has the device. `receive` wakes it."""
+        """Gives up its weights and cache. Unfinished queries keep their tokens, and go on after `wake`."""
 
     async def receive(self, version: int) -> None:
-        """Pauses at a token boundary, takes new weights and resumes. After a failure it stays paused."""
+        """Pauses at a token boundary, takes new weights, and resumes unless it sleeps. A failure leaves it paused."""
+
+    async def wake(self) -> None:
+        """Takes the memory for its cache, and samples again. Weights must have arrived since it fell asleep."""
 
     def close(self) -> None: ...
 

@@ -51,7 +51,7 @@ class StepReporter:
         metrics["tokens_per_second"] = sum(sum(scores.lengths) for scores in sampled) / step_time
         if self._by_source:
             metrics |= by_source(sampled, measure)
-        self._report_peak(learned[PEAK_MEMORY] or 0.0)
+        self._report_peak(learned.get(PEAK_MEMORY) or 0.0)
         await self._save_samples(batch)
         return metrics | non_finite_marks(metrics)
 

@@ -36,7 +36,8 @@ from groupwise.services.planning.planner import Plan
 from groupwise.services.planning.resources import check_fits
 from groupwise.services.reporting.run_logger import RunLogger
 from groupwise.services.waiting import in_thread, run_with_background
-from groupwise.services.workers.learner_group import LearnerGroup, LearnerLostError
+from groupwise.services.workers.handle import LearnerLostError
+from groupwise.services.workers.learner_group import LearnerGroup
 from groupwise.services.workers.restarts import starting
 from groupwise.services.workers.run_workers import RunWorkers
 

@@ -17,6 +17,7 @@ from groupwise.weight_sync.protocol import BroadcastError
 
 _MAX_UNEXPLAINED_FAILURES = 3
 _HELD_SHARE = 0.25  # of the samplers, for an evaluation beside training
+_TIME_TO_NOTICE = 1.0  # seconds for a death to show in a heartbeat
 _GRACE = 5.0  # a sound member gives up at the broadcast's deadline, and says so within this
 
 
@@ -47,7 +48,9 @@ class WeightSync:
         return [worker for worker in self._samplers.started() if not worker.held]
 
     def _behind(self) -> bool:
-        return self._version is not None and any(worker.version != self._version for worker in self._receivers())
+        """A sampler that has slept has no weights, whatever its version."""
+        behind = (worker.paused or worker.version != self._version for worker in self._receivers())
+        return self._version is not None and any(behind)
 
     async def hold(self) -> None:
         """Keeps some samplers at the present version until `release`, by leaving them out of broadcasts."""
@@ -74,20 +77,15 @@ class WeightSync:
         self._version = version
         failures = 0
         while self._behind():
-            members = self._receivers()
-            try:
-                if members != self._members:
-                    await self._form_group(members)
-                await self._broadcast(members, version)
-            except BroadcastError as error:
-                self._members = []
-                for worker in members:  # it may be paused on half an update
-                    worker.version = None
+            async with self._learners.turns.handover():
+                members = self._receivers()
+                error = await self._send(members, version)
+            if error:
                 failures = failures + 1 if members == self._receivers() else 0
                 if failures >= _MAX_UNEXPLAINED_FAILURES:
-                    raise RunError(f"the weight broadcast failed {failures} times in a row: {error}") from None
+                    raise RunError(f"the weight broadcast failed {failures} times in a row: {error}")
                 self._run_logger.event("broadcast_failed", f"Sending weights again: {error}.", show=False)
-                await asyncio.sleep(1)  # time for a death to show in a heartbeat
+                await asyncio.sleep(_TIME_TO_NOTICE)
         self._on_published(version)
         self._changes.announce()
 
@@ -98,6 +96,18 @@ class WeightSync:
             async with self._learners.lock:
                 assert self._version is not None
                 await self.publish(self._version)
+
+    async def _send(self, members: list[Sampler], version: int) -> BroadcastError | None:
+        try:
+            if members != self._members:
+                await self._form_group(members)
+            await self._broadcast(members, version)
+        except BroadcastError as error:
+            self._members = []
+            for worker in members:  # it may be paused on half an update
+                worker.version = None
+            return error
+        return None
 
     async def _form_group(self, members: list[Sampler]) -> None:
         receivers = len(members) * self._devices

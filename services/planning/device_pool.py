@@ -1,5 +1,6 @@
 """Maps a run's workers onto bundles of resources. Ray puts each bundle on one node, and chooses the node."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ class Slot:
 
     bundle: int
     gpus: float
+    place: int = 0  # among the bundle's workers of its role
     cpus: float = CPU_SHARE
 
 
@@ -39,21 +41,30 @@ class DevicePool:
         """Learner ranks follow the nodes' order. Other workers outlive a restart of the ranks, so they do not."""
         gpus = [gpus for own_role, gpus in self._workers if own_role == role]
         position = index // len(gpus) % len(self.bundles)
-        return Slot(self._by_node[position] if role == "learner" else position, gpus[0])
+        return Slot(self._by_node[position] if role == "learner" else position, gpus[0], index % len(gpus))
 
 
 def learner_pool(config: PlannedConfig, hardware: Hardware) -> DevicePool:
-    """Ranks that split a row share a bundle, as far as the nodes allow. A colocated sampler is in it too."""
+    """Ranks that split a row share a bundle, as far as the nodes allow. A colocated sampler is in its ranks' bundle."""
     ranks, row, gpus = config.learner.workers, config.learner.sequence_parallel, gpus_each(config, "learner")
-    nodes = hardware.open_to("learner").nodes
+    rollout = config.rollout
+    least = rollout.tensor_parallel if rollout.colocate else 1
+    nodes = [
+        node for node in hardware.open_to("learner").nodes if not rollout.colocate or hardware.allows(node, "rollout")
+    ]
+
+    def workers(together: int) -> list[tuple[Role, float]]:
+        learner: tuple[Role, float] = ("learner", gpus)
+        sampler: tuple[Role, float] = ("rollout", 0)
+        return [learner] * together + [sampler] * (together // least if rollout.colocate else 0)
 
     def fits(together: int) -> bool:
-        room = sum(node.room(gpus) // together * node.count for node in nodes)
-        strands_gpus = any(node.gpus % together % config.rollout.tensor_parallel for node in nodes)
-        return row % together == 0 and room * together >= ranks and not strands_gpus
+        room = sum(
+            min(node.room(gpus) // together, node.room(0) // len(workers(together))) * node.count for node in nodes
+        )
+        strands_gpus = not rollout.colocate and any(node.gpus % together % rollout.tensor_parallel for node in nodes)
+        return room * together >= ranks and not strands_gpus
 
-    together = max(filter(fits, range(1, row + 1)), default=1)
-    workers: list[tuple[Role, float]] = [("learner", gpus)] * together
-    if config.rollout.colocate:
-        workers.append(("rollout", gpus_each(config, "rollout")))
-    return DevicePool(workers, hardware, ranks // together)
+    sizes = (math.lcm(part, least) for part in range(1, row + 1) if row % part == 0)
+    together = max(filter(fits, sizes), default=least)
+    return DevicePool(workers(together), hardware, ranks // together)

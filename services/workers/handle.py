@@ -44,6 +44,14 @@ class OutageError(WorkerLostError):
     """The worker could not start, because a service that it needs is down."""
 
 
+class LearnerLostError(GroupwiseError):
+    """A learner rank was lost, so the run goes back to its last checkpoint. This is no `WorkerLostError`."""
+
+    def __init__(self, loss: WorkerLostError) -> None:
+        super().__init__(str(loss))
+        self.loss = loss
+
+
 class WorkerHandle(Generic[A_co]):
     """The driver's handle on one actor: its state, its heartbeat, and calls with deadlines."""
 
@@ -56,7 +64,7 @@ class WorkerHandle(Generic[A_co]):
         self.waiting_for: str | None = None  # a service that is down, so that it owes no results
         # `WeightSync` sets these three of a sampler.
         self.version: int | None = None  # of its weights; with None it serves nothing
-        self.paused = False  # by a broadcast, so that it owes no completions
+        self.paused = False  # by a broadcast or by sleep, so that it owes no completions
         self.held = False  # at its version, for an evaluation
         # Their progress counts as its own: a rank that waits for the others is not stuck.
         self.team: Sequence[WorkerHandle[Actor]] = [self]

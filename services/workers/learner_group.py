@@ -7,33 +7,24 @@ from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 from groupwise.config.planned import PlannedConfig
-from groupwise.errors import GroupwiseError
 from groupwise.learner.actor import LearnerActor
 from groupwise.learner.batching.rank_work import divide
-from groupwise.records import PEAK_MEMORY, Group, Metrics
+from groupwise.records import Group, Metrics, Phase
 from groupwise.rundir.checksums import Manifest
 from groupwise.services.cluster.cluster import Reference, Reservation
 from groupwise.services.waiting import together
 from groupwise.services.workers.actor_config import for_actors
-from groupwise.services.workers.colocation import Colocation
 from groupwise.services.workers.downloads import Downloads
-from groupwise.services.workers.handle import Timeout, WorkerHandle, WorkerLostError
+from groupwise.services.workers.handle import LearnerLostError, Timeout, WorkerHandle, WorkerLostError
 from groupwise.services.workers.placement import Placement
 from groupwise.services.workers.producers import Scored
+from groupwise.services.workers.turns import SeparateDevices
 from groupwise.weight_sync.protocol import BroadcastSpec
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Method = Callable[Concatenate[LearnerActor, P], Awaitable[T]]
 Rank = WorkerHandle[LearnerActor]
-
-
-class LearnerLostError(GroupwiseError):
-    """A learner rank was lost, so the run goes back to its last checkpoint. This is no `WorkerLostError`."""
-
-    def __init__(self, loss: WorkerLostError) -> None:
-        super().__init__(str(loss))
-        self.loss = loss
 
 
 class LearnerGroup:
@@ -45,7 +36,7 @@ class LearnerGroup:
         placement: Placement,
         reservation: Reservation,
         downloads: Downloads,
-        colocation: Colocation,
+        turns: SeparateDevices,
     ) -> None:
         config = self._config = for_actors(config)
         self._ranks = [
@@ -54,7 +45,8 @@ class LearnerGroup:
         ]
         for rank in self._ranks:
             rank.team = self._ranks
-        self._downloads, self._colocation = downloads, colocation
+        self._bundles = [reservation.pool.slot("learner", rank).bundle for rank in range(len(self._ranks))]
+        self._downloads, self.turns = downloads, turns
         # Held for every collective, and from a step until its weights are published under their version.
         self.lock = asyncio.Lock()
         self._in_step = False
@@ -62,11 +54,16 @@ class LearnerGroup:
         self._received: list[Reference[Group]] = []
         # If set, until their first update the ranks raise `RunError` if a group's log-probs are not theirs.
         self.checks_sampler = False
+        turns.add_learners(self)
+
+    @property
+    def states(self) -> set[str]:
+        return {rank.state for rank in self._ranks}
 
     @property
     def are_sound(self) -> bool:
         """Whether every rank lives, and holds the state that a whole step left."""
-        return not self._in_step and all(rank.state == "ready" for rank in self._ranks)
+        return not self._in_step and self.states == {"ready"}
 
     async def watch(self) -> None:
         """Raises as soon as any rank is lost."""
@@ -91,7 +88,7 @@ class LearnerGroup:
         except WorkerLostError as loss:
             raise LearnerLostError(loss) from None
         rendezvous = await self._call(self._ranks[0], "its start", LearnerActor.open_rendezvous)
-        async with self._colocation.alone():
+        async with self.turns.learner_start():
             notices = await together(self._on_all("its start", LearnerActor.start, rendezvous, horizon, checkpoint))
         self._shared = await self._call(self._ranks[0], "its start", LearnerActor.shares_prompts)
         for rank in self._ranks:
@@ -122,11 +119,19 @@ class LearnerGroup:
             await self.receive(groups)
 
     async def step(self, steps_saved: float = 0.0) -> Metrics:
-        self._in_step, self._received = True, []
-        async with self._colocation.alone():
+        async with self.turns.learning():
+            self._in_step, self._received = True, []
             by_rank = await together(self._on_all("a training step", LearnerActor.step, steps_saved))
         self._in_step = False
-        return by_rank[0] | {PEAK_MEMORY: max(metrics.get(PEAK_MEMORY) or 0.0 for metrics in by_rank)}
+        peaks = (name for name in by_rank[0] if name.startswith("memory/"))
+        return by_rank[0] | {name: max(metrics.get(name) or 0.0 for metrics in by_rank) for name in peaks}
+
+    async def enter(self, phase: Phase) -> None:
+        await together(self._on_all("a change of turn", LearnerActor.enter, phase))
+
+    async def gpus(self, bundle: int) -> list[str]:
+        ranks = (rank for rank, own in zip(self._ranks, self._bundles, strict=True) if own == bundle)
+        return await together(self._call(rank, "its GPU's id", LearnerActor.gpu) for rank in ranks)
 
     async def begin_profile(self) -> None:
         await together(self._on_all("the profiler's start", LearnerActor.begin_profile))
@@ -161,17 +166,22 @@ class LearnerGroup:
 
     async def begin_save(self, folder: Path) -> None:
         """Returns when every rank has copied its state."""
-        await together(self._on_all("a checkpoint", LearnerActor.begin_save, folder))
+        async with contextlib.nullcontext() if self._config.learner.offload_idle == "none" else self.turns.learning():
+            await together(self._on_all("a checkpoint", LearnerActor.begin_save, folder))
 
     async def finish_save(self) -> Manifest:
         by_rank = await together(self._on_all("a checkpoint's files", LearnerActor.finish_save))
         return {name: checksum for written in by_rank for name, checksum in written.items()}
 
     async def export(self, checkpoint: Path, target: Path) -> list[str]:
-        return await self._call(self._ranks[0], "the exported model", LearnerActor.export, checkpoint, target)
+        return await self._export("the exported model", LearnerActor.export, checkpoint, target)
 
     async def export_adapter(self, checkpoint: Path, target: Path) -> list[str]:
-        return await self._call(self._ranks[0], "the exported adapter", LearnerActor.export_adapter, checkpoint, target)
+        return await self._export("the exported adapter", LearnerActor.export_adapter, checkpoint, target)
+
+    async def _export(self, what: str, method: Method[[Path, Path], list[str]], *paths: Path) -> list[str]:
+        async with self.lock:  # a broadcast would time out behind it
+            return await self._call(self._ranks[0], what, method, *paths)
 
     def remove(self) -> None:
         for rank in self._ranks:

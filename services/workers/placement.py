@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -132,12 +132,19 @@ class Placement:
         self._fit |= {(node, role) for node in nodes}
 
     def start_actor(
-        self, role: Role, name: str, kind: type[A], args: tuple[Any, ...], reservation: Reservation, index: int
+        self,
+        role: Role,
+        name: str,
+        kind: type[A],
+        args: tuple[Any, ...],
+        reservation: Reservation,
+        index: int,
+        env: Mapping[str, str] | None = None,
     ) -> WorkerHandle[A]:
         """`index` is the worker's rank, or its number among its kind."""
         cpus = min((int(node.cpus) for node in self.hardware.open_to(role).nodes if node.cpus >= 1), default=1)
         log = self.directory.logs_dir / f"{name}.log"
-        slot, env = reservation.pool.slot(role, index), actor_environment(self.config, role, cpus)
+        slot, env = reservation.pool.slot(role, index), {**actor_environment(self.config, role, cpus), **(env or {})}
         actor = self.cluster.start_actor(kind, (log, *args), reservation, slot, env)
         worker: WorkerHandle[A] = WorkerHandle(role, name, actor, self.config.timeouts, self.changes.announce)
         self._workers[name] = worker

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from groupwise.rundir.directory import Role
 from groupwise.runtime.actor import Actor
 from groupwise.services.cluster.cluster import Reservation
+from groupwise.services.planning.device_pool import Slot
 from groupwise.services.waiting import cancel
 from groupwise.services.workers.handle import WorkerHandle, WorkerLostError
 from groupwise.services.workers.placement import CapacityError, Placement
@@ -28,6 +29,7 @@ class WorkerSpec(Generic[A]):
     args: tuple[Any, ...]
     start: Callable[[WorkerHandle[A]], Awaitable[None]]  # returns when a new worker is ready
     gpus: float = 0
+    environment: Callable[[Slot], Awaitable[dict[str, str]]] | None = None  # variables that depend on its slot
 
 
 class WorkerPool(Generic[A]):
@@ -51,6 +53,10 @@ class WorkerPool(Generic[A]):
 
     def ready(self) -> list[WorkerHandle[A]]:
         return [worker for worker in self.started() if worker.state == "ready"]
+
+    def is_replacing(self) -> bool:
+        """Whether a worker is lost or still starting."""
+        return len(self.started()) < len(self._workers)
 
     async def until_ready(self) -> None:
         """Or as near as the cluster has room for: the rest join when it has."""
@@ -119,6 +125,7 @@ class WorkerPool(Generic[A]):
             finally:
                 if index in self._workers:
                     self._workers.pop(index).remove()
+                    self._changes.announce()
 
     async def _run_worker(self, index: int, reservation: Reservation, lost_at: float | None) -> None:
         """Starts a worker if it is still wanted, and raises when it is lost."""
@@ -127,7 +134,8 @@ class WorkerPool(Generic[A]):
         spec, name = self._spec, self._name(index)
         await self._placement.await_capacity(reservation, name)
         started = time.monotonic()
-        worker = self._placement.start_actor(spec.role, name, spec.kind, spec.args, reservation, index)
+        env = await spec.environment(reservation.pool.slot(spec.role, index)) if spec.environment else {}
+        worker = self._placement.start_actor(spec.role, name, spec.kind, spec.args, reservation, index, env)
         self._workers[index] = worker
         try:
             with starting(name, replacing=self._has_started):

@@ -6,15 +6,16 @@ from groupwise.config.planned import PlannedConfig
 from groupwise.rewards.actor import RewardActor, RewardModelActor
 from groupwise.rewards.functions import reward_models
 from groupwise.rollout.actor import RolloutActor
+from groupwise.services.planning.device_pool import Slot
 from groupwise.services.planning.resources import gpus_each
 from groupwise.services.waiting import together
 from groupwise.services.workers.actor_config import for_actors
-from groupwise.services.workers.colocation import Colocation
 from groupwise.services.workers.downloads import Downloads
 from groupwise.services.workers.handle import WorkerHandle
 from groupwise.services.workers.placement import Placement
 from groupwise.services.workers.pool import WorkerPool, WorkerSpec
 from groupwise.services.workers.restarts import Restarts
+from groupwise.services.workers.turns import Colocation, SeparateDevices
 from groupwise.weight_sync.transport import choose_transport
 
 
@@ -24,8 +25,11 @@ class Pools:
     def __init__(self, config: PlannedConfig, placement: Placement, restarts: Restarts, downloads: Downloads) -> None:
         async def start_sampler(worker: WorkerHandle[RolloutActor]) -> None:
             await downloads.before_start(worker)
-            async with self.colocation.alone():
+            async with self.turns.sampler_start(worker):
                 await worker.wait(worker.send(RolloutActor.start), "its start", "startup")
+
+        async def sampler_environment(slot: Slot) -> dict[str, str]:
+            return await self.turns.sampler_environment(slot)
 
         async def start_scorer(worker: WorkerHandle[RewardActor]) -> None:
             await worker.wait(worker.send(RewardActor.start), "its start", "startup")
@@ -35,7 +39,7 @@ class Pools:
 
         sampling, scoring = for_actors(config, with_episodes=True), for_actors(config, with_rewards=True)
         gpus = gpus_each(config, "rollout")
-        sampler = WorkerSpec("rollout", "rollout", RolloutActor, (sampling,), start_sampler, gpus)
+        sampler = WorkerSpec("rollout", "rollout", RolloutActor, (sampling,), start_sampler, gpus, sampler_environment)
         scorer = WorkerSpec("reward", "reward", RewardActor, (scoring,), start_scorer)
         models = {
             label: WorkerSpec("reward", f"reward-model{index}", RewardModelActor, (args,), start_model, args.gpus)
@@ -44,7 +48,10 @@ class Pools:
         self.samplers = WorkerPool(sampler, config.rollout.workers, placement, restarts)
         self.scorers = WorkerPool(scorer, config.scoring.workers, placement, restarts)
         self.reward_models = {label: WorkerPool(spec, 1, placement, restarts) for label, spec in models.items()}
-        self.colocation = Colocation(self.samplers, choose_transport(config.rollout))
+        self.turns = SeparateDevices()
+        if choose_transport(config.rollout).shares_device:
+            devices = config.rollout.tensor_parallel if config.device == "cuda" else 0
+            self.turns = Colocation(self.samplers, devices, placement.changes)
         self._all: list[WorkerPool[Any]] = [self.samplers, self.scorers, *self.reward_models.values()]
 
     async def supervise(self) -> None:

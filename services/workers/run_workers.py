@@ -45,6 +45,4 @@ class RunWorkers:
         return self.placement.reserve_for_learners()
 
     def new_learners(self, reservation: Reservation) -> LearnerGroup:
-        return LearnerGroup(
-            self._config, self.placement, reservation, self._downloads["learner"], self.pools.colocation
-        )
+        return LearnerGroup(self._config, self.placement, reservation, self._downloads["learner"], self.pools.turns)

@@ -13,10 +13,10 @@ from groupwise.weight_sync.protocol import TensorSpec
 from tests.support.tiny import make_config
 
 
-@pytest.mark.parametrize(("colocate", "medium"), [(False, "NCCL"), (True, "host memory")])
-def test_roles_take_turns_exactly_when_they_are_colocated(colocate, medium):
+@pytest.mark.parametrize(("colocate", "media"), [(False, ["NCCL", "gloo"]), (True, ["CUDA IPC", "shared memory"])])
+def test_roles_take_turns_exactly_when_they_are_colocated(colocate, media):
     chosen = transport.choose_transport(make_config(rollout={"colocate": colocate}).rollout)
-    assert (chosen.shares_device, chosen.medium("cuda"), chosen.medium("cpu")) == (colocate, medium, "gloo")
+    assert (chosen.shares_device, chosen.medium("cuda"), chosen.medium("cpu")) == (colocate, *media)
 
 
 class StoreLink:

@@ -9,8 +9,9 @@ import torch
 
 from groupwise.weight_sync.channel import Channel, check_manifest, open_store, plan_buckets
 from groupwise.weight_sync.protocol import BroadcastError, BroadcastSpec, TensorSpec, WeightMismatchError
-from groupwise.weight_sync.transport import Broadcast, SameDevice
+from groupwise.weight_sync.transport import Broadcast
 from tests.support import devices
+from tests.support.through_host import ThroughHost
 
 pytestmark = pytest.mark.device
 
@@ -27,7 +28,7 @@ def group(pool, size, timeout=10.0, present=None, bucket=100):
     store, port = open_store("127.0.0.1", timeout)
     through_host = devices.too_few_gpus_for(size)
     invitation = BroadcastSpec(
-        "127.0.0.1", port, size, MANIFEST, bucket, timeout, SameDevice() if through_host else Broadcast()
+        "127.0.0.1", port, size, MANIFEST, bucket, timeout, ThroughHost() if through_host else Broadcast()
     )
 
     def member(rank):

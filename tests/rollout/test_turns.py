@@ -1,4 +1,4 @@
-"""One device and a LoRA adapter, with both engines. vLLM is the real one, whose sleep frees nothing on a CPU."""
+"""Engines that sleep between turns. vLLM is the real one, whose sleep preempts on a CPU too, but frees nothing."""
 
 import asyncio
 
@@ -12,10 +12,45 @@ from tests.support.tiny import make_config
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 
 
+async def interrupted(pair, meanwhile):
+    """Rollouts that were under way when the engine fell asleep."""
+    progress, running = pair.engine.progress(), pair.start()
+    while pair.engine.progress() < progress + 5:
+        await asyncio.sleep(0.001)
+    await pair.engine.sleep()
+    meanwhile()
+    await pair.publish()
+    return await asyncio.gather(*running)
+
+
+async def check_partial_rollouts(pair, last):
+    """A sleep changes no token. After an update, each token has the log-prob of the weights that sampled it."""
+
+    def tokens(rollouts):
+        return [completion.token_ids.tolist() for rollout in rollouts for completion in rollout.completions]
+
+    assert tokens(await interrupted(pair, lambda: None)) == tokens(last)
+    version, before = pair.version, {name: each.detach().clone() for name, each in pair.learner.trained.items()}
+    rollouts = await interrupted(pair, lambda: pair.train(last))
+    assert {rollout.version for rollout in rollouts} == {version}
+    lengths = list(map(len, tokens(rollouts)))
+    is_new = (pair.gaps(rollouts) < 1e-4).split(lengths)
+    for name, parameter in pair.learner.trained.items():
+        parameter.data.copy_(before[name])
+    is_old = (pair.gaps(rollouts) < 1e-4).split(lengths)
+    mixed = 0
+    for old, new, ids, unbroken in zip(is_old, is_new, tokens(rollouts), tokens(last), strict=True):
+        cut = int(old.cumprod(0).sum())
+        assert (bool(new[cut:].all()), ids[: max(cut - 1, 0)]) == (True, unbroken[: max(cut - 1, 0)])
+        mixed += 0 < cut < len(ids)
+    assert mixed >= 4
+
+
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=devices.vllm_marks())])
-def test_sleeping_engine_samples_nothing_and_wakes_with_the_new_adapter(models, engine):
+def test_sleeping_engine_samples_nothing_and_goes_on_with_the_new_adapter(models, engine):
     rollout = {"engine": engine, "colocate": True}
-    config = make_config(models("llama_tied"), rollout=rollout, lora={"rank": 4}, optimizer={"lr": 0.01})
+    sections = {"lora": {"rank": 4}, "optimizer": {"lr": 0.01}, "sampling": {"max_new_tokens": 120, "top_p": 0.95}}
+    config = make_config(models("llama_tied"), rollout=rollout, **sections)
     pair = Pair(config, create_engine(config))
 
     async def scenario():
@@ -35,6 +70,7 @@ def test_sleeping_engine_samples_nothing_and_wakes_with_the_new_adapter(models, 
             await pair.publish()
             rollouts = await asyncio.gather(*waiting)
             assert pair.gaps(rollouts).max() < 1e-4
+        await check_partial_rollouts(pair, rollouts)
 
     try:
         asyncio.run(scenario())

@@ -10,7 +10,7 @@ import pytest
 
 from groupwise import Config, InputError
 from groupwise.services.planning.defaults import settle
-from groupwise.services.planning.device_pool import DevicePool, learner_pool
+from groupwise.services.planning.device_pool import DevicePool, Slot, learner_pool
 from groupwise.services.planning.hardware import Hardware, Node
 from groupwise.services.planning.resources import check_fits
 from tests.support import nodes
@@ -61,9 +61,22 @@ def test_only_the_nodes_that_are_open_to_learners_size_their_bundles():
 
 def test_colocated_sampler_is_in_the_learners_bundle_and_leaves_a_reward_model_its_share():
     pool = learner_pool(layout(colocate=True, rewards=[JUDGE]), with_gpus(1))
-    assert pool.bundles == [{"CPU": 0.5, "GPU": 0.74}]
-    assert pool.slot("rollout", 0) == pool.slot("learner", 0)
+    assert pool.bundles == [{"CPU": 0.5, "GPU": 0.75}]
+    assert (pool.slot("rollout", 0), pool.slot("learner", 0)) == (Slot(0, 0), Slot(0, 0.75))
     assert learner_pool(layout(), with_gpus(2)).roles == {"learner"}
+
+
+@pytest.mark.parametrize(
+    ("gpus", "row", "parallel", "together"),
+    [((8, 8), 1, 1, 1), ((8, 8), 1, 4, 4), ((8, 8), 4, 2, 4), ((8, 8), 16, 2, 8), ((6, 6, 4), 8, 2, 2)],
+)
+def test_colocated_samplers_divide_their_bundles_gpus(gpus, row, parallel, together):
+    config = layout(16, row, colocate=True, tensor_parallel=parallel, workers=16 // parallel)
+    pool = learner_pool(config, with_gpus(*gpus))
+    assert [bundle["GPU"] for bundle in pool.bundles] == [together] * (16 // together)
+    slots = [pool.slot("rollout", index) for index in range(16 // parallel)]
+    places = itertools.product(range(16 // together), range(together // parallel))
+    assert slots == [Slot(bundle, 0, place) for bundle, place in places]
 
 
 def test_sampler_stays_in_its_bundle_when_the_ranks_are_ordered_again():
@@ -150,4 +163,4 @@ def test_on_ray_neighbouring_ranks_share_a_node_even_after_one_dies():
         assert (names[0] == names[1] != names[2] == names[3], len(set(ranks))) == (True, 4), ranks
     assert found["dead"] not in dict(found["replaced"])
     assert (found["sampler"][0] in dict(found["ranks"]), found["sampler"][1].count(",")) == (False, 1)
-    assert found["colocated"][0] == found["colocated"][1]
+    assert found["colocated"][0][0] == found["colocated"][1][0]

@@ -6,7 +6,6 @@ The actors are in this process, except in the tests of what Ray itself reports.
 import asyncio
 import contextlib
 import json
-import re
 import threading
 from pathlib import Path
 
@@ -127,14 +126,6 @@ def test_failing_profiler_is_reported_and_training_goes_on(scenario, monkeypatch
     assert message.startswith("Step 1 could not be profiled, and training goes on.\nlearner-0: ")
     assert cause in message
     assert (list(scenario.run.profiles_dir.iterdir()), scenario.run.status().restarts) == ([], 0)
-
-
-def test_colocated_roles_never_hold_the_device_together_even_when_either_is_lost(scenario):
-    scenario.train({"crash-13": 1, "die-9": 1}, rollout={"colocate": True}, checkpoint={"every": 4}, eval={"every": 5})
-    audit(scenario.run, 12, max_staleness=0)
-    trace = (scenario.folder / "trace").read_text()
-    assert re.fullmatch(r"((load |(wake )+(sample )*)?(sleep )+|learn )+wake (sample )+", trace), trace
-    assert (trace.count("load"), trace.count("learn")) == (2, 2 + 13)
 
 
 def test_error_finding_stops_the_run_and_its_last_good_checkpoint_is_kept(scenario):

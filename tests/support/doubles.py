@@ -45,6 +45,8 @@ class FakeSampler:
         trace(config, "load")
         self._config, self._version, self._progress = config, None, 0
         self.engine, self._dead = self, False
+        self.awake = asyncio.Event()
+        self.awake.set()
 
     def progress(self):
         return self._progress
@@ -55,8 +57,8 @@ class FakeSampler:
     async def _sample(self, request):
         if self._dead:
             raise DiedError
+        await self.awake.wait()
         version = self._version
-        trace(self._config, "sample")
         if strikes(self._config, f"nan-{request.prompt.row}"):
             raise SamplingError("its log-probs are not finite")
         if strikes(self._config, f"lose-{request.group_id}"):
@@ -72,7 +74,6 @@ class FakeSampler:
         if strikes(
             self._config, f"crash-evaluating-{version}" if request.is_evaluation else f"crash-{request.group_id}"
         ):
-            trace(self._config, "sleep")  # death frees the device too
             self._dead = True
             raise DiedError
         self._progress += 1
@@ -85,11 +86,12 @@ class FakeSampler:
         pass
 
     async def sleep(self):
-        await asyncio.sleep(0.01)
-        trace(self._config, "sleep")
+        self.awake.clear()
+
+    async def wake(self):
+        self.awake.set()
 
     async def receive(self, version):
-        trace(self._config, "wake")
         self._version = version
 
 
@@ -98,6 +100,9 @@ class FakeRolloutActor(RolloutActor):
         super().__init__(log, config)
         if strikes(config, "constructor"):
             raise ValueError("no such device")
+
+    async def import_engine(self):
+        pass
 
     def _create_sampler(self):
         if "load" in trace_so_far(self._config) and strikes(self._config, "hub"):
@@ -121,7 +126,6 @@ class FakeLearnerActor(LearnerActor):
         return "", 0
 
     async def start(self, rendezvous, horizon, checkpoint):
-        trace(self._config, "learn")
         if checkpoint and (checkpoint / "learner.json").exists():  # a real learner's, from `tests/fixtures`
             self._steps = json.loads((checkpoint / "learner.json").read_text())["learner"]["step"]
         elif checkpoint:
@@ -138,7 +142,6 @@ class FakeLearnerActor(LearnerActor):
 
     def _step(self, groups, steps_saved):
         self._steps += 1
-        trace(self._config, "learn")
         if self._work.checks_sampler and strikes(self._config, "mismatch"):
             raise RunError("sampler_mismatch")
         if strikes(self._config, f"raise-{self._steps}"):

@@ -14,8 +14,8 @@ from groupwise.records.datum import Datum
 from groupwise.rewards.inputs import RewardResult
 from groupwise.rewards.scorer import combine
 from groupwise.rollout.sampler import Sampler
-from groupwise.weight_sync.transport import SameDevice
 from tests.support import devices
+from tests.support.through_host import ThroughHost
 from tests.support.tiny import make_prompt
 
 PROMPTS = [list(range(3, 80)), [1], [1, 9, 8, 7, 6]]  # the first fills two blocks of vLLM's prefix cache
@@ -31,13 +31,14 @@ class Pair:
 
     async def connect(self, edit=lambda invitation: invitation):
         invitation = edit(self.sender.invite(1))
-        if devices.chosen() == "cuda":  # the two share a GPU, which NCCL refuses
-            invitation = dataclasses.replace(invitation, transport=SameDevice())
+        if devices.chosen() == "cuda":
+            invitation = dataclasses.replace(invitation, transport=ThroughHost())
         await self._both(asyncio.to_thread(self.sender.connect, invitation), self.engine.join(invitation, 1))
 
     async def publish(self):
         self.version += 1
         await self._both(asyncio.to_thread(self.sender.send), self.engine.receive(self.version))
+        await self.engine.wake()
 
     async def _both(self, sending, receiving):
         sending = asyncio.ensure_future(sending)

@@ -43,17 +43,21 @@ class BatchSampler:
     def __init__(
         self,
         queries: Sequence[Query],
+        rows: Sequence[SampledTokens],
         sampling: SamplingConfig,
         is_over: Callable[[int, SampledTokens], bool],
         mixture: ReferenceMixture | None,
     ) -> None:
-        """The queries are alike in temperature and top-p. `is_over` is told of each row's every token."""
+        """The queries are alike in temperature and top-p. `is_over` is told of every token that is added to a row."""
         self._queries, self._is_over, self._mixture = queries, is_over, mixture
         self.limit = max(query.max_tokens for query in queries)
         self._temperature = queries[0].temperature
-        uniforms = [np.random.default_rng(query.seed).random(self.limit) for query in queries]
+        uniforms = [
+            np.random.default_rng(query.seed).random(len(row.tokens) + self.limit)[len(row.tokens) :]
+            for query, row in zip(queries, rows, strict=True)
+        ]
         self._uniforms = torch.from_numpy(np.stack(uniforms))
-        self._rows = [SampledTokens() for _ in queries]
+        self._rows = rows
         self._position = 0
         self.done = [False] * len(queries)
         self._processors = _processors(sampling, queries[0])

@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -30,11 +31,18 @@ from groupwise.weight_sync.contents import sent_tensors
 from groupwise.weight_sync.protocol import BroadcastError, BroadcastSpec
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Job:
     query: Query
     wave: int  # which call of `generate` it came with
     result: Future[Reply]
+    sampled: SampledTokens = field(default_factory=SampledTokens)
+    version: int | None = None  # of the weights that began it
+
+    def rest(self) -> Query:
+        """What is left of the query, if it was preempted."""
+        token_ids = np.append(self.query.token_ids, np.array(self.sampled.tokens, np.int32))
+        return replace(self.query, token_ids=token_ids, max_tokens=self.query.max_tokens - len(self.sampled.tokens))
 
 
 class TransformersEngine:
@@ -61,7 +69,7 @@ class TransformersEngine:
         self._failure: BaseException | None = None
         self._waiting: deque[_Job] = deque()
         self._arrival = threading.Condition()
-        self._closed = False
+        self._closed = self._asleep = self._in_batch = False
         self._model_lock = threading.Lock()
         self._weights_ready = threading.Event()  # clear from the start of an update until one has succeeded
         self._weights_ready.set()
@@ -77,7 +85,7 @@ class TransformersEngine:
         jobs = [_Job(query, self._waves, Future()) for query in queries]
         with self._arrival:
             self._waiting += jobs
-            self._arrival.notify()
+            self._arrival.notify_all()
         return [asyncio.wrap_future(job.result) for job in jobs]
 
     def _next_jobs(self) -> list[_Job]:
@@ -85,9 +93,12 @@ class TransformersEngine:
         # The later turns of episodes come when they will.
         mix = self._config.train.max_staleness > 0 or self._config.has_episodes
         with self._arrival:
-            self._arrival.wait_for(lambda: self._waiting or self._closed)
+            self._in_batch = False
+            self._arrival.notify_all()
+            self._arrival.wait_for(lambda: (self._waiting and not self._asleep) or self._closed)
             if self._closed:
                 return []
+            self._in_batch = True
             jobs = [self._waiting.popleft()]
             while self._waiting and len(jobs) < self._config.rollout.max_sequences:
                 first, job = jobs[0], self._waiting[0]
@@ -103,6 +114,8 @@ class TransformersEngine:
             try:
                 if wanted := [job for job in jobs if not job.result.cancelled()]:
                     self._sample(wanted)
+                with self._arrival:  # those that a sleep has preempted
+                    self._waiting.extendleft(job for job in reversed(wanted) if not job.result.done())
             except Exception as error:
                 self._failure = error
                 if "out of memory" in str(error) or "can't allocate memory" in str(error):
@@ -123,14 +136,16 @@ class TransformersEngine:
 
     @torch.inference_mode()
     def _sample(self, jobs: list[_Job]) -> None:
-        version, updates = self.version, self._updates
-        queries = [job.query for job in jobs]
+        updates, queries = self._updates, [job.rest() for job in jobs]
+        versions = [self.version if job.version is None else job.version for job in jobs]
+        for job, version in zip(jobs, versions, strict=True):
+            job.version = version
         routes = RowRoutes(self._recorder, queries)
         inputs = self._prefiller.prefill(queries, routes)
 
         def is_over(row: int, sampled: SampledTokens) -> bool:
             """A row is delivered while the rest of the batch goes on."""
-            job, query, tokens = jobs[row], queries[row], sampled.tokens
+            job, query, tokens = jobs[row], jobs[row].query, sampled.tokens
             if len(tokens) < query.max_tokens and not self._decoder.ends(tokens, query.stop):
                 return job.result.cancelled()
             if query.may_go_on and updates == self._updates:
@@ -139,20 +154,20 @@ class TransformersEngine:
                 try:
                     kept = KeptSets.packed([sampled.kept.finish()]) if query.wants_kept else None
                     completion = self._decoder.completion(tokens, sampled.logprobs, query.stop, kept)
-                    job.result.set_result(Reply(completion, version, routes.of(row)))
+                    job.result.set_result(Reply(completion, versions[row], routes.of(row)))
                 except SamplingError as error:
                     job.result.set_exception(error)
             return True
 
         is_mixed = any(query.mixture for query in queries)
         mixture = ReferenceMixture(self._reference, queries, self._device) if is_mixed else None
-        batch = BatchSampler(queries, self._config.sampling, is_over, mixture)
+        batch = BatchSampler(queries, [job.sampled for job in jobs], self._config.sampling, is_over, mixture)
 
         def at_token_boundary(*_: Any, **__: Any) -> Tensor:
             self._progress += 1
             self._model_lock.release()
             self._take_model()
-            return torch.tensor(batch.done, device=self._device)
+            return torch.tensor([done or self._asleep for done in batch.done], device=self._device)
 
         self._model.generate(
             input_ids=inputs.input_ids,
@@ -175,7 +190,9 @@ class TransformersEngine:
         await asyncio.to_thread(self._sleep)
 
     def _sleep(self) -> None:
-        self._weights_ready.clear()
+        with self._arrival:
+            self._asleep = True
+            self._arrival.wait_for(lambda: not self._in_batch)  # it ends at its next token, and drops its cache
         with self._model_lock:
             self._prefiller.forget()
             if self._reference:
@@ -185,6 +202,12 @@ class TransformersEngine:
             for parameter in () if self._config.lora.rank else self._model.parameters():
                 parameter.data = parameter.new_empty(0)
         torch.cuda.empty_cache()
+
+    async def wake(self) -> None:
+        await asyncio.to_thread(torch.cuda.empty_cache)
+        with self._arrival:
+            self._asleep = False
+            self._arrival.notify_all()
 
     async def receive(self, version: int) -> None:
         await asyncio.to_thread(self._receive, version)
@@ -212,4 +235,4 @@ class TransformersEngine:
             self._channel.close()
         with self._arrival:
             self._closed = True
-            self._arrival.notify()
+            self._arrival.notify_all()

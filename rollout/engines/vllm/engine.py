@@ -80,7 +80,7 @@ class VllmEngine:
         self._request_ids = itertools.count()
         self._updates = 0
         self.version = 0
-        self._asleep = False
+        self._asleep: set[str] = set()  # vLLM's tags of the memory that it has given up
         self._weights_ready = asyncio.Event()  # clear from the start of an update until one has arrived whole
         self._weights_ready.set()
         self._adapter = adapter_request() if adapter.stays_apart(config) and config.model.adapter else None
@@ -158,22 +158,32 @@ class VllmEngine:
 
     async def sleep(self) -> None:
         self._weights_ready.clear()
-        if not self._asleep:
+        if "weights" not in self._asleep:
             # Level 2 drops the weights. Level 1 copies them to the host, for a base model that no update brings back.
-            await self._llm.sleep(level=1 if adapter.stays_apart(self._config) else 2)
-            self._asleep = True
+            # Running requests are preempted, so vLLM computes their cache again with the weights that it wakes with.
+            await self._llm.sleep(level=1 if adapter.stays_apart(self._config) else 2, mode="keep")
+            self._asleep = {"weights", "kv_cache"}
+
+    async def _wake_up(self, tag: str) -> None:
+        if tag in self._asleep:
+            await self._llm.wake_up([tag])
+            self._asleep.remove(tag)
 
     async def receive(self, version: int) -> None:
         self._weights_ready.clear()
-        if self._asleep:
-            await self._llm.wake_up()
-            self._asleep = False
-        await self._llm.pause_generation(mode="keep", clear_cache=False)
+        if not self._asleep:
+            await self._llm.pause_generation(mode="keep", clear_cache=False)
+        await self._wake_up("weights")
         await self._on_workers("groupwise_receive")
         self._adapter = adapter_request() if adapter.stays_apart(self._config) else None
         self._updates += 1
         self.version = version
-        await self._llm.resume_generation()
+        if not self._asleep:
+            await self._llm.resume_generation()
+            self._weights_ready.set()
+
+    async def wake(self) -> None:
+        await self._wake_up("kv_cache")  # with the last tag, vLLM resumes by itself
         self._weights_ready.set()
 
     def close(self) -> None:

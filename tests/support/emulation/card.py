@@ -1,5 +1,7 @@
 """The emulated card's memory: tensors that say `cuda:0` over host storage, and what they add up to."""
 
+import mmap
+import os
 import weakref
 from dataclasses import dataclass
 
@@ -44,5 +46,34 @@ def on_card(tensor, storage):
 
 def on_host(tensor):
     """The same memory as a CUDA tensor, for a CPU kernel."""
-    backing = tensor.untyped_storage().backing
+    if (backing := tensor.untyped_storage().backing) is None:
+        raise RuntimeError("CUDA error: an illegal memory access was encountered, in a storage that has been freed")
     return torch.empty(0, dtype=tensor.dtype).set_(backing, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def resize(storage, size):
+    """Only to nothing, and back to its size. What it held is then lost."""
+    assert size == (storage.nbytes() if storage.backing is None else 0)
+    counters.live_bytes += size or -storage.nbytes()
+    counters.peak_bytes = max(counters.peak_bytes, counters.live_bytes)
+    storage.backing = torch.full((size,), 255, dtype=torch.uint8).untyped_storage() if size else None
+
+
+def _mapped(file, size):
+    return torch.frombuffer(mmap.mmap(file, size), dtype=torch.uint8).untyped_storage()
+
+
+def export(storage):
+    """As for CUDA IPC, but what it held is lost."""
+    if not hasattr(storage, "file"):
+        storage.file = os.memfd_create("emulated-gpu")
+        os.ftruncate(storage.file, storage.nbytes())
+        storage.backing = _mapped(storage.file, storage.nbytes())
+    return 0, f"/proc/{os.getpid()}/fd/{storage.file}", storage.nbytes(), visible_gpus()[0]
+
+
+def open_exported(_device, path, size, gpu):
+    if gpu != visible_gpus()[0]:
+        raise RuntimeError(f"CUDA error: invalid device context: this memory is on GPU {gpu}")
+    with open(path, "r+b") as file:
+        return allocate(_mapped(file.fileno(), size))

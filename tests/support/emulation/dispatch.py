@@ -61,6 +61,9 @@ class EmulatedGpu(TorchDispatchMode):
         if composite:  # under inference mode these arrive whole
             with self:
                 return operator.decompose(*args, **kwargs)
+        if name == "set_" and args[0].is_cuda:  # to the whole of a storage
+            args[0].data = card.on_card(torch.empty(args[1].nbytes(), dtype=torch.uint8), args[1])
+            return args[0]
         if only_view:
             return operator(*args, **kwargs)
         if kwargs.get("pin_memory"):

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.support.emulation import CARD_BYTES, visible_gpus
+from tests.support.emulation import CARD_BYTES, card, visible_gpus
 from tests.support.emulation.card import counters
 from tests.support.emulation.dispatch import EmulatedGpu
 
@@ -40,7 +40,7 @@ def _patch_torch_cuda():
         "is_available": lambda: bool(visible_gpus()),
         "device_count": lambda: len(visible_gpus()),
         "current_device": lambda: 0,
-        "get_device_properties": lambda: SimpleNamespace(total_memory=CARD_BYTES, **properties),
+        "get_device_properties": lambda: SimpleNamespace(total_memory=CARD_BYTES, uuid=visible_gpus()[0], **properties),
         "is_bf16_supported": lambda: True,
         "is_current_stream_capturing": lambda: False,
         "current_stream": lambda: stream,
@@ -62,6 +62,14 @@ def _patch_torch_cuda():
     torch.accelerator.current_stream = lambda *_: SimpleNamespace(is_capturing=lambda: False)
     torch.Tensor.pin_memory = lambda tensor, *_: tensor.clone()
     torch.Tensor.record_stream = lambda *_: None
+
+
+def _patch_storages():
+    kind = torch.UntypedStorage
+    resize, resizable = kind.resize_, kind.resizable
+    kind.resize_ = lambda storage, size: (card.resize if storage.is_cuda else resize)(storage, size)
+    kind.resizable = lambda storage: storage.is_cuda or resizable(storage)
+    kind._share_cuda_, kind._new_shared_cuda = card.export, staticmethod(card.open_exported)
 
 
 def _deny_a_cuda_context():
@@ -103,6 +111,7 @@ def install():
     torch._C._ensureCUDADeviceGuardSet()
     _deny_a_cuda_context()
     _patch_torch_cuda()
+    _patch_storages()
     # New threads, and those of pools that were there before torch was imported.
     for kind in (threading.Thread, concurrent.futures.thread._WorkItem):
         kind.run = _entering(kind.run)
