@@ -35,7 +35,6 @@ class RunHistory:
 
     def current(self, settings: dict[str, Any]) -> History:
         plain = {"sampling.top_p": 1.0, "sampling.top_k": 0, "sampling.repetition_penalty": 1.0}
-        colocated = setting(settings, "rollout.colocate", False)
         metrics, evals, config_file = self._metrics.current(), self._evals.current(), self._directory.config_file
         no_config = f"{config_file} is damaged or may not be read" if not settings and config_file.exists() else None
         return History(
@@ -46,8 +45,8 @@ class RunHistory:
             float32=setting(settings, "model.dtype", "") == "float32",
             reshaped_sampling=setting(settings, "objective.correction", "none") == "none"
             and any(setting(settings, path, value) != value for path, value in plain.items()),
-            max_staleness=0 if colocated else max(setting(settings, "train.max_staleness", 0), 0),
-            colocated=colocated,
+            max_staleness=max(setting(settings, "train.max_staleness", 0), 0),
+            colocated=setting(settings, "rollout.colocate", False),
             ignored=tuple(setting(settings, "doctor.ignore", [])),
             reward_weights=_reward_weights(settings),
             main_reward=setting(settings, "doctor.main_reward", "") or None,

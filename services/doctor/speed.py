@@ -19,9 +19,18 @@ def learner_starved(history: History) -> Iterator[Finding]:
     if scoring > sampling:
         advice = "The rewards are the slow part. Make them faster, or raise scoring.workers or scoring.processes."
     elif history.colocated:
-        return
+        longest, usual = (mean(found.of(metrics[f"completions/{kind}_length"])) for kind in ("max", "mean"))
+        if history.max_staleness or not longest > 2 * usual:  # then the devices are busy sampling
+            return
+        advice = (
+            f"Each turn of sampling waits for its longest completion, of {longest:,.0f} tokens where the mean is "
+            f"{usual:,.0f}. Set train.max_staleness to 1, so that unfinished ones go on after the step."
+        )
     elif history.max_staleness == 0:
-        advice = "Sampling and training take turns. Set train.max_staleness to 1 to overlap them."
+        advice = (
+            "The learner's devices are idle while the samplers work. Set train.max_staleness to 1 to overlap the two "
+            "or, on GPUs, rollout.colocate to true to use all of them for both."
+        )
     else:
         advice = (
             "Sampling is the slow part. Raise rollout.workers or, if a few long completions are, train.max_staleness."

@@ -118,19 +118,26 @@ class Loop:
                 await self.control.interruptible(self._evaluate())
             if self._is_over:
                 return None
-            if self.checkpoints.due(self.step) or self.best.needs_checkpoint(self.step, self.evaluator.under_way):
+            is_due = self.checkpoints.due(self.step) or self.best.needs_checkpoint(self.step, self.evaluator.under_way)
+            if is_due and not self.learners.saves_in_its_turn:
                 await self._checkpoint()
             self.reporter.timer.start()
-            if batch := await self._wait_for_batch():
+            if batch := await self._wait_for_batch(owes_checkpoint=is_due and self.learners.saves_in_its_turn):
                 return batch
 
-    async def _wait_for_batch(self) -> StepBatch | None:
-        """Between steps the learner's state and the source's agree, so this is where commands take effect."""
+    async def _wait_for_batch(self, *, owes_checkpoint: bool) -> StepBatch | None:
+        """Between steps the learner's state and the source's agree, so this is where commands take effect.
+
+        A checkpoint that is owed waits for the batch, when the samplers must sleep in any case.
+        """
         while not self.control.stopping:
-            if self.control.take_checkpoint_request():
+            if self.control.take_checkpoint_request() or (owes_checkpoint and self.source.peek()):
+                owes_checkpoint = False
                 await self._checkpoint()
             elif (batch := self.source.take()) or self.source.done:
                 return batch
+            elif self.weight_sync.has_sleepers:
+                await self.weight_sync.publish_again()
             else:
                 await self.changes.next()
         raise StopRequestedError
@@ -146,6 +153,7 @@ class Loop:
     async def _evaluate(self) -> None:
         await self.evaluator.until_done()
         if self._evaluation_is_due:
+            await self.weight_sync.publish_again()  # a checkpoint may have put the samplers to sleep
             await self.evaluator.start(self.source.trainer_state(self.step), self._report, last=self._is_over)
 
     def _report(self, step: int, evaluation: Metrics) -> None:

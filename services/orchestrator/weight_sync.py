@@ -48,9 +48,12 @@ class WeightSync:
         return [worker for worker in self._samplers.started() if not worker.held]
 
     def _behind(self) -> bool:
+        return self._version is not None and any(worker.version != self._version for worker in self._receivers())
+
+    @property
+    def has_sleepers(self) -> bool:
         """A sampler that has slept has no weights, whatever its version."""
-        behind = (worker.paused or worker.version != self._version for worker in self._receivers())
-        return self._version is not None and any(behind)
+        return any(worker.paused for worker in self._receivers())
 
     async def hold(self) -> None:
         """Keeps some samplers at the present version until `release`, by leaving them out of broadcasts."""
@@ -76,7 +79,7 @@ class WeightSync:
         """Returns when every sampler that is not held has the version. The caller holds the learners' lock."""
         self._version = version
         failures = 0
-        while self._behind():
+        while self._behind() or self.has_sleepers:
             async with self._learners.turns.handover():
                 members = self._receivers()
                 error = await self._send(members, version)
@@ -93,9 +96,12 @@ class WeightSync:
         """Runs until cancelled, so that a new sampler need not wait for the next step's weights."""
         while True:
             await self._changes.until(self._behind)
-            async with self._learners.lock:
-                assert self._version is not None
-                await self.publish(self._version)
+            await self.publish_again()
+
+    async def publish_again(self) -> None:
+        async with self._learners.lock:
+            assert self._version is not None
+            await self.publish(self._version)
 
     async def _send(self, members: list[Sampler], version: int) -> BroadcastError | None:
         try:

@@ -65,6 +65,11 @@ class LearnerGroup:
         """Whether every rank lives, and holds the state that a whole step left."""
         return not self._in_step and self.states == {"ready"}
 
+    @property
+    def saves_in_its_turn(self) -> bool:
+        """Whether a checkpoint needs the samplers asleep, to bring the offloaded state back."""
+        return self._config.learner.offload_idle != "none"
+
     async def watch(self) -> None:
         """Raises as soon as any rank is lost."""
         done, _ = await asyncio.wait([rank.loss for rank in self._ranks], return_when=asyncio.FIRST_COMPLETED)
@@ -166,7 +171,7 @@ class LearnerGroup:
 
     async def begin_save(self, folder: Path) -> None:
         """Returns when every rank has copied its state."""
-        async with contextlib.nullcontext() if self._config.learner.offload_idle == "none" else self.turns.learning():
+        async with self.turns.learning() if self.saves_in_its_turn else contextlib.nullcontext():
             await together(self._on_all("a checkpoint", LearnerActor.begin_save, folder))
 
     async def finish_save(self) -> Manifest:

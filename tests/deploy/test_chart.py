@@ -262,6 +262,7 @@ def test_example_config_fills_the_cluster_that_rays_autoscaler_reads_from_its_va
         ({"job": {"config": {"seed": 1}}}, "only with mode: job"),
         ({"mode": "job", "job": {"config": "config.yaml"}}, "use --set-file"),
         ({"mode": "job", "job": {"config": {"output_dir": "/tmp/run"}}}, "not on the shared volume"),
+        ({"mode": "job", "job": {"config": {"rollout": {"colocate": True}}}}, "set rollout.replicas to 0"),
         ({"service": {"ingress": {"enabled": True}}}, "service.ingress.host is required"),
     ],
 )

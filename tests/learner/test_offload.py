@@ -59,8 +59,6 @@ def test_offloading_between_turns_frees_the_state_and_changes_no_bit(models, two
     torch.testing.assert_close(
         [moved.gradient, moved.weights, moved_sent], [kept.gradient, kept.weights, kept_sent], **exact
     )
-    assert any(
-        not torch.equal(kept_sent[name].float(), weights) for name, weights in kept.weights.items() if name in kept_sent
-    )
+    assert all(row["grad_norm"] > 0 for row in moved.metrics)
     assert set(kept_held.values()) == {held["learning"]}
     assert held["sampling"] < 0.01 * held["learning"] < held["handover"] < 0.41 * held["learning"]

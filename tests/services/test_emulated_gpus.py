@@ -25,7 +25,7 @@ def gpus_of(trainer):
     return found
 
 
-def test_two_ranks_and_a_sampler_train_on_their_own_gpus_and_resume_taking_turns_on_one(tmp_path, models):
+def test_two_ranks_and_a_sampler_train_on_their_own_gpus_and_resume_taking_turns_on_two(tmp_path, models):
     settings = {"device": "cuda", "model": {"dtype": "bfloat16"}, "data": {"eval": None}, "checkpoint": {"every": 2}}
     config = write_task(
         tmp_path, models(), **settings, train={"steps": 3, "max_staleness": 0}, objective={"kl_coef": 0.1}
@@ -37,9 +37,13 @@ def test_two_ranks_and_a_sampler_train_on_their_own_gpus_and_resume_taking_turns
     assert sorted(placed["learner"] + placed["rollout"]) == ["0", "1", "2"]
     original = first.run.metrics()
 
-    with on_gpus(1, config, "train.steps=6", "--from-step", "2") as second:
+    for log in first.run.logs_dir.glob("*.log"):
+        log.unlink()
+    shared = ("rollout.colocate=true", "learner.zero_stage=1", "learner.offload_idle=all")
+    with on_gpus(2, config, "train.steps=6", "--from-step", "2", *shared) as second:
         assert second.wait() == 0, second.output
-        assert "1 × learner (ZeRO-1), taking turns" in second.output
+        assert "2 × rollout (transformers), 1 × reward, 2 × learner (ZeRO-1), taking turns" in second.output
+        assert list(map(sorted, gpus_of(second).values())) == [["0", "1"]] * 2
     run = second.run
     audit(run, 6, max_staleness=0)
     assert [run.metrics()[2][name] for name in ("reward", "kl", "grad_norm")] == pytest.approx(

@@ -51,6 +51,7 @@ learner:
   # nodeSelector, tolerations, affinity, runtimeClassName, priorityClassName, annotations, env
 rollout:
   # With 0 and no maxReplicas there are no rollout pods: the learner pods sample too, and the keys below are unused.
+  # A run with rollout.colocate needs that, and learner.memoryGiB for the state that it offloads between turns.
   replicas: 1
   gpus: 1
   cpus: 8

@@ -59,6 +59,16 @@ def test_fault_is_named_within_ten_steps_with_its_onset_and_a_setting(changes, c
     assert code not in findings(rows, max_staleness=1, ignored=(code,))
 
 
+@pytest.mark.parametrize(
+    ("colocated", "staleness", "longest", "advice"),
+    [(False, 0, 100, "rollout.colocate"), (True, 0, 900, "900 tokens"), (True, 0, 110, None), (True, 1, 900, None)],
+)
+def test_advice_on_slow_sampling_fits_the_layout(colocated, staleness, longest, advice):
+    slow = {"time/wait": 9, "completions/mean_length": 100, "completions/max_length": longest}
+    found = findings(changed_from(healthy_rows(20), 1, slow), colocated=colocated, max_staleness=staleness)
+    assert advice in found["learner_starved"].advice if advice else "learner_starved" not in found
+
+
 @pytest.mark.parametrize("noise", [0.02, 0.1, 0.3])
 def test_noise_alone_raises_no_warning_at_any_step(noise):
     for seed in range(3):

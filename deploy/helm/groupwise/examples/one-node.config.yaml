@@ -1,4 +1,4 @@
-# For one-node.values.yaml: two GPUs learn and two sample.
+# For one-node.values.yaml: all four GPUs sample, and then all four learn.
 output_dir: qwen-1.5b-gsm8k
 model:
   name: Qwen/Qwen2.5-1.5B-Instruct
@@ -17,7 +17,5 @@ optimizer:
 train:
   steps: 200
   prompts_per_step: 32
-learner:
-  workers: 2
 rollout:
-  workers: 2
+  colocate: true

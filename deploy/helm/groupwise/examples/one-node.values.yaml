@@ -7,7 +7,7 @@ head:
   nodeSelector: &node {nvidia.com/gpu.present: "true"}
   tolerations: &gpu
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
-# One pod holds all four GPUs, so that NCCL can use NVLink or shared memory between learners and samplers.
+# One pod holds all four GPUs, and with no rollout pods the samplers share them with the learner.
 learner: {replicas: 1, gpus: 4, cpus: 20, memoryGiB: 144, shmGiB: 32, nodeSelector: *node, tolerations: *gpu}
 rollout: {replicas: 0}
 reward: {replicas: 1, cpus: 4, nodeSelector: *node, tolerations: *gpu}

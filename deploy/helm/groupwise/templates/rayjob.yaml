@@ -8,6 +8,9 @@
 {{- with $config.Error }}
 {{- fail (printf "job.config is not a YAML mapping (use --set-file to give a file): %s" .) }}
 {{- end }}
+{{- if and (eq (toString (dig "colocate" "" ($config.rollout | default dict))) "true") (include "groupwise.roles" . | fromJson).rollout }}
+{{- fail "job.config: with rollout.colocate the learner pods sample too; set rollout.replicas to 0, without maxReplicas" }}
+{{- end }}
 {{- $output := toString ($config.output_dir | default "") }}
 {{- if contains "://" $output }}
 {{- fail "job.config: output_dir must be a folder; for object storage, set checkpoint.remote" }}
