@@ -30,7 +30,8 @@ from groupwise.services.planning.defaults import resolve_sampler
 from groupwise.services.planning.gpu_setup import check_gpu_nodes
 from groupwise.services.planning.hardware import GIB, Gpu, Hardware, Node
 from groupwise.services.planning.host_memory import HostPlan, plan_host_memory
-from groupwise.services.planning.planner import MemoryPlan, Plan, describe_memory, make_plan
+from groupwise.services.planning.memory_plan import MemoryPlan
+from groupwise.services.planning.planner import Plan, describe_memory, make_plan
 from groupwise.services.planning.resources import describe
 from groupwise.services.reporting.callbacks import Callbacks
 from groupwise.services.reporting.console import number
@@ -88,7 +89,7 @@ async def check(config: Config, say: Say, *, sample: bool, hardware: Hardware | 
         plan = _layout(config, hardware or machine, say, planning=hardware is not None)
         memory = plan.sized()
         warnings += plan.notices
-        for line in (describe(plan.config), *describe_memory(plan.config, memory)):
+        for line in filter(None, (describe(plan.config), plan.choice, *describe_memory(plan.config, memory))):
             say(f"  {line}")
         host = plan_host_memory(plan.config, memory, hardware or machine)
         warnings += host.notices
@@ -117,6 +118,7 @@ def _report(config: Config, memory: MemoryPlan, host: HostPlan, warnings: list[s
         "learner_gib": memory.learner.total / GIB,
         "learner_tensors_gib": memory.learner.tensors / GIB,
         "sampler_gib": memory.sampler.least / GIB,
+        "phases_gib": {phase: size / GIB for phase, size in memory.phases.items()},
         "host_gib": host.needed / GIB,
         "host_least_gib": host.least / GIB,
         "longest_sequence": memory.model.longest_sequence(config),

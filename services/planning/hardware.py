@@ -64,6 +64,10 @@ class Hardware:
         return min((node.gpu.memory for node in self.nodes if node.gpu), default=_ASSUMED_GPU_MEMORY)
 
     @property
+    def knows_gpu_memory(self) -> bool:
+        return any(node.gpu for node in self.nodes)
+
+    @property
     def gpus_per_node(self) -> int:
         """On the largest."""
         return max((node.gpus for node in self.nodes if node.count), default=0)
@@ -85,6 +89,10 @@ class Hardware:
     def open_to(self, *roles: str) -> "Hardware":
         """The nodes on which any of these roles may run."""
         return Hardware(tuple(node for node in self.nodes if any(self.allows(node, role) for role in roles)))
+
+    def open_to_all(self, *roles: str) -> "Hardware":
+        """The nodes on which each of these roles may run."""
+        return Hardware(tuple(node for node in self.nodes if all(self.allows(node, role) for role in roles)))
 
     def places(self, gpus: int) -> int:
         """How many workers fit, if each needs so many GPUs on one node."""

@@ -12,7 +12,7 @@ from groupwise.errors import InputError
 from groupwise.rewards.functions import reward_models
 from groupwise.services.planning.hardware import GIB, Hardware, Node
 from groupwise.services.planning.host_needs import RAY, HostNeeds, Usage, at_the_peak, peak, reward_model_needs
-from groupwise.services.planning.planner import MemoryPlan
+from groupwise.services.planning.memory_plan import MemoryPlan
 from groupwise.services.planning.resources import gpus_each
 
 _USABLE = 0.95  # of a node's memory; above that, Ray starts to kill workers
@@ -54,29 +54,35 @@ class _Host:
 class _Kind:
     """Workers of one kind: the parts of each, the largest first, and the hosts that are open to them."""
 
-    role: str
+    roles: tuple[str, ...]
     gpus: float
     workers: list[list[Usage]]
     hosts: list[_Host]
 
 
 def _worker_kinds(config: PlannedConfig, needs: HostNeeds, hardware: Hardware) -> list[_Kind]:
-    """In the order in which they are placed."""
-    others = [needs.learner(1)] * (config.learner.workers - 1)
-    kinds = [
-        ("learner", gpus_each(config, "learner"), [needs.learner(0), *others]),
-        ("rollout", gpus_each(config, "rollout"), [needs.sampler()] * config.rollout.workers),
-        *(("reward", args.gpus, [reward_model_needs(args)]) for args in reward_models(config).values()),
-        ("reward", 0, [needs.scorer()] * config.scoring.workers),
-    ]
+    """In the order in which they are placed. A colocated sampler and its learner ranks count as one worker."""
+    ranks = [needs.learner(0), *[needs.learner(1)] * (config.learner.workers - 1)]
+    sampler, parallel = needs.sampler(), config.rollout.tensor_parallel
+    kinds: list[tuple[tuple[str, ...], float, list[list[Usage]]]]
+    if config.rollout.colocate:
+        together = [[*sampler, *itertools.chain(*ranks[at : at + parallel])] for at in range(0, len(ranks), parallel)]
+        kinds = [(("learner", "rollout"), parallel * gpus_each(config, "learner"), together)]
+    else:
+        kinds = [
+            (("learner",), gpus_each(config, "learner"), ranks),
+            (("rollout",), gpus_each(config, "rollout"), [sampler] * config.rollout.workers),
+        ]
+    kinds += [(("reward",), args.gpus, [reward_model_needs(args)]) for args in reward_models(config).values()]
+    kinds.append((("reward",), 0, [needs.scorer()] * config.scoring.workers))
     workers = sum(len(members) for _, _, members in kinds)
     hosts = [_Host(node) for node in hardware.nodes for _ in range(min(node.count, workers) or node.has_driver)]
     driver_hosts = [host for host in hosts if host.node.has_driver] or hosts[:1]  # the first, if none is known
     found = []
-    for role, gpus, members in kinds:
-        allowed = (host for host in hosts if hardware.allows(host.node, role))
-        found.append(_Kind(role, gpus, members, [host for host in allowed if host.node.count and host.room(gpus)]))
-    return [*found, _Kind("driver", 0, [needs.driver()], driver_hosts)]
+    for roles, gpus, members in kinds:
+        allowed = (host for host in hosts if all(hardware.allows(host.node, role) for role in roles))
+        found.append(_Kind(roles, gpus, members, [host for host in allowed if host.node.count and host.room(gpus)]))
+    return [*found, _Kind(("driver",), 0, [needs.driver()], driver_hosts)]
 
 
 def _explain(parts: Sequence[Usage], bound: Literal["least", "most"]) -> str:
@@ -102,9 +108,9 @@ def _refusal(parts: Sequence[Usage], hosts: Sequence[_Host]) -> InputError:
 
 def _check_together(kinds: Sequence[_Kind]) -> None:
     """Any choice of roles must fit in the sum of the nodes that are open to them. The worst misfit is reported."""
-    roles, worst, refusal = list(dict.fromkeys(kind.role for kind in kinds)), 1.0, None
+    roles, worst, refusal = list(dict.fromkeys(kind.roles for kind in kinds)), 1.0, None
     for some in itertools.chain(*(itertools.combinations(roles, count + 1) for count in range(len(roles)))):
-        chosen = [kind for kind in kinds if kind.role in some]
+        chosen = [kind for kind in kinds if kind.roles in some]
         hosts = list(dict.fromkeys(host for kind in chosen for host in kind.hosts))
         parts = [RAY, *(part for kind in chosen for worker in kind.workers for part in worker)]
         if hosts and (filled := peak(parts, "least") / sum(host.memory for host in hosts)) > worst:
@@ -133,8 +139,8 @@ def _check_alone(kind: _Kind) -> None:
 
 def _place(kind: _Kind) -> None:
     """As Ray is likely to: learners and other workers with GPUs on few nodes, and the rest spread out."""
-    packed = kind.role == "learner" or kind.gpus > 0
-    hosts = sorted(kind.hosts, key=lambda host: -host.room(kind.gpus)) if kind.role == "learner" else kind.hosts
+    packed = "learner" in kind.roles or kind.gpus > 0
+    hosts = sorted(kind.hosts, key=lambda host: -host.room(kind.gpus)) if "learner" in kind.roles else kind.hosts
     for index, parts in enumerate(kind.workers if hosts else ()):
         free = [host for host in hosts if host.room(kind.gpus) > 0] or hosts
         host = free[0 if packed else index % len(free)]

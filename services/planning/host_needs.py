@@ -10,9 +10,8 @@ from groupwise.config.schema import Config
 from groupwise.rewards.model import RewardModelArgs
 from groupwise.services.planning.hardware import GIB
 from groupwise.services.planning.loading_memory import LoadedSize, loaded, loaded_reward_model
+from groupwise.services.planning.memory_plan import MemoryPlan
 from groupwise.services.planning.model_profile import ModelProfile
-from groupwise.services.planning.planner import MemoryPlan
-from groupwise.weight_sync.transport import choose_transport
 
 # A process with its libraries and no model: what is certain, and what is planned. `benchmarks.host_memory` measures
 # these on a CPU. CUDA's share, which includes compiling, is assumed.
@@ -25,10 +24,11 @@ _CPU_KV_CACHE = GIB  # unless rollout.vllm_args sets it
 _CHECKPOINT_FILE = GIB
 _TOKEN_BYTES = 16  # its id, log-probs, mask and text
 _KEPT_BYTES = 1024
+_PIECES = 1.05  # pinned pieces of 16 MiB; torch rounds up the last of each tensor
 
 _PROCESSES = "processes"
 _SMALLER = "use a smaller model"
-_APART = "give the sampler a GPU of its own, without rollout.colocate"
+_APART = "give the samplers GPUs of their own (rollout.colocate: false)"
 _ON_GPU = "switch off learner.offload_optimizer (with lora.rank or more learner.workers, if the GPUs need it)"
 
 
@@ -92,7 +92,7 @@ class HostNeeds:
     def __init__(self, config: PlannedConfig, memory: MemoryPlan) -> None:
         self._config, self._memory, self._model = config, memory, memory.model
         self._cuda, self._ranks = config.device == "cuda", config.learner.workers
-        self._sleeps = self._cuda and choose_transport(config.rollout).shares_device
+        self._sleeps = self._cuda and config.rollout.colocate
         self._sharded = config.learner.parallel_dims().shards_weights
         self._sampler_remedy = "lower rollout.workers" if config.rollout.workers > 1 else _SMALLER
         self._policy = _loaded(config, self._model)
@@ -131,6 +131,7 @@ class HostNeeds:
             Usage("a checkpoint's file", 0, file, when="training"),
             *(self._loading() if rank == 0 or not self._sharded else ()),
             *(self._offloaded() if self._cuda else self._learner_tensors()),
+            *self._between_turns(),
             *([self._export()] if rank == 0 else ()),
         ]
 
@@ -168,6 +169,12 @@ class HostNeeds:
             shard = copy.whole / self._ranks
             least, most = (shard, 2 * shard) if self._sharded else (copy.surely_copied, copy.maybe_copied)
             yield Usage("an offloaded reference or teacher", least, most, "switch off learner.offload_reference")
+
+    def _between_turns(self) -> Iterator[Usage]:
+        """torch keeps pinned memory once it has had it."""
+        if moved := self._memory.learner.moved:
+            remedy = f"set learner.offload_idle to none, or {_APART}"
+            yield Usage("the learner's state between turns", moved if self._cuda else 0, _PIECES * moved, remedy)
 
     def _learner_tensors(self) -> Iterator[Usage]:
         """On a CPU. Freed memory stays with the process, so the peak of a step lasts."""

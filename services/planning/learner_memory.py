@@ -20,17 +20,21 @@ class LearnerMemory:
     """The planned memory of one learner GPU, in bytes."""
 
     state: int  # weights, optimizer, reference and teacher, which stay between steps
-    waiting: int  # the most between steps, when it writes a checkpoint or sends weights
     tensors: int  # the most at any time
     runtime: int
+    streams: int  # what overlapping keeps in the allocator's pools of other CUDA streams
+    weights: int  # the policy's
+    sending: int  # while it sends the weights
+    idle: int  # the most while a sampler has the GPU
+    moved: int  # to host memory, for a sampler's turn
 
     @property
     def total(self) -> int:
-        return self.tensors + self.runtime
+        return self.tensors + self.streams + self.runtime
 
     def holds(self, peak_bytes: float) -> bool:
         """Whether a real peak is as planned. cuDNN's workspaces are part of the runtime, and count as tensors."""
-        return peak_bytes <= self.tensors + self.runtime / 3
+        return peak_bytes <= self.tensors + self.streams + self.runtime / 3
 
 
 class _RankMemory:
@@ -57,22 +61,53 @@ class _RankMemory:
         own = min(self._shard + self._two_largest, 4 * model.trained) if self._stage and not self._offloaded else 0
         return own if self._stage == 2 else 4 * model.trained + (own if model.width == 4 else 0)
 
-    def state(self) -> float:
-        copies = 0 if self._config.learner.offload_reference else sum(map(self._weights, self._copies))
-        if self._offloaded:
-            optimizer = self._model.width * self._model.largest_trained if self._stage == 2 else 0.0
-        else:
-            optimizer = self._shard * (3 if self._stage else 2)  # two moments, and above stage 0 a master copy
-        bucket = 4 * REDUCE_BUCKET if self._sharded else 0
-        workspaces = _BLAS_WORKSPACES if self._config.device == "cuda" else 0
-        gradients = self._gradients() if self._keeps_gradients else 0
-        return self._weights(self._model) + copies + optimizer + bucket + workspaces + gradients
+    def weights(self) -> float:
+        return self._weights(self._model)
 
-    def waiting(self) -> float:
-        model, bucket = self._model, self._config.learner.bucket_mb * 2**20
-        message = max(model.width * model.largest, bucket)
-        sending = (4 if self._sharded else 3) * message  # gathered, and in the two buckets that are under way
-        return self.state() + max(sending, self._two_largest)
+    def _optimizer_and_copies(self) -> float:
+        copies = 0 if self._config.learner.offload_reference else sum(map(self._weights, self._copies))
+        # Two moments, and above stage 0 a master copy.
+        return copies + (0 if self._offloaded else self._shard * (3 if self._stage else 2))
+
+    def _buffers(self) -> float:
+        """These never leave the GPU."""
+        staging = self._model.width * self._model.largest_trained if self._offloaded and self._stage == 2 else 0
+        bucket = 4 * REDUCE_BUCKET if self._sharded else 0
+        return staging + bucket + (_BLAS_WORKSPACES if self._config.device == "cuda" else 0)
+
+    def state(self) -> float:
+        gradients = self._gradients() if self._keeps_gradients else 0
+        return self.weights() + self._optimizer_and_copies() + self._buffers() + gradients
+
+    def sending(self) -> float:
+        model, learner = self._model, self._config.learner
+        message = max(model.width * model.largest, learner.bucket_mb * 2**20)
+        held = self.state() if learner.offload_idle == "none" else self.weights() + self._buffers()
+        return held + (4 if self._sharded else 3) * message  # gathered, and in the two buckets that are under way
+
+    def between_steps(self) -> float:
+        """When it sends weights or writes a checkpoint."""
+        return max(self.sending(), self.state() + self._two_largest)
+
+    def idle(self) -> float:
+        """A learner that offloads nothing writes its checkpoints while the sampler is awake."""
+        kept = {"none": self.between_steps(), "optimizer": self.weights() + self._buffers(), "all": self._buffers()}
+        return kept[self._config.learner.offload_idle]
+
+    def moved(self) -> float:
+        """Gradients are freed, and not copied."""
+        offload = self._config.learner.offload_idle
+        return 0 if offload == "none" else self._optimizer_and_copies() + (self.weights() if offload == "all" else 0)
+
+    def streams(self) -> float:
+        """Memory that one stream has freed is of no use to another, and a tensor is freed only once both are done."""
+        model = self._model
+        if not (self._config.learner.overlap and self._stage and self._config.device == "cuda"):
+            return 0
+        # One more gradient waits for its reduction, which has a float32 copy. ZeRO-2 also fills a second bucket.
+        reducing = (model.width + 4) * max(model.largest_trained, REDUCE_BUCKET) + 4 * REDUCE_BUCKET
+        gathering = sum(each.width * (each.largest + PREFETCH) for each in (model, *self._copies))
+        return reducing + (gathering if self._sharded else 0)
 
     def _gathered(self, *, in_head: bool = False) -> float:
         """ZeRO-3 gathers ahead, into a buffer that it then copies. Without recomputation, experts stay gathered."""
@@ -87,7 +122,7 @@ class _RankMemory:
     def peaks(self) -> Iterator[float]:
         """Of each phase, the cheapest to work out first."""
         config, model, stage = self._config, self._model, self._stage
-        yield self.waiting()
+        yield self.between_steps()
         stepping = self.state() + (0 if self._keeps_gradients else self._gradients())
         if stage in (1, 2) and not self._keeps_gradients:
             stepping += 4 * REDUCE_BUCKET
@@ -118,11 +153,22 @@ def runtime_bytes(device: str) -> int:
     return RUNTIME if device == "cuda" else 0
 
 
-def learner_memory(config: PlannedConfig, model: ModelProfile) -> LearnerMemory:
+def learner_memory(config: PlannedConfig, model: ModelProfile, *, stepping: bool = True) -> LearnerMemory:
+    """Without `stepping`, no activations are measured, and `tensors` is the most between steps."""
     rank = _RankMemory(config, model)
-    return LearnerMemory(int(rank.state()), int(rank.waiting()), int(max(rank.peaks())), runtime_bytes(config.device))
+    return LearnerMemory(
+        state=int(rank.state()),
+        tensors=int(max(rank.peaks()) if stepping else rank.between_steps()),
+        runtime=runtime_bytes(config.device),
+        streams=int(rank.streams()),
+        weights=int(rank.weights()),
+        sending=int(rank.sending()),
+        idle=int(rank.idle()),
+        moved=int(rank.moved()),
+    )
 
 
 def learner_fits(config: PlannedConfig, model: ModelProfile, room: float) -> bool:
     """Stops measuring at the first phase that does not fit."""
-    return all(peak + runtime_bytes(config.device) <= room for peak in _RankMemory(config, model).peaks())
+    rank = _RankMemory(config, model)
+    return all(peak + rank.streams() + runtime_bytes(config.device) <= room for peak in rank.peaks())

@@ -1,6 +1,7 @@
-"""Chooses the learner's ZeRO stage, recomputation and micro-batch budget, and finds what would help if none fit."""
+"""Chooses the learner's ZeRO stage, recomputation, overlap and budget, and finds what would help if none fit."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,42 +16,68 @@ from groupwise.services.planning.step_time import step_time
 _BUDGETS = [2**power for power in range(10, 17)]
 _WORTH_MORE_MEMORY = 1.02  # the least gain in speed
 _STAGE, _RECOMPUTE, _BUDGET = "learner.zero_stage", "learner.gradient_checkpointing", "learner.micro_batch_tokens"
+_OVERLAP = "learner.overlap"
 
 
 def lowest_stage(config: Config) -> int:
     return 2 if config.learner.offload_optimizer is True else 1 if config.model.dtype == "bfloat16" else 0
 
 
-def _stages(config: Config) -> range:
-    """One rank has nothing to shard."""
+def stages(config: Config) -> range:
+    """Those that the plan may choose. One rank has nothing to shard."""
+    if (stage := config.learner.zero_stage) != "auto":
+        return range(stage, stage + 1)
     return range(lowest_stage(config), lowest_stage(config) + 1 if config.learner.workers == 1 else 4)
 
 
-def fastest(config: Config, model: ModelProfile, hardware: Hardware, room: float) -> PlannedConfig | None:
-    """Of the settings that fit in `room` bytes a GPU, for the config's number of ranks."""
+def _overlaps(config: Config, stage: int) -> list[bool]:
+    """A split row has an NCCL group of its own, and two groups at work on one GPU can deadlock."""
+    learner = config.learner
+    plain = learner.least_ranks == 1 and True not in (learner.offload_optimizer, learner.offload_reference)
+    return [False, True] if learner.overlap == "auto" and stage >= 2 and learner.workers != 1 and plain else [False]
+
+
+def _ladders(config: Config, model: ModelProfile, hardware: Hardware) -> Iterator[list[PlannedConfig]]:
+    """For each stage, recomputation and overlap, the budgets that are worth their memory, largest first."""
+    for stage, recompute in itertools.product(stages(config), (False, True)):
+        for overlap in _overlaps(config, stage):
+            chosen = {_STAGE: stage, _RECOMPUTE: recompute, _OVERLAP: overlap}
+            options = [settle(config, chosen | {_BUDGET: budget}) for budget in _BUDGETS]
+            times = [step_time(option, model, hardware, length=1).seconds for option in options]  # of the fullest step
+            enough = next(index for index, time in enumerate(times) if time <= _WORTH_MORE_MEMORY * times[-1])
+            yield options[max(enough, _BUDGETS.index(DEFAULT_BUDGET)) :: -1]
+
+
+def fastest(
+    config: Config, model: ModelProfile, hardware: Hardware, room: float, within: float = math.inf
+) -> PlannedConfig | None:
+    """Of the settings that fit in `room` bytes a GPU and take under `within` seconds, for the config's ranks."""
 
     def seconds(option: PlannedConfig) -> float:
-        return step_time(option, model, hardware).seconds
+        return step_time(option, model, hardware).seconds * (_WORTH_MORE_MEMORY if option.learner.overlap else 1)
 
     if model.unmeasurable:
-        config = fill(config, {_RECOMPUTE: True, _BUDGET: DEFAULT_BUDGET})
-    # For each stage and recomputation, the budgets that are worth their memory, largest first.
-    ladders = []
-    for stage, recompute in itertools.product(_stages(config), (False, True)):
-        options = [settle(config, {_STAGE: stage, _RECOMPUTE: recompute, _BUDGET: budget}) for budget in _BUDGETS]
-        fast_enough = _WORTH_MORE_MEMORY * seconds(options[-1])
-        enough = next(index for index, option in enumerate(options) if seconds(option) <= fast_enough)
-        ladders.append(options[max(enough, _BUDGETS.index(DEFAULT_BUDGET)) :: -1])
+        config = fill(config, {_RECOMPUTE: True, _BUDGET: DEFAULT_BUDGET, _OVERLAP: False})
     best = None
-    for ladder in sorted(ladders, key=lambda ladder: seconds(ladder[0])):
-        faster = [option for option in ladder if best is None or seconds(option) < seconds(best)]
+    for ladder in sorted(_ladders(config, model, hardware), key=lambda ladder: seconds(ladder[0])):
+        faster = [option for option in ladder if seconds(option) < (seconds(best) if best else within)]
         if faster and learner_fits(faster[-1], model, room):
             best = next(option for option in faster if learner_fits(option, model, room))
     return best
 
 
 def most_frugal(config: Config) -> PlannedConfig:
-    return settle(config, {_STAGE: _stages(config)[-1], _RECOMPUTE: True, _BUDGET: _BUDGETS[0]})
+    return settle(config, {_STAGE: stages(config)[-1], _RECOMPUTE: True, _BUDGET: _BUDGETS[0]})
+
+
+def offloading_options(config: Config, model: ModelProfile) -> list[Config]:
+    """The config with no `auto` offloading, and then with more and more of it."""
+    learner, options = config.learner, [config]
+    if learner.offload_reference == "auto" and model.copies(config):
+        options.append(config.with_values({"learner.offload_reference": True}))
+    if learner.offload_optimizer == "auto" and learner.zero_stage in ("auto", 2, 3) and not config.lora.rank:
+        options += [option.with_values({"learner.offload_optimizer": True}) for option in options]
+    return options
 
 
 def _changes(config: PlannedConfig) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -61,6 +88,8 @@ def _changes(config: PlannedConfig) -> Iterator[tuple[str, dict[str, Any]]]:
         yield "set learner.zero_stage to 3", {_STAGE: 3}
     if learner.micro_batch_tokens != _BUDGETS[0]:
         yield "set learner.micro_batch_tokens to auto", {_BUDGET: _BUDGETS[0]}
+    if learner.overlap:
+        yield "set learner.overlap to false", {_OVERLAP: False}
     if not (learner.offload_optimizer or config.lora.rank):
         stage = max(learner.zero_stage, 2)
         yield "set learner.offload_optimizer", {"learner.offload_optimizer": True, _STAGE: stage}

@@ -1,6 +1,5 @@
 """The GPUs and CPUs that a layout reserves, and whether the cluster can ever have them."""
 
-import math
 from typing import Literal
 
 from groupwise.config.planned import PlannedConfig
@@ -14,40 +13,65 @@ def reward_gpus(config: Config) -> float:
     return sum(args.gpus for args in reward_models(config).values())
 
 
+def reward_share(config: PlannedConfig) -> float:
+    """The part of the learner's GPU that reward models take. They share it only with a single colocated rank."""
+    return reward_gpus(config) % 1 if config.rollout.colocate and config.learner.workers == 1 else 0
+
+
+def free_gpus(config: Config, hardware: Hardware, nodes: Hardware) -> int:
+    """The whole GPUs that reward models leave of some of the cluster's nodes."""
+    return min(int(hardware.gpus - reward_gpus(config)), nodes.gpus)
+
+
+def nodes_for(config: Config, role: Literal["learner", "rollout"], hardware: Hardware) -> Hardware:
+    return hardware.open_to_all("learner", "rollout") if config.rollout.colocate is True else hardware.open_to(role)
+
+
 def gpus_each(config: PlannedConfig, role: Literal["learner", "rollout"]) -> float:
-    """What one worker reserves. Colocated, they halve what reward models leave of a GPU."""
+    """What one worker reserves. A colocated sampler reserves nothing, and uses the GPUs of its learner ranks."""
     if config.device == "cpu":
         return 0
-    if config.rollout.colocate:
-        return math.floor(50 * (1 - reward_gpus(config) % 1)) / 100
-    return config.rollout.tensor_parallel if role == "rollout" else 1
+    if role == "rollout":
+        return 0 if config.rollout.colocate else config.rollout.tensor_parallel
+    return round(1 - reward_share(config), 4)  # Ray's precision
+
+
+def _check_colocation(config: PlannedConfig, hardware: Hardware) -> None:
+    learners, samplers, parallel = config.learner.workers, config.rollout.workers, config.rollout.tensor_parallel
+    if learners != samplers * parallel:
+        raise InputError(
+            "the learner and the samplers take turns on the same devices (rollout.colocate), so learner.workers must "
+            f"equal rollout.workers × rollout.tensor_parallel, and {learners} is not {samplers} × {parallel}; change "
+            "them together in the config, or set rollout.colocate to false to size the samplers on their own"
+        )
+    if learners % config.learner.sequence_parallel:
+        raise InputError(
+            f"learner.sequence_parallel: must divide the {learners} ranks that rollout.colocate gives the learner, "
+            "which is rollout.workers × rollout.tensor_parallel"
+        )
+    if not hardware.open_to_all("learner", "rollout").nodes:
+        raise InputError(
+            "rollout.colocate puts the learner and the samplers on the same nodes, and no node is open to both; give "
+            f"nodes both {ROLE_RESOURCES['learner']} and {ROLE_RESOURCES['rollout']}, or switch it off"
+        )
 
 
 def check_fits(config: PlannedConfig, hardware: Hardware) -> None:
     """Ray would wait for ever for what the cluster can never have."""
     learners, samplers, parallel = config.learner.workers, config.rollout.workers, config.rollout.tensor_parallel
-    on_gpus, colocated = config.device == "cuda", config.rollout.colocate
+    on_gpus = config.device == "cuda"
     learning, sampling = learners * gpus_each(config, "learner"), samplers * gpus_each(config, "rollout")
-    gpus = learning + sampling + reward_gpus(config)
-    if colocated and learners * samplers * parallel > 1:
-        raise InputError(
-            f"{learners} × learner and {samplers} × rollout need {learners + samplers * parallel} GPUs, and this run "
-            "takes turns on one device (rollout.colocate); set learner.workers, rollout.workers and "
-            "rollout.tensor_parallel to 1, or use more GPUs without rollout.colocate"
-        )
-    if colocated and not any(hardware.allows(node, "rollout") for node in hardware.open_to("learner").nodes):
-        raise InputError(
-            "rollout.colocate puts the learner and the sampler on one node, and no node is open to both; give one "
-            f"node both {ROLE_RESOURCES['learner']} and {ROLE_RESOURCES['rollout']}, or switch it off"
-        )
+    gpus = round(learning + sampling + reward_gpus(config), 3)
+    if config.rollout.colocate:
+        _check_colocation(config, hardware)
     if gpus > hardware.gpus:
-        parts = [f"{learning:g} for learner.workers", f"{sampling:g} for rollout.workers"] if on_gpus else []
-        parts += [f"{reward_gpus(config):g} for reward models"] if reward_gpus(config) else []
+        uses = {"learner.workers": learning, "rollout.workers": sampling, "reward models": reward_gpus(config)}
+        parts = [f"{count:g} for {use}" for use, count in uses.items() if count]
         raise InputError(
             f"this run needs {gpus:g} GPUs ({', '.join(parts)}), and the cluster has at most {hardware.gpus}; "
             f"lower these, or add GPUs. {IF_AUTOSCALING}"
         )
-    if on_gpus and samplers > (places := hardware.open_to("rollout").places(parallel)):
+    if on_gpus and samplers > (places := nodes_for(config, "rollout", hardware).places(parallel)):
         raise InputError(
             f"each rollout worker needs {parallel} GPUs on one node; the cluster has room for {places}, not {samplers}"
         )

@@ -10,6 +10,8 @@ from groupwise.services.planning.learner_memory import runtime_bytes
 from groupwise.services.planning.model_profile import ModelProfile
 
 VLLM_SHARE = 0.92  # of a card; vLLM's default
+_GRAPHS = GIB  # vLLM's CUDA graphs and its kernels' workspaces, which it keeps while it sleeps; assumed
+_SPARE = 0.02  # of a shared card, left to neither side
 
 
 @dataclass(frozen=True)
@@ -19,11 +21,13 @@ class SamplerMemory:
     weights: int
     working: int  # activations, logits, CUDA graphs and the runtime
     reload: int  # held during a weight update, outside the engine's share of the card
+    asleep: int  # what stays on a shared card during the learner's turn
+    awake: int  # the most while it samples, with all of its share
     sequence: int  # the KV cache of one longest sequence
     share: float  # of the card, for all but the reload
     cache: int
     possible: bool  # whether what is certain fits: the weights, the runtime and one longest sequence
-    overcommitted: bool  # whether all of it, with the reload and other workers, comes to more than the card
+    overcommitted: bool  # whether all of it, with other workers, comes to more than the card
 
     @property
     def least(self) -> int:
@@ -71,6 +75,12 @@ def _cache_bytes(config: PlannedConfig, model: ModelProfile, prefill: int) -> in
     return max(sum(by_kind.get(kind) or per_token * tokens or state for kind in kinds), 1)
 
 
+def asleep_bytes(config: PlannedConfig) -> int:
+    """With the buffer through which a colocated learner hands over the weights."""
+    graphs = _GRAPHS if config.rollout.engine == "vllm" and config.device == "cuda" else 0
+    return runtime_bytes(config.device) + graphs + int(config.learner.bucket_mb * 2**20)
+
+
 def sampler_memory(config: PlannedConfig, model: ModelProfile, card: int, taken: float = 0) -> SamplerMemory:
     """`taken` is what other workers hold of the same card."""
     gpus, hidden = config.rollout.tensor_parallel, model.size("hidden_size")
@@ -93,11 +103,15 @@ def sampler_memory(config: PlannedConfig, model: ModelProfile, card: int, taken:
     reload = int(2 * max(layer, bucket) + bucket) + layer // gpus + runtime // 3
     sequence, free = _cache_bytes(config, model, prefill), card - taken
     sequence += _cache_bytes(config, reference, prefill) // 2 if reference else 0  # it follows every second one
-    # With too little for both, the sequence comes before the reload's room, which is the less certain.
-    share = max(math.floor(100 * (free - reload) / card), math.ceil(100 * (weights + working + sequence) / card)) / 100
+    # A colocated sampler is updated while it has no KV cache. Its share leaves out its CUDA context and one bucket.
+    outside, spare = (int(bucket) + runtime // 3, _SPARE * card) if config.rollout.colocate else (reload, 0)
+    # With too little for both, the sequence comes before that room, which is the less certain.
+    least = math.ceil(100 * (weights + working + sequence) / card)
+    share = max(math.floor(100 * (free - outside - spare) / card), least) / 100
     share = arguments.get("gpu_memory_utilization") or min(share, VLLM_SHARE, math.floor(100 * free / card) / 100)
     cache = arguments.get("kv_cache_memory_bytes") or share * card - weights - working
     possible = weights + runtime + sequence <= min(free, share * card) and share * card <= free
     possible &= "kv_cache_memory_bytes" not in arguments or sequence <= cache <= free - weights - runtime
-    overcommitted = weights + working + max(cache, sequence) + reload > free + 1
-    return SamplerMemory(weights, working, reload, sequence, share, max(int(cache), 0), possible, overcommitted)
+    awake = int(weights + working + max(cache, sequence) + outside)
+    asleep, cache = asleep_bytes(config), max(int(cache), 0)
+    return SamplerMemory(weights, working, reload, asleep, awake, sequence, share, cache, possible, awake > free + 1)
