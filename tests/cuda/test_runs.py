@@ -1,10 +1,12 @@
 """Whole runs of `groupwise train` on GSM8K's rows, with Ray, DeepSpeed and vLLM's CUDA build."""
 
+import json
 import signal
+import subprocess
 
 import pytest
 
-from benchmarks.harness import ROWS, Trainer, audit, set_gate, write_task
+from benchmarks.harness import GROUPWISE, ROWS, Trainer, audit, set_gate, write_task
 
 pytestmark = pytest.mark.only_on("stand-in", "cuda")
 
@@ -29,9 +31,9 @@ def gsm8k_task(tmp_path, model, gsm8k):
     )
 
 
-def train_until_stopped(config, step, env):
+def train_until_stopped(config, step, env, *overrides):
     set_gate(config.parent, step)
-    with Trainer(config, env=env) as trainer:
+    with Trainer(config, *overrides, env=env) as trainer:
         trainer.until(lambda: len(trainer.run.metrics()) >= step, f"step {step}", PATIENCE)
         trainer.process.send_signal(signal.SIGTERM)
         trainer.wait()
@@ -41,8 +43,8 @@ def train_until_stopped(config, step, env):
     return trainer
 
 
-def resume(config, steps, env):
-    with Trainer(config, env=env) as trainer:
+def resume(config, steps, env, *overrides):
+    with Trainer(config, *overrides, env=env) as trainer:
         stopped_at = trainer.run.checkpoints()[-1].step
         assert trainer.wait(PATIENCE) == 0, trainer.output
     assert f"Resuming from step {stopped_at}." in trainer.output
@@ -58,8 +60,8 @@ def resume(config, steps, env):
 
 
 @pytest.mark.timeout(2 * PATIENCE)
-def test_run_on_one_card_compiles_nothing_after_step_3_and_resumes(gsm8k_task, cards, tmp_path):
-    config, caches = gsm8k_task(train={"steps": 36}), tmp_path / "compiled"
+def test_run_on_one_card_compiles_nothing_after_step_3(gsm8k_task, cards, tmp_path):
+    config, caches = gsm8k_task(train={"steps": 36}, learner={"offload_idle": "optimizer"}), tmp_path / "compiled"
     env = cards(1) | {name: str(caches / name) for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
     first = train_until_stopped(config, 30, env | {"TORCH_LOGS": "recompiles"})
     assert "cuda, bfloat16: 1 × rollout (vllm), 1 × reward, 1 × learner (ZeRO-1), taking turns" in first.output
@@ -70,17 +72,24 @@ def test_run_on_one_card_compiles_nothing_after_step_3_and_resumes(gsm8k_task, c
     assert [name for name, written in kernels.items() if written > metrics[2]["time/unix"]] == []
     assert "Recompiling" not in (first.run.logs_dir / "learner-0.log").read_text()
     notices = [each["message"] for each in first.run.events() if each["kind"] == "notice"]
-    assert ["take turns" in each for each in notices] == [True], notices
-    resume(config, 36, env)
+    assert notices == []
 
 
 @pytest.mark.timeout(2 * PATIENCE)
-def test_run_on_four_cards_has_two_zero_3_ranks_and_a_tensor_parallel_sampler_and_resumes(gsm8k_task, cards):
+def test_run_on_four_cards_of_which_two_learn_resumes_taking_turns_on_all_within_the_plan(gsm8k_task, cards):
     # The run on one card has vLLM's defaults. Compiling them for two more workers would double this test's time.
     quick = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}, "kv_cache_memory_bytes": 2**28}
     layout = {"rollout": {"engine": "auto", "tensor_parallel": 2, "vllm_args": quick}, "learner": {"zero_stage": 3}}
     config = gsm8k_task(train={"steps": 12}, objective={"kl_coef": 0.04}, sampling={"top_p": 0.9}, **layout)
     env = cards(4) | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}  # or each rank starts a pool, which imports torch again
-    first = train_until_stopped(config, 4, env)
+    first = train_until_stopped(config, 4, env, "rollout.colocate=false")
     assert "1 × rollout (vllm, 2 GPUs each), 1 × reward, 2 × learner (ZeRO-3)" in first.output
-    resume(config, 12, env)
+
+    shared = ("rollout.colocate=true", "learner.offload_idle=all", "checkpoint.every=5")
+    second = resume(config, 12, env, *shared)
+    assert "2 × rollout (vllm, 2 GPUs each), 1 × reward, 4 × learner (ZeRO-3), taking turns" in second.output
+    checked = subprocess.run([GROUPWISE, "check", config, "--json", *shared], env=env, capture_output=True, check=True)
+    planned, last = json.loads(checked.stdout)["phases_gib"], second.run.metrics()[-4:]
+    assert len(planned) == 3
+    for phase, gib in planned.items():
+        assert 0 < max(row.get(f"memory/card_peak_gib/{phase}", 0) for row in last) <= gib, phase

@@ -25,6 +25,7 @@ void memory_give_back(int card, long bytes);
 void *reserve_addresses(size_t bytes);
 bool is_on_card(const void *address);
 bool is_pinned(const void *address);
+int card_that_allocated(const void *address);
 void *allocate(size_t bytes, bool pinned);
 void release(void *address);
 void copy(void *target, const void *source, size_t bytes);

@@ -103,6 +103,14 @@ bool is_pinned(const void *address) {
   return found;
 }
 
+// -1 unless it is from cudaMalloc.
+int card_that_allocated(const void *address) {
+  pthread_mutex_lock(&lock);
+  int card = is_on_card(address) && *find(address) ? (*find(address))->card : -1;
+  pthread_mutex_unlock(&lock);
+  return card;
+}
+
 void *allocate(size_t bytes, bool pinned) {
   int card = card_of(current_device);
   bytes += !bytes;

@@ -2,6 +2,7 @@
 #include <cuda_runtime_api.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "card.h"
 
@@ -163,9 +164,28 @@ cudaError_t cudaFree(void *address) {
   return cudaSuccess;
 }
 
-cudaError_t cudaIpcOpenMemHandle(void **address, cudaIpcMemHandle_t _, unsigned flags) {
-  ANSWER(address, reserve_addresses(0));
+// Only what cudaMalloc gave can be exported, and only another process that sees its card can open it.
+typedef struct {
+  pid_t process;
+  int card;
+  void *address;
+} Exported;
+
+cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t *handle, void *address) {
+  Exported exported = {getpid(), card_that_allocated(address), address};
+  memcpy(memset(handle, 0, sizeof *handle), &exported, sizeof exported);
+  return exported.card < 0 ? fail(cudaErrorInvalidValue) : cudaSuccess;
 }
+
+cudaError_t cudaIpcOpenMemHandle(void **address, cudaIpcMemHandle_t handle, unsigned _) {
+  Exported exported;
+  memcpy(&exported, &handle, sizeof exported);
+  for (int device = 0; device < device_count() && exported.process != getpid(); device++)
+    if (card_of(device) == exported.card) ANSWER(address, reserve_addresses(0));
+  return fail(cudaErrorInvalidValue);
+}
+
+cudaError_t cudaIpcOpenEventHandle(cudaEvent_t *event, cudaIpcEventHandle_t _) { return cudaEventCreate(event); }
 
 cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {
   memory_take(card_of(current_device), 0);  // asking makes a context
