@@ -36,6 +36,8 @@ FURTHER_SETTINGS = {
     "ZeRO-2 on 8, all offloaded": learner(2, 8, offload_optimizer=True, offload_reference=True) | REFERENCE,
     "ZeRO-3 on 8, reference": learner(3, 8) | REFERENCE,
     "ZeRO-3 on 8, all offloaded": learner(3, 8, offload_optimizer=True, offload_reference=True) | REFERENCE,
+    "ZeRO-2 on 8, overlap": learner(2, 8, overlap=True),
+    "ZeRO-3 on 8, overlap, reference": learner(3, 8, overlap=True) | REFERENCE,
     "ZeRO-3 on 8, LoRA": learner(3, 8) | LORA,
     "ZeRO-3 on 8, no recomputation": learner(3, 8, recompute=False),
     "ZeRO-1 on 8, a teacher with hints, top-p": learner(1, 8)

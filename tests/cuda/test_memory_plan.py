@@ -35,7 +35,8 @@ def test_plan_is_never_below_the_allocators_peak_and_at_most_15_percent_above(ar
         with full_size.FullSizeLearner(next(iter(alike.values())).config) as learner:
             for shape, plan in alike.items():
                 planned, real = learner.compare(plan.config, plan.memory.model)
-                ratios[shape] = planned.tensors / real.highest, planned.total / real.highest
+                allocated = planned.total - planned.streams  # other streams' pools are reserved, and not allocated
+                ratios[shape] = planned.tensors / real.highest, allocated / real.highest
     assert all(1 <= tensors < total <= 1.15 for tensors, total in ratios.values()), ratios
 
 

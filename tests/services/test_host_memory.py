@@ -15,9 +15,8 @@ from groupwise.services.planning.defaults import settle
 from groupwise.services.planning.hardware import GIB, Gpu, Hardware, Node
 from groupwise.services.planning.host_memory import plan_host_memory
 from groupwise.services.planning.loading_memory import loaded
+from groupwise.services.planning.memory_plan import plan_memory
 from groupwise.services.planning.model_profile import ModelProfile
-from groupwise.services.planning.planner import MemoryPlan
-from groupwise.services.planning.sampler_memory import sampler_memory
 from tests.support import local_cluster, published
 from tests.support.tiny import merged
 
@@ -25,6 +24,7 @@ WEIGHTS = 8.19e9  # of Qwen3-8B
 LORA, FLOAT32 = {"lora": {"rank": 16}}, {"model": {"dtype": "float32"}}
 OFFLOADED = {"learner": {"offload_optimizer": True, "zero_stage": 2}}
 TAKING_TURNS = {"learner": {"workers": 1}, "rollout": {"workers": 1, "colocate": True}}
+SHARED = {"rollout": {"colocate": True}}
 
 
 def node(gib, gpus=8, **others):
@@ -43,7 +43,7 @@ def plan(tmp_path_factory):
         config = settle(Config(**merged(base | {"rewards": ["accuracy"]}, sections)))
         if (key := (name, config.model.dtype, config.lora.rank)) not in profiles:
             profiles[key] = ModelProfile(config)
-        memory = MemoryPlan(profiles[key], None, sampler_memory(config, profiles[key], 80 * GIB))
+        memory = plan_memory(config, profiles[key], 80 * GIB, stepping=False)
         return plan_host_memory(config, memory, Hardware(machines or (node(None),)))
 
     return planned
@@ -59,8 +59,13 @@ def plan(tmp_path_factory):
         ({"objective": {"kl_coef": 0.1}, "learner": {"zero_stage": 3}}, {"learner": {"offload_reference": True}}, 2),
         (LORA, FLOAT32, 4 * 4 + 4),  # a base in each sampler, and the export's
         (LORA | TAKING_TURNS | {"rollout": {"workers": 1}}, TAKING_TURNS, 2),
+        (SHARED, {"learner": {"offload_idle": "optimizer"}}, 12),
+        (SHARED | {"objective": {"kl_coef": 0.1}}, {"learner": {"offload_idle": "all"}}, 12 + 4 * 2 + 4 * 2),
     ],
-    ids=["optimizer", "zero3-optimizer", "mapped-reference", "cast-reference", "zero3-reference", "merge", "sleep"],
+    ids=[
+        *("optimizer", "zero3-optimizer", "mapped-reference", "cast-reference", "zero3-reference", "merge", "sleep"),
+        *("idle-optimizer", "idle-all"),
+    ],
 )
 def test_what_a_setting_keeps_on_the_host_is_counted(plan, base, change, bytes_per_weight):
     before, after = plan(**base), plan(**merged(base, change))
@@ -108,6 +113,15 @@ def test_ranks_that_could_be_spread_are_warned_of_and_those_that_cannot_be_are_r
     assert len(plan(node(100, count=2), **OFFLOADED).notices) == 1, "two ranks fit on each, but Ray packs them"
     with pytest.raises(InputError, match=r"which has 30\.0"):
         plan(node(30, count=8), **OFFLOADED)  # the sum would do, and no rank can be split
+
+
+def test_colocated_samplers_are_on_the_nodes_of_their_ranks(plan):
+    def least(nodes):
+        counts = {"learner": {"workers": 8 * nodes}, "rollout": {"workers": 4 * nodes, "tensor_parallel": 2}}
+        return plan(node(None, count=nodes), **LORA, **merged(SHARED, counts)).least
+
+    assert least(2) == pytest.approx(least(1), rel=0.01)
+    assert least(2) > 4 * 2 * WEIGHTS, "four samplers sleep on each node"
 
 
 def test_reward_model_counts_on_the_cpu_in_float32(plan, tmp_path):

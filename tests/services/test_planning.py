@@ -22,6 +22,9 @@ pytestmark = pytest.mark.slow  # each plan measures a model of full size
 SMALL, MEDIUM, LARGE = "Qwen2.5-1.5B", "Qwen2.5-7B", "Qwen2.5-72B"
 LORA, REASONING = {"lora": {"rank": 16}}, {"sampling": {"max_new_tokens": 32768 - 512}}
 LARGE_STEPS = {"train": {"prompts_per_step": 128}, "sampling": {"max_new_tokens": 2048}}
+SPLIT = {"rollout": {"colocate": False}}
+SYNCHRONOUS = {"train": {"prompts_per_step": 128, "max_staleness": 0}, "sampling": {"max_new_tokens": 4096}}
+JUDGE = {"name": "reward_model", "args": {"model": "m", "gpus": 0.25}}
 
 
 @pytest.fixture
@@ -31,6 +34,13 @@ def plan(architectures):
         return make_plan(config, described_hardware(gpus) if isinstance(gpus, str) else gpus, planning=True)
 
     return planned
+
+
+@pytest.fixture
+def quick(plan):
+    """A small model, with settings that leave few activations to measure."""
+    learner = {"learner": {"gradient_checkpointing": True, "micro_batch_tokens": 2048}}
+    return lambda gpus, **sections: plan(gpus, "Qwen3-0.6B", **merged(learner, sections))
 
 
 def chosen(plan):
@@ -51,13 +61,14 @@ def test_reasoning_run_is_sized_by_its_longest_sequence(plan):
     }
     assert result.memory.sampler.sequence == 36 * 2 * 8 * 128 * 2 * 32768
     assert result.memory.sampler.sequences in range(10, 13), "about 55 GiB, at 4.5 each"
+    learner = {"gradient_checkpointing": False, "sequence_parallel": 1}
     with pytest.raises(InputError, match=r"needs 17\d\.\d GiB .* 32,768 tokens; set learner.gradient_checkpointing"):
-        plan("8x80", "Qwen3-8B", **LORA, **REASONING, learner={"gradient_checkpointing": False, "sequence_parallel": 1})
+        plan("8x80", "Qwen3-8B", **LORA, **REASONING, **SPLIT, learner=learner)
 
 
 def test_rows_are_split_only_when_one_sequence_does_not_fit_and_never_for_a_hybrid(plan):
-    long = LORA | {"sampling": {"max_new_tokens": 32768 - 512, "group_size": 2}}
-    assert plan("8x80", "Qwen3-8B", **long).config.learner.sequence_parallel == 1
+    long = LORA | SPLIT | {"sampling": {"max_new_tokens": 32768 - 512, "group_size": 2}}
+    assert plan("8x80", "Qwen3-8B", **long, learner={"micro_batch_tokens": 2048}).config.learner.sequence_parallel == 1
     learner = plan("8x24", "Qwen3-8B", **long).config.learner
     assert (learner.sequence_parallel, learner.workers % 2) == (2, 0)
     assert "barely fits" in " ".join(plan("8x24", "Qwen3-8B", **long, learner={"sequence_parallel": 1}).notices)
@@ -67,29 +78,31 @@ def test_rows_are_split_only_when_one_sequence_does_not_fit_and_never_for_a_hybr
 
 
 def test_across_nodes_recomputing_is_preferred_to_sending_the_gradient_in_every_micro_batch(plan):
-    assert chosen(plan("32x80", MEDIUM, **LARGE_STEPS))[:2] == (16, 1)
-    forced = plan("32x80", MEDIUM, **LARGE_STEPS, learner={"zero_stage": 2, "micro_batch_tokens": 1024})
+    assert chosen(plan("32x80", MEDIUM, **LARGE_STEPS, **SPLIT))[:2] == (16, 1)
+    forced = plan("32x80", MEDIUM, **LARGE_STEPS, **SPLIT, learner={"zero_stage": 2, "micro_batch_tokens": 1024})
     assert "of a step exchanging weights and gradients (ZeRO-2)" in forced.notices[0]
 
 
 def test_large_model_gets_tensor_parallelism_more_ranks_and_a_budget_that_outweighs_its_traffic(plan):
-    result = plan("64x80", LARGE, **LARGE_STEPS)
+    result = plan("64x80", LARGE, **LARGE_STEPS, **SPLIT)
     assert chosen(result) == (32, 3, True, 8, 4)
     assert result.config.learner.micro_batch_tokens >= 8192
     assert 16 * 72.7e9 / 32 < result.memory.learner.total < 0.9 * 80 * GIB
-    assert chosen(plan("32x80", LARGE, **LARGE_STEPS))[0] > 16
+    assert chosen(plan("32x80", LARGE, **LARGE_STEPS, **SPLIT))[0] > 16
 
 
 def test_sampler_is_left_room_to_receive_its_largest_tensor_three_times(plan):
-    result = plan("4x24", MEDIUM, **LORA)
+    result = plan("4x24", MEDIUM, **LORA, **SPLIT)
     assert (1 - result.config.rollout.vllm_args["gpu_memory_utilization"]) * 24 * GIB > 3 * 2 * 152064 * 3584
-    [notice] = plan("4x24", MEDIUM, **LORA, rollout={"vllm_args": {"gpu_memory_utilization": 0.95}}).notices
+    [notice] = plan(
+        "4x24", MEDIUM, **LORA, rollout={"workers": 2, "vllm_args": {"gpu_memory_utilization": 0.95}}
+    ).notices
     assert re.match("The sampler may not fit.*remove rollout.vllm_args.gpu_memory_utilization", notice)
 
 
-def test_max_num_seqs_is_planned_in_place_of_max_sequences(plan):
+def test_max_num_seqs_is_planned_in_place_of_max_sequences(quick):
     def sampler(**rollout):
-        return plan("8x80", SMALL, rollout=rollout).memory.sampler
+        return quick("8x80", rollout=rollout).memory.sampler
 
     assert sampler(vllm_args={"max_num_seqs": 4}) == sampler(max_sequences=4) != sampler()
 
@@ -133,16 +146,17 @@ def test_kv_cache_counts_a_recurrent_layers_state_and_not_its_tokens(plan, name,
         (
             "1x80",
             MEDIUM,
-            LORA | {"rollout": {"vllm_args": {"gpu_memory_utilization": 0.9}}},
-            "remove rollout.vllm_args",
+            LORA | {"rollout": {"vllm_args": {"gpu_memory_utilization": 0.9}}, "learner": {"offload_idle": "none"}},
+            "remove rollout.vllm_args.*set learner.offload_idle to auto",
         ),
-        ("1x24", MEDIUM, LORA, "sampler does not fit.*the learner keeps 1.*add a GPU"),
+        ("1x24", MEDIUM, LORA, r"hand-over .* does not fit.* 14\.3 GiB of the learner's .* add a GPU"),
         (
             "16x80",
             SMALL,
             {"learner": {"workers": 12}, "rollout": {"workers": 3, "tensor_parallel": 2}},
             r"needs 18 GPUs \(12 for .*, 6 for .* at most 16",
         ),
+        ("8x80", SMALL, {"learner": {"workers": 4}, "rollout": {"workers": 3, "colocate": True}}, "4 is not 3 × 1"),
         ("16x80", SMALL, {"rollout": {"workers": 1, "tensor_parallel": 12}}, "needs 12 GPUs on one node"),
     ],
 )
@@ -151,20 +165,23 @@ def test_layout_that_cannot_run_is_refused(plan, gpus, name, sections, message):
         plan(gpus, name, **sections)
 
 
-@pytest.mark.parametrize(("gpus", "name"), [("4x48", MEDIUM), ("1x24", SMALL)])
-def test_each_remedy_that_is_named_makes_the_learner_fit(plan, gpus, name):
-    synchronous = {"train": {"max_staleness": 0}}
+@pytest.mark.parametrize(("gpus", "name", "layout"), [("4x48", MEDIUM, SPLIT), ("1x24", SMALL, {})])
+def test_each_remedy_that_is_named_makes_the_learner_fit_and_the_plan_offloads_by_itself(plan, gpus, name, layout):
     with pytest.raises(InputError, match="the learner does not fit") as refusal:
-        plan(gpus, name, **synchronous)
-    remedies = {"lora.rank": LORA, "learner.offload_optimizer": {"learner": {"offload_optimizer": True}}}
-    assert set(re.findall(r"[a-z]+\.[a-z_]+", str(refusal.value))) == remedies.keys()
-    for remedy in remedies.values():
-        assert plan(gpus, name, **synchronous, **remedy).notices == []
+        plan(gpus, name, **layout, learner={"offload_optimizer": False})
+    assert set(re.findall(r"[a-z]+\.[a-z_]+", str(refusal.value))) == {"lora.rank", "learner.offload_optimizer"}
+    assert plan(gpus, name, **layout, **LORA).notices == []
+    offloaded = plan(gpus, name, **layout)
+    [notice] = offloaded.notices
+    assert offloaded.config.learner.offload_optimizer is True
+    assert notice.startswith("Offloading the optimizer (learner.offload_optimizer) to host memory")
 
 
-def test_gpus_of_unknown_size_get_a_warning_and_no_refusal(plan):
-    [notice] = plan(Hardware((Node(64, 4),)), MEDIUM).notices
+def test_gpus_of_unknown_size_get_a_warning_and_neither_a_refusal_nor_offloading(plan):
+    result = plan(Hardware((Node(64, 4),)), MEDIUM, **SPLIT)
+    [notice] = result.notices
     assert "taken to have 40 GiB. Then the learner does not fit" in notice
+    assert result.config.learner.offload_optimizer is False
 
 
 def test_model_that_cannot_be_measured_is_said_to_be_and_recomputes(plan, monkeypatch):
@@ -206,16 +223,103 @@ def test_falling_back_to_transformers_on_gpus_is_said(monkeypatch, models):
         assert sum("vllm extra" in each for each in make_plan(config, described_hardware("4x48")).notices) == said
 
 
-def test_one_gpu_is_synchronous_holds_a_reward_model_too_and_refuses_more_workers(plan):
-    judge = {"name": "reward_model", "args": {"model": "m", "gpus": 0.25}}
-    result = plan("1x80", SMALL, rewards=[judge])
-    config, [notice] = result.config, result.notices
-    assert (config.train.max_staleness, config.train.max_staleness, "acts as 0" in notice) == (1, 0, True)
-    assert (config.rollout.colocate, gpus_each(config, "learner"), gpus_each(config, "rollout")) == (True, 0.37, 0.37)
+def test_one_gpu_holds_a_reward_model_too_and_its_sampler_cannot_be_scaled(plan):
+    result = plan("1x80", SMALL, rewards=[JUDGE])
+    config = result.config
+    assert (config.train.max_staleness, result.notices) == (1, [])
+    assert (config.rollout.colocate, gpus_each(config, "learner"), gpus_each(config, "rollout")) == (True, 0.75, 0)
     for_sampler = config.rollout.vllm_args["gpu_memory_utilization"] * 80 * GIB
     assert 20 * GIB < for_sampler < 60 * GIB - 18 * 1.54e9, "a quarter is the judge's, and the learner stays"
-    with pytest.raises(InputError, match="2 × rollout need 3 GPUs"):
+    with pytest.raises(InputError, match=r"1 is not 2 × 1; .* set rollout.colocate to false"):
         check_fits(config.with_values({"rollout.workers": 2}), described_hardware("1x80"))
+
+
+@pytest.mark.parametrize(("name", "gpus"), [("Qwen3-8B", 8), ("Qwen3-32B", 16), ("Qwen3-30B-A3B", 8)])
+def test_large_synchronous_run_learns_and_samples_on_every_gpu(plan, name, gpus):
+    result = plan(f"{gpus}x80", name, **SYNCHRONOUS)
+    learners, _, _, samplers, parallel = chosen(result)
+    assert (result.config.rollout.colocate, learners, samplers * parallel) == (True, gpus, gpus)
+    own, other = re.fullmatch(r"shared GPUs .* about (\d+) s, against (\d+) s on separate GPUs", result.choice).groups()
+    assert int(own) < int(other)
+    assert list(result.memory.phases) == ["learning", "handover", "sampling"]
+    assert max(result.memory.phases.values()) < 80 * GIB
+    assert result.config.learner.offload_optimizer is (name == "Qwen3-30B-A3B"), "18 bytes a weight are 64 GiB a GPU"
+
+
+@pytest.mark.parametrize(
+    ("sections", "counts", "why"),
+    [
+        ({}, (True, 4, 4), "against"),
+        ({"train": {"max_staleness": 4}, "sampling": {"max_new_tokens": 64}}, (False, 2, 2), "against"),
+        ({"eval": {"blocking": False}}, (False, 2, 2), "cannot evaluate beside training"),
+        ({"learner": {"workers": 2}, "rollout": {"workers": 2}}, (False, 2, 2), "sets the number of workers"),
+        ({"learner": {"workers": 4}}, (True, 4, 4), "too few GPUs"),
+        ({"rewards": [JUDGE]}, (True, 3, 3), "against"),
+    ],
+    ids=["faster", "switching costs more", "evaluation", "given counts", "all GPUs learn", "reward model"],
+)
+def test_auto_shares_gpus_where_that_is_faster_and_the_config_leaves_it_open(quick, sections, counts, why):
+    result = quick("4x80", **merged(SYNCHRONOUS, sections))
+    config = result.config
+    assert (config.rollout.colocate, config.learner.workers, config.rollout.workers) == counts
+    assert (why in result.choice, bool(result.memory.phases), gpus_each(config, "learner")) == (True, counts[0], 1)
+
+
+def test_shared_gpus_are_those_open_to_both_roles_in_whole_samplers_on_one_node(quick):
+    both, card = frozenset({"learner", "rollout"}), Gpu(80 * GIB)
+    hardware = Hardware((Node(64, 3, 2, both, card), Node(64, 8, 1, frozenset({"rollout"}), Gpu(16 * GIB))))
+    result = quick(hardware, rollout={"colocate": True, "tensor_parallel": 2}, eval={"blocking": False})
+    assert (result.config.learner.workers, result.config.rollout.workers, result.choice) == (4, 2, "")
+    assert (result.memory.phases["sampling"] > 70 * GIB, result.config.eval.blocking) == (True, True)
+    assert "reserved for one role" in quick(hardware, **SYNCHRONOUS).choice
+
+
+@pytest.mark.parametrize(
+    ("learner", "rollout", "count"),
+    [({}, {}, 1), ({"workers": 3}, {}, 3), ({}, {"workers": 2}, 2), ({"sequence_parallel": 2}, {}, 2)],
+)
+def test_on_a_cpu_each_rank_has_a_sampler_and_nothing_is_offloaded(plan, learner, rollout, count):
+    config = plan(Hardware((Node(8, 0),)), SMALL, learner=learner, rollout=rollout | {"colocate": True}).config
+    assert (config.learner.workers, config.rollout.workers, config.learner.offload_idle) == (count, count, "none")
+
+
+def test_offloading_between_turns_gives_the_kv_cache_what_the_learner_held(quick):
+    def planned(offload, shared=True):
+        return quick("1x80" if shared else "2x80", rollout={"colocate": shared}, learner={"offload_idle": offload})
+
+    kept, optimizer, everything = (planned(offload).memory for offload in ("none", "optimizer", "all"))
+    weights = kept.model.parameters
+    assert (optimizer.learner.moved, everything.learner.moved) == (12 * weights, 14 * weights)
+    assert optimizer.learner.idle - everything.learner.idle == 2 * weights
+    assert kept.phases["handover"] - optimizer.phases["handover"] == 16 * weights, "the gradient is freed too"
+    assert optimizer.phases["handover"] == everything.phases["handover"], "the weights leave after it"
+    assert kept.phases["learning"] == everything.phases["learning"] > kept.learner.total + 1.5 * GIB
+    assert optimizer.sampler.cache > kept.sampler.cache + 12 * weights
+    apart = planned("all", shared=False)
+    assert (apart.config.learner.offload_idle, "offload_idle has no effect" in apart.notices[0]) == ("none", True)
+
+
+def test_learner_stays_on_the_gpus_if_the_host_has_no_room_for_it(plan):
+    def offload(gib):
+        learner = {"zero_stage": 3, "gradient_checkpointing": True, "micro_batch_tokens": 4096}
+        hardware = Hardware((Node(64, 4, gpu=Gpu(80 * GIB), memory=gib * GIB),))
+        sections = SYNCHRONOUS | {"learner": learner, "rollout": {"colocate": True, "tensor_parallel": 1}}
+        return plan(hardware, "Qwen3-8B", **sections).config.learner.offload_idle
+
+    assert (offload(512), offload(96)) == ("optimizer", "none")
+
+
+def test_communication_overlaps_only_where_its_buffers_fit(plan):
+    def planned(gpus, **more):
+        learner = {"workers": 4, "zero_stage": 3, "gradient_checkpointing": True, "micro_batch_tokens": 4096}
+        return plan(gpus, MEDIUM, learner=learner | more)
+
+    roomy = planned("8x80")
+    learner = roomy.memory.learner
+    tight = planned(f"8x{int((learner.total - learner.streams / 4) / 0.9 / GIB)}")
+    assert (roomy.config.learner.overlap, tight.config.learner.overlap, tight.notices) == (True, False, [])
+    assert tight.memory.learner.total == learner.total - learner.streams
+    assert planned("8x80", sequence_parallel=2).config.learner.overlap is False
 
 
 def test_roles_fill_the_nodes_that_are_reserved_for_them_and_no_others(plan):
