@@ -173,7 +173,7 @@ class HostNeeds:
     def _between_turns(self) -> Iterator[Usage]:
         """torch keeps pinned memory once it has had it."""
         if moved := self._memory.learner.moved:
-            remedy = f"set learner.offload_idle to none, or {_APART}"
+            remedy = "set learner.offload_idle to none (if the GPUs have the room)"
             yield Usage("the learner's state between turns", moved if self._cuda else 0, _PIECES * moved, remedy)
 
     def _learner_tensors(self) -> Iterator[Usage]:

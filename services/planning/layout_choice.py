@@ -71,6 +71,8 @@ def _best(layouts: list[Layout], config: Config) -> Layout:
 
     def cost(layout: Layout) -> tuple[object, ...]:
         shared = layout.config.rollout.colocate
+        if layout.fit is Fit.NOT and not layout.hardware.knows_gpu_memory:  # the run goes ahead with a warning
+            return _misfit(layout), shared
         if layout.fit is Fit.NOT:  # report the learner where it has the most GPUs, and the sampler where it is alone
             return _misfit(layout), shared != (layouts[0].sampler_fit is not Fit.NOT)
         seconds = layout.seconds * (_WORTH_SHARING if shared else 1)
@@ -84,6 +86,8 @@ def _about(seconds: float) -> str:
 
 
 def _why(chosen: Layout, other: Layout, config: Config) -> str:
+    if chosen.fit is Fit.NOT:
+        return "neither layout fits GPUs of the assumed size"
     name = _NAMES[other.config.rollout.colocate]
     own = f"a step may take about {_about(chosen.seconds)}"
     if other.fit > chosen.fit:

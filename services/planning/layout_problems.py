@@ -18,12 +18,12 @@ def check_layout(layout: Layout, asked: Config) -> list[str]:
     """Raises `InputError`, unless the size of the GPUs is only a guess. `asked` is the config before planning."""
     config, notices = layout.config, []
     checks = [
+        ("hand-over of the weights", layout.handover_fit, "may not fit", _handover_problem),
         ("sampler", layout.sampler_fit, "may not fit", _sampler_problem),
         ("learner", layout.learner_fit, "barely fits", _learner_problem),
-        ("hand-over of the weights", layout.handover_fit, "may not fit", _handover_problem),
     ]
     if config.rollout.colocate and layout.learner_fit is Fit.NOT:  # that leaves the sampler no room either
-        checks = [checks[1]]
+        checks = checks[-1:]
     for part, fit, doubt, problem in checks:
         if fit is Fit.BARELY:
             notices.append(f"The {part} {doubt}: {problem(layout, asked)}.")
@@ -64,7 +64,8 @@ def _learner_problem(layout: Layout, asked: Config) -> str:
 
 
 def _sharing_remedies(layout: Layout, asked: Config) -> list[str]:
-    remedies = ["set learner.offload_idle to auto"] if asked.learner.offload_idle in ("none", "optimizer") else []
+    can_offload = asked.learner.offload_idle in ("none", "optimizer") and layout.handover_fit is not Fit.NOT
+    remedies = ["set learner.offload_idle to auto"] if can_offload else []
     if layout.config.learner.workers == 1:
         return [*remedies, "use a smaller model", "add a GPU"]
     fixed = (key for key in ("rollout.tensor_parallel", "learner.zero_stage") if attrgetter(key)(asked) != "auto")

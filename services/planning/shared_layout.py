@@ -26,8 +26,10 @@ _OF_TURNS = (
 def share_devices(config: Config, devices: int) -> Config:
     """Fills each number of workers from the others, or else to use as many of `devices` as it can."""
     ranks, samplers, tp = config.learner.workers, config.rollout.workers, config.rollout.tensor_parallel
-    if tp == "auto":
-        tp = 1 if ranks == "auto" or samplers == "auto" else max(ranks // samplers, 1)
+    if tp == "auto" and samplers != "auto":
+        tp = max((math.lcm(samplers, config.learner.least_ranks) if ranks == "auto" else ranks) // samplers, 1)
+    elif tp == "auto":
+        tp = 1
     if ranks == "auto":
         together = math.lcm(tp, config.learner.least_ranks)
         ranks = max(devices // together, 1) * together if samplers == "auto" else samplers * tp
@@ -74,6 +76,8 @@ def _with_turns(config: Config, turns: PlannedConfig) -> Config:
 def _by_stage(config: Config, model: ModelProfile, hardware: Hardware) -> list[Layout]:
     """One for each of the ZeRO stages that fit best between steps."""
     divisions = list(_divisions(config, model, hardware))
+    if config.rollout.workers != "auto":  # only the largest samplers then fill the GPUs
+        divisions = divisions[-1:]
     stages = learner_settings.stages(divisions[0]) if divisions else ()
     layouts = [_between_steps(divisions, stage, model, hardware) for stage in stages]
     fits = [(layout.host_fit is Fit.NOT or layout.fit is Fit.NOT, layout.fit) for layout in layouts]

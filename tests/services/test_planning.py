@@ -178,10 +178,10 @@ def test_each_remedy_that_is_named_makes_the_learner_fit_and_the_plan_offloads_b
 
 
 def test_gpus_of_unknown_size_get_a_warning_and_neither_a_refusal_nor_offloading(plan):
-    result = plan(Hardware((Node(64, 4),)), MEDIUM, **SPLIT)
+    result = plan(Hardware((Node(64, 3),)), MEDIUM)
     [notice] = result.notices
     assert "taken to have 40 GiB. Then the learner does not fit" in notice
-    assert result.config.learner.offload_optimizer is False
+    assert (result.config.learner.offload_optimizer, result.config.rollout.colocate) == (False, False)
 
 
 def test_model_that_cannot_be_measured_is_said_to_be_and_recomputes(plan, monkeypatch):
@@ -271,6 +271,7 @@ def test_shared_gpus_are_those_open_to_both_roles_in_whole_samplers_on_one_node(
     result = quick(hardware, rollout={"colocate": True, "tensor_parallel": 2}, eval={"blocking": False})
     assert (result.config.learner.workers, result.config.rollout.workers, result.choice) == (4, 2, "")
     assert (result.memory.phases["sampling"] > 70 * GIB, result.config.eval.blocking) == (True, True)
+    assert chosen(quick("8x80", rollout={"colocate": True, "workers": 2}))[::4] == (8, 4)
     assert "reserved for one role" in quick(hardware, **SYNCHRONOUS).choice
 
 
