@@ -2,11 +2,13 @@
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from groupwise.learner.backend.deepspeed_compat import own_shard
 from groupwise.learner.backend.offload import Offloader, by_storage
 from groupwise.learner.learner import Learner
 from groupwise.records import CARD_PEAK, Metrics, Phase
+from groupwise.weight_sync.contents import sent_tensors
 
 
 class SharedDevice:
@@ -17,7 +19,7 @@ class SharedDevice:
         self._weights, self._rest = Offloader(learner.device), Offloader(learner.device)
         self._on_gpu = learner.device.type == "cuda"
         self._peaks: dict[Phase, int] = {}
-        self.phase: Phase = "learning"
+        self._phase: Phase = "learning"
 
     def enter(self, phase: Phase) -> None:
         """Also gives back torch's cache, unless the learner is about to use it."""
@@ -29,21 +31,22 @@ class SharedDevice:
         elif self._level != "none":
             self._offload_rest()
         if phase == "sampling" and self._level == "all":
-            self._weights.offload(self._policy_weights())
-        self.phase = phase
+            self._weights.offload(self._sent_weights())
+        self._phase = phase
         if self._on_gpu:
             if phase != "learning":
                 torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
 
-    def _policy_weights(self) -> list[Tensor]:
-        return [own_shard(parameter) for parameter in self._learner.model.parameters()]
+    def _sent_weights(self) -> list[Tensor]:
+        return [own_shard(tensor) for tensor in sent_tensors(self._learner.model).values() if isinstance(tensor, Parameter)]
 
     def _offload_rest(self) -> None:
-        """All that sending the weights does not need. In float32, the optimizer's master weights may be the weights."""
-        learner, needed = self._learner, by_storage(self._policy_weights())
-        frozen = [own_shard(parameter) for model in learner.frozen_models() for parameter in model.parameters()]
-        held = by_storage([*learner.engine.optimizer_tensors(), *frozen])
+        """All that the hand-over does not need. In float32, the optimizer's master weights may be the weights."""
+        learner = self._learner
+        models = [*learner.frozen_models(), *([learner.model] if self._level == "all" else [])]  # an adapter's base too
+        weights = (own_shard(parameter) for model in models for parameter in model.parameters())
+        held, needed = by_storage([*learner.engine.optimizer_tensors(), *weights]), by_storage(self._sent_weights())
         self._rest.offload(tensor for storage, tensor in held.items() if storage not in needed)
         self._rest.offload(learner.engine.gradient_buffers(), keep_values=False)
 
@@ -52,7 +55,7 @@ class SharedDevice:
         if self._on_gpu:
             free, total = torch.cuda.mem_get_info()
             used = total - free - torch.cuda.memory_reserved() + torch.cuda.max_memory_allocated()
-            self._peaks[self.phase] = max(self._peaks.get(self.phase, 0), used)
+            self._peaks[self._phase] = max(self._peaks.get(self._phase, 0), used)
 
     def metrics(self) -> Metrics:
         """Since they were last asked for."""

@@ -61,7 +61,9 @@ class PlannedConfig(Config):
         """Raises `ValueError` if one of these settings is still `auto`, except those that can be off."""
         if config.device == "auto":
             raise ValueError("device has not been planned")
-        learner = {key: _OFF.get(key, value) if value == "auto" else value for key, value in config.learner}
+        learner: dict[str, Any] = {
+            key: _OFF.get(key, value) if value == "auto" else value for key, value in config.learner
+        }
         sections: dict[str, Any] = {
             "model": PlannedModelConfig(**dict(config.model)),
             "rollout": PlannedRolloutConfig(**dict(config.rollout)),

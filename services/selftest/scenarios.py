@@ -11,7 +11,7 @@ import torch
 from groupwise.learner.memory.worst_case import made_up_groups
 from groupwise.records import PEAK_MEMORY
 from groupwise.services.planning.hardware import GIB
-from groupwise.services.planning.planner import MemoryPlan
+from groupwise.services.planning.memory_plan import MemoryPlan
 from groupwise.services.planning.resources import describe
 from groupwise.services.selftest import probe
 from groupwise.services.selftest.harness import Harness

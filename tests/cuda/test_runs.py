@@ -1,12 +1,11 @@
 """Whole runs of `groupwise train` on GSM8K's rows, with Ray, DeepSpeed and vLLM's CUDA build."""
 
-import json
+import re
 import signal
-import subprocess
 
 import pytest
 
-from benchmarks.harness import GROUPWISE, ROWS, Trainer, audit, set_gate, write_task
+from benchmarks.harness import ROWS, Trainer, audit, set_gate, write_task
 
 pytestmark = pytest.mark.only_on("stand-in", "cuda")
 
@@ -47,7 +46,7 @@ def resume(config, steps, env, *overrides):
     with Trainer(config, *overrides, env=env) as trainer:
         stopped_at = trainer.run.checkpoints()[-1].step
         assert trainer.wait(PATIENCE) == 0, trainer.output
-    assert f"Resuming from step {stopped_at}." in trainer.output
+    assert f"Resuming from step {stopped_at}," in trainer.output
     run = trainer.run
     audit(run, steps, max_staleness=1)
     assert (run.status().state, (run.model_dir / "model.safetensors").exists()) == ("finished", True)
@@ -57,6 +56,13 @@ def resume(config, steps, env, *overrides):
     assert peaks
     assert all(0 < each["peak_gib"] <= each["planned_gib"] for each in peaks), peaks
     return trainer
+
+
+def assert_phases_are_within_the_plan(trainer):
+    planned = re.findall(r"\d+\.\d", re.search(r"both on each GPU: .*", trainer.output)[0])
+    for phase, gib in zip(("learning", "handover", "sampling"), map(float, planned), strict=True):
+        peak = max(row.get(f"memory/card_peak_gib/{phase}", 0) for row in trainer.run.metrics())
+        assert 0 < peak <= gib + 0.05, phase  # it is printed to a tenth
 
 
 @pytest.mark.timeout(2 * PATIENCE)
@@ -73,6 +79,7 @@ def test_run_on_one_card_compiles_nothing_after_step_3(gsm8k_task, cards, tmp_pa
     assert "Recompiling" not in (first.run.logs_dir / "learner-0.log").read_text()
     notices = [each["message"] for each in first.run.events() if each["kind"] == "notice"]
     assert notices == []
+    assert_phases_are_within_the_plan(first)
 
 
 @pytest.mark.timeout(2 * PATIENCE)
@@ -88,8 +95,4 @@ def test_run_on_four_cards_of_which_two_learn_resumes_taking_turns_on_all_within
     shared = ("rollout.colocate=true", "learner.offload_idle=all", "checkpoint.every=5")
     second = resume(config, 12, env, *shared)
     assert "2 × rollout (vllm, 2 GPUs each), 1 × reward, 4 × learner (ZeRO-3), taking turns" in second.output
-    checked = subprocess.run([GROUPWISE, "check", config, "--json", *shared], env=env, capture_output=True, check=True)
-    planned, last = json.loads(checked.stdout)["phases_gib"], second.run.metrics()[-4:]
-    assert len(planned) == 3
-    for phase, gib in planned.items():
-        assert 0 < max(row.get(f"memory/card_peak_gib/{phase}", 0) for row in last) <= gib, phase
+    assert_phases_are_within_the_plan(second)

@@ -246,7 +246,7 @@ def test_example_config_fills_the_cluster_that_rays_autoscaler_reads_from_its_va
         model = architectures(config.model.name.removeprefix("Qwen/").removesuffix("-Instruct"))
         plan = make_plan(config.with_values({"model.name": model}), hardware, planning=True)
         assert (plan.config.learner.workers, plan.config.rollout.workers, hardware.gpus) == (workers, workers, gpus)
-        assert [each for each in plan.notices if "take turns" not in each] == []
+        assert plan.notices == []
         assert plan_host_memory(plan.config, plan.memory, hardware).notices == []
 
 

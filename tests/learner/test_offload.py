@@ -13,7 +13,8 @@ pytestmark = [pytest.mark.device, pytest.mark.usefixtures("one_rank")]
 def in_memory(tensors):
     """Bytes."""
     storages = {tensor.untyped_storage() for tensor in tensors}
-    return sum(storage.nbytes() for storage in storages if getattr(storage, "backing", storage) is not None)
+    unmapped = (storage for storage in storages if storage.resizable())  # on a CPU, weights stay mapped from their file
+    return sum(storage.nbytes() for storage in unmapped if getattr(storage, "backing", storage) is not None)
 
 
 def take_turns(config):
@@ -26,8 +27,8 @@ def take_turns(config):
     learner = Learner(config)
     learner.warm_up()
     shared, engine, metrics, held = SharedDevice(learner), learner.engine, [], {}
-    trained = [own_shard(parameter) for parameter in learner.model.parameters() if parameter.requires_grad]
-    state = [*trained, *engine.optimizer_tensors(), *engine.gradient_buffers()]
+    weights = [own_shard(each) for model in (learner.model, *learner.frozen_models()) for each in model.parameters()]
+    state = [*weights, *engine.optimizer_tensors(), *engine.gradient_buffers()]
     for _ in range(2):
         for phase in ("handover", "sampling", "sampling", "learning"):
             shared.enter(phase)
@@ -41,9 +42,10 @@ def take_turns(config):
 @pytest.mark.parametrize(
     ("stage", "dtype", "more"),
     [
-        (0, "float32", {"lora": {"rank": 4}}),  # on a CPU, whole weights would stay mapped from their file
+        (0, "float32", {"lora": {"rank": 4}}),
         (1, "bfloat16", {}),
         (2, "float32", {"objective": {"type": "ppo"}}),
+        (3, "bfloat16", {"lora": {"rank": 4}, "objective": {"kl_coef": 0.1}}),
         (3, "bfloat16", {"objective": {"kl_coef": 0.1}, "teacher": True}),
     ],
 )
@@ -61,4 +63,6 @@ def test_offloading_between_turns_frees_the_state_and_changes_no_bit(models, two
     )
     assert all(row["grad_norm"] > 0 for row in moved.metrics)
     assert set(kept_held.values()) == {held["learning"]}
-    assert held["sampling"] < 0.01 * held["learning"] < held["handover"] < 0.41 * held["learning"]
+    sent_bytes = sum(tensor.nbytes for tensor in moved_sent.values()) / (2 if stage == 3 else 1)
+    assert (held["sampling"], held["handover"]) == (0, pytest.approx(sent_bytes, rel=0.02))
+    assert held["learning"] > 2 * sent_bytes

@@ -183,4 +183,5 @@ class FullSizeLearner:
         # The ordinary ones come first, so that the others meet the gradient that those leave.
         batches = ordinary_batches(config, profile.longest_prompt(config)) + profile.fullest_batches(config)
         assert not (notices := self._started.result()), notices
-        return planned, self._process.submit(_peaks, config, batches, planned.tensors / 0.9).result()
+        room = (planned.tensors + planned.streams) / 0.9
+        return planned, self._process.submit(_peaks, config, batches, room).result()
