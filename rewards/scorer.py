@@ -37,7 +37,7 @@ class Scorer:
                 self._graders[reward.label] = Judge(JudgeArgs(**arguments(reward)), reward.label, patience)
             elif reward.name == "unit_tests":
                 self._graders[reward.label] = UnitTester(UnitTestArgs(**arguments(reward)), config.scoring.processes)
-        self._teacher = TeacherServer(config, patience) if config.teacher.url else None
+        self._teacher = TeacherServer(config.teacher, config.timeouts, patience) if config.teacher.url else None
         self._services = [*self._graders.values(), *filter(None, [self._teacher])]
         self._remote = [service for service in self._services if isinstance(service, RemoteService)]
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from groupwise.config.schema import Config
+from groupwise.config.frozen import TeacherConfig
+from groupwise.config.schema import TimeoutsConfig
 from groupwise.errors import InputError, RunError
 from groupwise.records import Completion, Rollout, TokenIds
 from groupwise.records.branches import Branches
@@ -19,12 +20,11 @@ _TOKENS_COMPARED_AT_ONCE = 4096
 class TeacherServer(RemoteService):
     """The client of a teacher model on a vLLM server."""
 
-    def __init__(self, config: Config, patience: float = 0.0) -> None:
-        settings = config.teacher
-        args = RemoteArgs.model_validate({"url": settings.url, "token_env": settings.token_env, "concurrency": 64})
+    def __init__(self, teacher: TeacherConfig, timeouts: TimeoutsConfig, patience: float = 0.0) -> None:
+        args = RemoteArgs.model_validate({"url": teacher.url, "token_env": teacher.token_env, "concurrency": 64})
         super().__init__(args, "teacher", patience, role="teacher")
-        self._root, self._model = str(settings.url).removesuffix("/v1"), settings.name
-        self._timeout = config.timeouts.rollout
+        self._root, self._model = str(teacher.url).removesuffix("/v1"), teacher.name
+        self._timeout = timeouts.rollout
 
     async def _ask(self, route: str, **body: Any) -> Any:
         return await self.post(self._root + route, body | {"model": self._model}, self._timeout)

@@ -24,7 +24,7 @@ class Imager:
         self._token = self._skeleton.config.image_token_id
         self._placeholder = placeholder_id(self._skeleton.config)
         self._for_vllm = config.rollout.engine != "transformers"
-        self._limit, self._limit_name = prompt_limit(config, context_length(config.model))
+        self._limit, self._limit_name = prompt_limit(config.data, config.sampling, context_length(config.model))
 
     def prepare(self, prompt: Prompt) -> Prompt:
         """Each placeholder becomes its image's tokens. Raises `InputError` for an image that cannot be used."""

@@ -166,7 +166,7 @@ class Launch:
                     run_logger.event("notice", notice, show=False)
                 for notice in (*task.notices, *notices, *connect.job_notices()):
                     run_logger.notice(notice)
-                display.say(explain_loss(config))
+                display.say(explain_loss(config.objective, config.teacher))
                 _supervise(supervisor, directory, run_logger)
         if supervisor.state == "stopped" and supervisor.eviction:  # a failure is what makes a RayJob try again
             raise RunError(f"{supervisor.eviction} Run the same command again to go on from step {supervisor.step}")

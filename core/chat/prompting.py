@@ -11,7 +11,8 @@ from jinja2 import TemplateError
 
 from groupwise.chat.messages import message_text
 from groupwise.chat.tools import load_tools
-from groupwise.config.schema import Config
+from groupwise.config.schema import Config, SamplingConfig
+from groupwise.config.task import Data
 from groupwise.errors import InputError
 from groupwise.records import Messages, Prompt, TokenIds
 
@@ -25,11 +26,11 @@ class TemplateRefusalError(InputError):
     """The chat template raised an error for these messages."""
 
 
-def prompt_limit(config: Config, context: int | None) -> tuple[int, str]:
+def prompt_limit(data: Data, sampling: SamplingConfig, context: int | None) -> tuple[int, str]:
     """The most tokens that a prompt may have, and the name of the setting behind that limit."""
-    new = config.sampling.max_new_tokens
-    if context is None or context - new >= config.data.max_prompt_tokens:
-        return config.data.max_prompt_tokens, "data.max_prompt_tokens"
+    new = sampling.max_new_tokens
+    if context is None or context - new >= data.max_prompt_tokens:
+        return data.max_prompt_tokens, "data.max_prompt_tokens"
     if context <= new:
         raise InputError(
             f"sampling.max_new_tokens: {new} leaves no room for a prompt in the model's context of {context}; {_REMEDY}"
@@ -64,7 +65,7 @@ class Prompter:
         if self.chat and not tokenizer.chat_template:
             raise InputError(f"data.chat: {config.model.name} has no chat template; set model.chat_template")
         self.tools = [tool.schema() for tool in load_tools(config.tools).values()]
-        self.limit, self.limit_name = prompt_limit(config, context)
+        self.limit, self.limit_name = prompt_limit(config.data, config.sampling, context)
         self._context, self._detects_templated = context, config.data.chat == "auto" and self.chat
         if context and (config.eval.max_new_tokens or 0) > context:
             raise InputError(f"eval.max_new_tokens: is more than the model's whole context of {context}; {_REMEDY}")

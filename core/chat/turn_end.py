@@ -7,15 +7,16 @@ from typing import Any
 from jinja2 import TemplateError
 
 from groupwise.chat.template import ANSWER, QUESTION
-from groupwise.config.schema import Config
+from groupwise.config.schema import ModelConfig
+from groupwise.config.task import Data
 
 _NEXT = "probe_next"
 _TURNS = (("user", QUESTION["content"]), ("assistant", ANSWER), ("user", _NEXT))
 
 
-def _after_answer(config: Config, tokenizer: Any, turns: int) -> list[int]:
+def _after_answer(model: ModelConfig, tokenizer: Any, turns: int) -> list[int]:
     """What the template writes after the model's words, in a conversation of so many turns."""
-    options = config.model.chat_template_kwargs | {"tokenize": False, "add_generation_prompt": False}
+    options = model.chat_template_kwargs | {"tokenize": False, "add_generation_prompt": False}
     for in_parts in (False, True):  # a vision-language model's template may take only parts
         messages = [
             {"role": role, "content": [{"type": "text", "text": text}] if in_parts else text}
@@ -28,12 +29,12 @@ def _after_answer(config: Config, tokenizer: Any, turns: int) -> list[int]:
     return []
 
 
-def undeclared_turn_end(config: Config, tokenizer: Any, declared: Collection[int]) -> int | None:
+def undeclared_turn_end(model: ModelConfig, data: Data, tokenizer: Any, declared: Collection[int]) -> int | None:
     """None if a declared stop token ends a turn, or if the template ends it with ordinary text."""
-    if config.data.chat is False or not tokenizer.chat_template:
+    if data.chat is False or not tokenizer.chat_template:
         return None
     # Some templates close the last turn in a way of its own, and others close a turn only when the next one begins.
-    last, earlier = _after_answer(config, tokenizer, 2), _after_answer(config, tokenizer, 3)
+    last, earlier = _after_answer(model, tokenizer, 2), _after_answer(model, tokenizer, 3)
     if not (ending := last or earlier) or any(token in declared for token in (ending[0], *earlier)):
         return None
     return ending[0] if ending[0] in tokenizer.added_tokens_decoder else None

@@ -2,8 +2,11 @@
 
 import os
 import re
+from collections.abc import Sequence
 
+from groupwise.config.frozen import TeacherConfig
 from groupwise.config.schema import Config
+from groupwise.config.task import Reward
 
 _SECRET_NAME = re.compile(
     r"(?:(?<!TIK)TOKEN|KEY|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|CONNECTION_STRING)\d*(?:_|$)"
@@ -20,13 +23,13 @@ def is_secret_variable(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
 
-def token_variables(config: Config) -> list[str]:
-    named = [config.teacher.token_env, *((reward.args or {}).get("token_env") for reward in config.rewards)]
+def token_variables(rewards: Sequence[Reward], teacher: TeacherConfig) -> list[str]:
+    named = [teacher.token_env, *((reward.args or {}).get("token_env") for reward in rewards)]
     return [name for name in named if isinstance(name, str)]
 
 
 def child_environment(config: Config) -> dict[str, str]:
-    named = token_variables(config)
+    named = token_variables(config.rewards, config.teacher)
     return {
         name: value
         for name, value in os.environ.items()

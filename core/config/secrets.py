@@ -98,7 +98,7 @@ def guard_secrets(config: Config) -> None:
 
     tree = config.model_dump()
     walk(Config, tree, refuse_placeholder)
-    tokens = [os.environ.get(name, "").strip() for name in token_variables(config)]
+    tokens = [os.environ.get(name, "").strip() for name in token_variables(config.rewards, config.teacher)]
     passed = [os.environ.get(name, "").strip() for name in config.episode.pass_env if is_secret_variable(name)]
     keys = (text for text in tokens + passed if len(text) >= SHORTEST_SECRET and not os.path.exists(text))
     remember([*secrets_of(tree), *keys])

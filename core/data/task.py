@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from groupwise.chat.messages import message_text
 from groupwise.chat.prompting import Prompter
 from groupwise.chat.toolsets.catalogue import Catalogue
+from groupwise.config.episode import EpisodeConfig
 from groupwise.config.schema import Config
-from groupwise.config.task import Source
+from groupwise.config.task import Data, Source
 from groupwise.data.examples import Examples
 from groupwise.data.order import Draw, Order, evaluation_seeds, held_out, training_seeds
 from groupwise.data.sources import open_table
@@ -42,11 +43,15 @@ class Part:
 
 
 def read_examples(
-    config: Config, *, needs_answer: bool, numeric: bool = False, opener: Callable[[Source, str], Table] = open_table
+    data: Data,
+    episode: EpisodeConfig,
+    *,
+    needs_answer: bool,
+    numeric: bool = False,
+    opener: Callable[[Source, str], Table] = open_table,
 ) -> tuple[list[Examples], list[Examples]]:
     """Training and evaluation sources. Needs no tokenizer, so that mistakes in the files show at once."""
-    data = config.data
-    needs_prompt = bool(data.image_column) or not config.episode.gives_reward  # an agent may write its own
+    needs_prompt = bool(data.image_column) or not episode.gives_reward  # an agent may write its own
     read = functools.partial(Examples, data=data, needs_answer=needs_answer, needs_prompt=needs_prompt, numeric=numeric)
     return (
         [read(opener(source, "train"), source) for source in data.train],

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from groupwise.config.schema import Config
+from groupwise.config.schema import Config, ModelConfig
 from groupwise.errors import InputError
 from groupwise.models.adapter_folder import PREFIX, read_tensors
 from groupwise.models.transformers_compat import is_conv1d
@@ -25,7 +25,7 @@ def targets(model: Any, config: Config) -> list[str]:
         if (isinstance(module, nn.Linear) or is_conv1d(module)) and module not in left_alone
     }
     if config.model.adapter:
-        paths = list(dict.fromkeys(name.rpartition(".lora_")[0] for name in _initial_tensors(model, config)))
+        paths = list(dict.fromkeys(name.rpartition(".lora_")[0] for name in _initial_tensors(model, config.model)))
         if unknown := [path for path in paths if path not in linear]:
             raise InputError(
                 f"the adapter {config.model.adapter} changes {unknown[0]}, which is no linear layer of the language "
@@ -38,9 +38,9 @@ def targets(model: Any, config: Config) -> list[str]:
     return [path for path, name in linear.items() if name in (config.lora.targets or names)]
 
 
-def _initial_tensors(model: Any, config: Config) -> dict[str, Tensor]:
-    assert config.model.adapter
-    stored = read_tensors(config.model.adapter)
+def _initial_tensors(model: Any, model_config: ModelConfig) -> dict[str, Tensor]:
+    assert model_config.adapter
+    stored = read_tensors(model_config.adapter)
     named = {in_whole_model(model, name.removeprefix(PREFIX)): tensor for name, tensor in stored.items()}
     # Training on text with every linear layer as a target leaves adapters on the tower, which change nothing.
     idle = (name for name, tensor in named.items() if ".lora_B." in name and in_tower(model, name) and not tensor.any())
@@ -68,7 +68,7 @@ def add(model: Any, config: Config, *, as_reference: bool = False) -> Any:
             wrapper.add_adapter(_INITIAL, settings(), autocast_adapter_dtype=False)
     wrapper.peft_config[_TRAINED].target_modules = paths
     if config.model.adapter:
-        initial = _initial_tensors(model, config)
+        initial = _initial_tensors(model, config.model)
         for name, parameter in (named for kind in wrapper.peft_config for named in tensors(model, kind).items()):
             value = initial.get(name.removeprefix(PREFIX))
             if value is None or value.shape != parameter.shape:

@@ -145,7 +145,8 @@ def keep_recorded_rows(task: "Task", recorded: dict[str, str]) -> None:
     prompter = copy.copy(task.prompter)
     prompter.adds_bos = prompter.tokenizer_adds_bos
     with suppress(InputError):  # then no run was made from this data
-        earlier = Task(task.config, *read_examples(task.config, needs_answer=False, opener=_StrippedTable), prompter)
+        sources = read_examples(task.config.data, task.config.episode, needs_answer=False, opener=_StrippedTable)
+        earlier = Task(task.config, *sources, prompter)
         if not earlier.identity().items() <= recorded.items():
             return
         for parts, earlier_parts in ((task.train, earlier.train), (task.evaluation, earlier.evaluation)):

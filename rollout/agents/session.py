@@ -12,7 +12,8 @@ import numpy as np
 from groupwise.chat.dialogue import Dialogue
 from groupwise.chat.messages import message_text
 from groupwise.chat.tools import check_tools
-from groupwise.config.schema import Config
+from groupwise.config.episode import EpisodeConfig
+from groupwise.config.task import Data
 from groupwise.errors import GroupwiseError, InputError
 from groupwise.records import Completion, Ending, Messages, TokenIds
 from groupwise.rollout.agents.history import History, RequestKey
@@ -69,9 +70,9 @@ class ChatReply:
 class Session:
     """Answers an agent's requests in one episode, and records them as its turns."""
 
-    def __init__(self, config: Config, trajectory: Trajectory, dialogue: Dialogue) -> None:
+    def __init__(self, episode: EpisodeConfig, data: Data, trajectory: Trajectory, dialogue: Dialogue) -> None:
         self._trajectory, self._dialogue = trajectory, dialogue
-        self._keeps_reasoning, self._has_images = config.episode.keep_reasoning, bool(config.data.image_column)
+        self._keeps_reasoning, self._has_images = episode.keep_reasoning, bool(data.image_column)
         self._history = History()
         self._refusals = 0
         self._flooded = asyncio.Event()

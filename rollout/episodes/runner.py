@@ -61,7 +61,7 @@ class EpisodeRunner:
             dialogue = dialogue.with_tools(list(self._prompt.tools))
         self._offered = [tool["function"]["name"] for tool in dialogue.tools]
         self._conversation = Conversation(self._prompt, trajectory, dialogue)
-        self._session = Session(config, trajectory, resources.agents_dialogue)
+        self._session = Session(config.episode, config.data, trajectory, resources.agents_dialogue)
         self._handle = EpisodeHandle(resources.hosts, self._serve)
         self._calls = self._failures = 0
         self._unparsed: list[str] = []

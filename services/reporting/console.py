@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 
-from groupwise.config.schema import Config
+from groupwise.config.frozen import TeacherConfig
+from groupwise.config.objective import Objective
 from groupwise.records import Metrics, RunResult
 from groupwise.services.doctor.history import Diagnosis, Verdict
 from groupwise.services.reporting.output import printable
@@ -21,10 +22,9 @@ def number(value: float | None, style: str = ".3f") -> str:
     return "-" if value is None else format(value, style)
 
 
-def explain_loss(config: Config) -> str:
-    if config.teacher.is_set:
+def explain_loss(objective: Objective, teacher: TeacherConfig) -> str:
+    if teacher.is_set:
         return "With a teacher, the loss follows teacher/kl, which falls as the model learns."
-    objective = config.objective
     kl = ", and the KL part rises from 0 as the model learns" if objective.kl_coef else ""
     return objective.algorithm.explanation.replace("{kl}", kl)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-from groupwise.config.schema import Config
+from groupwise.config.schema import Config, LoggingConfig
 from groupwise.config.secrets import shown
 from groupwise.errors import InputError
 from groupwise.rundir.files import encode
@@ -100,9 +100,9 @@ class WeightsAndBiases:
         self._run.finish()
 
 
-def check_installed(config: Config) -> None:
+def check_installed(logging: LoggingConfig) -> None:
     for key, package in (("tensorboard", "tensorboard"), ("wandb_project", "wandb")):
-        if getattr(config.logging, key) and importlib.util.find_spec(package) is None:
+        if getattr(logging, key) and importlib.util.find_spec(package) is None:
             raise InputError(f"logging.{key} needs {package}; install groupwise's {package} extra")
 
 

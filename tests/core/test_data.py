@@ -25,7 +25,7 @@ def make_task(train, tokenizer=None, context=None, needs_answer=True, sections=N
     config = make_config(data={"train": train} | data, **sections or {})
     return Task(
         config,
-        *read_examples(config, needs_answer=needs_answer),
+        *read_examples(config.data, config.episode, needs_answer=needs_answer),
         Prompter(config, tokenizer or make_tokenizer(), context),
     )
 
