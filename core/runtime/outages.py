@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from operator import attrgetter
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -123,10 +124,7 @@ def _attribute(owner: Any, *paths: str) -> Any:
     """The value at the first of the dotted paths that exists. httpx raises for one that was never set."""
     for path in paths:
         with contextlib.suppress(Exception):
-            value = owner
-            for name in path.split("."):
-                value = getattr(value, name)
-            if value is not None:
+            if (value := attrgetter(path)(owner)) is not None:
                 return value
     return None
 
