@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
 
@@ -109,6 +110,6 @@ def redacted(text: str) -> str:
     return in_urls(text, lambda *_: HIDDEN)
 
 
-def scrubbed(text: str, tree: Any = None) -> str:
-    """A message without URLs' users and queries, this process's secrets, and those of a config's plain values."""
-    return redacted(masked(masked(text), secrets_of(tree or {})))
+def scrubbed(text: str, secrets: Iterable[str] = ()) -> str:
+    """A message without URLs' users and queries, this process's secrets, and the given ones."""
+    return redacted(masked(masked(text), secrets))

@@ -5,7 +5,8 @@
 | fc5a168    | 1      | Other keys in a checkpoint's state, and secrets in it. Exported models have no manifest    |
 | 6cdb853    | 1      | Also no manifest for a checkpoint, fewer keys in its groups, and other names of tensors    |
 
-Nothing is rewritten on disk. `tests/fixtures` has a run of each.
+Nothing is rewritten on disk. `tests/fixtures` has a run of each. The samples of 6cdb853 have no `tokens`, and
+cannot be given them without the run's tokenizer, so the web page shows their ids.
 """
 
 import copy
@@ -18,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from groupwise.config.secrets import stored
+from groupwise.config.secrets import secrets_of, stored
 from groupwise.config.task import Source
 from groupwise.errors import InputError
 from groupwise.rundir import files
@@ -64,6 +65,16 @@ def upgraded_tensor_name(model: Any, name: str, trained: Collection[str]) -> str
 
     name = in_whole_model(model, name)
     return None if name not in trained and in_tower(model, name) else name
+
+
+def saved_secrets(settings: dict[str, Any]) -> list[str]:
+    """Format 1 kept secrets in `config.yaml`, and the run's other files may quote them. Readers mask these."""
+    return secrets_of(settings)
+
+
+def recorded_commit(model_identity: str) -> str:
+    """Of a hub model. The first release's `config.yaml` has a branch, which may have moved, in place of the commit."""
+    return model_identity.partition("@")[2].split()[0]
 
 
 def may_lack_manifest(checkpoint: Path) -> bool:

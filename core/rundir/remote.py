@@ -62,7 +62,7 @@ class RemoteRun:
         except GroupwiseError:
             raise
         except Exception as error:  # each kind of storage has errors of its own
-            problem = scrubbed(f"{type(error).__name__}: {error!s:.300}", {})
+            problem = scrubbed(f"{type(error).__name__}: {error!s:.300}")
             raise StorageError(f"checkpoint.remote: {self.url} cannot be used ({problem})") from error
 
     def _writable(self, name: str) -> str:

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from groupwise.config.secrets import scrubbed, secrets_of
+from groupwise.config.secrets import scrubbed
 from groupwise.errors import GroupwiseError, InputError
 from groupwise.rundir.directory import LIVE_STATES, RunDirectory, Status
 from groupwise.rundir.liveness import Watch
+from groupwise.rundir.migrations import saved_secrets
 from groupwise.rundir.series import Series
 from groupwise.rundir.submissions import Submitted
 from groupwise.services.api.jobs import ClusterError, RayJobsClient
@@ -42,7 +43,7 @@ class RunSnapshot:
 
     stamp: tuple[object, ...]
     settings: dict[str, Any]
-    secrets: list[str]  # only earlier releases saved any
+    secrets: list[str]
     diagnosis: Diagnosis
     metrics: Row
     evaluation: Row
@@ -143,12 +144,12 @@ class RunsFolder:
         if (known := self._snapshots.get(directory.path)) and known.stamp == stamp:
             return known
         settings = directory.settings()
-        history = self.history(directory, settings)
+        history, secrets = self.history(directory, settings), saved_secrets(settings)
         times = history.metrics["step_time"][-20:]
         pace = float(times[times > 0].mean()) if (times > 0).any() else None
         latest = _latest(history.metrics), _latest(history.evals)
         self._snapshots[directory.path] = snapshot = RunSnapshot(
-            stamp, settings, secrets_of(settings), diagnose(history), *latest, history.checkpoints, pace, history.damage
+            stamp, settings, secrets, diagnose(history), *latest, history.checkpoints, pace, history.damage
         )
         return snapshot
 
@@ -169,8 +170,8 @@ class RunsFolder:
             **status.model_dump(exclude={"step", "error", "waiting_for", "machine"}),
             id=name,
             step=step,
-            error=status.error and scrubbed(status.error, snapshot.settings),
-            waiting_for=status.waiting_for and scrubbed(status.waiting_for, snapshot.settings),
+            error=status.error and scrubbed(status.error, snapshot.secrets),
+            waiting_for=status.waiting_for and scrubbed(status.waiting_for, snapshot.secrets),
             verdict=_verdict(status, snapshot.diagnosis.verdict),
             model=scrubbed(setting(snapshot.settings, "model.name", "")) or None,
             progress=1.0 if status.state == "finished" else min(step / status.steps, 1) if status.steps else None,
@@ -213,5 +214,6 @@ class RunsFolder:
         if ending is None:
             return {}
         state, error = ending
-        submitted.record_ending(state, error and scrubbed(error, RunDirectory(submitted.path).settings()))
+        secrets = saved_secrets(RunDirectory(submitted.path).settings())
+        submitted.record_ending(state, error and scrubbed(error, secrets))
         return submitted.ending() or {}

@@ -11,6 +11,7 @@ from groupwise.errors import InputError, RunError
 from groupwise.models.hub import is_on_hub
 from groupwise.rundir.checksums import checkpoint_damage
 from groupwise.rundir.directory import Checkpoint, RunDirectory
+from groupwise.rundir.migrations import recorded_commit
 from groupwise.services.cluster.shared_paths import with_absolute_paths
 from groupwise.services.orchestrator.resume import saved_config
 from groupwise.services.planning.examination import resolve_model
@@ -29,8 +30,7 @@ def _with_original_model(directory: RunDirectory, overrides: Sequence[str]) -> C
             raise InputError(f"'{other}': an export takes only the new places of {', '.join(_MOVABLE)}")
         config = resolve_model(with_absolute_paths(load_config(directory.config_file, overrides)))
     if is_on_hub(config.model) and recorded.startswith(f"{config.model.name}@"):
-        # The first release saved the branch, which may have moved.
-        return config.with_values({"model.revision": recorded.partition("@")[2].split()[0]})
+        return config.with_values({"model.revision": recorded_commit(recorded)})
     is_there = Path(config.model.name).is_dir() and (not config.model.adapter or Path(config.model.adapter).exists())
     if not is_there or model_identity(config.model) != recorded:
         source = " with ".join(filter(None, (config.model.name, config.model.adapter)))

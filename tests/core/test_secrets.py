@@ -78,7 +78,7 @@ def test_key_is_neither_saved_nor_shown_and_another_is_no_change(place):
     assert KEY in str(tree)
     names = [source.label for source in (*config.data.train, *config.data.eval)]
     assert KEY not in str([stored(written), stored(tree), shown(tree), flatten(config), names])
-    assert KEY not in scrubbed(f"refused {place}".replace("KEY", KEY), tree)
+    assert KEY not in scrubbed(f"refused {place}".replace("KEY", KEY), secrets_of(tree))
     saved = Config(**stored(tree))
     assert differences(flatten(saved), flat(other)) == differences(flatten(config), flat(other)) == {}
     with pytest.raises(InputError, match="has a placeholder"):

@@ -18,6 +18,7 @@ from groupwise.rundir.directory import RunDirectory
 from groupwise.rundir.migrations import FORMAT_VERSION
 from groupwise.services.api.app import create_app
 from groupwise.services.api.runs import RunsFolder
+from groupwise.services.cli.export import export_checkpoint
 from groupwise.services.doctor.diagnosis import diagnose
 from groupwise.services.doctor.sources import read_history
 from tests.support.ranks import train
@@ -71,6 +72,24 @@ def test_it_is_known_as_finished_and_goes_on_with_its_queue_and_its_best_step(ru
     assert sorted(path.parent.name for path in run.path.glob("previous/*/*/model.safetensors")) == ["best", "model"]
     written = json.loads((run.checkpoint(6).path / "state.json").read_text())
     assert (run.status().format_version, written["format_version"]) == (2, 2)
+
+
+@pytest.mark.parametrize("release", ["6cdb853"])
+@pytest.mark.parametrize("adapter", ["", " with adapter 0123456789abcdef"])
+def test_export_reads_the_hub_commit_that_it_began_with_though_its_config_has_a_branch(run, adapter, monkeypatch):
+    settings, commit, revisions = run.settings(), "a" * 40, []
+    settings["model"] |= {"name": "owner/model", "revision": "main"}
+    run.config_file.write_text(yaml.safe_dump(settings))
+    run.identity_file.write_text(json.dumps(run.identity() | {"model": f"owner/model@{commit}{adapter}"}))
+
+    def export(config, _checkpoint, target, **_):
+        revisions.append(config.model.revision)
+        target.mkdir()
+        return []
+
+    monkeypatch.setattr("groupwise.learner.checkpoint.export.export", export)
+    export_checkpoint(run.path, Path("exported"), None)
+    assert revisions == [commit]
 
 
 @pytest.mark.parametrize("release", ["fc5a168", "format-2"])
