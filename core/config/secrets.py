@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
 
@@ -98,7 +99,7 @@ def guard_secrets(config: Config) -> None:
 
     tree = config.model_dump()
     walk(Config, tree, refuse_placeholder)
-    tokens = [os.environ.get(name, "").strip() for name in token_variables(config)]
+    tokens = [os.environ.get(name, "").strip() for name in token_variables(config.rewards, config.teacher)]
     passed = [os.environ.get(name, "").strip() for name in config.episode.pass_env if is_secret_variable(name)]
     keys = (text for text in tokens + passed if len(text) >= SHORTEST_SECRET and not os.path.exists(text))
     remember([*secrets_of(tree), *keys])
@@ -109,6 +110,6 @@ def redacted(text: str) -> str:
     return in_urls(text, lambda *_: HIDDEN)
 
 
-def scrubbed(text: str, tree: Any = None) -> str:
-    """A message without URLs' users and queries, this process's secrets, and those of a config's plain values."""
-    return redacted(masked(masked(text), secrets_of(tree or {})))
+def scrubbed(text: str, secrets: Iterable[str] = ()) -> str:
+    """A message without URLs' users and queries, this process's secrets, and the given ones."""
+    return redacted(masked(masked(text), secrets))
