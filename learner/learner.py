@@ -92,7 +92,7 @@ class Learner:
             raise InputError(f"objective.aux_coef: {config.model.name} is no mixture of experts; set it to 0")
         if not self.dims.shards_weights:
             model.to(self.device)
-        self.paths = agree_on_paths(model, config, self.device)
+        self.paths = agree_on_paths(model, config.learner, self.device)
         if config.lora.rank:
             lora.add(model, config, as_reference=bool(self.state.kl_coef) and not objective.reference_model)
         if config.learner.gradient_checkpointing:

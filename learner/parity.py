@@ -24,7 +24,7 @@ def sampler_gaps(config: PlannedConfig, rollouts: Sequence[Rollout]) -> Tensor:
     """Learner less sampler for each sampled token, with the starting model and the packing that training would use."""
     images, device = bool(config.data.image_column), torch.device(config.device)
     model = load_model(config.model, images=images).to(device)
-    paths = choose_paths(model, config, device)
+    paths = choose_paths(model, config.learner, device)
     if config.model.adapter:
         lora.add(model, config)
     replay = RouterReplay(model) if config.replays_routes else None

@@ -39,7 +39,9 @@ class SharedDevice:
             torch.cuda.reset_peak_memory_stats()
 
     def _sent_weights(self) -> list[Tensor]:
-        return [own_shard(tensor) for tensor in sent_tensors(self._learner.model).values() if isinstance(tensor, Parameter)]
+        return [
+            own_shard(tensor) for tensor in sent_tensors(self._learner.model).values() if isinstance(tensor, Parameter)
+        ]
 
     def _offload_rest(self) -> None:
         """All that the hand-over does not need. In float32, the optimizer's master weights may be the weights."""

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ from pydantic import Field, ValidationError, create_model
 
 from groupwise.config.episode import EPISODE_REWARD
 from groupwise.config.loading import describe
-from groupwise.config.schema import Config
 from groupwise.config.section import Section, suggest
 from groupwise.config.task import Reward
 from groupwise.errors import InputError
@@ -60,11 +59,9 @@ def arguments(reward: Reward) -> dict[str, Any]:
         raise InputError(f"reward {reward.label}: args.{describe(error)}") from None
 
 
-def reward_models(config: Config) -> dict[str, RewardModelArgs]:
+def reward_models(rewards: Sequence[Reward]) -> dict[str, RewardModelArgs]:
     """By their labels."""
-    return {
-        reward.label: RewardModelArgs(**arguments(reward)) for reward in config.rewards if reward.name == "reward_model"
-    }
+    return {reward.label: RewardModelArgs(**arguments(reward)) for reward in rewards if reward.name == "reward_model"}
 
 
 def check_reward(reward: Reward) -> None:

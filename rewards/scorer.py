@@ -1,11 +1,12 @@
 """Scores a group with every reward and standardises its advantages. Needs nothing of Ray."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from groupwise.algorithms.advantages import learning_signal, weighted_sum
 from groupwise.config.episode import EPISODE_REWARD
+from groupwise.config.objective import Objective
 from groupwise.config.schema import Config
 from groupwise.config.task import Reward
 from groupwise.records import Group, RewardFailure, Rollout, Scores, Visuals
@@ -74,7 +75,7 @@ class Scorer:
         verdicts = await asyncio.gather(*map(verdict, self._config.rewards))
         if self._teacher and not rollout.request.is_evaluation:
             rollout = await self._teacher.annotate(rollout)
-        return combine(self._config, rollout, verdicts)
+        return combine(self._config.rewards, self._config.objective, rollout, verdicts)
 
     async def close(self) -> None:
         for service in self._remote:
@@ -94,11 +95,11 @@ def _returned_by_episodes(sample: Sample, weights: dict[str, float]) -> RewardRe
     return result
 
 
-def combine(config: Config, rollout: Rollout, verdicts: list[RewardResult]) -> Group:
+def combine(settings: Sequence[Reward], objective: Objective, rollout: Rollout, verdicts: list[RewardResult]) -> Group:
     rewards: dict[str, tuple[float | None, ...]] = {}
     failures = []
     unusable: set[int] = set()
-    for reward, verdict in zip(config.rewards, verdicts, strict=True):
+    for reward, verdict in zip(settings, verdicts, strict=True):
         fallback = score_on_error(reward, [value for value in verdict.values if value is not None])
         rewards[reward.label] = tuple(
             fallback if i in verdict.errors else value for i, value in enumerate(verdict.values)
@@ -108,16 +109,16 @@ def combine(config: Config, rollout: Rollout, verdicts: list[RewardResult]) -> G
         if fallback is None:
             unusable.update(verdict.errors)
 
-    weights = {reward.label: reward.weight for reward in config.rewards}
+    weights = {reward.label: reward.weight for reward in settings}
     usable = {
         label: [None if i in unusable else value for i, value in enumerate(values)] for label, values in rewards.items()
     }
     totals = weighted_sum(usable, weights)
-    signal = learning_signal(usable, weights, normalize=config.objective.normalize_rewards)
+    signal = learning_signal(usable, weights, normalize=objective.normalize_rewards)
     if not rewards:  # there is only a teacher, and every completion is usable
         totals = signal = [0.0] * len(rollout.completions)
     lengths = [len(completion.sampled_ids) for completion in rollout.completions]
-    advantages = advantages_of(config.objective, signal, lengths)
+    advantages = advantages_of(objective, signal, lengths)
     scores = Scores.of(
         rollout.completions,
         source=rollout.request.prompt.source,

@@ -69,7 +69,7 @@ class LocalScorer:
         self._scorer = Scorer(config)
         self._models = {
             label: RewardModel(args, "cuda" if args.gpus and _usable_gpus() else "cpu")
-            for label, args in reward_models(config).items()
+            for label, args in reward_models(config.rewards).items()
         }
 
     @classmethod

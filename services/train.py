@@ -225,7 +225,7 @@ def _has_finished(directory: RunWriter, config: Config, start: resume.Start) -> 
         status = directory.written_status()
     except InputError:  # it is written anew
         return False
-    is_exported = all(map(directory.own_files, recovery.exported_folders(directory, config)))
+    is_exported = all(map(directory.own_files, recovery.exported_folders(directory, config.lora)))
     if not (start.saved and start.checkpoint and is_exported) or status.state != "finished":
         return False
     return start.saved.train == config.train and start.saved.eval.patience == config.eval.patience

@@ -64,7 +64,7 @@ class FrozenCopy:
         model = load_frozen(config, weights=dims.loads_weights).requires_grad_()
         if not (dims.shards_weights or config.learner.offload_reference):
             model.to(device)
-        paths = agree_on_paths(model, config, device)
+        paths = agree_on_paths(model, config.learner, device)
         notices = tuple(f"{setting}: {notice}" for notice in paths.notices)
         copy = cls(model, config, replace(paths, notices=notices), device)
         if split:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from groupwise.config.schema import Config
+from groupwise.config.schema import Config, LearnerConfig
 from groupwise.learner.backend.sequence_parallel import RowSplit
 from groupwise.learner.batching.packing import lay_out
 from groupwise.learner.batching.rank_work import datum_of
@@ -56,12 +56,12 @@ def layer_configs(model: Any) -> list[Any]:
     return list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]
 
 
-def expected_paths(model: Any, config: Config) -> FastPaths:
+def expected_paths(model: Any, learner: LearnerConfig, device: str) -> FastPaths:
     """What the self-check will choose, as far as that shows without weights. In doubt, what takes more memory."""
-    shared = config.learner.packing == "auto" and not unshareable_layers(model)
+    shared = learner.packing == "auto" and not unshareable_layers(model)
     odd_heads = any((getattr(layer, "head_dim", None) or 0) > 256 for layer in layer_configs(model))
-    fused = shared and attention.can_fuse(model, torch.device(config.device)) and not odd_heads
-    return FastPaths(shared, fused, config.learner.head == "auto", ())
+    fused = shared and attention.can_fuse(model, torch.device(device)) and not odd_heads
+    return FastPaths(shared, fused, learner.head == "auto", ())
 
 
 def _kinds(model: Any, layers: list[nn.Module]) -> list[list[int]]:
@@ -83,7 +83,7 @@ class ActivationMeter:
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(_META))
-        self.paths = expected_paths(model, config)
+        self.paths = expected_paths(model, config.learner, config.device)
         if self.paths.shared:
             share_prompts(model, fused=self.paths.fused)
         if config.lora.rank:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from groupwise.config.schema import Config
+from groupwise.config.schema import Config, LearnerConfig
 from groupwise.errors import InputError
 from groupwise.learner.backend.process_group import all_gather
 from groupwise.learner.backend.sequence_parallel import RowSplit
@@ -149,13 +149,13 @@ def check_replay(
     return (f"The learner chooses its own experts, since {reason}.",) if has_experts and not replayed else ()
 
 
-def agree_on_paths(model: Any, config: Config, device: torch.device) -> FastPaths:
+def agree_on_paths(model: Any, learner: LearnerConfig, device: torch.device) -> FastPaths:
     """The paths that passed on every rank that has weights. Ranks on different paths would wait for each other.
 
     Every rank must call this. It leaves the model set up for them.
     """
     own_attention = attention_of(model)
-    results = all_gather(None if model.device.type == "meta" else choose_paths(model, config, device))
+    results = all_gather(None if model.device.type == "meta" else choose_paths(model, learner, device))
     found: list[FastPaths] = [result for result in results if result is not None]
     paths = FastPaths(
         shared=all(result.shared for result in found),
@@ -170,7 +170,7 @@ def agree_on_paths(model: Any, config: Config, device: torch.device) -> FastPath
     return paths
 
 
-def choose_paths(model: Any, config: Config, device: torch.device) -> FastPaths:
+def choose_paths(model: Any, learner: LearnerConfig, device: torch.device) -> FastPaths:
     """Leaves the model set up for the packing that it returns. `device` is where it will train."""
     unusual = unshareable_layers(model)
     expected = _try_path(model, device, shared=False, chunked=False)
@@ -188,12 +188,12 @@ def choose_paths(model: Any, config: Config, device: torch.device) -> FastPaths:
     notices = []
     if idle := {name for name, parameter in model.named_parameters() if parameter.requires_grad} - expected.trained:
         notices.append(f"In the model's own forward pass on text, no gradient reaches {some_of(idle)}.")
-    chunked = config.learner.head == "auto"
+    chunked = learner.head == "auto"
     if chunked and (reason := fault(shared=False, chunked=True)):
         chunked = False
         notices.append(f"This model's head cannot be chunked ({reason}); the learner holds whole logits.")
 
-    shared = config.learner.packing == "auto"
+    shared = learner.packing == "auto"
     own_attention = attention_of(model)
     if shared and not unusual and attention.can_fuse(model, device):
         if not (reason := fault(shared=True, chunked=chunked, fused=True)):

@@ -76,7 +76,7 @@ def stop_ids(config: Config, tokenizer: Any) -> frozenset[int]:
     from groupwise.models.loading import end_token_ids
 
     declared = end_token_ids(config.model, tokenizer) | set(config.sampling.stop_token_ids)
-    turn_end = undeclared_turn_end(config, tokenizer, declared)
+    turn_end = undeclared_turn_end(config.model, config.data, tokenizer, declared)
     return declared if turn_end is None else declared | {turn_end}
 
 

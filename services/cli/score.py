@@ -72,9 +72,14 @@ async def score_file(config: Config, file: Path, emit: Callable[[dict[str, Any]]
     for _ in _completion_texts(table):  # a bad row stops the command before any output
         pass
     examples = Examples(
-        table, source, config.data, needs_answer=needs_answer(config), needs_prompt=False, numeric=needs_numbers(config)
+        table,
+        source,
+        config.data,
+        needs_answer=needs_answer(config.rewards),
+        needs_prompt=False,
+        numeric=needs_numbers(config.rewards),
     )
-    notices = check_unit_tests(config, [examples])
+    notices = check_unit_tests(config.rewards, [examples])
     if config.has_episodes:
         notices.append("No episode is played here: rewards see a completion's last message, and episode is null.")
     rollouts = _rollouts(resolve_model(config), examples)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from groupwise.config.schema import Config
+from groupwise.config.schema import Config, LoraConfig
 from groupwise.errors import InputError
 from groupwise.rundir import files, migrations, ownership
 from groupwise.rundir.checksums import MANIFEST, checkpoint_damage, encode_manifest, first_difference
@@ -180,14 +180,17 @@ def _fetch_models(directory: RunWriter, remote: RemoteRun, say: Say) -> None:
         say(f"{was}Fetched {name}/ from {remote.url}" + (f"; the other is in {ownership.SET_ASIDE}/." if was else ""))
 
 
-def exported_folders(directory: RunDirectory, config: Config) -> list[Path]:
+def exported_folders(directory: RunDirectory, lora: LoraConfig) -> list[Path]:
     """Those that a finished run has. Whether it has `best/` too depends on its evaluations."""
-    return [directory.model_dir, *([directory.adapter_dir] if config.lora.rank else [])]
+    return [directory.model_dir, *([directory.adapter_dir] if lora.rank else [])]
 
 
 def refuse_foreign_models(directory: RunDirectory, config: Config) -> None:
     """Reads only. Raises `InputError` now for what would stop the export at the run's end."""
-    for folder in (*exported_folders(directory, config), *([directory.best_dir] if config.eval.best_metric else [])):
+    for folder in (
+        *exported_folders(directory, config.lora),
+        *([directory.best_dir] if config.eval.best_metric else []),
+    ):
         if obstacle := directory.obstacle(folder):
             raise InputError(
                 f"output_dir: {obstacle} was not written by this run, which exports to {folder}; "

@@ -260,7 +260,9 @@ class Supervisor:
         draws = Draws(prompts.request, prompts.where, functools.partial(self._trainer_state, state.queue))
         dispatcher = Dispatcher(state.queue, draws, producers, self._breakers, changes, state.groups, curriculum)
         doctor = HealthMonitor(config.doctor, config.objective, directory, run_logger, step)
-        weight_sync = WeightSync(config, learners, samplers, run_logger, changes, dispatcher.publish)
+        weight_sync = WeightSync(
+            config.rollout, config.timeouts, learners, samplers, run_logger, changes, dispatcher.publish
+        )
         evaluated = {row["step"] for row in directory.evals()}
         loop = Loop(
             dispatcher,

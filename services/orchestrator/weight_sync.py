@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
-from groupwise.config.planned import PlannedConfig
+from groupwise.config.planned import PlannedRolloutConfig
+from groupwise.config.schema import TimeoutsConfig
 from groupwise.errors import RunError
 from groupwise.rollout.actor import RolloutActor
 from groupwise.services.cluster.cluster import Reference
@@ -26,7 +27,8 @@ class WeightSync:
 
     def __init__(
         self,
-        config: PlannedConfig,
+        rollout: PlannedRolloutConfig,
+        timeouts: TimeoutsConfig,
         learners: LearnerGroup,
         samplers: WorkerPool[RolloutActor],
         run_logger: RunLogger,
@@ -35,9 +37,9 @@ class WeightSync:
     ) -> None:
         self._learners, self._samplers, self._run_logger = learners, samplers, run_logger
         self._changes, self._on_published = changes, on_published
-        self._devices = config.rollout.tensor_parallel  # of each sampler
+        self._devices = rollout.tensor_parallel  # of each sampler
         # vLLM shows no progress during a transfer, but the sender does, and ends it if a bucket is overdue.
-        self._patience = max(config.timeouts.rollout, config.timeouts.broadcast + _GRACE)
+        self._patience = max(timeouts.rollout, timeouts.broadcast + _GRACE)
         self.bytes = 0  # of one update
         self._version: int | None = None
         self._members: list[Sampler] = []

@@ -62,7 +62,7 @@ def _compare(frozen: ModelConfig, tokenizer: Any, outputs: int, longest: int) ->
 
 
 async def _check_server(config: Config, tokenizer: Any, longest: int) -> None:
-    server = TeacherServer(config)
+    server = TeacherServer(config.teacher, config.timeouts)
     try:
         await server.check(tokenizer, longest)
     finally:

@@ -73,7 +73,7 @@ def _worker_kinds(config: PlannedConfig, needs: HostNeeds, hardware: Hardware) -
             (("learner",), gpus_each(config, "learner"), ranks),
             (("rollout",), gpus_each(config, "rollout"), [sampler] * config.rollout.workers),
         ]
-    kinds += [(("reward",), args.gpus, [reward_model_needs(args)]) for args in reward_models(config).values()]
+    kinds += [(("reward",), args.gpus, [reward_model_needs(args)]) for args in reward_models(config.rewards).values()]
     kinds.append((("reward",), 0, [needs.scorer()] * config.scoring.workers))
     workers = sum(len(members) for _, _, members in kinds)
     hosts = [_Host(node) for node in hardware.nodes for _ in range(min(node.count, workers) or node.has_driver)]

@@ -84,7 +84,9 @@ class _RankMemory:
         message = max(model.width * model.largest, learner.bucket_mb * 2**20)
         sent = self.weights() * model.trained / model.parameters if self._config.lora.rank else self.weights()
         kept = {"none": self.state(), "optimizer": self.weights() + self._buffers(), "all": sent + self._buffers()}
-        return kept[learner.offload_idle] + (4 if self._sharded else 3) * message  # gathered, and in the two buckets that are under way
+        return (
+            kept[learner.offload_idle] + (4 if self._sharded else 3) * message
+        )  # gathered, and in the two buckets that are under way
 
     def between_steps(self) -> float:
         """When it sends weights or writes a checkpoint."""

@@ -67,7 +67,7 @@ class ModelProfile:
     def longest_prompt(self, config: Config) -> int:
         """An agent's branches may together be longer than the model's context."""
         context = None if config.episode.gives_reward else getattr(self.text, "max_position_embeddings", None)
-        return prompt_limit(config, context)[0]
+        return prompt_limit(config.data, config.sampling, context)[0]
 
     def longest_sequence(self, config: Config) -> int:
         return self.longest_prompt(config) + config.sampling.max_new_tokens

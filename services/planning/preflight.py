@@ -6,6 +6,7 @@ A check raises `InputError`, or returns notices.
 import math
 import re
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from groupwise.chat.tools import load_tools
 from groupwise.chat.turn_end import undeclared_turn_end
 from groupwise.config.schema import Config, ModelConfig
 from groupwise.config.section import suggest
+from groupwise.config.task import Reward
 from groupwise.config.vllm_args import check_max_model_len, checked_vllm_args
 from groupwise.data.curriculum import NO_MEASURE, Curriculum, Record
 from groupwise.data.examples import Examples
@@ -38,12 +40,12 @@ _SEARCHED_ROWS = 20_000  # of each source, for tokens without an embedding; the 
 _TRIED_HINTS = 256
 
 
-def needs_answer(config: Config) -> bool:
-    return any(reward.name in NEEDS_ANSWER for reward in config.rewards)
+def needs_answer(rewards: Sequence[Reward]) -> bool:
+    return any(reward.name in NEEDS_ANSWER for reward in rewards)
 
 
-def needs_numbers(config: Config) -> bool:
-    return any(reward.name in NEEDS_MATH for reward in config.rewards)
+def needs_numbers(rewards: Sequence[Reward]) -> bool:
+    return any(reward.name in NEEDS_MATH for reward in rewards)
 
 
 def _check_best_metric(config: Config, sources: list[str]) -> None:
@@ -66,9 +68,9 @@ def _check_best_metric(config: Config, sources: list[str]) -> None:
         raise InputError(f"eval.best_metric: an evaluation has no '{name}'; choose from {', '.join(known)}")
 
 
-def check_unit_tests(config: Config, sources: list[Examples]) -> list[str]:
+def check_unit_tests(rewards: Sequence[Reward], sources: list[Examples]) -> list[str]:
     notices = []
-    for args in (UnitTestArgs(**arguments(reward)) for reward in config.rewards if reward.name == "unit_tests"):
+    for args in (UnitTestArgs(**arguments(reward)) for reward in rewards if reward.name == "unit_tests"):
         if sources:
             check_columns(args, sorted({name for examples in sources for name in examples.column_names}))
         notices += [] if bubblewrap(args) else [WITHOUT_BUBBLEWRAP]
@@ -153,7 +155,7 @@ def _turn_end_notices(task: Task, tokenizer: Any) -> list[str]:
 
     config = task.config
     declared = end_token_ids(config.model, tokenizer) | set(config.sampling.stop_token_ids)
-    if (token := undeclared_turn_end(config, tokenizer, declared)) is None:
+    if (token := undeclared_turn_end(config.model, config.data, tokenizer, declared)) is None:
         return []
     return [
         f"The chat template ends a turn with {tokenizer.decode([token])}, which the files of {config.model.name} do "
@@ -221,13 +223,15 @@ def prepare(config: Config, *, training: bool = True, weights: bool = True) -> T
     if (command := config.episode.command) and not shutil.which(command[0]):
         raise InputError(f"episode.command: there is no program {command[0]}, or it may not be run")
     try_objective(config.objective)
-    check_installed(config)
-    train, evaluation = read_examples(config, needs_answer=needs_answer(config), numeric=needs_numbers(config))
+    check_installed(config.logging)
+    train, evaluation = read_examples(
+        config.data, config.episode, needs_answer=needs_answer(config.rewards), numeric=needs_numbers(config.rewards)
+    )
     for key in ("source_column", "tools_column", "image_column"):
         _require_column(f"data.{key}", getattr(config.data, key), [*train, *evaluation])
     evaluated = train if config.data.eval_fraction else evaluation
     _check_best_metric(config, sorted({name for examples in evaluated for name in examples.source_names}))
-    notices = check_unit_tests(config, [*train, *evaluation])
+    notices = check_unit_tests(config.rewards, [*train, *evaluation])
 
     with collector_paused():
         from groupwise.models import loading  # slow to import

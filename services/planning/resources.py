@@ -1,26 +1,28 @@
 """The GPUs and CPUs that a layout reserves, and whether the cluster can ever have them."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from groupwise.config.planned import PlannedConfig
 from groupwise.config.schema import Config
+from groupwise.config.task import Reward
 from groupwise.errors import InputError
 from groupwise.rewards.functions import reward_models
 from groupwise.services.planning.hardware import CPU_SHARE, IF_AUTOSCALING, ROLE_RESOURCES, Hardware
 
 
-def reward_gpus(config: Config) -> float:
-    return sum(args.gpus for args in reward_models(config).values())
+def reward_gpus(rewards: Sequence[Reward]) -> float:
+    return sum(args.gpus for args in reward_models(rewards).values())
 
 
 def reward_share(config: PlannedConfig) -> float:
     """The part of the learner's GPU that reward models take. They share it only with a single colocated rank."""
-    return reward_gpus(config) % 1 if config.rollout.colocate and config.learner.workers == 1 else 0
+    return reward_gpus(config.rewards) % 1 if config.rollout.colocate and config.learner.workers == 1 else 0
 
 
 def free_gpus(config: Config, hardware: Hardware, nodes: Hardware) -> int:
     """The whole GPUs that reward models leave of some of the cluster's nodes."""
-    return min(int(hardware.gpus - reward_gpus(config)), nodes.gpus)
+    return min(int(hardware.gpus - reward_gpus(config.rewards)), nodes.gpus)
 
 
 def nodes_for(config: Config, role: Literal["learner", "rollout"], hardware: Hardware) -> Hardware:
@@ -61,11 +63,11 @@ def check_fits(config: PlannedConfig, hardware: Hardware) -> None:
     learners, samplers, parallel = config.learner.workers, config.rollout.workers, config.rollout.tensor_parallel
     on_gpus = config.device == "cuda"
     learning, sampling = learners * gpus_each(config, "learner"), samplers * gpus_each(config, "rollout")
-    gpus = round(learning + sampling + reward_gpus(config), 3)
+    gpus = round(learning + sampling + reward_gpus(config.rewards), 3)
     if config.rollout.colocate:
         _check_colocation(config, hardware)
     if gpus > hardware.gpus:
-        uses = {"learner.workers": learning, "rollout.workers": sampling, "reward models": reward_gpus(config)}
+        uses = {"learner.workers": learning, "rollout.workers": sampling, "reward models": reward_gpus(config.rewards)}
         parts = [f"{count:g} for {use}" for use, count in uses.items() if count]
         raise InputError(
             f"this run needs {gpus:g} GPUs ({', '.join(parts)}), and the cluster has at most {hardware.gpus}; "
@@ -75,11 +77,11 @@ def check_fits(config: PlannedConfig, hardware: Hardware) -> None:
         raise InputError(
             f"each rollout worker needs {parallel} GPUs on one node; the cluster has room for {places}, not {samplers}"
         )
-    scorers = config.scoring.workers + len(reward_models(config))
+    scorers = config.scoring.workers + len(reward_models(config.rewards))
     for role, count, needed in (
         ("learner", learners, learning),
         ("rollout", samplers, sampling),
-        ("reward", scorers, reward_gpus(config)),
+        ("reward", scorers, reward_gpus(config.rewards)),
     ):
         reserved = hardware.open_to(role)
         if hardware.reserves_for(role) and (needed > reserved.gpus or count * CPU_SHARE > reserved.cpus):

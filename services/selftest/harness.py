@@ -59,7 +59,9 @@ class Harness:
         workers = self._workers
         self.learners = workers.new_learners(self._reservation)
         samplers = workers.pools.samplers
-        self._weight_sync = WeightSync(self.config, self.learners, samplers, self._run_logger, workers.changes)
+        self._weight_sync = WeightSync(
+            self.config.rollout, self.config.timeouts, self.learners, samplers, self._run_logger, workers.changes
+        )
         return await self.learners.start(_HORIZON, checkpoint)
 
     async def step(self, groups: Sequence[Group]) -> Metrics:

@@ -43,7 +43,7 @@ class Pools:
         scorer = WorkerSpec("reward", "reward", RewardActor, (scoring,), start_scorer)
         models = {
             label: WorkerSpec("reward", f"reward-model{index}", RewardModelActor, (args,), start_model, args.gpus)
-            for index, (label, args) in enumerate(reward_models(for_actors(config)).items())
+            for index, (label, args) in enumerate(reward_models(for_actors(config).rewards).items())
         }
         self.samplers = WorkerPool(sampler, config.rollout.workers, placement, restarts)
         self.scorers = WorkerPool(scorer, config.scoring.workers, placement, restarts)

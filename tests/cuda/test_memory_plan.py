@@ -64,7 +64,7 @@ def test_every_kernels_own_buffers_are_counted(tmp_path, monkeypatch, name, pack
     folder = write_architecture(tmp_path, name, num_hidden_layers=2)
     config = make_config(folder, model={"dtype": "bfloat16"}, learner={"packing": packing})
     model = full_size.without_weights(config.model).cuda()
-    if (paths := expected_paths(model, config)).shared:
+    if (paths := expected_paths(model, config.learner, config.device)).shared:
         share_prompts(model, fused=paths.fused)
     groups = made_up_groups((GroupShape(2048, (500,) * 8), GroupShape(100, (1000,) * 4), GroupShape(3, (3,) * 9)))
     pieces = [Datum(each.rollout.request.prompt.token_ids, each.rollout.completions, (0.0,)) for each in groups]

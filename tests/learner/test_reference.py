@@ -93,7 +93,7 @@ def test_self_check_finds_an_unusual_head_and_an_unusual_attention(models):
     model = reference.load(models())
     model.lm_head.register_forward_hook(lambda _module, _inputs, logits: logits * 1.5)
     model.model.layers[0].mlp.register_forward_hook(lambda _module, _inputs, out: out + out.cumsum(1))
-    paths = choose_paths(model, probe_config(models()), model.device)
+    paths = choose_paths(model, probe_config(models()).learner, model.device)
     assert (paths.shared, paths.chunked, len(paths.notices)) == (False, False, 2)
 
 

@@ -121,14 +121,18 @@ def test_none_drops_a_term_while_an_error_drops_the_completion_unless_on_error_s
 
 def test_completion_that_hangs_the_checker_gets_the_worst_score_of_each_reward_that_uses_it():
     config = make_config("m", rewards=["accuracy", "length", {"name": "cosine", "args": {"wrong": [-1, -3]}}])
-    group = combine(config, rollout(["9^9^9^9", "1"]), [RewardResult([None, 1.0], {0: "timed out"})] * 3)
+    group = combine(
+        config.rewards, config.objective, rollout(["9^9^9^9", "1"]), [RewardResult([None, 1.0], {0: "timed out"})] * 3
+    )
     assert group.scores.totals == (-3.5, 3)
 
 
 @pytest.mark.parametrize(("others", "crashed"), [([-2.0, -1.0], -2), ([3.0, 1.0], 0)])
 def test_episode_that_crashes_never_scores_above_one_that_does_not(others, crashed):
     config = make_config("m", rewards=[], episode={"function": "game:play"})
-    group = combine(config, rollout(["a", "b", "c"]), [RewardResult([None, *others], {0: "raised"})])
+    group = combine(
+        config.rewards, config.objective, rollout(["a", "b", "c"]), [RewardResult([None, *others], {0: "raised"})]
+    )
     assert group.scores.totals == (crashed, *others)
 
 

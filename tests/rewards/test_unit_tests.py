@@ -213,8 +213,8 @@ def test_bubblewrap_that_is_missing_or_broken_is_never_dropped_silently(tmp_path
 
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(InputError, match=r"bubblewrap is not installed.*set args\.sandbox to none"):
-        check_unit_tests(make_config(rewards=["unit_tests"]), [])
-    [notice] = check_unit_tests(make_config(rewards=[{"name": "unit_tests", "args": {"sandbox": "none"}}]), [])
+        check_unit_tests(make_config(rewards=["unit_tests"]).rewards, [])
+    [notice] = check_unit_tests(make_config(rewards=[{"name": "unit_tests", "args": {"sandbox": "none"}}]).rewards, [])
     assert "no security boundary" in notice
     with pytest.raises(InputError, match="not installed"):
         UnitTester(UnitTestArgs(), 1)

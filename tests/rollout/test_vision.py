@@ -77,7 +77,8 @@ def make_batch(config, first=()):
     imager, generator = Imager(config), np.random.default_rng(0)
     return [
         combine(
-            config,
+            config.rewards,
+            config.objective,
             Rollout(
                 Request(imager.prepare(prompt), (0, 1, 2), 0.7),
                 tuple(make_completion([*first, *generator.integers(3, 200, size=length)]) for length in (1, 4, 9)),

@@ -72,7 +72,7 @@ async def train_on(batches, config, task, cluster, directory):
     with workers.reserve_for_learners() as reservation:
         learners = workers.new_learners(reservation)
         await learners.start(len(batches), None)
-        weight_sync = WeightSync(config, learners, workers.pools.samplers, run_logger, changes)
+        weight_sync = WeightSync(config.rollout, config.timeouts, learners, workers.pools.samplers, run_logger, changes)
         loop = Loop(
             ListSource([[producers.restore(group) for group in batch] for batch in batches]),
             learners,

@@ -11,7 +11,9 @@ import torch
 from benchmarks.harness import GROUPWISE, write_task
 from groupwise.records import Completion, Rollout
 from groupwise.services.planning.defaults import settle
+from groupwise.services.reporting.console import Display
 from groupwise.services.selftest import probe
+from groupwise.services.selftest.command import selftest
 from groupwise.services.selftest.reference import Reference
 from groupwise.services.selftest.survey import NodeFacts, check_gpus, check_storage, check_versions
 from tests.support import emulation, reference
@@ -45,6 +47,24 @@ def test_blocked_broadcast_fails_by_name_and_what_has_not_run_has_not_passed(tmp
     assert (done.returncode, checks["workers"][0], checks["broadcast"][0]) == (1, True, False), checks
     assert "waited 1 s for the members to connect (timeouts.broadcast)" in checks["broadcast"][1]
     assert checks["parity"] == checks["memory"] == (False, "not run, since broadcast failed")
+
+
+@pytest.mark.slow
+def test_two_zero_3_ranks_and_two_samplers_that_take_turns_are_exact_in_float32(tmp_path, monkeypatch):
+    for tolerances in ("_GRADIENT_TOLERANCE", "_PARITY_TOLERANCE"):
+        monkeypatch.setattr(f"groupwise.services.selftest.reference.{tolerances}", {"float32": 1e-4})
+    monkeypatch.setenv("GROUPWISE_RUNS_DIR", str(tmp_path))
+    layout = {
+        "rollout": {"colocate": True, "workers": 2},
+        "learner": {"workers": 2, "zero_stage": 3, "offload_idle": "all"},
+    }
+    like, probe_config = make_config(**layout), probe.probe_config
+    monkeypatch.setattr(probe, "probe_config", lambda model, folder, _: probe_config(model, folder, like))
+    checks = {check.name: check for check in selftest(None, Display())[0]}
+    print(*checks.values(), sep="\n")
+    assert [check for check in checks.values() if not check.passed] == []
+    assert "2 × rollout (transformers), 1 × reward, 2 × learner (ZeRO-3), taking turns" in checks["workers"].detail
+    assert "over shared memory" in checks["broadcast"].detail
 
 
 @pytest.fixture(scope="module")

@@ -81,11 +81,11 @@ def without_weights(settings, *, weights=True, images=True):
     return model
 
 
-def _expected_paths(model, config, _device):
+def _expected_paths(model, learner, device):
     """Under ZeRO-3 the self-check would run the whole model on the CPU."""
     from groupwise.learner.memory.activations import expected_paths
 
-    return expected_paths(model, config)
+    return expected_paths(model, learner, device.type)
 
 
 def _start(config):

@@ -60,7 +60,12 @@ class Pair:
         return await asyncio.gather(*self.start(*args, **kwargs))
 
     def train(self, rollouts):
-        groups = [combine(self.config, each, [RewardResult(list(range(len(each.completions))))]) for each in rollouts]
+        groups = [
+            combine(
+                self.config.rewards, self.config.objective, each, [RewardResult(list(range(len(each.completions))))]
+            )
+            for each in rollouts
+        ]
         return train_on_groups(self.learner, groups)
 
     def gaps(self, rollouts):

@@ -145,7 +145,7 @@ def make_group(config, prompt_ids, completions, rewards, version=0):
         completions = [each if each.kept else with_kept_sets(each) for each in completions]
     request = Request(prompt, tuple(range(len(completions))), config.sampling.temperature)
     verdicts = [RewardResult(list(rewards))] * len(config.rewards)
-    return combine(config, Rollout(request, tuple(completions), version), verdicts)
+    return combine(config.rewards, config.objective, Rollout(request, tuple(completions), version), verdicts)
 
 
 def planned(pieces, budget, ranks, shared):
