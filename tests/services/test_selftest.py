@@ -1,6 +1,7 @@
 """`groupwise selftest`. `tests/deploy/test_helm_test.py` has it pass on a cluster, with vLLM."""
 
 import dataclasses
+import io
 import json
 import os
 import subprocess
@@ -60,8 +61,7 @@ def test_two_zero_3_ranks_and_two_samplers_that_take_turns_are_exact_in_float32(
     }
     like, probe_config = make_config(**layout), probe.probe_config
     monkeypatch.setattr(probe, "probe_config", lambda model, folder, _: probe_config(model, folder, like))
-    checks = {check.name: check for check in selftest(None, Display())[0]}
-    print(*checks.values(), sep="\n")
+    checks = {check.name: check for check in selftest(None, Display(io.StringIO()))[0]}
     assert [check for check in checks.values() if not check.passed] == []
     assert "2 × rollout (transformers), 1 × reward, 2 × learner (ZeRO-3), taking turns" in checks["workers"].detail
     assert "over shared memory" in checks["broadcast"].detail
