@@ -19,6 +19,9 @@ from groupwise.services.waiting import Changes, cancel, run_with_background
 from groupwise.services.workers.handle import InputLostError, WorkerLostError
 from groupwise.services.workers.producers import Producers, Sampler, Scored
 
+# Seconds. Asking for each group's result takes a call, and those must not hold up a step that could begin.
+_LEARNER_FIRST = 0.03
+
 
 @dataclass(frozen=True)
 class Draws:
@@ -103,7 +106,8 @@ class Dispatcher:
             self._changes.announce()
         if admitted:
             state = self._draws.state(next(iter(admitted)).version)
-            tasks = self._producers.produce(list(admitted.values()), state, samplers)
+            delay = _LEARNER_FIRST if self.queue.peek() else 0
+            tasks = self._producers.produce(list(admitted.values()), state, samplers, delay)
             for ticket, task in zip(admitted, tasks, strict=True):
                 self._under_way[ticket] = task
                 task.add_done_callback(functools.partial(self._land, ticket))

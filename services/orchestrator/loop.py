@@ -7,6 +7,7 @@
 The batch source keeps the upper row moving by itself. This loop takes its batches and closes the circle.
 """
 
+import asyncio
 from dataclasses import dataclass, field
 
 from groupwise.errors import RunError
@@ -17,10 +18,10 @@ from groupwise.services.orchestrator.control import Control, StopRequestedError
 from groupwise.services.orchestrator.evaluator import Evaluator
 from groupwise.services.orchestrator.health import HealthMonitor
 from groupwise.services.orchestrator.progress import BestModel, RunProgress
-from groupwise.services.orchestrator.step_report import StepReporter
+from groupwise.services.orchestrator.step_report import BatchReport, StepReporter
 from groupwise.services.orchestrator.weight_sync import WeightSync
 from groupwise.services.reporting.run_logger import RunLogger
-from groupwise.services.waiting import Changes, together
+from groupwise.services.waiting import Changes, cancel, together
 from groupwise.services.workers.learner_group import LearnerGroup
 
 
@@ -60,10 +61,14 @@ class Loop:
     async def _step(self, batch: StepBatch) -> None:
         if not await self._deliver(batch):
             return
-        async with self.learners.lock:
-            metrics = await self._train(batch)
-            failure = await self._publish_weights(batch)
-        await self._record(batch, metrics)
+        report = asyncio.create_task(self.reporter.prepare(batch))
+        try:
+            async with self.learners.lock:
+                metrics = await self._train(batch)
+                failure = await self._publish_weights(batch)
+            await self._record(await report, metrics)
+        finally:
+            await cancel([report])
         if failure:  # the step itself is sound, so it was recorded and can be saved
             raise failure
         self._check_health()
@@ -92,10 +97,10 @@ class Loop:
             self.reporter.timer.lap("broadcast")
         return None
 
-    async def _record(self, batch: StepBatch, metrics: Metrics) -> None:
+    async def _record(self, report: BatchReport, metrics: Metrics) -> None:
         metrics |= self.source.metrics() | {"broadcast/bytes": self.weight_sync.bytes}
-        metrics = await self.reporter.prepare(batch, metrics)
-        self.step, self.updates_skipped = batch.step, int(metrics["updates_skipped"] or 0)
+        metrics = self.reporter.finish(report, metrics)
+        self.step, self.updates_skipped = report.batch.step, int(metrics["updates_skipped"] or 0)
         self.doctor.note_step(metrics)
         self.run_logger.metrics(self.step, metrics)
         await self.reporter.profiles.finish(self.learners)

@@ -2,6 +2,8 @@
 
 import functools
 import time
+from dataclasses import dataclass
+from typing import Any
 
 from groupwise.config.schema import Config
 from groupwise.data.task import Task, source_names
@@ -30,6 +32,16 @@ class StepTimer:
         self.seconds[phase], self._since = now - self._since, now
 
 
+@dataclass(frozen=True)
+class BatchReport:
+    """What a step's groups alone tell."""
+
+    batch: StepBatch
+    metrics: Metrics
+    by_source: Metrics
+    samples: list[dict[str, Any]] | None
+
+
 class StepReporter:
     """Makes a step's row of metrics, and saves its samples and its profile."""
 
@@ -42,30 +54,36 @@ class StepReporter:
         self._reported_gib = 0.0
         self.timer, self.profiles = StepTimer(), StepProfiles(config.logging.profile_steps, directory, run_logger)
 
-    async def prepare(self, batch: StepBatch, learned: Metrics) -> Metrics:
-        """Saves the samples, and returns the step's row of metrics."""
-        sampled, step_time = batch.scores, sum(self.timer.seconds.values())
+    async def prepare(self, batch: StepBatch) -> BatchReport:
+        """The part that needs nothing of the learner, and so can be made while it trains."""
         measure = functools.partial(training_metrics, algorithm=self._config.objective.algorithm)
-        metrics = measure(sampled) | learned | {f"time/{phase}": lap for phase, lap in self.timer.seconds.items()}
+        samples = await self._samples(batch)
+        return BatchReport(
+            batch, measure(batch.scores), by_source(batch.scores, measure) if self._by_source else {}, samples
+        )
+
+    def finish(self, report: BatchReport, learned: Metrics) -> Metrics:
+        """Saves the samples, and returns the step's row of metrics."""
+        step_time = sum(self.timer.seconds.values())
+        metrics = report.metrics | learned | {f"time/{phase}": lap for phase, lap in self.timer.seconds.items()}
         metrics |= {"step_time": step_time, "time/unix": time.time()}
-        metrics["tokens_per_second"] = sum(sum(scores.lengths) for scores in sampled) / step_time
-        if self._by_source:
-            metrics |= by_source(sampled, measure)
+        metrics["tokens_per_second"] = sum(sum(scores.lengths) for scores in report.batch.scores) / step_time
+        metrics |= report.by_source
         self._report_peak(learned.get(PEAK_MEMORY) or 0.0)
-        await self._save_samples(batch)
+        if report.samples is not None:
+            self._run_logger.samples(report.batch.step, report.samples)
         return metrics | non_finite_marks(metrics)
 
-    async def _save_samples(self, batch: StepBatch) -> None:
+    async def _samples(self, batch: StepBatch) -> list[dict[str, Any]] | None:
         count = self._config.logging.samples
         chosen = batch.trained if count == "all" else batch.trained[:count]
         if not chosen:
-            return
+            return None
         algorithm = self._config.objective.algorithm
         factor = None if algorithm.has_value_head else algorithm.batch_factor(group.scores for group in batch.trained)
         groups = await fetch([group.reference for group in chosen], self._config.timeouts.rollout)
         rows = (row for group in groups for row in sample_rows(group, batch.step, factor))
-        with_tokens = [row | {"tokens": self._token_texts(row["token_ids"].tolist())} for row in rows]
-        self._run_logger.samples(batch.step, with_tokens)
+        return [row | {"tokens": self._token_texts(row["token_ids"].tolist())} for row in rows]
 
     def _report_peak(self, peak: float) -> None:
         """Beside the plan's estimate: at the first step, when it has grown by a fifth, and when it passes the plan."""

@@ -25,6 +25,7 @@ A = TypeVar("A", bound=Actor)
 T = TypeVar("T")
 U = TypeVar("U")
 Sampler = WorkerHandle[RolloutActor]
+_Sampled = tuple[int, Reference[Rollout]]  # with its version
 
 
 @dataclass(frozen=True)
@@ -86,9 +87,9 @@ class Producers:
         return {"rollout/workers": len(self.serving()), "time/frac_rollout_idle": idle}
 
     def produce(
-        self, requests: Sequence[Request], state: TrainerState, samplers: Sequence[Sampler]
+        self, requests: Sequence[Request], state: TrainerState, samplers: Sequence[Sampler], delay: float = 0
     ) -> list[asyncio.Task[Scored]]:
-        """Spreads requests over these samplers, of which there must be one.
+        """Spreads requests over these samplers, of which there must be one. Their results are asked for after `delay`.
 
         A task raises `WorkerLostError`, `InputLostError` or `SamplingError` if its request has to be made again.
         """
@@ -102,16 +103,19 @@ class Producers:
             places.append((worker, key))
         submitted = {worker: worker.send(RolloutActor.submit, wave) for worker, wave in waves.items()}
         return [
-            asyncio.create_task(self._score(self._collect(worker, submitted[worker], key), state))
+            asyncio.create_task(self._score(self._collect(worker, submitted[worker], key, delay), state))
             for worker, key in places
         ]
 
-    def _collect(
-        self, worker: Sampler, submitted: Reference[None], key: int
-    ) -> tuple[asyncio.Task[int], Reference[Rollout]]:
-        version, rollout = worker.send_for_pair(RolloutActor.collect, by_reference(submitted), key)
+    def _collect(self, worker: Sampler, submitted: Reference[None], key: int, delay: float) -> asyncio.Task[_Sampled]:
+        async def collect() -> _Sampled:
+            await asyncio.sleep(delay)
+            version, rollout = worker.send_for_pair(RolloutActor.collect, by_reference(submitted), key)
+            return await worker.wait(
+                version, "a group of completions", "rollout", excused=lambda: worker.paused
+            ), rollout
 
-        def release(task: asyncio.Task[int]) -> None:
+        def release(task: asyncio.Task[_Sampled]) -> None:
             if task.cancelled() and worker.state != "dead":
                 worker.send(RolloutActor.cancel, by_reference(submitted), key)
             elif not task.cancelled():
@@ -120,16 +124,13 @@ class Producers:
             worker.load -= 1
             self._changes.announce()
 
-        sampling = asyncio.create_task(
-            worker.wait(version, "a group of completions", "rollout", excused=lambda: worker.paused)
-        )
+        sampling = asyncio.create_task(collect())
         sampling.add_done_callback(release)
-        return sampling, rollout
+        return sampling
 
-    async def _score(self, collected: tuple[asyncio.Task[int], Reference[Rollout]], state: TrainerState) -> Scored:
-        sampling, rollout = collected
+    async def _score(self, sampling: asyncio.Task[_Sampled], state: TrainerState) -> Scored:
         started = time.monotonic()
-        version = await sampling
+        version, rollout = await sampling
         sampled = time.monotonic()
         models = self._pools.reward_models
         results = await together(self._model_reward(pool, rollout) for pool in models.values())
