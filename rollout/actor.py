@@ -76,7 +76,7 @@ class RolloutActor(Actor):
 
     async def wake(self) -> None:
         async with self._transferring:
-            with with_root_cause(self._log):
+            with self._taking_memory():
                 await self._sampler.engine.wake()
 
     async def submit(self, requests: dict[int, Request]) -> None:
@@ -104,4 +104,19 @@ class RolloutActor(Actor):
 
     async def receive(self, version: int) -> None:
         async with self._transferring:
-            await self._sampler.engine.receive(version)
+            with self._taking_memory():
+                await self._sampler.engine.receive(version)
+
+    @contextlib.contextmanager
+    def _taking_memory(self) -> Iterator[None]:
+        """vLLM survives this error, and a replacement would meet it again."""
+        try:
+            with with_root_cause(self._log):
+                yield
+        except Exception as error:
+            if isinstance(error, RunError) or "out of memory" not in str(error):
+                raise
+            remedies = ["lower rollout.vllm_args.gpu_memory_utilization", "lower learner.bucket_mb"]
+            if self._config.rollout.colocate and self._config.learner.offload_idle != "all":
+                remedies.insert(0, "set learner.offload_idle to all")
+            raise RunError(f"the sampler ran out of memory as it took new weights; {', or '.join(remedies)}") from error

@@ -88,9 +88,12 @@ class Loop:
         return metrics
 
     async def _publish_weights(self, batch: StepBatch) -> RunError | None:
-        """Meanwhile the learners fetch the next batch, if it is ready."""
+        """Meanwhile the learners fetch the next batch, if it is ready. Samplers that sleep are then left asleep."""
         try:
-            await together([self.weight_sync.publish(batch.step), self.learners.prefetch(self.source.peek())])
+            if (following := self.source.peek()) and self.weight_sync.has_sleepers:
+                self.weight_sync.postpone(batch.step)
+            else:
+                await together([self.weight_sync.publish(batch.step), self.learners.prefetch(following)])
         except RunError as error:
             return error
         finally:
@@ -158,7 +161,7 @@ class Loop:
     async def _evaluate(self) -> None:
         await self.evaluator.until_done()
         if self._evaluation_is_due:
-            await self.weight_sync.publish_again()  # a checkpoint may have put the samplers to sleep
+            await self.weight_sync.publish_again()  # the samplers may be asleep
             await self.evaluator.start(self.source.trainer_state(self.step), self._report, last=self._is_over)
 
     def _report(self, step: int, evaluation: Metrics) -> None:

@@ -115,6 +115,8 @@ class Supervisor:
         return max(math.ceil(left / self._limits.batch_size), self.step)
 
     def _scale(self, samplers: int) -> None:
+        if self._config.rollout.colocate:
+            raise InputError("a run on shared devices cannot be scaled; resume it with other numbers of workers")
         check_fits(self._config.with_values({"rollout.workers": samplers}), self._hardware)
         self._workers.pools.samplers.scale(samplers)
 
@@ -155,7 +157,12 @@ class Supervisor:
             remedy="going back to the last checkpoint",
             details={"role": "learner"},
         )
-        return await run_with_background(training, self._saving_first(self._workers.pools.supervise()))
+        supervising = self._saving_first(self._workers.pools.supervise())
+        return await run_with_background(training, supervising, self._prepare_to_stop())
+
+    async def _prepare_to_stop(self) -> None:
+        await self._workers.changes.until(lambda: self._control.stopping)
+        await self._workers.pools.turns.prepare_to_stop()
 
     async def _saving_first(self, helper: Coroutine[Any, Any, None]) -> None:
         """Runs until cancelled. An error stops the run as a request would, and is raised after the checkpoint."""

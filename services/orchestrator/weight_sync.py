@@ -50,7 +50,9 @@ class WeightSync:
         return [worker for worker in self._samplers.started() if not worker.held]
 
     def _behind(self) -> bool:
-        return self._version is not None and any(worker.version != self._version for worker in self._receivers())
+        """Whether a sampler lacks the version, other than one that sleeps until the loop needs it."""
+        versions = {worker.version for worker in self._receivers() if not worker.paused or worker.version is None}
+        return self._version is not None and bool(versions - {self._version})
 
     @property
     def has_sleepers(self) -> bool:
@@ -93,6 +95,10 @@ class WeightSync:
                 await asyncio.sleep(_TIME_TO_NOTICE)
         self._on_published(version)
         self._changes.announce()
+
+    def postpone(self, version: int) -> None:
+        """In place of `publish`, while the samplers sleep. `publish_again` sends the version."""
+        self._version = version
 
     async def sync_new_workers(self) -> None:
         """Runs until cancelled, so that a new sampler need not wait for the next step's weights."""

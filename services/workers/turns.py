@@ -5,6 +5,7 @@
 A worker that starts needs its card quiet, so the learner's start is a turn, and none begins while a sampler starts.
 """
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -19,6 +20,8 @@ from groupwise.services.workers.pool import WorkerPool
 
 Sampler = WorkerHandle[RolloutActor]
 Turn = AbstractAsyncContextManager[None]
+
+_TIME_TO_EXIT = 5.0  # seconds for a killed sampler's processes to give up their memory
 
 
 class Learners(Protocol):
@@ -56,6 +59,10 @@ class SeparateDevices:
         """For sending weights. Afterwards, each sampler that has a version samples."""
         return contextlib.nullcontext()
 
+    async def prepare_to_stop(self) -> None:
+        """Runs until cancelled. From now on, no turn waits for a sampler to start."""
+        await asyncio.Future()
+
 
 class Colocation(SeparateDevices):
     """Each of a sampler's devices is also a learner rank's."""
@@ -63,7 +70,7 @@ class Colocation(SeparateDevices):
     def __init__(self, samplers: WorkerPool[RolloutActor], gpus_per_sampler: int, changes: Changes) -> None:
         self._samplers, self._gpus_per_sampler, self._changes = samplers, gpus_per_sampler, changes
         self._learners: Learners | None = None
-        self._is_learners_turn = False
+        self._is_learners_turn = self._is_clearing = False
         self._starting = 0  # samplers
         self._asleep: set[Sampler] = set()  # known to hold no weights and no cache
 
@@ -149,7 +156,20 @@ class Colocation(SeparateDevices):
 
     def learning(self) -> Turn:
         """A lost sampler's processes may still hold its memory. When its replacement has started, they do not."""
-        return self._learners_turn(lambda: not self._samplers.is_replacing(), measure=bool(self._gpus_per_sampler))
+
+        def is_clear() -> bool:
+            return not (self._samplers.is_replacing() or self._is_clearing)
+
+        return self._learners_turn(is_clear, measure=bool(self._gpus_per_sampler))
+
+    async def prepare_to_stop(self) -> None:
+        while True:
+            await self._changes.until(self._samplers.is_replacing)
+            self._is_clearing = True
+            self._samplers.scale(len(self._samplers.ready()))
+            await asyncio.sleep(_TIME_TO_EXIT)
+            self._is_clearing = False
+            self._changes.announce()
 
     @contextlib.asynccontextmanager
     async def handover(self) -> AsyncIterator[None]:

@@ -76,3 +76,23 @@ def test_sleeping_engine_samples_nothing_and_goes_on_with_the_new_adapter(models
         asyncio.run(scenario())
     finally:
         pair.engine.close()
+
+
+def test_tokens_from_before_a_sleep_keep_the_experts_that_they_were_sampled_with(models):
+    sections = {"optimizer": {"lr": 0.01}, "sampling": {"max_new_tokens": 40}, "rollout": {"colocate": True}}
+    config = make_config(models("qwen3_moe"), **sections)
+    pair = Pair(config, create_engine(config))
+
+    async def scenario():
+        await pair.connect()
+        unbroken = await pair.sample()
+        return unbroken, await interrupted(pair, lambda: None), await interrupted(pair, lambda: pair.train(unbroken))
+
+    try:
+        unbroken, same_weights, new_weights = asyncio.run(scenario())
+    finally:
+        pair.engine.close()
+    for first, again, mixed in zip(unbroken, same_weights, new_weights, strict=True):
+        assert (mixed.prompt_routes == first.prompt_routes).all()
+        for one, other, third in zip(first.completions, again.completions, mixed.completions, strict=True):
+            assert (one.routes.tolist(), one.routes[:3].tolist()) == (other.routes.tolist(), third.routes[:3].tolist())

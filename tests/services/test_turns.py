@@ -6,8 +6,10 @@ from collections import Counter
 import pytest
 
 from benchmarks.harness import audit
+from groupwise import RunError
 from groupwise.learner.actor import LearnerActor
 from groupwise.rollout.actor import RolloutActor
+from groupwise.rundir.directory import Command
 from tests.support import kills, local_cluster, scenario
 from tests.support.doubles import FakeLearnerActor, FakeRolloutActor, FakeSampler
 
@@ -127,3 +129,50 @@ def test_wait_through_the_learners_turn_does_not_count_against_a_sampler(scenari
     sections = {"train": {"steps": 2}, "data": {"eval": None}, "timeouts": {"rollout": 0.9}}
     scenario.train({"hold-7": 1}, options={"callbacks": [Release()]}, **SHARED, **sections)
     assert (scenario.run.status().restarts, scenario.run.metrics()[1]["staleness/max"]) == (0, 1)
+
+
+def test_samplers_stay_asleep_while_the_next_batch_is_whole_but_wake_for_an_evaluation(scenario, monkeypatch):
+    received, receive, step = [], FakeSampler.receive, FakeLearnerActor.step
+
+    async def noting(sampler, version):
+        received.append(version)
+        await receive(sampler, version)
+
+    async def once_all_is_scored(learner, steps_saved):
+        await asyncio.sleep(0.3)
+        return await step(learner, steps_saved)
+
+    monkeypatch.setattr(FakeSampler, "receive", noting)
+    monkeypatch.setattr(FakeLearnerActor, "step", once_all_is_scored)
+    scenario.train(train={"steps": 6, "max_staleness": 2}, eval={"every": 4}, rollout={"colocate": True})
+    audit(scenario.run, 6, max_staleness=2)
+    assert (received, [row["step"] for row in scenario.run.evals()]) == ([0, 3, 4, 6], [0, 4, 6])
+
+
+def test_stop_saves_without_waiting_for_a_lost_samplers_replacement_and_scaling_is_refused(scenario, monkeypatch):
+    start = FakeRolloutActor.start
+
+    async def only_at_first(actor):
+        if scenario.run.metrics():
+            scenario.run.send(Command(action="scale", rollout_workers=2))
+            await asyncio.sleep(0.5)
+            scenario.run.send(Command(action="stop"))
+            await asyncio.Future()
+        await start(actor)
+
+    monkeypatch.setattr(FakeRolloutActor, "start", only_at_first)
+    monkeypatch.setattr("groupwise.services.workers.turns._TIME_TO_EXIT", 0.1)
+    result = scenario.train({"crash-13": 1}, train={"max_staleness": 0}, **SHARED)
+    assert (result.state, scenario.kept()) == ("stopped", [result.step])
+    assert any("cannot be scaled" in message for message in scenario.messages("command"))
+
+
+@pytest.mark.parametrize("call", ["receive", "wake"])
+def test_running_out_of_memory_on_waking_fails_the_run_with_a_remedy(scenario, monkeypatch, call):
+    async def fail(*_):
+        raise Exception("Call to wake_up method failed: CUDA Error: out of memory")  # as vLLM does
+
+    monkeypatch.setattr(FakeSampler, call, fail)
+    with pytest.raises(RunError, match=r"ran out of memory as it took new weights; set learner\.offload_idle to all"):
+        scenario.train(rollout={"colocate": True})
+    assert scenario.run.status().restarts == 0

@@ -19,7 +19,7 @@ from groupwise.errors import RunError
 from groupwise.models import lora
 from groupwise.models.loading import load_model
 from groupwise.models.routing import RouteRecorder
-from groupwise.records import KeptSets
+from groupwise.records import KeptSets, Routes
 from groupwise.rollout.engines.protocol import Decoder, Query, Reply, SamplingError
 from groupwise.rollout.engines.transformers.batch import BatchSampler, SampledTokens
 from groupwise.rollout.engines.transformers.decoding import share_key_heads
@@ -38,6 +38,7 @@ class _Job:
     result: Future[Reply]
     sampled: SampledTokens = field(default_factory=SampledTokens)
     version: int | None = None  # of the weights that began it
+    routes: Routes | None = None  # from before it was preempted
 
     def rest(self) -> Query:
         """What is left of the query, if it was preempted."""
@@ -143,6 +144,14 @@ class TransformersEngine:
         routes = RowRoutes(self._recorder, queries)
         inputs = self._prefiller.prefill(queries, routes)
 
+        def routes_of(row: int) -> Routes | None:
+            """A token keeps the experts that it was sampled with, though newer weights have prefilled it again."""
+            job, recorded = jobs[row], routes.of(row)
+            if job.routes is None or recorded is None:
+                return recorded
+            new_tokens = len(job.query.token_ids) + len(job.sampled.tokens) - len(queries[row].token_ids)
+            return np.concatenate([job.routes, recorded[-new_tokens:]])
+
         def is_over(row: int, sampled: SampledTokens) -> bool:
             """A row is delivered while the rest of the batch goes on."""
             job, query, tokens = jobs[row], jobs[row].query, sampled.tokens
@@ -154,7 +163,7 @@ class TransformersEngine:
                 try:
                     kept = KeptSets.packed([sampled.kept.finish()]) if query.wants_kept else None
                     completion = self._decoder.completion(tokens, sampled.logprobs, query.stop, kept)
-                    job.result.set_result(Reply(completion, versions[row], routes.of(row)))
+                    job.result.set_result(Reply(completion, versions[row], routes_of(row)))
                 except SamplingError as error:
                     job.result.set_exception(error)
             return True
@@ -178,6 +187,8 @@ class TransformersEngine:
             **({} if inputs.positions is None else {"position_ids": inputs.positions}),
             **({} if inputs.cache is None else {"past_key_values": inputs.cache}),
         )
+        for row, job in enumerate(jobs):
+            job.routes = None if job.result.done() else routes_of(row)
 
     async def join(self, spec: BroadcastSpec, first_rank: int) -> None:
         if self._channel is not None:
