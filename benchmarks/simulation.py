@@ -67,7 +67,7 @@ class InstantLearner(SleepingLearner):
     per_token = 0.0
 
 
-def simulate(folder: Path, sampler: type, learner: type, **sections: Any) -> list[dict[str, Any]]:
+def simulate(folder: Path, sampler: type, learner: type, /, **sections: Any) -> list[dict[str, Any]]:
     """The metrics of the steps in which the queue is full. Actors must be named as their processes can import them."""
     from groupwise.services.workers import learner_group, pools
 
