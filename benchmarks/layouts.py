@@ -1,8 +1,9 @@
-"""A simulation of shared and separate GPUs: the real driver and Ray, round workers that only sleep.
+"""A simulation of shared and separate GPUs: the real driver, round workers that only sleep.
 
     python -m benchmarks.layouts
 
 The rates are assumed, for Qwen3-8B on H100s. Each card has the load of 8 cards with 128 × 8 completions a step.
+The workers are in the driver's process, since Ray's overhead would be magnified with the clock.
 """
 
 import argparse
@@ -14,16 +15,18 @@ import time
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 from benchmarks.simulation import SleepingRolloutActor, intervals, simulate
 from groupwise.config.planned import PlannedConfig
 from groupwise.records import Phase, Request, Rollout
 from tests.support.doubles import FakeLearnerActor, FakeSampler
+from tests.support.scenario import local_cluster
 from tests.support.tiny import make_completion
 
 CARDS, PROMPTS, STEPS = 4, 64, 12
 MEDIAN_TOKENS, SIGMA = 1000, 0.8  # completions' lengths are log-normal, up to the limit
-SPEED_UP = 30  # of the clock; the driver's own work is not sped up, and so counts this many times
+SPEED_UP = 15  # of the clock; the driver's own work is not sped up, and so counts this many times
 # Seconds on a GPU.
 ITERATION = 8e-3  # to read the weights, whatever the batch
 FORWARD = 2 * 8.2e9 / 400e12  # for each token, also in a prefill
@@ -128,8 +131,6 @@ class OffloadingLearner(FakeLearnerActor):
 
 def measure(folder: Path, limit: int, staleness: int, *, shared: bool) -> tuple[float, float]:
     """A GPU's seconds for each million tokens that are trained on, and their completions' mean length."""
-    from benchmarks.layouts import BatchingRolloutActor, OffloadingLearner
-
     workers = CARDS if shared else CARDS // 2
     rows = simulate(
         folder,
@@ -149,7 +150,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--limits", type=int, nargs="+", default=[4096, 16384], help="the longest completions")
     layouts = [(True, 0), (False, 0), (True, 1), (True, 3), (False, 1)]
-    with tempfile.TemporaryDirectory() as scratch:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch("groupwise.services.cluster.connect.connect", local_cluster),
+        mock.patch("groupwise.runtime.actor.send_output_to"),
+    ):
         for limit in parser.parse_args().limits:
             print(f"Simulated, with completions of up to {limit:,} tokens")
             first = None

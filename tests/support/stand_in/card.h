@@ -23,6 +23,7 @@ long memory_used(int card);
 bool memory_take(int card, long bytes);
 void memory_give_back(int card, long bytes);
 void *reserve_addresses(size_t bytes);
+void free_addresses(void *start, size_t bytes);
 bool is_on_card(const void *address);
 bool is_pinned(const void *address);
 int card_that_allocated(const void *address);

@@ -59,6 +59,8 @@ CUresult cuMemGetAllocationGranularity(size_t *bytes, const CUmemAllocationProp 
   ANSWER(bytes, 2 << 20);
 }
 
+CUresult cuMemAddressFree(CUdeviceptr start, size_t bytes) { return free_addresses((void *)start, bytes), CUDA_SUCCESS; }
+
 CUresult cuMemAddressReserve(CUdeviceptr *start, size_t bytes, size_t _, CUdeviceptr wish, unsigned long long flags) {
   ANSWER(start, (CUdeviceptr)reserve_addresses(bytes));
 }

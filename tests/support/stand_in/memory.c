@@ -73,8 +73,27 @@ void memory_give_back(int card, long bytes) {
   pthread_mutex_unlock(&lock);
 }
 
+// An expandable segment reserves more than a card's worth, and torch makes it anew each time that it has emptied it.
+static struct {
+  void *start;
+  size_t bytes;
+} freed[64];
+
+void free_addresses(void *start, size_t bytes) {
+  pthread_mutex_lock(&lock);
+  for (int index = 0; start && index < 64; index++)
+    if (!freed[index].start) freed[index].start = start, freed[index].bytes = bytes, start = NULL;
+  pthread_mutex_unlock(&lock);
+}
+
 void *reserve_addresses(size_t bytes) {
   static uintptr_t next = FIRST_ADDRESS;
+  void *reused = NULL;
+  pthread_mutex_lock(&lock);
+  for (int index = 0; !reused && index < 64; index++)
+    if (freed[index].bytes == bytes) reused = freed[index].start, freed[index].start = NULL;
+  pthread_mutex_unlock(&lock);
+  if (reused) return reused;
   uintptr_t start = __atomic_fetch_add(&next, (bytes / GRANULE + 1) * GRANULE, __ATOMIC_RELAXED);
   if (start + bytes > LAST_ADDRESS) abort();
   return (void *)start;
