@@ -29,6 +29,11 @@ def take_turns(config):
     shared, engine, metrics, held = SharedDevice(learner), learner.engine, [], {}
     weights = [own_shard(each) for model in (learner.model, *learner.frozen_models()) for each in model.parameters()]
     state = [*weights, *engine.optimizer_tensors(), *engine.gradient_buffers()]
+    keeps_gradients = config.learner.zero_stage == 3 or (config.learner.zero_stage, config.model.dtype) == (
+        1,
+        "bfloat16",
+    )
+    assert bool(engine.gradient_buffers()) == keeps_gradients, "DeepSpeed has renamed them"
     for _ in range(2):
         for phase in ("handover", "sampling", "sampling", "learning"):
             shared.enter(phase)
