@@ -91,12 +91,12 @@ class RolloutActor(Actor):
             with with_root_cause(self._log):
                 rollout = await self._results[key]
         finally:
-            self._results.pop(key, None)
+            del self._results[key]
         return rollout.version, rollout
 
     async def cancel(self, _submitted: None, key: int) -> None:
         if key in self._results:
-            self._results.pop(key).cancel()
+            self._results[key].cancel()
 
     async def join(self, spec: BroadcastSpec, first_rank: int) -> None:
         async with self._transferring:

@@ -19,7 +19,7 @@ from groupwise.services.waiting import Changes, cancel, run_with_background
 from groupwise.services.workers.handle import InputLostError, WorkerLostError
 from groupwise.services.workers.producers import Producers, Sampler, Scored
 
-# Seconds. Asking for each group's result takes a call, and those must not hold up a step that could begin.
+# Seconds. Handing out a step's prompts keeps the driver busy, and must not hold up a step that could begin.
 _LEARNER_FIRST = 0.03
 
 
@@ -68,6 +68,7 @@ class Dispatcher:
             raise InputError("the checkpoint's queue.jsonl is damaged; use --from-step to go back to an earlier one")
         self._under_way: dict[Ticket, asyncio.Task[Scored]] = {}
         self._landed: list[Ticket] = []
+        self._is_held = False
 
     def _training_samplers(self) -> list[Sampler]:
         """Those that an evaluation holds get training's requests only if there are no others."""
@@ -78,7 +79,14 @@ class Dispatcher:
         if self.queue.version is None:
             self._producers.usage()  # the start-up is not the first step's idle time
         self.queue.publish(version)
+        if self.queue.peek():
+            self._is_held = True
+            asyncio.get_running_loop().call_later(_LEARNER_FIRST, self._release)
         self._dispatch()
+
+    def _release(self) -> None:
+        self._is_held = False
+        self._changes.announce()
 
     async def flow(self) -> None:
         """Runs until cancelled."""
@@ -96,7 +104,7 @@ class Dispatcher:
 
     def _dispatch(self) -> None:
         admitted, untrained, samplers = {}, self.queue.untrained, self._samplers()
-        while samplers and (tickets := self.queue.admit(self._curriculum)):
+        while samplers and not self._is_held and (tickets := self.queue.admit(self._curriculum)):
             for ticket in tickets:
                 try:
                     admitted[ticket] = self._draws.request(ticket.draw)
@@ -106,8 +114,7 @@ class Dispatcher:
             self._changes.announce()
         if admitted:
             state = self._draws.state(next(iter(admitted)).version)
-            delay = _LEARNER_FIRST if self.queue.peek() else 0
-            tasks = self._producers.produce(list(admitted.values()), state, samplers, delay)
+            tasks = self._producers.produce(list(admitted.values()), state, samplers)
             for ticket, task in zip(admitted, tasks, strict=True):
                 self._under_way[ticket] = task
                 task.add_done_callback(functools.partial(self._land, ticket))

@@ -161,7 +161,8 @@ class Loop:
     async def _evaluate(self) -> None:
         await self.evaluator.until_done()
         if self._evaluation_is_due:
-            await self.weight_sync.publish_again()  # the samplers may be asleep
+            if self.weight_sync.has_sleepers:
+                await self.weight_sync.publish_again()
             await self.evaluator.start(self.source.trainer_state(self.step), self._report, last=self._is_over)
 
     def _report(self, step: int, evaluation: Metrics) -> None:

@@ -25,7 +25,6 @@ A = TypeVar("A", bound=Actor)
 T = TypeVar("T")
 U = TypeVar("U")
 Sampler = WorkerHandle[RolloutActor]
-_Sampled = tuple[int, Reference[Rollout]]  # with its version
 
 
 @dataclass(frozen=True)
@@ -87,9 +86,9 @@ class Producers:
         return {"rollout/workers": len(self.serving()), "time/frac_rollout_idle": idle}
 
     def produce(
-        self, requests: Sequence[Request], state: TrainerState, samplers: Sequence[Sampler], delay: float = 0
+        self, requests: Sequence[Request], state: TrainerState, samplers: Sequence[Sampler]
     ) -> list[asyncio.Task[Scored]]:
-        """Spreads requests over these samplers, of which there must be one. Their results are asked for after `delay`.
+        """Spreads requests over these samplers, of which there must be one.
 
         A task raises `WorkerLostError`, `InputLostError` or `SamplingError` if its request has to be made again.
         """
@@ -103,19 +102,16 @@ class Producers:
             places.append((worker, key))
         submitted = {worker: worker.send(RolloutActor.submit, wave) for worker, wave in waves.items()}
         return [
-            asyncio.create_task(self._score(self._collect(worker, submitted[worker], key, delay), state))
+            asyncio.create_task(self._score(self._collect(worker, submitted[worker], key), state))
             for worker, key in places
         ]
 
-    def _collect(self, worker: Sampler, submitted: Reference[None], key: int, delay: float) -> asyncio.Task[_Sampled]:
-        async def collect() -> _Sampled:
-            await asyncio.sleep(delay)
-            version, rollout = worker.send_for_pair(RolloutActor.collect, by_reference(submitted), key)
-            return await worker.wait(
-                version, "a group of completions", "rollout", excused=lambda: worker.paused
-            ), rollout
+    def _collect(
+        self, worker: Sampler, submitted: Reference[None], key: int
+    ) -> tuple[asyncio.Task[int], Reference[Rollout]]:
+        version, rollout = worker.send_for_pair(RolloutActor.collect, by_reference(submitted), key)
 
-        def release(task: asyncio.Task[_Sampled]) -> None:
+        def release(task: asyncio.Task[int]) -> None:
             if task.cancelled() and worker.state != "dead":
                 worker.send(RolloutActor.cancel, by_reference(submitted), key)
             elif not task.cancelled():
@@ -124,13 +120,16 @@ class Producers:
             worker.load -= 1
             self._changes.announce()
 
-        sampling = asyncio.create_task(collect())
+        sampling = asyncio.create_task(
+            worker.wait(version, "a group of completions", "rollout", excused=lambda: worker.paused)
+        )
         sampling.add_done_callback(release)
-        return sampling
+        return sampling, rollout
 
-    async def _score(self, sampling: asyncio.Task[_Sampled], state: TrainerState) -> Scored:
+    async def _score(self, collected: tuple[asyncio.Task[int], Reference[Rollout]], state: TrainerState) -> Scored:
+        sampling, rollout = collected
         started = time.monotonic()
-        version, rollout = await sampling
+        version = await sampling
         sampled = time.monotonic()
         models = self._pools.reward_models
         results = await together(self._model_reward(pool, rollout) for pool in models.values())
