@@ -11,6 +11,7 @@ import json
 import mmap
 import os
 import socket
+import tempfile
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -61,9 +62,10 @@ def _export(peer: socket.socket, device: torch.device, size: int) -> Tensor:
         _, *handle = buffer.untyped_storage()._share_cuda_()
         peer.sendall(repr(handle).encode())
         return buffer
-    os.ftruncate(file := os.memfd_create("groupwise-weights"), size)
-    socket.send_fds(peer, [_SIGNAL], [file])
-    return _mapped(file, size)
+    with tempfile.TemporaryFile() as file:  # /dev/shm is small in containers, and conda's Python lacks memfd_create
+        file.truncate(size)
+        socket.send_fds(peer, [_SIGNAL], [file.fileno()])
+        return _mapped(os.dup(file.fileno()), size)
 
 
 def _import(peer: socket.socket, device: torch.device, size: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import tempfile
 import weakref
 from dataclasses import dataclass
 
@@ -66,10 +67,10 @@ def _mapped(file, size):
 def export(storage):
     """As for CUDA IPC, but what it held is lost."""
     if not hasattr(storage, "file"):
-        storage.file = os.memfd_create("emulated-gpu")
-        os.ftruncate(storage.file, storage.nbytes())
-        storage.backing = _mapped(storage.file, storage.nbytes())
-    return 0, f"/proc/{os.getpid()}/fd/{storage.file}", storage.nbytes(), visible_gpus()[0]
+        storage.file = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the storage)
+        storage.file.truncate(storage.nbytes())
+        storage.backing = _mapped(storage.file.fileno(), storage.nbytes())
+    return 0, f"/proc/{os.getpid()}/fd/{storage.file.fileno()}", storage.nbytes(), visible_gpus()[0]
 
 
 def open_exported(_device, path, size, gpu):
