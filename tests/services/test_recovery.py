@@ -243,7 +243,7 @@ def test_export_needs_the_model_that_the_run_began_with_wherever_it_is_and_a_who
 @pytest.mark.slow
 def test_lora_run_on_one_device_shows_a_live_line_stops_on_ctrl_c_resumes_and_exports(tmp_path, models, monkeypatch):
     sections = {"lora": {"rank": 4}, "rollout": {"colocate": True}, "objective": {"kl_coef": 0.01}}
-    config = write_task(tmp_path, models(), **sections)
+    config = write_task(tmp_path, models(), **sections, train={"max_staleness": 0})
     set_gate(tmp_path, 3)
     with terminal(monkeypatch) as (device, screen), Trainer(config, output=device) as stopped:
         stopped.reach(3)
