@@ -219,7 +219,7 @@ def test_network_policies_and_the_monitor_select_what_they_should():
 
 @pytest.mark.parametrize(
     ("example", "gpu_memory", "gpus", "workers"),
-    [("one-gpu", 24, 1, 1), ("one-node", 48, 4, 2), ("four-nodes", 80, 32, 16)],
+    [("one-gpu", 24, 1, 1), ("one-node", 48, 4, 4), ("four-nodes", 80, 32, 16)],
 )
 def test_example_config_fills_the_cluster_that_rays_autoscaler_reads_from_its_values(
     architectures, example, gpu_memory, gpus, workers

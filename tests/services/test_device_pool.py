@@ -117,7 +117,7 @@ def place_on_ray():
 
     class Worker:
         async def where(self):  # with no async method, Ray would start a thread for each of `max_concurrency`
-            return os.environ["TEST_NODE"], os.environ["CUDA_VISIBLE_DEVICES"]
+            return os.environ["TEST_NODE"], os.environ.get("CUDA_VISIBLE_DEVICES")
 
     def start(reservation, *workers):
         reservation.pool.order_by_node(nodes.until(lambda: cluster.nodes_of(reservation), "the bundles"))
